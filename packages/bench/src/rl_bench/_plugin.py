@@ -1,0 +1,3 @@
+from rl_core import hookimpl
+@hookimpl
+def rl_components(): return []

@@ -1,0 +1,172 @@
+"""A component's options are its signature: checking and describing both follow from it."""
+
+import functools
+import inspect
+import re
+import reprlib
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+from rl_core._errors import UsageError, did_you_mean
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@dataclass(frozen=True)
+class Option:
+    """One parameter. `default` is `inspect.Parameter.empty` where it is `required`."""
+
+    name: str
+    annotation: Any
+    default: Any
+    doc: str
+
+    @property
+    def required(self) -> bool:
+        return self.default is inspect.Parameter.empty
+
+    def check(self, value: Any, label: str) -> Any:
+        """`value` as the annotation's type. Only plain data is checked; objects pass as given."""
+        if not _is_plain(value) or self._adapter is None:
+            return value
+        import pydantic
+
+        try:
+            (result,) = self._adapter.validate_python([value])
+        except pydantic.ValidationError as error:
+            faults = [fault["msg"] for fault in error.errors()]
+            # In a union, the bound that the value missed says more than the types it is not.
+            faults = [fault for fault in faults if " than " in fault] or faults
+            reason = ", or ".join(dict.fromkeys(re.sub("^Input ", "", f) for f in faults))
+            raise UsageError(f"{label} = {reprlib.repr(value)}: {reason}") from None
+        if isinstance(value, bool) and not isinstance(result, bool):
+            raise UsageError(f"{label} = {value}: should be a number")
+        return result
+
+    @functools.cached_property
+    def _adapter(self) -> Any:
+        import pydantic
+
+        config = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
+        annotation: Any = self.annotation
+        try:  # in a list, since pydantic takes no config for a bare dataclass or model
+            return pydantic.TypeAdapter(list[annotation], config=config)
+        except Exception:  # a type that pydantic cannot check, such as a static protocol
+            return None
+
+
+class Options(Mapping[str, Option]):
+    """The parameters of a class or function that can be passed by name.
+
+    A class that takes `**kwargs` inherits the keyword-only parameters of its base class. Where
+    there are none to inherit, it is `open` and takes any name.
+    """
+
+    def __init__(self, target: Callable[..., Any]) -> None:
+        self._options: dict[str, Option] = {}
+        self.open = False
+        for depth, (function, doc) in enumerate(_constructors(target)):
+            parameters = list(inspect.signature(function).parameters.values())
+            if isinstance(target, type):
+                del parameters[0]
+            kinds = {p.kind for p in parameters}
+            if depth and inspect.Parameter.KEYWORD_ONLY not in kinds:
+                break
+            docs = _argument_docs(doc)
+            for p in parameters:
+                if p.kind is p.KEYWORD_ONLY or (p.kind is p.POSITIONAL_OR_KEYWORD and not depth):
+                    option = Option(p.name, _hint(p, function), p.default, docs.get(p.name, ""))
+                    self._options.setdefault(p.name, option)
+            self.open = inspect.Parameter.VAR_KEYWORD in kinds
+            if not self.open:
+                break
+
+    def __getitem__(self, name: str) -> Option:
+        return self._options[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._options)
+
+    def __len__(self) -> int:
+        return len(self._options)
+
+    def check(self, values: Mapping[str, Any], *, owner: str, prefix: str = "") -> dict[str, Any]:
+        """`values` in their declared types, or a `UsageError` for the first that is wrong.
+
+        Messages call the component `owner`, and put `prefix` before an option's name.
+        """
+        result = dict(values)
+        for name, value in values.items():
+            if name in self:
+                result[name] = self[name].check(value, prefix + name)
+            elif not self.open:
+                hint = did_you_mean(name, self)
+                raise UsageError(f"{owner} has no option {prefix + name!r}. {hint}")
+        return result
+
+
+def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Decorate a function or `__init__` so that direct calls are checked as `make` checks them."""
+    options = functools.cache(lambda: Options(function))
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        owner = function.__qualname__
+        if function.__name__ == "__init__":
+            owner = type(args[0]).__name__
+        named = options().check(kwargs, owner=owner)
+        bound = signature.bind(*args, **named)
+        for name, value in bound.arguments.items():
+            if name in options() and name not in named:
+                bound.arguments[name] = options()[name].check(value, name)
+        return function(*bound.args, **bound.kwargs)
+
+    return wrapper
+
+
+def _constructors(target: Callable[..., Any]) -> Iterator[tuple[Callable[..., Any], str]]:
+    """The function that takes the arguments, with its docs; for a class, then its bases'."""
+    if not isinstance(target, type):
+        yield target, inspect.getdoc(target) or ""
+        return
+    for cls in target.__mro__:
+        init = vars(cls).get("__init__")
+        # Protocols have a placeholder, and nn.Module's takes **kwargs only to refuse them.
+        if inspect.isfunction(init) and init.__module__ not in ("typing", "torch.nn.modules.module"):
+            yield init, f"{inspect.cleandoc(cls.__doc__ or '')}\n{inspect.getdoc(init) or ''}"
+
+
+def _hint(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
+    if parameter.annotation is parameter.empty:
+        return Any
+    namespace = getattr(inspect.unwrap(function), "__globals__", {})
+    holder = type("Holder", (), {"__annotations__": {"hint": parameter.annotation}})
+    try:  # one at a time, so that a name imported only for type checkers spoils only its own
+        return typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
+    except (NameError, AttributeError, TypeError, SyntaxError):
+        return Any
+
+
+def _argument_docs(doc: str) -> dict[str, str]:
+    """The entries of a docstring's `Args:` section."""
+    section = re.search(r"^Args:\n((?: +.*\n?)+)", doc, re.MULTILINE)
+    entries = re.findall(
+        r"^ {4}(\w+)(?: \(.*?\))?: (.*(?:\n {5,}.*)*)", section[1] if section else "", re.MULTILINE
+    )
+    return {name: " ".join(text.split()) for name, text in entries}
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    if type(value) is dict:
+        return all(map(_is_plain, value.values()))
+    return (
+        value is None
+        or isinstance(value, bool | int | float | str)
+        or type(value).__module__ == "datetime"
+    )

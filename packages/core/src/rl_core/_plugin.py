@@ -1,0 +1,28 @@
+"""The core's own components, offered as any plugin's are."""
+
+from rl_core._hooks import Component, hookimpl
+
+COMMANDS = [
+    Component(
+        "command",
+        "list-plugins",
+        "rl_core._commands:list_plugins",
+        "List the installed plugins and their components.",
+    ),
+    Component(
+        "command", "describe", "rl_core._commands:describe", "Show a component's docs and options."
+    ),
+]
+
+
+@hookimpl
+def rl_components() -> list[Component]:
+    return [
+        *COMMANDS,
+        Component(
+            "module",
+            "actor-critic",
+            "rl_core.nn:ActorCritic",
+            "An MLP policy and value function, sized from the env's specs.",
+        ),
+    ]

@@ -1,0 +1,85 @@
+"""Several envs in one process, as one batched env."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import torch
+from annotated_types import Interval
+from tensordict import TensorDict, TensorDictBase
+
+from rl_core._options import checked
+from rl_core._protocols import Env
+
+
+class SerialEnv(Env):
+    """Steps `num_workers` envs in turn, stacked on a new first axis.
+
+    Args:
+        num_workers: How many envs.
+        create_env_fn: Makes one env; or a list with a function for each. Their specs must match.
+    """
+
+    @checked
+    def __init__(
+        self,
+        num_workers: Annotated[int, Interval(ge=1, le=65_536)],
+        create_env_fn: Callable[[], Env] | Sequence[Callable[[], Env]],
+    ) -> None:
+        makers = [create_env_fn] * num_workers if callable(create_env_fn) else create_env_fn
+        if len(makers) != num_workers:
+            raise ValueError(f"got {len(makers)} functions for {num_workers} envs")
+        self.envs = [make_env() for make_env in makers]
+        first = self.envs[0]
+        for index, env in enumerate(self.envs):
+            if _layout(env) != _layout(first):
+                raise ValueError(f"env {index} has {_layout(env)}, but env 0 has {_layout(first)}")
+        self.batch_size = torch.Size([num_workers, *first.batch_size])
+        self.observation_spec = first.observation_spec.batched(num_workers)
+        self.action_spec = first.action_spec.batched(num_workers)
+        self.groups = first.groups
+        self.autoreset = getattr(first, "autoreset", False)
+        self._latest: list[TensorDictBase] = []
+
+    def set_seed(self, seed: int) -> None:
+        """Give the rows the seeds `seed`, `seed + 1`, and so on."""
+        for index, env in enumerate(self.envs):
+            env.set_seed(seed + index * self.batch_size[1:].numel())
+
+    def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
+        if td is None:
+            self._latest = [env.reset() for env in self.envs]
+            return _stack(self._latest)
+        rows = td.unbind(0)
+        if "_reset" not in td or not self._latest:
+            self._latest = [
+                env.reset(row.exclude("_reset")) for env, row in zip(self.envs, rows, strict=True)
+            ]
+            return _stack(self._latest)
+        marked = td["_reset"].reshape(len(self.envs), -1).any(1).tolist()
+        for index in (index for index, mark in enumerate(marked) if mark):
+            # An unbatched env need not know of partial resets.
+            row = rows[index] if td.ndim > 1 else rows[index].exclude("_reset")
+            self._latest[index] = self.envs[index].reset(row)
+        # Unmarked rows hold their last step's `next`, which also has a reward and flags.
+        shared = set.intersection(*(set(row.keys(True, True)) for row in self._latest))
+        return _stack([row.select(*shared) for row in self._latest])
+
+    def step(self, td: TensorDictBase) -> TensorDictBase:
+        rows = [env.step(row) for env, row in zip(self.envs, td.unbind(0), strict=True)]
+        self._latest = [row["next"] for row in rows]
+        for key in ["mask", *((group, "mask") for group in self.groups if group)]:
+            if key in rows[0]:
+                td[key] = torch.stack([row[key] for row in rows])
+        return td.set("next", _stack(self._latest))
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+def _stack(rows: list[TensorDictBase]) -> TensorDictBase:
+    return TensorDict.maybe_dense_stack(rows)
+
+
+def _layout(env: Env) -> str:
+    return f"observations {env.observation_spec} and actions {env.action_spec}"

@@ -1,0 +1,29 @@
+"""Networks, action distributions, and an actor-critic sized from an env's specs."""
+
+from rl_core.nn._actor_critic import Actor, ActorCritic, Critic
+from rl_core.nn._distributions import (
+    ActionDistribution,
+    IndependentNormal,
+    MaskedCategorical,
+    TanhNormal,
+)
+from rl_core.nn._encoder import ObservationEncoder, RunningMoments
+from rl_core.nn._heads import ActionHead
+from rl_core.nn._layers import MLP, ConvNet, SquashDims, activation
+
+__all__ = [
+    "MLP",
+    "ActionDistribution",
+    "ActionHead",
+    "Actor",
+    "ActorCritic",
+    "ConvNet",
+    "Critic",
+    "IndependentNormal",
+    "MaskedCategorical",
+    "ObservationEncoder",
+    "RunningMoments",
+    "SquashDims",
+    "TanhNormal",
+    "activation",
+]

@@ -1,0 +1,174 @@
+"""A policy and a value function over TensorDicts."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from annotated_types import Interval, MaxLen
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import InteractionType, interaction_type
+from torch import nn
+
+from rl_core._errors import UsageError
+from rl_core._options import checked
+from rl_core._specs import Composite, Spec
+from rl_core.nn import _layers
+from rl_core.nn._distributions import ActionDistribution
+from rl_core.nn._encoder import ObservationEncoder
+from rl_core.nn._heads import ActionHead
+
+Sizes = Annotated[Sequence[Annotated[int, Interval(ge=1, le=16_384)]], MaxLen(64)]
+
+
+class Actor(nn.Module):
+    """A policy. It samples, or takes the mode under tensordict's deterministic interaction type.
+
+    Args:
+        encoder: Maps a TensorDict to features, and has `in_keys`.
+        network: Maps features to `head.in_features` outputs.
+        head: Makes the distribution.
+        value_network: Maps the same features to `state_value`, which `get_dist` then writes so
+            that a trunk shared with the critic runs once.
+    """
+
+    def __init__(
+        self,
+        encoder: Any,
+        network: nn.Module,
+        head: ActionHead,
+        *,
+        value_network: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.encoder, self.network, self.head = encoder, network, head
+        self.value_network = value_network
+        self.in_keys: list[NestedKey] = [*encoder.in_keys, "action_mask"]
+        self.out_keys: list[NestedKey] = [*head.out_keys, "action", "action_log_prob"]
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        head = self.head
+        params = head(self.network(self.encoder(td)))
+        dist = head.dist(params, td)
+        explore = interaction_type() in (None, InteractionType.RANDOM)
+        action = dist.sample() if explore else dist.mode
+        td.set("action", action).set("action_log_prob", dist.log_prob(action))
+        for key, value in head.record(dist, params).items():
+            td.set(key, value)
+        return td
+
+    def get_dist(self, td: TensorDictBase) -> ActionDistribution:
+        features = self.encoder(td)
+        if self.value_network is not None:
+            td.set("state_value", self.value_network(features))
+        return self.head.dist(self.head(self.network(features)), td)
+
+    def build_dist_from_params(self, td: TensorDictBase) -> ActionDistribution:
+        return self.head.dist(td, td)
+
+
+class Critic(nn.Module):
+    """Writes `state_value`, which is `network(encoder(td))`."""
+
+    def __init__(self, encoder: Any, network: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.network = encoder, network
+        self.in_keys: list[NestedKey] = list(encoder.in_keys)
+        self.out_keys: list[NestedKey] = ["state_value"]
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        return td.set("state_value", self.network(self.encoder(td)))
+
+
+class ActorCritic(nn.Module):
+    """An MLP policy and value function, sized from an env's specs.
+
+    Calling it acts. Losses take its `actor_network` and `critic_network`. Weights start
+    orthogonal, and small in the actor's last layer, so that the first policy is near uniform.
+
+    Args:
+        observation_spec: The env's; the networks read its entry `observation`.
+        action_spec: The env's.
+        hidden: The layer sizes of the actor, and of the critic.
+        shared: The layer sizes of a trunk that comes before both.
+        activation: What follows each hidden layer.
+        normalize_observations: Standardise observations by running moments, which are saved
+            with the weights.
+        distribution: For continuous actions: a normal, which the env clips to its bounds, or a
+            tanh-normal, which stays inside them.
+        log_std_init: The logarithm of continuous actions' first standard deviation.
+    """
+
+    @checked
+    def __init__(
+        self,
+        observation_spec: Composite,
+        action_spec: Spec,
+        *,
+        hidden: Sizes = (64, 64),
+        shared: Sizes = (),
+        activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "tanh",
+        normalize_observations: bool = False,
+        distribution: Literal["normal", "tanh-normal"] = "normal",
+        log_std_init: Annotated[float, Interval(ge=-20, le=5)] = 0.0,
+    ) -> None:
+        super().__init__()
+        actions = action_spec if isinstance(action_spec, Composite) else {"action": action_spec}
+        for key, spec in (("observation", observation_spec), ("action", actions)):
+            if key not in spec:
+                raise UsageError(f"the actor-critic needs an entry {key!r}; the env has {[*spec]}")
+        batch_dims = len(observation_spec.shape)
+        observations = ObservationEncoder(
+            observation_spec["observation"].unbatched(batch_dims), normalize=normalize_observations
+        )
+        head = ActionHead(
+            actions["action"].unbatched(batch_dims),
+            distribution=distribution,
+            log_std_init=log_std_init,
+        )
+
+        def mlp(*sizes: int, gain: float, activate: bool = False) -> nn.Module:
+            network = _layers.MLP(
+                sizes[0],
+                sizes[-1],
+                num_cells=sizes[1:-1],
+                activation_class=_layers.activation(activation),
+                activate_last_layer=activate,
+            )
+            linears = [layer for layer in network if isinstance(layer, nn.Linear)]
+            for layer in linears:
+                nn.init.orthogonal_(layer.weight, gain if layer is linears[-1] else math.sqrt(2))
+                nn.init.zeros_(layer.bias)
+            return network
+
+        encoder: nn.Module = observations
+        width = observations.out_features
+        if shared:
+            encoder = _Trunk(observations, mlp(width, *shared, gain=math.sqrt(2), activate=True))
+            width = shared[-1]
+        policy = mlp(width, *hidden, head.in_features, gain=0.01)
+        value = mlp(width, *hidden, 1, gain=1.0)
+        self.actor_network = Actor(encoder, policy, head, value_network=value if shared else None)
+        self.critic_network = Critic(encoder, value)
+        self.in_keys = self.actor_network.in_keys
+        self.out_keys = self.actor_network.out_keys
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        return self.actor_network(td)
+
+    def get_dist(self, td: TensorDictBase) -> ActionDistribution:
+        return self.actor_network.get_dist(td)
+
+    def build_dist_from_params(self, td: TensorDictBase) -> ActionDistribution:
+        return self.actor_network.build_dist_from_params(td)
+
+    def update_statistics(self, batch: TensorDictBase) -> None:
+        """Add the real observations of `batch` to the normaliser, if there is one."""
+        for module in self.modules():
+            if isinstance(module, ObservationEncoder):
+                module.update_statistics(batch)
+
+
+class _Trunk(nn.Sequential):
+    def __init__(self, encoder: ObservationEncoder, network: nn.Module) -> None:
+        super().__init__(encoder, network)
+        self.in_keys = encoder.in_keys

@@ -1,0 +1,212 @@
+"""Action distributions. They check nothing at run time, so they are cheap and compile whole."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+from torch.nn.functional import softplus
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class ActionDistribution(ABC):
+    """The methods of `torch.distributions`, with one log-probability for a whole action."""
+
+    has_rsample = False
+
+    @abstractmethod
+    def sample(self, sample_shape: Sequence[int] = ()) -> Any: ...
+
+    @property
+    @abstractmethod
+    def mode(self) -> Any:
+        """The action to take when evaluating."""
+
+    @abstractmethod
+    def log_prob(self, value: Any) -> Tensor: ...
+
+    @abstractmethod
+    def entropy(self) -> Tensor: ...
+
+    @abstractmethod
+    def kl(self, other: Self) -> Tensor:
+        """KL(self || other)."""
+
+
+def _sum_last(x: Tensor, count: int) -> Tensor:
+    return x.sum(tuple(range(-count, 0))) if count else x
+
+
+class MaskedCategorical(ActionDistribution):
+    """A choice along the last axis of `logits`.
+
+    Args:
+        logits: Unnormalised log-probabilities.
+        mask: False for the choices that are not allowed. Where none is, all are equally likely.
+        event_dim: How many axes before the last hold independent choices of one action.
+    """
+
+    def __init__(self, logits: Tensor, *, mask: Tensor | None = None, event_dim: int = 0) -> None:
+        if mask is not None:  # finite, since -inf times a probability of 0 is NaN
+            logits = logits.where(mask, max(-1e9, torch.finfo(logits.dtype).min / 2))
+        self.logits = logits.log_softmax(-1)
+        self.event_dim = event_dim
+
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.exp()
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        # The first of several exponential clocks to ring; faster than torch.multinomial.
+        clocks = self.logits.new_empty((*sample_shape, *self.logits.shape)).exponential_()
+        return (self.probs / clocks).argmax(-1)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.logits.argmax(-1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        logits = self.logits
+        if value.shape != logits.shape[:-1]:
+            logits = logits.expand(*value.shape, -1)
+        return _sum_last(logits.gather(-1, value.long().unsqueeze(-1)).squeeze(-1), self.event_dim)
+
+    def entropy(self) -> Tensor:
+        return -_sum_last(self.probs * self.logits, self.event_dim + 1)
+
+    def kl(self, other: Self) -> Tensor:
+        return _sum_last(self.probs * (self.logits - other.logits), self.event_dim + 1)
+
+
+class IndependentNormal(ActionDistribution):
+    """Independent normals over the last `event_dim` axes."""
+
+    has_rsample = True
+
+    def __init__(self, loc: Tensor, scale: Tensor, *, event_dim: int = 1) -> None:
+        self.loc = loc
+        self.scale = scale if scale.shape == loc.shape else scale.expand_as(loc)
+        self.event_dim = event_dim
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        noise = self.loc.new_empty((*sample_shape, *self.loc.shape)).normal_()
+        return torch.addcmul(self.loc, self.scale, noise)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.rsample(sample_shape).detach()
+
+    @property
+    def mode(self) -> Tensor:
+        return self.loc
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        z = (value - self.loc) / self.scale
+        energy = torch.addcmul(self.scale.log(), z, z, value=0.5)
+        return _sum_last(-_HALF_LOG_2PI - energy, self.event_dim)
+
+    def entropy(self) -> Tensor:
+        return _sum_last(self.scale.log() + (0.5 + _HALF_LOG_2PI), self.event_dim)
+
+    def kl(self, other: Self) -> Tensor:
+        ratio, z = self.scale / other.scale, (self.loc - other.loc) / other.scale
+        return _sum_last(0.5 * (ratio * ratio + z * z - 1) - ratio.log(), self.event_dim)
+
+
+class TanhNormal(ActionDistribution):
+    """A normal squashed by tanh into the range from `low` to `high`.
+
+    Far from zero tanh rounds to 1, so an action no longer tells which value it came from, and
+    inverting it gives a wildly wrong density. The distribution therefore keeps `pre_tanh`, the
+    value behind its latest action; pass a stored one to score a stored action exactly.
+    `log_prob` inverts the tanh only for an action that `pre_tanh` does not explain.
+    """
+
+    has_rsample = True
+
+    def __init__(
+        self,
+        loc: Tensor,
+        scale: Tensor,
+        *,
+        low: Tensor | float = -1.0,
+        high: Tensor | float = 1.0,
+        event_dim: int = 1,
+        pre_tanh: Tensor | None = None,
+    ) -> None:
+        self.normal = IndependentNormal(loc, scale, event_dim=event_dim)
+        self.pre_tanh = pre_tanh
+        self._latest: Tensor | None = None
+        self._radius = torch.as_tensor((high - low) / 2, dtype=loc.dtype, device=loc.device)
+        self._centre = low + self._radius
+
+    def _squash(self, pre_tanh: Tensor) -> Tensor:
+        self.pre_tanh = pre_tanh
+        self._latest = torch.addcmul(self._centre, self._radius, pre_tanh.tanh())
+        return self._latest
+
+    def _log_slope(self, pre_tanh: Tensor) -> Tensor:
+        """log |d action / d pre_tanh|, in a form that holds for any size of `pre_tanh`."""
+        slope = torch.add((4 * self._radius).log(), pre_tanh - softplus(pre_tanh * 2), alpha=2)
+        return _sum_last(slope, self.normal.event_dim)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._squash(self.normal.rsample(sample_shape))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._squash(self.normal.sample(sample_shape))
+
+    @property
+    def mode(self) -> Tensor:
+        """The squashed mean."""
+        return self._squash(self.normal.mode)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        pre_tanh = self.pre_tanh
+        if pre_tanh is None or value is not self._latest:
+            unit = (value - self._centre) / self._radius
+            edge = 1 - torch.finfo(unit.dtype).eps
+            inverse = unit.clamp(-edge, edge).atanh()
+            if pre_tanh is not None and pre_tanh.shape == unit.shape:
+                inverse = pre_tanh.where((pre_tanh.tanh() - unit).abs() < 1e-4, inverse)
+            pre_tanh = inverse
+        return self.normal.log_prob(pre_tanh) - self._log_slope(pre_tanh)
+
+    def entropy(self) -> Tensor:
+        """An unbiased estimate from one reparameterised sample; there is no closed form."""
+        return self.normal.entropy() + self._log_slope(self.normal.rsample())
+
+    def kl(self, other: Self) -> Tensor:
+        return self.normal.kl(other.normal)  # the same squashing on both sides cancels
+
+
+class Joint(ActionDistribution):
+    """Independent parts of one action, which is a TensorDict of their values."""
+
+    def __init__(self, parts: Mapping[str, ActionDistribution], batch_size: Sequence[int]) -> None:
+        self.parts = parts
+        self.batch_size = batch_size
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> TensorDict:
+        values = {name: part.sample(sample_shape) for name, part in self.parts.items()}
+        return TensorDict(values, [*sample_shape, *self.batch_size])
+
+    @property
+    def mode(self) -> TensorDict:
+        return TensorDict({name: part.mode for name, part in self.parts.items()}, self.batch_size)
+
+    def log_prob(self, value: TensorDictBase) -> Tensor:
+        return _total([part.log_prob(value[name]) for name, part in self.parts.items()])
+
+    def entropy(self) -> Tensor:
+        return _total([part.entropy() for part in self.parts.values()])
+
+    def kl(self, other: Self) -> Tensor:
+        return _total([part.kl(other.parts[name]) for name, part in self.parts.items()])
+
+
+def _total(terms: list[Tensor]) -> Tensor:
+    return sum(terms[1:], terms[0])

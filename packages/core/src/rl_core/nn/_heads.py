@@ -1,0 +1,171 @@
+"""From a network's output to a distribution over the actions of a spec."""
+
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from rl_core._errors import UsageError
+from rl_core._specs import Bounded, Categorical, Composite, Spec, Unbounded
+from rl_core.nn._distributions import (
+    ActionDistribution,
+    IndependentNormal,
+    Joint,
+    MaskedCategorical,
+    TanhNormal,
+)
+
+
+class ActionHead(nn.Module):
+    """Reads `in_features` network outputs as the parameters of a distribution over `spec`.
+
+    A choice has `logits`, and honours an `action_mask` of the same shape. Continuous actions
+    have `loc` and a learnt `scale` that does not depend on the observation. The parts of a
+    composite action have theirs under `params.<part>`, and masks under `action_mask.<part>`.
+
+    Args:
+        spec: One agent's action, without batch axes.
+        distribution: For continuous actions: a "normal", which the env clips to its bounds, or
+            a "tanh-normal", which stays inside them.
+        log_std_init: The logarithm of the first `scale`.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        distribution: Literal["normal", "tanh-normal"] = "normal",
+        log_std_init: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.part = _part(spec, distribution == "tanh-normal", log_std_init)
+        self.in_features: int = self.part.size
+        self.out_keys: list[str] = self.part.keys
+
+    def forward(self, output: Tensor) -> dict[str, Any]:
+        """The distribution's parameters, by key."""
+        return self.part.params(output)
+
+    def dist(self, params: Any, td: TensorDictBase) -> ActionDistribution:
+        """The distribution with these parameters, for the steps in `td`."""
+        return self.part.dist(params, _entry(td, "action_mask"), td)
+
+    def record(self, dist: ActionDistribution, params: dict[str, Any]) -> dict[str, Any]:
+        """`params`, with all else that is needed to score the action that `dist` last gave."""
+        return self.part.record(dist, params)
+
+
+def _entry(td: Any, key: str) -> Any:
+    return td[key] if td is not None and key in td else None
+
+
+def _part(spec: Spec, squash: bool, log_std_init: float) -> Any:
+    if isinstance(spec, Composite):
+        return _Parts({k: _part(s, squash, log_std_init) for k, s in sorted(spec.items())})
+    if isinstance(spec, Categorical):
+        return _Choice(spec)
+    if not isinstance(spec, Bounded | Unbounded):
+        raise UsageError(f"there is no distribution for actions of type {type(spec).__name__}")
+    return _Continuous(spec, squash, log_std_init)
+
+
+def _unflatten(output: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return output if len(shape) == 1 else output.reshape(*output.shape[:-1], *shape)
+
+
+class _Choice(nn.Module):
+    valid: Tensor | None
+
+    def __init__(self, spec: Categorical) -> None:
+        super().__init__()
+        counts = torch.as_tensor(spec.n, device="cpu")
+        self.shape = (*spec.shape, int(counts.max()))
+        self.size = spec.shape.numel() * self.shape[-1]
+        self.keys = ["logits"]
+        valid = torch.arange(self.shape[-1]) < counts.unsqueeze(-1)  # shorter choices are padded
+        self.register_buffer("valid", None if valid.all() else valid, persistent=False)
+
+    def params(self, output: Tensor) -> dict[str, Any]:
+        return {"logits": _unflatten(output, self.shape)}
+
+    def dist(self, params: Any, mask: Tensor | None, stored: Any) -> MaskedCategorical:
+        logits = params["logits"]
+        if mask is not None and mask.shape != logits.shape:
+            raise ValueError(
+                f"'action_mask' has shape {list(mask.shape)}, expected {list(logits.shape)}"
+            )
+        if mask is None:
+            mask = self.valid
+        else:
+            mask = mask.bool() if self.valid is None else mask.bool() & self.valid
+        return MaskedCategorical(logits, mask=mask, event_dim=len(self.shape) - 1)
+
+    def record(self, dist: MaskedCategorical, params: dict[str, Any]) -> dict[str, Any]:
+        return params
+
+
+class _Continuous(nn.Module):
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, spec: Bounded | Unbounded, squash: bool, log_std_init: float) -> None:
+        super().__init__()
+        self.shape = tuple(spec.shape)
+        self.size = spec.shape.numel()
+        self.keys = ["loc", "scale", "pre_tanh"] if squash else ["loc", "scale"]
+        self.log_std = nn.Parameter(torch.full(self.shape, float(log_std_init)))
+        self.squash = squash
+        if squash:
+            if not isinstance(spec, Bounded) or not (
+                (spec.high - spec.low).isfinite().all() and (spec.low < spec.high).all()
+            ):
+                raise UsageError(f"a tanh-normal needs a finite range for each action, not {spec}")
+            self.register_buffer("low", spec.low.float().cpu().clone(), persistent=False)
+            self.register_buffer("high", spec.high.float().cpu().clone(), persistent=False)
+
+    def params(self, output: Tensor) -> dict[str, Any]:
+        loc = _unflatten(output, self.shape)
+        return {"loc": loc, "scale": self.log_std.exp().expand_as(loc)}
+
+    def dist(self, params: Any, mask: Tensor | None, stored: Any) -> ActionDistribution:
+        loc, scale, event_dim = params["loc"], params["scale"], len(self.shape)
+        if not self.squash:
+            return IndependentNormal(loc, scale, event_dim=event_dim)
+        pre_tanh = _entry(stored, "pre_tanh")
+        return TanhNormal(
+            loc, scale, low=self.low, high=self.high, event_dim=event_dim, pre_tanh=pre_tanh
+        )
+
+    def record(self, dist: Any, params: dict[str, Any]) -> dict[str, Any]:
+        return {**params, "pre_tanh": dist.pre_tanh} if self.squash else params
+
+
+class _Parts(nn.Module):
+    def __init__(self, parts: dict[str, Any]) -> None:
+        super().__init__()
+        self.names = list(parts)
+        self.parts: Any = nn.ModuleList(parts.values())  # a part's name may not suit a ModuleDict
+        self.sizes = [part.size for part in parts.values()]
+        self.size = sum(self.sizes)
+        self.keys = ["params"]
+
+    def params(self, output: Tensor) -> dict[str, Any]:
+        batch = output.shape[:-1]
+        pieces = zip(self.names, self.parts, output.split(self.sizes, -1), strict=True)
+        params = {name: TensorDict(part.params(piece), batch) for name, part, piece in pieces}
+        return {"params": TensorDict(params, batch)}
+
+    def dist(self, params: Any, mask: Any, stored: Any) -> Joint:
+        params, stored = params["params"], _entry(stored, "params")
+        parts = {
+            name: part.dist(params[name], _entry(mask, name), _entry(stored, name))
+            for name, part in zip(self.names, self.parts, strict=True)
+        }
+        return Joint(parts, params.batch_size)
+
+    def record(self, dist: Joint, params: dict[str, Any]) -> dict[str, Any]:
+        own = params["params"]
+        for name, part in zip(self.names, self.parts, strict=True):
+            own[name].update(part.record(dist.parts[name], dict(own[name].items())))
+        return params

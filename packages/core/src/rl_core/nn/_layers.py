@@ -1,0 +1,152 @@
+"""Plain networks over tensors."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rl_core._errors import UsageError, did_you_mean
+
+Activation = Callable[[], nn.Module]
+
+# torch hands tanh to MKL, which on AMD processors takes several times as long as a sigmoid.
+_SLOW_TANH = torch.backends.mkl.is_available() and "AMD" in str(
+    getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name")
+)
+
+
+class Tanh(nn.Tanh):
+    """`nn.Tanh`, computed as `2 sigmoid(2x) - 1` where that is faster. They agree to 2e-7."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        eager = _SLOW_TANH and not torch.compiler.is_compiling()
+        if eager and input.is_cpu and input.dtype == torch.float32 and input.numel() >= 8192:
+            return torch.add(-1.0, (input + input).sigmoid_(), alpha=2.0)
+        return input.tanh()
+
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "tanh": Tanh,
+    "relu": nn.ReLU,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+}
+
+
+def activation(name: str) -> Activation:
+    """The activation class that a recipe calls "tanh", "relu", "elu", "gelu" or "silu"."""
+    if name not in _ACTIVATIONS:
+        raise UsageError(f"there is no activation {name!r}. {did_you_mean(name, _ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+class MLP(nn.Sequential):
+    """A multi-layer perceptron. Several inputs are joined along their last axis.
+
+    Args:
+        in_features: The input size, or None to take it from the first call.
+        out_features: The output size.
+        depth: How many hidden layers; by default, one for each of `num_cells`.
+        num_cells: The hidden layers' sizes, or one size for all.
+        activation_class: Makes the activation that follows each hidden layer.
+        activate_last_layer: Put an activation after the output layer too.
+        dropout: The probability of dropping a unit before each activation.
+    """
+
+    def __init__(
+        self,
+        in_features: int | None = None,
+        out_features: int | None = None,
+        depth: int | None = None,
+        num_cells: Sequence[int] | int | None = None,
+        activation_class: Activation = Tanh,
+        *,
+        activate_last_layer: bool = False,
+        dropout: float | None = None,
+    ) -> None:
+        if out_features is None:
+            raise ValueError("MLP needs out_features")
+        if depth is None and not isinstance(num_cells, Sequence):
+            depth = 0 if num_cells is None else 1
+        sizes = [*_per_layer(depth, num_cells=32 if num_cells is None else num_cells)[0]]
+        layers: list[nn.Module] = []
+        for index, size in enumerate([*sizes, out_features]):
+            layers.append(
+                nn.LazyLinear(size) if in_features is None else nn.Linear(in_features, size)
+            )
+            if index < len(sizes) or activate_last_layer:
+                layers += [nn.Dropout(dropout)] if dropout else []
+                layers.append(activation_class())
+            in_features = size
+        super().__init__(*layers)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
+        for layer in self:
+            x = layer(x)
+        return x
+
+
+class SquashDims(nn.Module):
+    """Flattens the last three axes."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.flatten(-3)
+
+
+class ConvNet(nn.Sequential):
+    """2-D convolutions from `[*batch, channels, height, width]` to `[*batch, features]`.
+
+    Args:
+        in_features: The input channels, or None to take them from the first call.
+        depth: How many convolutions; by default, the length of any option that is a list, or 3.
+        num_cells: Each convolution's output channels, or one number for all.
+        kernel_sizes: Likewise.
+        strides: Likewise.
+        paddings: Likewise.
+        activation_class: Makes the activation that follows each convolution.
+    """
+
+    def __init__(
+        self,
+        in_features: int | None = None,
+        depth: int | None = None,
+        num_cells: Sequence[int] | int | None = None,
+        kernel_sizes: Sequence[int] | int = 3,
+        strides: Sequence[int] | int = 1,
+        paddings: Sequence[int] | int = 0,
+        activation_class: Activation = nn.ELU,
+    ) -> None:
+        settings = _per_layer(
+            depth,
+            num_cells=32 if num_cells is None else num_cells,
+            kernel_sizes=kernel_sizes,
+            strides=strides,
+            paddings=paddings,
+        )
+        layers: list[nn.Module] = []
+        for cells, kernel, stride, padding in zip(*settings, strict=True):
+            if in_features is None:
+                layers.append(nn.LazyConv2d(cells, kernel, stride, padding))
+            else:
+                layers.append(nn.Conv2d(in_features, cells, kernel, stride, padding))
+            layers.append(activation_class())
+            in_features = cells
+        super().__init__(*layers, SquashDims())
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim < 3:
+            raise ValueError(f"expected [*batch, channels, height, width], got {list(x.shape)}")
+        out = super().forward(x.reshape(-1, *x.shape[-3:]))
+        return out.reshape(*x.shape[:-3], out.shape[-1])
+
+
+def _per_layer(depth: int | None, **settings: Sequence[int] | int) -> list[Sequence[int]]:
+    lengths = {name: len(x) for name, x in settings.items() if isinstance(x, Sequence)}
+    if depth is not None:
+        lengths["depth"] = depth
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"the options disagree on the number of layers: {lengths}")
+    count = next(iter(lengths.values()), 3)
+    return [x if isinstance(x, Sequence) else [x] * count for x in settings.values()]

@@ -1,0 +1,6 @@
+from rl_core import Component, hookimpl
+
+
+@hookimpl
+def rl_components() -> list[Component]:
+    return [Component("env", "gym", "rl_envs:GymEnv", "Any Gymnasium environment, by its id.")]

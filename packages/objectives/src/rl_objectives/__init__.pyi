@@ -1,0 +1,13 @@
+from . import functional as functional
+from ._estimators import GAE as GAE
+from ._estimators import GroupRelativeEstimator as GroupRelativeEstimator
+from ._estimators import TD0Estimator as TD0Estimator
+from ._estimators import TD1Estimator as TD1Estimator
+from ._estimators import TDLambdaEstimator as TDLambdaEstimator
+from ._estimators import VTrace as VTrace
+from ._losses import A2CLoss as A2CLoss
+from ._losses import ClipPPOLoss as ClipPPOLoss
+from ._losses import GRPOLoss as GRPOLoss
+from ._losses import KLPENPPOLoss as KLPENPPOLoss
+from ._losses import PPOLoss as PPOLoss
+from ._losses import ReinforceLoss as ReinforceLoss

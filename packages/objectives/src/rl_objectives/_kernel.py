@@ -1,0 +1,70 @@
+"""The recurrence of `_trace`, as a compiled loop for CPUs. Imported on first use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import overload
+
+
+def _compiled(function: Callable[..., None]) -> Any:
+    options = {"fastmath": {"contract"}, "nogil": True}  # fused multiply-add; NaN keeps its rules
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # there is nowhere to write the cache
+        return numba.njit(**options)(function)
+
+
+def _at(x: Any, row: int, i: int) -> Any:
+    """`x[row, i]`, or `x` itself if it is a scalar. The choice is made when compiling."""
+
+
+@overload(_at, inline="always")  # type: ignore[untyped-decorator]
+def _compile_at(x, row, i):  # type: ignore[no-untyped-def]  # Numba wants the same signature
+    if isinstance(x, numba.types.Array):
+        return lambda x, row, i: x[row, i]
+    return lambda x, row, i: x
+
+
+@_compiled
+def trace(
+    gamma: Any,
+    lmbda: Any,
+    value: Any,
+    next_value: Any,
+    reward: Any,
+    done: Any,
+    terminated: Any,
+    mask: Any,
+    out: Any,
+    stride: int,
+) -> None:
+    """Fill `out`. Arrays are `[rows, time * stride]`; `value` and `mask` may be None."""
+    rows, size = out.shape
+    real = out.dtype.type
+    carry = np.zeros(size, out.dtype)  # stays 0 for a row's last step
+    for row in range(rows):
+        # The first two loops have no dependence between steps, so they become SIMD.
+        for i in range(size - stride):
+            flows = not (done[row, i] | terminated[row, i])
+            if mask is not None:
+                flows &= mask[row, i] & mask[row, np.uint64(i + stride)]
+            rate = real(_at(gamma, row, i)) * real(_at(lmbda, row, i))
+            carry[i] = rate if flows else real(0)
+        for i in range(size):
+            ahead = next_value[row, i]
+            ahead = real(0) if terminated[row, i] else ahead
+            if value is None:
+                term = reward[row, i] + (real(_at(gamma, row, i)) - carry[i]) * ahead
+            else:
+                term = reward[row, i] + real(_at(gamma, row, i)) * ahead - value[row, i]
+            if mask is not None:
+                term = term if mask[row, i] else real(0)
+            out[row, i] = term
+        for lane in range(stride):
+            total = real(0)
+            for step in range(size - 1 - lane, -1, -stride):
+                j = np.uint64(step)  # unsigned, to skip the check for a negative index
+                total = out[row, j] + carry[j] * total
+                out[row, j] = total

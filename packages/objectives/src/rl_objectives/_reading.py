@@ -1,0 +1,118 @@
+"""How losses and estimators read a batch: by remappable keys, with shapes checked, under a mask."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+from rl_core import UsageError, did_you_mean
+
+KeyMap = Mapping[str, str | tuple[str, ...]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Keys:
+    """Where each entry is. `reward`, `done` and `terminated` are looked up under `next`.
+
+    For an action in several parts, `action` and `sample_log_prob` may be lists of keys.
+    """
+
+    action: Any = "action"
+    sample_log_prob: Any = "action_log_prob"
+    ref_log_prob: NestedKey = "ref_log_prob"
+    advantage: NestedKey = "advantage"
+    value: NestedKey = "state_value"
+    value_target: NestedKey = "value_target"
+    reward: NestedKey = "reward"
+    done: NestedKey = "done"
+    terminated: NestedKey = "terminated"
+    mask: NestedKey = "mask"
+    group_id: NestedKey = "group_id"
+
+
+class Keyed(nn.Module):
+    """A module whose keys can be remapped."""
+
+    def __init__(self, actor_network: Any, keys: KeyMap | None) -> None:
+        super().__init__()
+        self.tensor_keys = Keys()
+        # A tensordict.nn actor says where it writes.
+        for name, source in (("action", "dist_sample_keys"), ("sample_log_prob", "log_prob_keys")):
+            if found := getattr(actor_network, source, None):
+                self.set_keys(**{name: list(found) if len(found) > 1 else found[0]})
+        self.set_keys(**(keys or {}))
+
+    def set_keys(self, **keys: Any) -> Self:
+        """Read or write entries under other keys, as in `set_keys(advantage=("red", "adv"))`."""
+        known = [field.name for field in dataclasses.fields(Keys)]
+        for name in keys:
+            if name not in known:
+                raise UsageError(f"there is no key {name!r} to remap. {did_you_mean(name, known)}")
+        self.tensor_keys = dataclasses.replace(self.tensor_keys, **keys)
+        return self
+
+
+def listed(keys: Any) -> list[NestedKey]:
+    return keys if isinstance(keys, list) else [keys]
+
+
+def read(td: TensorDictBase, key: NestedKey, shape: tuple[int, ...] | None = None) -> Any:
+    """The entry `key`, which must exist and have exactly `shape`: nothing broadcasts."""
+    value = td.get(key, None)
+    if value is None:
+        raise UsageError(f"the batch has no entry {key!r}")
+    if shape is not None and value.shape != shape:
+        raise UsageError(f"{key!r} has shape {list(value.shape)}, expected {list(shape)}")
+    return value
+
+
+def read_mask(td: TensorDictBase, key: NestedKey, steps: torch.Size) -> Tensor | None:
+    """Which of `steps` are real, from `key` and TorchRL's `collector.mask`; None if all are."""
+    mask = None
+    if key in td:
+        mask = read(td, key, (*steps, 1)).squeeze(-1)
+        if mask.dtype != torch.bool:
+            raise UsageError(f"{key!r} must have dtype torch.bool, not {mask.dtype}")
+    if "collector" in td and "mask" in td["collector"]:
+        padding = read(td, ("collector", "mask"), td.batch_size)
+        padding = _align(padding, len(steps)).expand(steps)
+        mask = padding if mask is None else mask & padding
+    return mask
+
+
+def _align(mask: Tensor, ndim: int) -> Tensor:
+    return mask if mask.ndim == ndim else mask.reshape(*mask.shape, *[1] * (ndim - mask.ndim))
+
+
+def blank(value: Any, mask: Tensor, fill: int = 0) -> Any:
+    """A per-step entry with its masked steps replaced by `fill`, or by true if it is boolean."""
+    if isinstance(value, TensorDictBase):
+        return value.apply(lambda leaf: blank(leaf, mask, fill))
+    if not isinstance(value, Tensor) or value.shape[: mask.ndim] != mask.shape:
+        return value
+    return value.where(_align(mask, value.ndim), True if value.dtype == torch.bool else fill)
+
+
+def blank_inputs(td: TensorDictBase, keys: Iterable[NestedKey], mask: Tensor | None) -> Any:
+    """A TensorDict of the networks' inputs, in which masked steps hold harmless values.
+
+    A NaN input reaches the gradients even if its output is dropped, so it must not get in.
+    Where the mask has axes of its own (agents, tokens), an entry with no further axis (a global
+    state, a prompt) is not per step, and is blanked only in the rows that have no real step.
+    """
+    inputs = td.select(*keys, strict=False).copy()
+    if mask is None:
+        return inputs
+    if mask.ndim == td.ndim:
+        return blank(inputs, mask)
+    rows = mask.flatten(td.ndim).any(-1)
+
+    def blank_entry(x: Tensor) -> Tensor:
+        if x.ndim > mask.ndim and x.shape[: mask.ndim] == mask.shape:
+            return blank(x, mask)
+        return blank(x, rows) if x.is_floating_point() else x
+
+    return inputs.apply(blank_entry)

@@ -1,0 +1,154 @@
+"""Build a plan's components in dependency order, giving each what it asks for by name."""
+
+import contextlib
+import functools
+import random
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rl_core import Env, SerialEnv, UsageError
+from rl_train._recipe import DEFAULT_NUM_ENVS, Part, Plan
+
+_ABSENT = object()
+
+
+class Builder:
+    """`builder[table]` is that table's component, built on first use."""
+
+    def __init__(self, plan: Plan, *, device: str | None = None) -> None:
+        self.plan = plan
+        self.device = parse_device(device or plan.settings.device)
+        self.built: dict[str, Any] = {}
+        self._settings = {**vars(plan.settings), "device": self.device, "rank": 0}
+
+    def __getitem__(self, table: str) -> Any:
+        if table not in self.built:
+            self.built[table] = self.make(table)
+        return self.built[table]
+
+    def make(self, table: str, /, *args: Any, **changes: Any) -> Any:
+        """A new component from a table. Components ask for this as `make_<table>`."""
+        part = self.plan.parts[table]
+        if table == "env":
+            return self._make_env(part, **changes)
+        return self._call(part, *args, **changes)
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for component in self.built.values():
+                stack.callback(getattr(component, "close", lambda: None))
+
+    def _make_env(self, part: Part, **changes: Any) -> Env:
+        """An env with one batch axis: one that has no `num_envs` is copied by `SerialEnv`."""
+        if "num_envs" in part.options:
+            return self._call(part, **changes)
+        count = changes.pop("num_envs", part.values.get("num_envs", DEFAULT_NUM_ENVS))
+        first = self._call(part, num_envs=_ABSENT, **changes)
+        if len(first.batch_size):
+            if "num_envs" in part.values:
+                raise UsageError(f"the env {part.name!r} batches itself and takes no env.num_envs")
+            return first
+        another = functools.partial(self._call, part, num_envs=_ABSENT, **changes)
+        return SerialEnv(count, [lambda: first, *[another] * (count - 1)])
+
+    def _call(self, part: Part, /, *args: Any, **changes: Any) -> Any:
+        values = {key: self._inline(x) for key, x in part.values.items() if key not in changes}
+        asked = {name: self._offer(name, part) for name in part.needs if name not in changes}
+        values = {k: v for k, v in {**values, **asked, **changes}.items() if v is not _ABSENT}
+        # Where a module provides a network for each team, whoever asks is built for each team.
+        by_team = {
+            name: value
+            for name, value in asked.items()
+            if name in self.plan.providers and isinstance(value, Mapping | nn.ModuleDict)
+        }
+        if not by_team:
+            return self._place(part.target(*args, **values))
+        return {
+            team: self._place(
+                part.target(*args, **values | {name: x[team] for name, x in by_team.items()})
+            )
+            for team in next(iter(by_team.values()))
+        }
+
+    def _inline(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._inline(item) for item in value]
+        return self._call(value) if isinstance(value, Part) else value
+
+    def _place(self, component: Any) -> Any:
+        return component.to(self.device) if isinstance(component, nn.Module) else component
+
+    def _offer(self, name: str, asker: Part) -> Any:
+        if name in self._settings:
+            return self._settings[name]
+        if name not in self.plan.providers:
+            table = name.removeprefix("make_")
+            return self[table] if table == name else functools.partial(self.make, table)
+        table = self.plan.providers[name]
+        provider = self[table]
+        fallbacks = {
+            "actor_network": provider,
+            "value_network": getattr(provider, "critic_network", _ABSENT),
+        }
+        value = getattr(provider, name, fallbacks.get(name, _ABSENT))
+        if value is _ABSENT and asker.options[name].required:
+            raise UsageError(
+                f"{asker.name!r} needs {name}, which the {table} "
+                f"{self.plan.parts[table].name!r} does not have"
+            )
+        return value
+
+
+def parse_device(name: str) -> torch.device:
+    available = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return available or torch.device("cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise UsageError(f"device = {name!r}: should be cpu, cuda, cuda:N, mps or auto") from None
+    if device.type != "cpu" and (
+        available is None
+        or device.type != available.type
+        or (device.index or 0) >= torch.accelerator.device_count()
+    ):
+        raise UsageError(f"device = {name!r}: torch finds no such device on this machine")
+    return device
+
+
+def derive_seed(seed: int, purpose: str) -> int:
+    """A seed of its own for each purpose, so that runs with nearby seeds share no stream."""
+    return int(np.random.SeedSequence([seed, *purpose.encode()]).generate_state(1)[0] >> 2)
+
+
+def seed_globals(seed: int) -> None:
+    torch.manual_seed(derive_seed(seed, "torch"))
+    np.random.seed(derive_seed(seed, "numpy"))
+    random.seed(derive_seed(seed, "python"))
+
+
+@contextlib.contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def importing_from(folders: Sequence[str]) -> Iterator[None]:
+    """Let a recipe name the user's own modules, which are in these folders."""
+    added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    sys.path.extend(added)
+    try:
+        yield
+    finally:
+        for folder in added:
+            sys.path.remove(folder)

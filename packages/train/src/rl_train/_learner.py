@@ -1,0 +1,145 @@
+"""The on-policy learner."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+import torch
+from annotated_types import Interval
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rl_core import Estimator, Loss, Optimizer, UsageError, checked
+from rl_core.nn import RunningMoments
+from rl_train._groups import Group, group_view, prefixed
+from rl_train._minibatches import Minibatches, coarsest_unit
+from rl_train._optimizer import Adam
+
+
+class OnPolicyLearner:
+    """Estimates each batch's advantages, then descends the loss over epochs of minibatches.
+
+    Args:
+        loss: The loss; or one for each team, by name.
+        estimator: Adds the advantages; likewise.
+        epochs: How many passes to make over a batch.
+        minibatch_size: The most steps in one update; none takes the whole batch.
+        learning_rate: The optimiser's first step size.
+        target_kl: Leave a batch once a minibatch's `kl` is over 1.5 times this.
+        reward_scale: Multiplies the rewards that are learnt from; reported returns stay raw.
+            "running" divides by the running deviation of the discounted return.
+        make_optimizer: Makes an optimiser from parameters and a learning rate.
+        compile: Pass the loss through `torch.compile`.
+    """
+
+    @checked
+    def __init__(
+        self,
+        loss: Loss | Mapping[str, Loss],
+        estimator: Estimator | Mapping[str, Estimator],
+        *,
+        epochs: Annotated[int, Interval(ge=1, le=1000)] = 4,
+        minibatch_size: Annotated[int, Interval(ge=1, le=10**8)] | None = 256,
+        learning_rate: Annotated[float, Interval(ge=0, le=10)] = 1e-3,
+        target_kl: Annotated[float, Interval(gt=0, le=100)] | None = None,
+        reward_scale: Annotated[float, Interval(gt=0, le=1e9)] | Literal["running"] = 1.0,
+        make_optimizer: Callable[..., Optimizer] = Adam,
+        compile: bool = False,
+    ) -> None:
+        self.epochs, self.minibatch_size = epochs, minibatch_size
+        self.target_kl, self.reward_scale = target_kl, reward_scale
+        by_group: Mapping[Any, Loss] = loss if isinstance(loss, Mapping) else {(): loss}
+        self.losses: dict[Group, Any] = dict(by_group)
+        self.estimators: dict[Group, Any] = {
+            group: estimator[group] if isinstance(estimator, Mapping) else estimator
+            for group in by_group
+        }
+        self.optimizers = {
+            group: make_optimizer(list(x.parameters()), learning_rate)
+            for group, x in by_group.items()
+        }
+        self._forward = {group: torch.compile(x) if compile else x for group, x in by_group.items()}
+        self._scalers = {group: _ReturnScaler() for group in by_group}
+
+    def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
+        """Learn from `batch`, which is left as it was, and return the minibatches' mean metrics."""
+        metrics = {}
+        for group, loss in self.losses.items():
+            data = group_view(batch, group, list(self.losses))
+            self._scale_rewards(group, data)
+            own = self._descend(group, self.estimators[group](data), progress)
+            if own and hasattr(loss, "after_batch"):
+                loss.after_batch(own)
+            metrics |= {prefixed(group, name): value for name, value in own.items()}
+        return metrics
+
+    def _scale_rewards(self, group: Group, data: TensorDictBase) -> None:
+        scale = self.reward_scale
+        if isinstance(scale, str):
+            scale = self._scalers[group].update(data, getattr(self.estimators[group], "gamma", 1.0))
+        if scale != 1:
+            data["next", "reward"] = data["next", "reward"] * scale
+
+    def _descend(self, group: Group, data: TensorDictBase, progress: float) -> dict[str, float]:
+        loss, optimizer = self.losses[group], self.optimizers[group]
+        unit = coarsest_unit(loss, getattr(loss, "actor_network", None))
+        if hasattr(loss, "in_keys"):
+            data = data.select(*loss.in_keys, "mask", "group_id", strict=False)
+        minibatches = Minibatches(data, unit, self.minibatch_size)
+        outputs, steps = [], []
+        for minibatch in itertools.chain.from_iterable([minibatches] * self.epochs):
+            out = self._forward[group](minibatch)
+            outputs.append({key: x.detach() for key, x in out.items() if not x.ndim})
+            if self._too_far(out):
+                break
+            optimizer.backward(out)
+            steps.append(optimizer.step(progress))
+            if hasattr(loss, "after_step"):
+                loss.after_step()
+        if not outputs:
+            return {}
+        means = {key: sum(step[key] for step in steps) / len(steps) for key in (steps or [{}])[0]}
+        return {**_weighted_means(outputs), **means, "updates": len(steps)}
+
+    def _too_far(self, out: TensorDictBase) -> bool:
+        if self.target_kl is None:
+            return False
+        kl = out.get("kl", out.get("kl_approx", None))
+        if kl is None:
+            raise UsageError("learner.target_kl needs a loss that reports kl, as the PPO losses do")
+        return bool(kl > 1.5 * self.target_kl)
+
+
+def _weighted_means(outputs: list[dict[str, Tensor]]) -> dict[str, float]:
+    """Each scalar's mean over the minibatches, weighted by `count`."""
+    columns = defaultdict(list)
+    for out in outputs:
+        count = out.pop("count", None)
+        for key, value in out.items():
+            columns[key] += [value, value.new_ones(()) if count is None else count]
+    means = {}
+    for key, column in columns.items():
+        values, counts = torch.stack(column).cpu().double().view(-1, 2).T
+        means[key] = float(values @ counts / counts.sum().clamp(min=1))
+    return means
+
+
+class _ReturnScaler:
+    """The running deviation of the discounted return (Engstrom et al. 2020, arXiv:2005.12729)."""
+
+    def __init__(self) -> None:
+        self.moments = RunningMoments()
+        self.latest = torch.zeros(())
+
+    def update(self, data: TensorDictBase, gamma: float) -> float:
+        """Add a batch, and return the factor for its rewards."""
+        reward = data["next", "reward"].cpu()
+        real = data["mask"].cpu() if "mask" in data else torch.ones_like(reward, dtype=torch.bool)
+        returns = reward.float().where(real, 0)
+        decay = gamma * (real & ~data["next", "done"].cpu())
+        for step, rate in zip(returns.unbind(1), decay.unbind(1), strict=True):
+            self.latest = step.add_(self.latest) * rate
+        self.moments.update(returns[real])
+        deviation = float(self.moments.var.sqrt())
+        return 1 / deviation if deviation > 1e-6 else 1.0

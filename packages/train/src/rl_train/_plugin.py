@@ -1,0 +1,25 @@
+from rl_core import Component, hookimpl
+
+_COMPONENTS = [
+    ("command", "train", "._commands:train", "Train from a recipe."),
+    ("command", "eval", "._commands:evaluate", "Measure a run's policy."),
+    ("collector", "steps", ":Collector", "A fixed number of steps from each env."),
+    ("collector", "episodes", ":EpisodeCollector", "One whole episode from each env."),
+    ("learner", "on-policy", ":OnPolicyLearner", "Epochs of minibatches over each fresh batch."),
+    ("optimizer", "adam", ":Adam", "Adam, with gradient clipping and a schedule."),
+]
+_RECIPES = {
+    "cartpole-ppo": "PPO balances CartPole-v1 in seconds.",
+    "pendulum-ppo": "PPO swings up Pendulum-v1, with continuous actions.",
+}
+
+
+@hookimpl
+def rl_components() -> list[Component]:
+    return [
+        *(Component(kind, name, f"rl_train{to}", text) for kind, name, to, text in _COMPONENTS),
+        *(
+            Component("recipe", name, f"rl_train:recipes/{name}.toml", text)
+            for name, text in _RECIPES.items()
+        ),
+    ]

@@ -1,0 +1,43 @@
+"""Progress on stderr: a live bar on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+Report = Callable[[Mapping[str, float]], None]
+_LINE_SECONDS = 5
+
+
+def status(metrics: Mapping[str, float], total: int) -> str:
+    value = f"{metrics['return_mean']:.4g}" if "return_mean" in metrics else "-"
+    return (
+        f"{metrics['frames']:,}/{total:,} frames  return {value}  "
+        f"{metrics['frames_per_second']:,.0f} frames/s"
+    )
+
+
+@contextlib.contextmanager
+def progress(total: int, *, quiet: bool) -> Iterator[Report]:
+    """A function to call with the latest metrics after each iteration."""
+    if quiet:
+        yield lambda metrics: None
+    elif sys.stderr.isatty():
+        text = TextColumn("{task.description}", markup=False)
+        columns = (BarColumn(20), TimeRemainingColumn(elapsed_when_finished=True), text)
+        bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=4)
+        with bar:
+            task = bar.add_task("starting", total=total)
+            yield lambda m: bar.update(task, completed=m["frames"], description=status(m, total))
+    else:
+        due = 0.0
+
+        def report(metrics: Mapping[str, float]) -> None:
+            nonlocal due
+            if metrics["seconds"] >= due or metrics["frames"] >= total:
+                due = metrics["seconds"] + _LINE_SECONDS
+                print(status(metrics, total), file=sys.stderr, flush=True)
+
+        yield report

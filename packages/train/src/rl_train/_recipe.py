@@ -1,0 +1,222 @@
+"""Check a recipe against the signatures of its components, before anything is built."""
+
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from annotated_types import Interval
+
+import rl_core
+from rl_core import Options, UsageError, did_you_mean
+
+# In the order in which their `recipe_defaults` take precedence.
+DEFAULT_NAMES = {
+    "env": "gym",
+    "loss": "ppo-clip",
+    "module": "actor-critic",
+    "learner": "on-policy",
+    "collector": "steps",
+    "estimator": "gae",
+    "optimizer": "adam",
+}
+ROOTS = ("env", "module", "collector", "learner")
+PROVIDES = {
+    "env": ("observation_spec", "action_spec", "groups"),
+    "module": ("actor_network", "critic_network", "value_network"),
+}
+SETTINGS_ON_OFFER = ("seed", "frames", "device", "compile", "rank")
+DEFAULT_NUM_ENVS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A recipe's top-level keys."""
+
+    seed: Annotated[int, Interval(ge=0, lt=2**63)] = 0
+    frames: Annotated[int, Interval(ge=1, le=10**12)] = 100_000
+    device: str = "cpu"
+    compile: bool = False
+    threads: Annotated[int, Interval(ge=1, le=1024)] | None = None
+
+
+def _copies(*, num_envs: Annotated[int, Interval(ge=1, le=65_536)]) -> None:
+    """The option that an env gets from us if it has no `num_envs` of its own."""
+
+
+@dataclass
+class Part:
+    """A checked table. In `values`, an inline component is a `Part` too."""
+
+    name: str
+    target: Callable[..., Any]
+    options: Options
+    values: dict[str, Any] = field(default_factory=dict)
+    needs: list[str] = field(default_factory=list)
+
+    def resolved(self) -> dict[str, Any]:
+        """The table with its defaults filled in, as far as TOML can spell them."""
+        table: dict[str, Any] = {"name": self.name}
+        for key, option in self.options.items():
+            spelt = isinstance(option.default, bool | int | float | str | tuple | list)
+            if spelt and key not in self.needs:
+                table[key] = option.default
+        return _spell(table | self.values)
+
+
+def _spell(value: Any) -> Any:
+    if isinstance(value, Part):
+        return value.resolved()
+    if isinstance(value, list | tuple):
+        return [_spell(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _spell(item) for key, item in value.items()}
+    return "none" if value is None else value
+
+
+class Plan:
+    """A recipe whose every name and value is known to be valid, and who needs what in it."""
+
+    def __init__(self, recipe: Mapping[str, Any]) -> None:
+        self._given = {key: dict(x) for key, x in recipe.items() if isinstance(x, Mapping)}
+        self._defaults: dict[str, dict[str, Any]] = {}
+        self._stray: tuple[str, str, str, Options] | None = None
+        self.parts: dict[str, Part] = {}
+        self.providers = {name: table for table, names in PROVIDES.items() for name in names}
+
+        kinds = {c.kind for p in rl_core.list_plugins() for c in p.components} | {*DEFAULT_NAMES}
+        for table in self._given:
+            if table not in kinds:
+                hint = did_you_mean(table, kinds - {"command", "recipe", "benchmark"})
+                raise UsageError(f"a recipe has no table [{table}]. {hint}")
+        top = {key: value for key, value in recipe.items() if key not in self._given}
+        for key in top.keys() & kinds:
+            raise UsageError(f'{key} must be a table, as in [{key}] with name = "..." below it')
+        self.settings = Settings(**self._check(Options(Settings), top, "", "a recipe"))
+
+        for table in [*DEFAULT_NAMES, *self._given]:
+            if "name" in self._given.get(table, ()):
+                self._load(table, self._given[table]["name"], table)
+        for table in ROOTS:
+            self._plan(table, ())
+        unused = [table for table in self._given if table not in self.parts]
+        self.listeners = [table for table in unused if self._is_listener(table)]
+        self._refuse_strays()
+        for table in self._given:
+            if table not in self.parts:
+                raise UsageError(f"nothing in this recipe uses the table [{table}]")
+
+    def resolved(self) -> dict[str, Any]:
+        settings = {key: value for key, value in vars(self.settings).items() if value is not None}
+        order = dict.fromkeys(["env", "module", "loss", "estimator", *self.parts])
+        return settings | {key: self.parts[key].resolved() for key in order if key in self.parts}
+
+    def _is_listener(self, table: str) -> bool:
+        """Whether a table that nobody asks for implements hooks; if so, it is planned."""
+        name = self._given[table].get("name")
+        if name is None or not any(x.startswith("rl_") for x in dir(rl_core.load(table, name))):
+            return False
+        self._plan(table, ())
+        return True
+
+    def _load(self, kind: str, name: Any, label: str) -> Callable[..., Any]:
+        if not isinstance(name, str):
+            raise UsageError(f"{label}.name must be a string, not {name!r}")
+        try:
+            target = rl_core.load(kind, name)
+        except UsageError as error:
+            raise UsageError(f"{label}.name: {error}") from error
+        if label == kind:
+            self.providers.update(dict.fromkeys(getattr(target, "provides", ()), kind))
+            for table, values in getattr(target, "recipe_defaults", {}).items():
+                self._defaults[table] = {**values, **self._defaults.get(table, {})}
+        return target
+
+    def _plan(self, table: str, asking: tuple[str, ...]) -> None:
+        if table in asking:
+            raise UsageError(f"the tables need each other: {' needs '.join([*asking, table])}")
+        if table not in self.parts:
+            defaults = {"name": DEFAULT_NAMES.get(table), **self._defaults.get(table, {})}
+            given = self._given.get(table, {})
+            self.parts[table] = self._part(table, table, given, defaults, (*asking, table))
+
+    def _part(
+        self,
+        kind: str,
+        label: str,
+        given: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+        asking: tuple[str, ...],
+    ) -> Part:
+        name = given.get("name", defaults.get("name"))
+        if name is None:
+            raise UsageError(f"[{label}] needs a name, which picks the {kind}")
+        target = self._load(kind, name, label)
+        part = Part(name, target, Options(target))
+        values = {k: v for k, v in defaults.items() if k in part.options and k != "name"}
+        own = part.options.get("num_envs")
+        if label == "env" and own and not isinstance(own.default, int):
+            values.setdefault("num_envs", DEFAULT_NUM_ENVS)
+        values |= {key: value for key, value in given.items() if key != "name"}
+        if label == "env" and "num_envs" in values and "num_envs" not in part.options:
+            copies = {"num_envs": values.pop("num_envs")}
+            part.values |= Options(_copies).check(copies, owner=name, prefix="env.")
+        for key in [key for key in values if key in part.options]:
+            if (inline := self._inline(part, key, values[key], f"{label}.{key}", asking)) is not None:
+                part.values[key] = inline
+                del values[key]
+        part.values |= self._check(part.options, values, label, f"the {kind} {name!r}")
+
+        for key, option in part.options.items():
+            if key in part.values:
+                continue
+            table = self.providers.get(key, key.removeprefix("make_"))
+            on_offer = table in self._given or table in self._defaults or table in DEFAULT_NAMES
+            if key in SETTINGS_ON_OFFER or (on_offer and table != asking[-1]):
+                part.needs.append(key)
+                if key not in SETTINGS_ON_OFFER:
+                    self._plan(table, asking)
+            elif option.required:
+                self._refuse_strays()
+                others = [x for x in part.values if x not in part.options and x != "num_envs"]
+                found = f" (it was given {', '.join(others)})" if others else ""
+                raise UsageError(f"the {kind} {name!r} needs {label}.{key}{found}. {option.doc}")
+        return part
+
+    def _inline(self, part: Part, key: str, value: Any, label: str, asking: tuple[str, ...]) -> Any:
+        """An inline component, or a list of them, whose kind is the key; else None."""
+
+        def named(x: Any) -> bool:
+            return isinstance(x, Mapping) and "name" in x
+
+        if typing.get_origin(part.options[key].annotation) in (dict, Mapping):
+            return None
+        if named(value):
+            return self._part(key, label, value, {}, asking)
+        if isinstance(value, list) and value and all(map(named, value)):
+            kind = key.removesuffix("s")
+            return [self._part(kind, f"{label}[{i}]", x, {}, asking) for i, x in enumerate(value)]
+        return None
+
+    def _check(
+        self, options: Options, values: Mapping[str, Any], label: str, owner: str
+    ) -> dict[str, Any]:
+        """Check the values. Unknown keys wait until we know if another table would take them."""
+        known = {}
+        for key, value in values.items():
+            if key not in options and not options.open:
+                self._stray = self._stray or (label, key, owner, options)
+                continue
+            optional = key in options and type(None) in typing.get_args(options[key].annotation)
+            is_none = isinstance(value, str) and value.lower() == "none"
+            known[key] = None if optional and is_none else value  # TOML has no null
+        return options.check(known, owner=owner, prefix=f"{label}." if label else "")
+
+    def _refuse_strays(self) -> None:
+        if self._stray:
+            label, key, owner, options = self._stray
+            homes = [f"in [{table}]" for table, part in self.parts.items() if key in part.options]
+            if key in Options(Settings):
+                homes = ["at the top of the recipe, before any table"]
+            hint = f"It belongs {homes[0]}." if homes else did_you_mean(key, options)
+            raise UsageError(f"{owner} has no option {f'{label}.{key}'.lstrip('.')!r}. {hint}")
