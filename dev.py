@@ -52,9 +52,9 @@ def main(args: list[str]) -> int:
         os.chdir(ROOT)
         args = [str(HATCH), "run", *args]
     os.environ["PATH"] = f"{ENV / BIN}{os.pathsep}{os.environ['PATH']}"
-    if os.name == "nt":  # where exec would hand the prompt back at once
-        return subprocess.call(args)
-    os.execvp(args[0], args)
+    if os.name != "nt":  # where exec would hand the prompt back at once
+        os.execvp(args[0], args)
+    return subprocess.call(args)
 
 
 if __name__ == "__main__":

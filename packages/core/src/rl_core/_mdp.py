@@ -1,6 +1,7 @@
 """Moving from one step to the next."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
@@ -10,7 +11,7 @@ from rl_core._specs import Composite
 
 _Keys = NestedKey | list[NestedKey]
 _Path = tuple[str, ...]
-_OUTCOME = ("reward", "done", "terminated", "truncated")
+_OUTCOME = ("reward", "done", "terminated", "truncated", "_reset")
 
 
 def step_mdp(
@@ -102,8 +103,10 @@ def _advance(env: Env, td: TensorDictBase) -> TensorDictBase:
 
 
 def _observations(env: Env, td: TensorDictBase) -> TensorDictBase:
-    teams = [(group, key) for group in env.groups if group for key in _OUTCOME]
-    return td.exclude("_reset", *_OUTCOME, *teams)
+    entries: dict[Any, Any] = {key: value for key, value in td.items() if key not in _OUTCOME}
+    for team in filter(None, env.groups):
+        entries[team] = entries[team].exclude(*_OUTCOME)
+    return TensorDict(entries, td.batch_size)
 
 
 def rollout(

@@ -136,7 +136,10 @@ def _constructors(target: Callable[..., Any]) -> Iterator[tuple[Callable[..., An
     for cls in target.__mro__:
         init = vars(cls).get("__init__")
         # Protocols have a placeholder, and nn.Module's takes **kwargs only to refuse them.
-        if inspect.isfunction(init) and init.__module__ not in ("typing", "torch.nn.modules.module"):
+        if inspect.isfunction(init) and init.__module__ not in (
+            "typing",
+            "torch.nn.modules.module",
+        ):
             yield init, f"{inspect.cleandoc(cls.__doc__ or '')}\n{inspect.getdoc(init) or ''}"
 
 

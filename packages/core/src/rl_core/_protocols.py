@@ -23,6 +23,9 @@ class Env(Protocol):
 
     An env that restarts its own rows sets `autoreset = True`. It then gets no partial reset,
     and its `step` writes a `mask` that is false for the filler step that follows an ending.
+
+    Optional, for speed: `array_step(action)` is `step_and_maybe_reset` on NumPy arrays. It returns
+    a dict of `mask` (if any) and the entries of `next`, and the following observation.
     """
 
     observation_spec: Composite
@@ -73,7 +76,9 @@ class Module(Protocol):
 class Policy(Module, Protocol):
     """A module that writes `action`, `action_log_prob` and its distribution's parameters.
 
-    Optional: `minibatch_unit`, which is "step" (the default), "sequence" or "group".
+    Optional: `minibatch_unit`, which is "step" (the default), "sequence" or "group"; and
+    `array_policy()`, which returns None or a function from a NumPy observation to a dict of the
+    sampled `action` and the parameters. It need only hold until the weights next change.
     """
 
     def get_dist(self, td: TensorDictBase, /) -> Any:

@@ -67,7 +67,7 @@ class SerialEnv(Env):
     def step(self, td: TensorDictBase) -> TensorDictBase:
         rows = [env.step(row) for env, row in zip(self.envs, td.unbind(0), strict=True)]
         self._latest = [row["next"] for row in rows]
-        for key in ["mask", *((group, "mask") for group in self.groups if group)]:
+        for key in [("mask",), *((team, "mask") for team in self.groups if isinstance(team, str))]:
             if key in rows[0]:
                 td[key] = torch.stack([row[key] for row in rows])
         return td.set("next", _stack(self._latest))

@@ -79,29 +79,44 @@ class GymWrapper(Env):
         self._ended = self._ended & ~marked
 
     def step(self, td: TensorDictBase) -> TensorDictBase:
-        if self._latest is None:
-            raise UsageError("reset the env before its first step")
+        observation, outcome = self._step(td["action"])
+        following = {key: torch.from_numpy(value) for key, value in outcome.items()}
         if self.autoreset:
-            td.set("mask", torch.from_numpy(~self._ended.reshape(self._column)))
-        elif self._mode is AutoresetMode.DISABLED and np.count_nonzero(self._ended):
-            raise UsageError("an episode has ended; reset its row before the next step")
-        action = self._actions.to_gym(td["action"])
-        self._latest, reward, terminated, truncated, info = self.gym_env.step(action)
-        self._ended = np.logical_or(terminated, truncated)
-        observation = self._latest
-        if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
-            observation = self._with_final(info["final_obs"])
-        following = {
-            "observation": self._observations.to_torch(observation),
-            "reward": self._as_column(reward, np.float32),
-            "terminated": self._as_column(terminated, bool),
-            "truncated": self._as_column(truncated, bool),
-            "done": self._as_column(self._ended, bool),
-        }
+            td.set("mask", following.pop("mask"))
+        following["observation"] = self._observations.to_torch(observation)
         return td.set("next", TensorDict(following, self.batch_size))
 
-    def _as_column(self, values: Any, dtype: Any) -> torch.Tensor:
-        return torch.from_numpy(np.array(values, dtype).reshape(self._column))
+    def array_step(self, action: Any) -> tuple[dict[str, Any], Any]:
+        """`step_and_maybe_reset` on arrays, for an env whose observation is in one part."""
+        observation, outcome = self._step(action)
+        outcome["observation"] = observation = self._observations.to_array(observation)
+        if not self.autoreset and np.count_nonzero(self._ended):
+            self._restart(self._ended)
+            observation = self._observations.to_array(self._latest)
+        return outcome, observation
+
+    def _step(self, action: Any) -> tuple[Any, dict[str, Any]]:
+        if self._latest is None:
+            raise UsageError("reset the env before its first step")
+        column, outcome = self._column, {}
+        if self.autoreset:
+            outcome["mask"] = ~self._ended.reshape(column)
+        elif self._mode is AutoresetMode.DISABLED and np.count_nonzero(self._ended):
+            raise UsageError("an episode has ended; reset its row before the next step")
+        self._latest, reward, terminated, truncated, info = self.gym_env.step(
+            self._actions.to_gym(action)
+        )
+        self._ended = np.logical_or(terminated, truncated)
+        outcome["reward"] = np.array(reward, np.float32).reshape(column)
+        for key, flag in (
+            ("terminated", terminated),
+            ("truncated", truncated),
+            ("done", self._ended),
+        ):
+            outcome[key] = np.array(flag, bool).reshape(column)
+        if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
+            return self._with_final(info["final_obs"]), outcome
+        return self._latest, outcome
 
     def _with_final(self, final: Any) -> Any:
         """The latest observations, with the last of the old episode in each row that ended."""
@@ -112,7 +127,8 @@ class GymWrapper(Env):
         for index in np.flatnonzero(self._ended):
             rows[index] = final[index]
         space = env.single_observation_space
-        return concatenate(space, rows, create_empty_array(space, env.num_envs))
+        out: Any = create_empty_array(space, env.num_envs)
+        return concatenate(space, rows, out)
 
     def close(self) -> None:
         self.gym_env.close()

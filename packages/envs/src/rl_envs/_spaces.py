@@ -17,10 +17,13 @@ class Codec:
 
     def to_torch(self, value: Any) -> Any:
         """An observation, in new memory: Gymnasium may reuse its own."""
+        return torch.from_numpy(self.to_array(value))
+
+    def to_array(self, value: Any) -> Any:
         raise NotImplementedError
 
     def to_gym(self, value: Any) -> Any:
-        """An action, within the space and in its dtype."""
+        """An action, from a tensor or an array, within the space and in its dtype."""
         raise NotImplementedError
 
 
@@ -54,10 +57,10 @@ class _Numbers(Codec):
         if low.isinf().all() and high.isinf().all():
             self.spec = Unbounded(self.shape, dtype=low.dtype)
 
-    def to_torch(self, value: Any) -> torch.Tensor:
-        return torch.from_numpy(np.array(value, self.dtype, order="C").reshape(self.shape))
+    def to_array(self, value: Any) -> Any:
+        return np.array(value, self.dtype, order="C").reshape(self.shape)
 
-    def to_gym(self, value: torch.Tensor) -> Any:
+    def to_gym(self, value: Any) -> Any:
         action = _as_array(value, self.shape).reshape(self.gym_shape)
         action = np.minimum(np.maximum(action, self.space.low), self.space.high)
         return (np.rint(action) if self.whole else action).astype(self.space.dtype, copy=False)
@@ -75,10 +78,10 @@ class _Choices(Codec):
         self.gym_shape = (batch.numel(), *space.shape)
         self.spec = Categorical(self.counts.tolist(), self.shape)
 
-    def to_torch(self, value: Any) -> torch.Tensor:
-        return torch.from_numpy((np.asarray(value, np.int64) - self.start).reshape(self.shape))
+    def to_array(self, value: Any) -> Any:
+        return np.asarray(np.asarray(value, np.int64) - self.start).reshape(self.shape)
 
-    def to_gym(self, value: torch.Tensor) -> Any:
+    def to_gym(self, value: Any) -> Any:
         action = _as_array(value, self.shape).reshape(self.gym_shape)
         if action.dtype.kind == "f" or np.count_nonzero(action // self.counts):
             raise UsageError(f"the action {value} is not in {self.spec}")
@@ -88,7 +91,7 @@ class _Choices(Codec):
 class _Nested(Codec):
     """A Dict's parts keep their names; a Tuple's are called "0", "1", and so on."""
 
-    def __init__(self, space: spaces.Dict | spaces.Tuple, batch: torch.Size) -> None:
+    def __init__(self, space: Any, batch: torch.Size) -> None:
         self.is_tuple = isinstance(space, spaces.Tuple)
         parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         self.parts: dict[Any, Codec] = {key: codec(part, batch) for key, part in parts}
@@ -104,7 +107,7 @@ class _Nested(Codec):
         return tuple(parts.values()) if self.is_tuple else parts
 
 
-def _as_array(action: torch.Tensor, shape: tuple[int, ...]) -> Any:
+def _as_array(action: Any, shape: tuple[int, ...]) -> Any:
     if action.shape != shape:
         raise UsageError(f"'action' has shape {list(action.shape)}, expected {list(shape)}")
-    return action.numpy(force=True)
+    return action if isinstance(action, np.ndarray) else action.numpy(force=True)

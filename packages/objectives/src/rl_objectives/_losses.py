@@ -1,5 +1,6 @@
 """The PPO family. Each loss is its objective; `_policy_loss` does the rest."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -15,11 +16,17 @@ from rl_objectives._reading import listed, read
 
 _Below = Annotated[float, Interval(gt=0, le=1)]
 _Epsilon = _Below | tuple[_Below, Annotated[float, Interval(gt=0, le=100)]]
+_UNCLIPPED = (-math.inf, math.inf)
 
 
 def _sides(epsilon: Any) -> tuple[float, float]:
     below, above = epsilon if isinstance(epsilon, tuple) else (epsilon, epsilon)
     return float(below), float(above)
+
+
+def _log_bounds(epsilon: Any) -> tuple[float, float]:
+    below, above = _sides(epsilon)
+    return math.log1p(-below) if below < 1 else -math.inf, math.log1p(above)
 
 
 class A2CLoss(ActorCriticLoss):
@@ -31,6 +38,8 @@ class A2CLoss(ActorCriticLoss):
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
         "learner": {"epochs": 1, "minibatch_size": None}
     }
+    _weighs_by_ratio = False
+    _bounds = _UNCLIPPED
 
     def _objective(self, steps: Steps) -> Entries:
         return {"loss_objective": self._reduce(steps.log_prob * -steps.advantage, steps)}
@@ -63,10 +72,11 @@ class ReinforceLoss(A2CLoss):
 class PPOLoss(ActorCriticLoss):
     """The importance-weighted policy gradient, -ratio advantage, with nothing to limit the step."""
 
+    _bounds = _UNCLIPPED
+
     def _objective(self, steps: Steps) -> Entries:
-        log_ratio = self._log_ratio(steps)
-        loss = self._reduce(log_ratio.exp() * -steps.advantage, steps)
-        return {"loss_objective": loss, **_terms.ratio_metrics(log_ratio, steps.mask)}
+        loss = (steps.log_prob - steps.old_log_prob).exp() * -steps.advantage
+        return {"loss_objective": self._reduce(loss, steps)}
 
 
 class ClipPPOLoss(ActorCriticLoss):
@@ -96,16 +106,14 @@ class ClipPPOLoss(ActorCriticLoss):
         super().__init__(actor_network, critic_network, clip_value=clip_value or None, **options)
         self.clip_epsilon = clip_epsilon
 
+    @property
+    def _bounds(self) -> tuple[float, float]:
+        return _log_bounds(self.clip_epsilon)
+
     def _objective(self, steps: Steps) -> Entries:
-        log_ratio = self._log_ratio(steps)
-        loss, outside = _terms.clipped_surrogate(
-            log_ratio, steps.advantage, *_sides(self.clip_epsilon)
-        )
-        return {
-            "loss_objective": self._reduce(loss, steps),
-            "clip_fraction": steps.mean(outside),
-            **_terms.ratio_metrics(log_ratio, steps.mask),
-        }
+        log_ratio = steps.log_prob - steps.old_log_prob
+        loss, outside = _terms.clipped_surrogate(log_ratio, steps.advantage, *self._bounds)
+        return {"loss_objective": self._reduce(loss, steps), "clip_fraction": steps.mean(outside)}
 
 
 class KLPENPPOLoss(ActorCriticLoss):
@@ -150,14 +158,9 @@ class KLPENPPOLoss(ActorCriticLoss):
                 f"the KL penalty needs the parameters of the distribution that acted: {error}"
             ) from error
         kl = _policies.kl_divergence(old, steps.dist)
-        log_ratio = self._log_ratio(steps)
-        loss = self.beta * kl - log_ratio.exp() * steps.advantage
-        return {
-            "loss_objective": self._reduce(loss, steps),
-            **_terms.ratio_metrics(log_ratio, steps.mask),
-            "kl": steps.mean(kl),
-            "beta": self.beta.clone(),
-        }
+        loss = self.beta * kl - (steps.log_prob - steps.old_log_prob).exp() * steps.advantage
+        out = {"loss_objective": self._reduce(loss, steps), "kl": steps.mean(kl)}
+        return {**out, "beta": self.beta.clone()}
 
     def after_batch(self, metrics: Mapping[str, float]) -> None:
         """Adapt beta to `metrics["kl"]`, within limits from which it can come back."""
@@ -215,22 +218,20 @@ class GRPOLoss(PolicyLoss):
         return advantage.expand(*shape, 1) if per_sequence else advantage
 
     def _objective(self, steps: Steps) -> Entries:
-        log_ratio = self._log_ratio(steps)
-        out = _terms.ratio_metrics(log_ratio, steps.mask)
+        log_ratio = steps.log_prob - steps.old_log_prob
         if self.importance_sampling_level == "sequence":
             # The sequence's ratio in value; in gradient, each token answers for its own advantage.
             shared = _terms.mean_over(log_ratio.detach(), steps.mask, 1)
             log_ratio = shared + (log_ratio - log_ratio.detach())
-        loss, outside = _terms.clipped_surrogate(
-            log_ratio, steps.advantage, *_sides(self.clip_epsilon)
-        )
+        bounds = _log_bounds(self.clip_epsilon)
+        loss, outside = _terms.clipped_surrogate(log_ratio, steps.advantage, *bounds)
+        out = {"loss_objective": self._reduce(loss, steps), "clip_fraction": steps.mean(outside)}
         if self.kl_to_ref_coeff:
             reference = read(steps.td, self.tensor_keys.ref_log_prob, steps.log_prob.shape)
             kl = _terms.kl_estimate(steps.real(reference.detach() - steps.log_prob))
             out["loss_kl_to_ref"] = self._reduce(kl, steps) * self.kl_to_ref_coeff
             out["kl_to_ref"] = steps.mean(kl)
-        loss = self._reduce(loss, steps)
-        return {"loss_objective": loss, "clip_fraction": steps.mean(outside), **out}
+        return out
 
     def _reduce(self, loss: Tensor, steps: Steps) -> Tensor:
         if self.aggregation == "token_mean" or self.reduction != "mean":

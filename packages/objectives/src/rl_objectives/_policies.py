@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_core.nn import ActionDistribution
-from rl_objectives._reading import Keys, blank, listed, read
+from rl_objectives._reading import Keys, blank, constant, listed, read
 
 
 def action_log_prob(dist: Any, td: TensorDictBase, keys: Keys, mask: Tensor | None) -> Tensor:
@@ -25,7 +25,7 @@ def action_log_prob(dist: Any, td: TensorDictBase, keys: Keys, mask: Tensor | No
 def stored_log_prob(td: TensorDictBase, keys: Keys, steps: torch.Size) -> Tensor:
     """The log-probability under the policy that acted, summed over the action's parts."""
     parts = [read(td, key, steps) for key in listed(keys.sample_log_prob)]
-    return sum(parts[1:], parts[0]).detach()
+    return constant(sum(parts[1:], parts[0]))
 
 
 def entropy(dist: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """What every policy-gradient loss does around its own objective."""
 
+import math
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
@@ -9,20 +10,42 @@ from torch import Tensor
 
 from rl_core import Module, Policy, UsageError, checked
 from rl_objectives import _policies, _terms
-from rl_objectives._reading import Keyed, KeyMap, blank, blank_inputs, listed, read, read_mask
+from rl_objectives._fused import can_fuse, fused_loss
+from rl_objectives._reading import (
+    Keyed,
+    KeyMap,
+    blank,
+    blank_inputs,
+    constant,
+    listed,
+    read,
+    read_mask,
+)
 
 Coefficient = Annotated[float, Interval(ge=0, le=1e6)]
 Entries = dict[str, Tensor]
 
 
 class Steps(NamedTuple):
-    """A minibatch as an objective sees it. The tensors share one shape, with no trailing 1."""
+    """A minibatch's numbers, which share one shape. What does not apply is None.
 
+    Until `tidied`, they are as the batch had them, and the critic's have a last axis of size 1.
+    """
+
+    log_prob: Tensor
+    old_log_prob: Any
+    advantage: Tensor
+    value: Any
+    old_value: Any
+    target: Any
+    entropy: Any
+    mask: Tensor | None
     td: TensorDictBase
     dist: Any
-    log_prob: Tensor
-    advantage: Tensor
-    mask: Tensor | None
+
+    def tidied(self) -> "Steps":
+        numbers = [x if x is None else self.real(x.view_as(self.log_prob)) for x in self[:7]]
+        return Steps._make([*numbers, *self[7:]])
 
     def real(self, x: Any, fill: int = 0) -> Any:
         return x if self.mask is None else blank(x, self.mask, fill)
@@ -47,6 +70,8 @@ class PolicyLoss(Keyed):
         keys: Other keys for the entries, as `set_keys` takes them.
     """
 
+    _weighs_by_ratio = True
+
     @checked
     def __init__(
         self,
@@ -66,7 +91,8 @@ class PolicyLoss(Keyed):
         self.normalize_advantage = normalize_advantage
         self.normalize_advantage_exclude_dims = normalize_advantage_exclude_dims
         self.reduction = reduction
-        self._network_keys: list[NestedKey] = list(actor_network.in_keys)
+        # With what the policy stored as it acted, such as an action's value before a tanh.
+        self._network_keys: list[NestedKey] = [*actor_network.in_keys, *actor_network.out_keys]
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -74,51 +100,85 @@ class PolicyLoss(Keyed):
         keys = self.tensor_keys
         own = [*listed(keys.action), *listed(keys.sample_log_prob), keys.ref_log_prob]
         own += [keys.advantage, keys.value, keys.value_target, keys.mask, ("collector", "mask")]
-        return list(dict.fromkeys([*self._network_keys, *self.actor_network.out_keys, *own]))
+        return list(dict.fromkeys([*self._network_keys, *own]))
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
+        steps = self._evaluate(td)
+        normalize, apart = self.normalize_advantage, self.normalize_advantage_exclude_dims
+        numbers = list(steps[:7])
+        if self._bounds is None or self.reduction != "mean" or not can_fuse(numbers):
+            return TensorDict(self._plain(steps))
+        if normalize and apart:
+            numbers[2] = _terms.standardize(steps.advantage.squeeze(-1), steps.mask, apart)
+        settings = (normalize and not apart, *self._bounds, *self._critic_settings())
+        out = fused_loss(
+            numbers, steps.mask, (*settings, float(self.entropy_coeff)), lambda: self._plain(steps)
+        )
+        needs = {
+            "loss_critic explained_variance": steps.value,
+            "loss_entropy entropy": steps.entropy,
+            "kl_approx kl ESS": steps.old_log_prob,
+            "value_clip_fraction": steps.old_value,
+            "clip_fraction": None if self._bounds[1] == math.inf else True,
+        }
+        for name in " ".join(names for names, x in needs.items() if x is None).split():
+            del out[name]
+        return TensorDict(out)
+
+    def _evaluate(self, td: TensorDictBase) -> Steps:
+        """Run the networks, and check that every entry has the shape that it should."""
         keys = self.tensor_keys
         advantage = self._read_advantage(td)
+        shape = advantage.shape[:-1]
         if advantage.ndim <= td.ndim or advantage.shape[-1] != 1:
             raise UsageError(
                 f"{keys.advantage!r} has shape {list(advantage.shape)}, "
-                f"expected {[*advantage.shape[: max(td.ndim, advantage.ndim - 1)], 1]}"
+                f"expected {[*advantage.shape[: max(td.ndim, len(shape))], 1]}"
             )
-        mask = read_mask(td, keys.mask, advantage.shape[:-1])
-        inputs = blank_inputs(td, self._network_keys, mask)
-        dist = self.actor_network.get_dist(self._with_stored(inputs, td, mask))
+        mask = read_mask(td, keys.mask, shape)
+        inputs = blank_inputs(td, [key for key in self._network_keys if key != keys.value], mask)
+        dist = self.actor_network.get_dist(inputs)
         log_prob = _policies.action_log_prob(dist, td, keys, mask)
-        if log_prob.shape != advantage.shape[:-1]:
+        if log_prob.shape != shape:
             raise UsageError(
                 f"{keys.advantage!r} has shape {list(advantage.shape)}, but the log-probability "
                 f"of {keys.action!r} has {list(log_prob.shape)}; expected {[*log_prob.shape, 1]}"
             )
-        if mask is not None:
-            advantage = blank(advantage, mask)
+        old = _policies.stored_log_prob(td, keys, shape) if self._weighs_by_ratio else None
+        entropy = _policies.entropy(dist) if self.entropy_bonus else None
+        values = self._values(td, inputs, advantage.shape)
+        return Steps(log_prob, old, advantage, *values, entropy, mask, td, dist)
+
+    def _plain(self, steps: Steps) -> Entries:
+        steps = steps.tidied()
         if self.normalize_advantage:
-            advantage = _terms.standardize(
-                advantage,
-                None if mask is None else mask.unsqueeze(-1),
-                self.normalize_advantage_exclude_dims,
-            )
-        steps = Steps(td, dist, log_prob, advantage.squeeze(-1), mask)
-        out = {**self._objective(steps), **self._critic(steps, inputs), **self._entropy(steps)}
-        return TensorDict({**out, "count": self._count(steps)})
+            apart = self.normalize_advantage_exclude_dims
+            steps = steps._replace(advantage=_terms.standardize(steps.advantage, steps.mask, apart))
+        out = {}
+        if steps.old_log_prob is not None:
+            out.update(_terms.ratio_metrics(steps.log_prob - steps.old_log_prob, steps.mask))
+        if steps.entropy is not None:
+            out["loss_entropy"] = self._reduce(steps.entropy, steps) * -self.entropy_coeff
+            out["entropy"] = steps.mean(steps.entropy)
+        return {**out, **self._objective(steps), **self._critic(steps), "count": self._count(steps)}
 
     def _objective(self, steps: Steps) -> Entries:
         """`loss_objective`, and the metrics that go with it."""
         raise NotImplementedError
 
-    def _critic(self, steps: Steps, inputs: TensorDictBase) -> Entries:
+    @property
+    def _bounds(self) -> tuple[float, float] | None:
+        """If the compiled kernel has this objective, the range to which it clips the log-ratio."""
+        return None
+
+    def _values(self, td: Any, inputs: Any, shape: torch.Size) -> tuple[Any, Any, Any]:
+        return None, None, None
+
+    def _critic(self, steps: Steps) -> Entries:
         return {}
 
-    def _entropy(self, steps: Steps) -> Entries:
-        if not self.entropy_bonus:
-            return {}
-        with torch.set_grad_enabled(torch.is_grad_enabled() and self.entropy_coeff != 0):
-            entropy = _policies.entropy(steps.dist)
-        loss = self._reduce(entropy, steps) * -self.entropy_coeff
-        return {"loss_entropy": loss, "entropy": steps.mean(entropy)}
+    def _critic_settings(self) -> tuple[int, float, float]:
+        return 0, 0.0, 0.0
 
     def _read_advantage(self, td: TensorDictBase) -> Tensor:
         if self.tensor_keys.advantage not in td:
@@ -126,19 +186,7 @@ class PolicyLoss(Keyed):
                 f"the batch has no entry {self.tensor_keys.advantage!r}; "
                 "run an estimator such as GAE on it first"
             )
-        return td[self.tensor_keys.advantage].detach()
-
-    def _with_stored(self, inputs: Any, td: TensorDictBase, mask: Tensor | None) -> Any:
-        """Add what the policy stored as it acted, such as an action's value before a tanh."""
-        keys = self.tensor_keys
-        for key in self.actor_network.out_keys:
-            if key in td and key != keys.value and key not in inputs:
-                inputs.set(key, td[key] if mask is None else blank(td[key], mask))
-        return inputs
-
-    def _log_ratio(self, steps: Steps) -> Tensor:
-        old = _policies.stored_log_prob(steps.td, self.tensor_keys, steps.log_prob.shape)
-        return steps.real(steps.log_prob - old)
+        return constant(td[self.tensor_keys.advantage])
 
     def _reduce(self, loss: Tensor, steps: Steps) -> Tensor:
         if self.reduction == "mean":
@@ -181,22 +229,29 @@ class ActorCriticLoss(PolicyLoss):
         if critic_network is not None:
             self._network_keys = list(dict.fromkeys([*self._network_keys, *critic_network.in_keys]))
 
-    def _critic(self, steps: Steps, inputs: TensorDictBase) -> Entries:
-        if self.critic_network is None:
-            return {}
-        keys, shape = self.tensor_keys, (*steps.log_prob.shape, 1)
+    def _values(self, td: Any, inputs: Any, shape: torch.Size) -> tuple[Any, Any, Any]:
+        critic, keys = self.critic_network, self.tensor_keys
+        if critic is None:
+            return None, None, None
         if keys.value not in inputs:  # else a trunk shared with the actor has just written it
-            inputs = self.critic_network(inputs)
-        value = read(inputs, keys.value, shape).squeeze(-1)
-        target = steps.real(read(steps.td, keys.value_target, shape).detach().squeeze(-1))
+            inputs = critic(inputs)
+        old = None if self.clip_value is None else constant(read(td, keys.value, shape))
+        return read(inputs, keys.value, shape), old, constant(read(td, keys.value_target, shape))
+
+    def _critic(self, steps: Steps) -> Entries:
+        if steps.value is None:
+            return {}
+        value, target, kind = steps.value, steps.target, self.loss_critic_type
         out = {"explained_variance": _terms.explained_variance(value, target, steps.mask)}
         if self.clip_value is None:
-            loss = _terms.value_loss(value, target, self.loss_critic_type)
+            loss = _terms.value_loss(value, target, kind)
         else:
-            old = steps.real(read(steps.td, keys.value, shape).detach().squeeze(-1))
             loss, clipped = _terms.clipped_value_loss(
-                value, old, target, self.loss_critic_type, self.clip_value
+                value, steps.old_value, target, kind, self.clip_value
             )
             out["value_clip_fraction"] = steps.mean(clipped)
-        loss = self._reduce(loss, steps)
-        return {"loss_critic": loss if self.critic_coeff == 1 else loss * self.critic_coeff, **out}
+        return {"loss_critic": self._reduce(loss, steps) * self.critic_coeff, **out}
+
+    def _critic_settings(self) -> tuple[int, float, float]:
+        kind = list(_terms.DISTANCES).index(self.loss_critic_type)
+        return kind, float(self.clip_value or 0), float(self.critic_coeff)

@@ -61,12 +61,17 @@ def listed(keys: Any) -> list[NestedKey]:
 
 def read(td: TensorDictBase, key: NestedKey, shape: tuple[int, ...] | None = None) -> Any:
     """The entry `key`, which must exist and have exactly `shape`: nothing broadcasts."""
-    value = td.get(key, None)
-    if value is None:
-        raise UsageError(f"the batch has no entry {key!r}")
+    try:
+        value = td[key]
+    except KeyError:
+        raise UsageError(f"the batch has no entry {key!r}") from None
     if shape is not None and value.shape != shape:
         raise UsageError(f"{key!r} has shape {list(value.shape)}, expected {list(shape)}")
     return value
+
+
+def constant(x: Tensor) -> Tensor:
+    return x.detach() if x.requires_grad else x
 
 
 def read_mask(td: TensorDictBase, key: NestedKey, steps: torch.Size) -> Tensor | None:
@@ -103,7 +108,9 @@ def blank_inputs(td: TensorDictBase, keys: Iterable[NestedKey], mask: Tensor | N
     Where the mask has axes of its own (agents, tokens), an entry with no further axis (a global
     state, a prompt) is not per step, and is blanked only in the rows that have no real step.
     """
-    inputs = td.select(*keys, strict=False).copy()
+    inputs = td.select(*keys, strict=False)
+    if not all(isinstance(x, Tensor) for x in inputs.values()):
+        inputs = inputs.copy()  # so that what a network writes in a nested entry stays here
     if mask is None:
         return inputs
     if mask.ndim == td.ndim:

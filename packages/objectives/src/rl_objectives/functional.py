@@ -74,11 +74,12 @@ def td0_return_estimate(
         {"terminated": terminated, "mask": mask},
         {"gamma": gamma},
     )
-    ends = terminated if mask is None else terminated | ~mask
-    future = next_state_value.masked_fill(ends, 0)
+    if reward.numel() > 8192 or reward.dtype.itemsize < 4 or mask is not None:
+        return trace(gamma, 0.0, None, next_state_value, reward, terminated, terminated, mask, None)
+    future = next_state_value.masked_fill(terminated, 0)  # too few to be worth the loop
     if isinstance(gamma, Tensor):
-        return _real(reward + gamma * future, mask)
-    return _real(torch.add(reward, future, alpha=gamma), mask)
+        return torch.addcmul(reward, gamma, future)
+    return torch.add(reward, future, alpha=gamma)
 
 
 def td1_return_estimate(

@@ -20,11 +20,12 @@ _ABSENT = object()
 class Builder:
     """`builder[table]` is that table's component, built on first use."""
 
-    def __init__(self, plan: Plan, *, device: str | None = None) -> None:
+    def __init__(self, plan: Plan, *, device: str | None = None, evaluation: bool = False) -> None:
         self.plan = plan
         self.device = parse_device(device or plan.settings.device)
         self.built: dict[str, Any] = {}
         self._settings = {**vars(plan.settings), "device": self.device, "rank": 0}
+        self._settings["evaluation"] = evaluation
 
     def __getitem__(self, table: str) -> Any:
         if table not in self.built:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import rl_core
 from rl_core import Env, Module, UsageError, checked
+from rl_train._arrays import collect_arrays
 
 Steps = Annotated[int, Interval(ge=1, le=100_000)]
 
@@ -58,8 +59,18 @@ class Collector:
             yield batch
 
     def _collect(self) -> TensorDictBase:
-        for time in range(self.steps):
-            self._step(time)
+        start = 0
+        if self._storage is None:  # the first step shows what there is to store
+            self._step(0)
+            start = 1
+        assert self._storage is not None
+        assert self._td is not None
+        following = collect_arrays(self.env, self.module, self._td, self._storage.data, start)
+        if following is None:
+            for time in range(start, self.steps):
+                self._step(time)
+        else:
+            self._td = following
         return self._batch(self.steps)
 
     def _step(self, time: int) -> TensorDictBase:
@@ -132,12 +143,23 @@ class _Storage:
             return TensorDict(entries, (td.shape[0], steps, *td.shape[1:]))
 
         self.data = allocate(step)
-        self._keys = list(self.data.keys(True, True))
-        self._views = list(zip(*(self.data[key].unbind(1) for key in self._keys), strict=True))
+        keys = [(key,) if isinstance(key, str) else key for key in self.data.keys(True, True)]
+        self._nodes: dict[tuple[str, ...], list[str]] = {}
+        for *path, name in keys:
+            self._nodes.setdefault(tuple(path), []).append(name)
+        self._views = list(zip(*(x.unbind(1) for x in self._leaves(self.data)), strict=True))
+
+    def _leaves(self, td: TensorDictBase) -> list[Tensor]:
+        leaves = []
+        for path, names in self._nodes.items():
+            node = td
+            for key in path:  # much faster than a nested key
+                node = node[key]
+            leaves += [node[name] for name in names]
+        return leaves
 
     def write(self, time: int, step: TensorDictBase) -> None:
-        for key, view in zip(self._keys, self._views[time], strict=True):
-            view.copy_(step[key])
+        torch._foreach_copy_(self._views[time], self._leaves(step))
 
 
 def _check_step(env: Env, step: TensorDictBase) -> None:
@@ -148,14 +170,18 @@ def _check_step(env: Env, step: TensorDictBase) -> None:
     for group in dict.fromkeys([(), *env.groups]):
         shape = torch.Size([*env.observation_spec[group].shape, 1])
         path = ("next", group) if group else ("next",)
-        wanted |= {(*path, flag): (shape, torch.bool) for flag in ("done", "terminated", "truncated")}
+        wanted |= {
+            (*path, flag): (shape, torch.bool) for flag in ("done", "terminated", "truncated")
+        }
         if group in env.groups:
             wanted[*path, "reward"] = (shape, None)
     for key, (shape, dtype) in wanted.items():
         value = step.get(key, None)
         if value is None:
             raise UsageError(f"the env's step has no entry {'.'.join(key)!r}")
-        if value.shape != shape or not (value.dtype == dtype if dtype else value.is_floating_point()):
+        if value.shape != shape or not (
+            value.dtype == dtype if dtype else value.is_floating_point()
+        ):
             raise UsageError(
                 f"the env's {'.'.join(key)!r} is {value.dtype} of shape {list(value.shape)}, "
                 f"expected {dtype or 'floating point'} of shape {list(shape)}"
@@ -170,6 +196,6 @@ def _check_memory(env: Env, steps: int, device: torch.device) -> None:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > memory:
         raise UsageError(
-            f"a batch of {env.batch_size[0]:,} envs by {steps:,} steps needs {needed / 1e9:,.0f} GB "
-            f"and this machine has {memory / 1e9:,.0f} GB; lower env.num_envs or collector.steps"
+            f"a batch of {env.batch_size[0]:,} envs by {steps:,} steps needs {needed / 1e9:,.0f} "
+            f"GB and this machine has {memory / 1e9:,.0f} GB; lower env.num_envs or collector.steps"
         )

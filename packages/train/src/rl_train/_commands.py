@@ -12,7 +12,9 @@ def train(argv: list[str]) -> None:
     """Train from a recipe, and keep the run in a folder."""
     parser = argparse.ArgumentParser("rl-core train", description=train.__doc__)
     parser.add_argument("recipe", help="a TOML file, or a recipe from `rl-core list-plugins`")
-    parser.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs)")
+    parser.add_argument(
+        "--out", metavar="DIR", help="the run's folder (default: a new one in runs)"
+    )
     parser.add_argument("--seed", type=int, metavar="N", help="replaces the recipe's seed")
     parser.add_argument(
         "--set",

@@ -50,7 +50,9 @@ def evaluate(
         plan = Plan(_toml.read(directory / _run.RECIPE))
         stack.enter_context(threads(plan.settings.threads))
         stack.enter_context(torch.random.fork_rng([]))
-        builder = stack.enter_context(contextlib.closing(Builder(plan, device=device)))
+        builder = stack.enter_context(
+            contextlib.closing(Builder(plan, device=device, evaluation=True))
+        )
         env = builder.built["env"] = builder.make("env", num_envs=min(episodes, MAX_ENVS))
         module = builder["module"].eval()
         _weights.load(module, directory / _run.POLICY)

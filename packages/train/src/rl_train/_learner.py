@@ -1,7 +1,7 @@
 """The on-policy learner."""
 
 import itertools
-from collections import defaultdict
+import statistics
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
@@ -25,6 +25,8 @@ class OnPolicyLearner:
         estimator: Adds the advantages; likewise.
         epochs: How many passes to make over a batch.
         minibatch_size: The most steps in one update; none takes the whole batch.
+        micro_batch_size: The most steps in one forward pass, to bound memory. A minibatch's
+            gradients are added up; its advantages are normalised one micro-batch at a time.
         learning_rate: The optimiser's first step size.
         target_kl: Leave a batch once a minibatch's `kl` is over 1.5 times this.
         reward_scale: Multiplies the rewards that are learnt from; reported returns stay raw.
@@ -41,6 +43,7 @@ class OnPolicyLearner:
         *,
         epochs: Annotated[int, Interval(ge=1, le=1000)] = 4,
         minibatch_size: Annotated[int, Interval(ge=1, le=10**8)] | None = 256,
+        micro_batch_size: Annotated[int, Interval(ge=1, le=10**8)] | None = None,
         learning_rate: Annotated[float, Interval(ge=0, le=10)] = 1e-3,
         target_kl: Annotated[float, Interval(gt=0, le=100)] | None = None,
         reward_scale: Annotated[float, Interval(gt=0, le=1e9)] | Literal["running"] = 1.0,
@@ -48,6 +51,7 @@ class OnPolicyLearner:
         compile: bool = False,
     ) -> None:
         self.epochs, self.minibatch_size = epochs, minibatch_size
+        self.micro_batch_size = micro_batch_size
         self.target_kl, self.reward_scale = target_kl, reward_scale
         by_group: Mapping[Any, Loss] = loss if isinstance(loss, Mapping) else {(): loss}
         self.losses: dict[Group, Any] = dict(by_group)
@@ -64,7 +68,7 @@ class OnPolicyLearner:
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
         """Learn from `batch`, which is left as it was, and return the minibatches' mean metrics."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         for group, loss in self.losses.items():
             data = group_view(batch, group, list(self.losses))
             self._scale_rewards(group, data)
@@ -86,42 +90,43 @@ class OnPolicyLearner:
         unit = coarsest_unit(loss, getattr(loss, "actor_network", None))
         if hasattr(loss, "in_keys"):
             data = data.select(*loss.in_keys, "mask", "group_id", strict=False)
-        minibatches = Minibatches(data, unit, self.minibatch_size)
-        outputs, steps = [], []
+        minibatches = Minibatches(data, unit, self.minibatch_size, self.micro_batch_size)
+        outputs: list[dict[str, Any]] = []
+        steps = []
         for minibatch in itertools.chain.from_iterable([minibatches] * self.epochs):
-            out = self._forward[group](minibatch)
-            outputs.append({key: x.detach() for key, x in out.items() if not x.ndim})
-            if self._too_far(out):
+            for micro_batch in minibatch:
+                out = self._forward[group](micro_batch)
+                optimizer.backward(out)
+                scalars = ((key, x) for key, x in out.items() if not x.ndim)
+                outputs.append({key: x.detach() if x.requires_grad else x for key, x in scalars})
+            if self.target_kl and _kl(outputs[-len(minibatch) :]) > 1.5 * self.target_kl:
+                optimizer.zero_grad()
                 break
-            optimizer.backward(out)
             steps.append(optimizer.step(progress))
             if hasattr(loss, "after_step"):
                 loss.after_step()
         if not outputs:
             return {}
-        means = {key: sum(step[key] for step in steps) / len(steps) for key in (steps or [{}])[0]}
+        means = {key: statistics.mean(step[key] for step in steps) for key in (steps or [{}])[0]}
         return {**_weighted_means(outputs), **means, "updates": len(steps)}
 
-    def _too_far(self, out: TensorDictBase) -> bool:
-        if self.target_kl is None:
-            return False
-        kl = out.get("kl", out.get("kl_approx", None))
-        if kl is None:
-            raise UsageError("learner.target_kl needs a loss that reports kl, as the PPO losses do")
-        return bool(kl > 1.5 * self.target_kl)
+
+def _kl(outputs: list[dict[str, Tensor]]) -> float:
+    means = _weighted_means(outputs)
+    if not means.keys() & {"kl", "kl_approx"}:
+        raise UsageError("learner.target_kl needs a loss that reports kl, as the PPO losses do")
+    return means["kl"] if "kl" in means else means["kl_approx"]
 
 
 def _weighted_means(outputs: list[dict[str, Tensor]]) -> dict[str, float]:
     """Each scalar's mean over the minibatches, weighted by `count`."""
-    columns = defaultdict(list)
-    for out in outputs:
-        count = out.pop("count", None)
-        for key, value in out.items():
-            columns[key] += [value, value.new_ones(()) if count is None else count]
+    counts = [float(out["count"]) if "count" in out else 1.0 for out in outputs]
     means = {}
-    for key, column in columns.items():
-        values, counts = torch.stack(column).cpu().double().view(-1, 2).T
-        means[key] = float(values @ counts / counts.sum().clamp(min=1))
+    for key in dict.fromkeys(key for out in outputs for key in out if key != "count"):
+        pairs = [(out[key], n) for out, n in zip(outputs, counts, strict=True) if key in out]
+        values = torch.stack([value for value, _ in pairs]).tolist()
+        total = sum(value * n for value, (_, n) in zip(values, pairs, strict=True))
+        means[key] = total / max(sum(n for _, n in pairs), 1)
     return means
 
 

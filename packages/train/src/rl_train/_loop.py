@@ -43,7 +43,9 @@ def train(
         file = _toml.locate(recipe)
         name, folders = file.stem, [str(file.resolve().parent), *folders]
         recipe = _toml.read(file)
-    recipe = _toml.override(recipe, {**(overrides or {}), **({} if seed is None else {"seed": seed})})
+    recipe = _toml.override(
+        recipe, {**(overrides or {}), **({} if seed is None else {"seed": seed})}
+    )
     directory = None if out is None else Path(out).expanduser()
     if directory is not None:
         _run.refuse_taken(directory)
@@ -101,6 +103,7 @@ def _loop(run: Run, hooks: Hooks, report: Report) -> None:
 def _diagnose(batch: TensorDictBase) -> str:
     """Name the earliest real step that holds a NaN or an infinity."""
     real, found = real_steps(batch), []
+    value: Any
     for key, value in batch.items(True, True):
         numeric = isinstance(value, torch.Tensor) and value.is_floating_point()
         if numeric and value.shape[: real.ndim] == real.shape:

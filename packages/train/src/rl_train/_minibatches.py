@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rl_core import UsageError
@@ -25,9 +25,12 @@ class Minibatches:
 
     The minibatches of a pass are of near-equal size, at most `size` steps where the units allow:
     a leftover of a few steps would move the weights as far as a full minibatch, at random.
+    Each comes as a list of micro-batches of at most `micro_size` steps, which are cut likewise.
     """
 
-    def __init__(self, batch: TensorDictBase, unit: str, size: int | None) -> None:
+    def __init__(
+        self, batch: TensorDictBase, unit: str, size: int | None, micro_size: int | None = None
+    ) -> None:
         self.data = batch.reshape(-1) if unit == "step" else batch.copy()
         rows = len(self.data)
         real = torch.ones(rows, dtype=torch.bool)
@@ -39,31 +42,43 @@ class Minibatches:
             del self.data["mask"]  # all that is left is real, and the loss has less to do
 
         self._groups: list[Tensor] | None = None
-        units, width = len(self._rows), self.data.batch_size[1:].numel()
-        if unit == "group" and units:
+        self._width = self.data.batch_size[1:].numel()
+        if unit == "group" and len(self._rows):
             ids = batch["group_id"].reshape(rows, -1)[:, 0].cpu()[self._rows]
             self._groups = [self._rows[ids == group] for group in ids.unique()]
-            units, width = len(self._groups), width * max(map(len, self._groups))
-        self._count = min(units, 1) if size is None else math.ceil(units / max(size // width, 1))
+            self._width *= max(map(len, self._groups))
+        self._size, self._micro_size = size, micro_size
 
-    def __iter__(self) -> Iterator[TensorDictBase]:
-        if not self._count:
+    def __iter__(self) -> Iterator[list[TensorDictBase]]:
+        if not len(self._rows):
             return
+        order = torch.randperm(len(self._groups or self._rows))
+        plan = [self._cut(units, self._micro_size) for units in self._cut(order, self._size)]
+        chunks = [self._rows_of(units) for minibatch in plan for units in minibatch]
+        # One gather for the whole pass costs far less than one for each minibatch.
+        pieces = iter(_split(self.data, torch.cat(chunks), [len(chunk) for chunk in chunks]))
+        for minibatch in plan:
+            yield [next(pieces) for _ in minibatch]
+
+    def _cut(self, units: Tensor, size: int | None) -> tuple[Tensor, ...]:
+        if size is None:
+            return (units,)
+        return units.tensor_split(math.ceil(len(units) / max(size // self._width, 1)))
+
+    def _rows_of(self, units: Tensor) -> Tensor:
         if self._groups is None:
-            chunks = self._rows[torch.randperm(len(self._rows))].tensor_split(self._count)
-        else:
-            picks = torch.randperm(len(self._groups)).tensor_split(self._count)
-            chunks = tuple(torch.cat([self._groups[i] for i in pick.tolist()]) for pick in picks)
-        for rows in chunks:
-            yield _take(self.data, rows)
+            return self._rows.index_select(0, units)
+        return torch.cat([self._groups[unit] for unit in units.tolist()])
 
 
-def _take(td: TensorDictBase, rows: Tensor) -> TensorDictBase:
-    """`td[rows]` by `index_select`, which is several times as fast as indexing."""
-    entries = {
-        key: value.index_select(0, rows.to(value.device))
+def _split(td: TensorDictBase, rows: Tensor, sizes: list[int]) -> list[TensorDictBase]:
+    columns = {
+        key: value.index_select(0, rows.to(value.device)).split_with_sizes(sizes)
         if isinstance(value, Tensor)
-        else value[rows]
+        else value[rows].split(sizes)
         for key, value in td.items()
     }
-    return type(td)(entries, (len(rows), *td.batch_size[1:]))
+    return [
+        TensorDict({key: parts[i] for key, parts in columns.items()}, (size, *td.shape[1:]))
+        for i, size in enumerate(sizes)
+    ]

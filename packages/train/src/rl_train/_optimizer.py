@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from annotated_types import Interval
@@ -20,7 +20,7 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 
 
 class NonFiniteError(UsageError):
-    """A gradient was NaN or infinite. The weights are as they were."""
+    """A loss or a gradient was NaN or infinite. The weights are as they were."""
 
 
 class Adam:
@@ -52,45 +52,76 @@ class Adam:
             raise UsageError("the loss has no parameters to train")
         self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
         self.schedule = schedule
-        self._adam = torch.optim.AdamW(
-            self.parameters, learning_rate, betas, eps, weight_decay, fused=True
-        )
-        self._pending: list[tuple[Tensor, dict[str, Tensor]]] = []
+        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
+        self._moments: dict[int, tuple[Tensor, Tensor]] = {}  # made late: a size may be lazy
+        self._steps = torch.zeros(len(self.parameters), device=self.parameters[0].device)
+        self._step_of = self._steps.unbind()
+        self._pending: list[tuple[float, dict[str, Tensor]]] = []
 
     def backward(self, losses: TensorDictBase) -> None:
-        terms = {key: value for key, value in losses.items() if key.startswith("loss_")}
-        live = [x.sum() if x.ndim else x for x in terms.values() if x.requires_grad]
+        entries: Any = losses.items()
+        terms = {key: x.sum() if x.ndim else x for key, x in entries if key.startswith("loss_")}
+        live = [x for x in terms.values() if x.requires_grad]
         if not live:
             raise UsageError(
                 f"the loss gave no loss_* entry with a gradient; it gave {sorted(losses.keys())}"
             )
-        count = losses["count"].to(live[0].dtype) if "count" in losses else live[0].new_ones(())
-        torch.autograd.backward(live, [count] * len(live))
-        self._pending.append((count, terms))
+        count = float(losses["count"]) if "count" in losses else 1.0
+        if count:
+            # The first micro-batch sets the unit, so a lone one needs no scaling.
+            weight = count / self._pending[0][0] if self._pending else 1.0
+            torch.autograd.backward(live, [torch.full_like(live[0], weight)] * len(live))
+            self._pending.append((count, terms))
 
+    @torch.no_grad()
     def step(self, progress: float = 0.0) -> dict[str, float]:
-        count = sum(float(count) for count, _ in self._pending)
-        grads = [p.grad for p in self.parameters if p.grad is not None]
         rate = self.learning_rate * _SCHEDULES[self.schedule](min(progress, 1.0))
+        grads = {i: p.grad for i, p in enumerate(self.parameters) if p.grad is not None}
         norm = 0.0
-        if count and grads:
-            norm = float(torch.stack(torch._foreach_norm(grads)).norm()) / count
-            if not math.isfinite(norm):
-                raise self._blame()
-            clip = min(1.0, self.max_grad_norm / (norm + 1e-6)) if self.max_grad_norm else 1.0
-            torch._foreach_mul_(grads, grads[0].new_full((), clip / count))
-            self._adam.param_groups[0]["lr"] = rate
-            self._adam.step()
+        if self._pending and grads:
+            divisor = sum(count for count, _ in self._pending) / self._pending[0][0]
+            norms = torch.stack(torch._foreach_norm(list(grads.values())))
+            norm = math.hypot(*norms.tolist()) / divisor
+            self._guard(norm)
+            if self.max_grad_norm:
+                divisor *= max(1.0, (norm + 1e-6) / self.max_grad_norm)
+            self._apply(grads, divisor, rate)
         self.zero_grad()
         return {"grad_norm": norm, "learning_rate": rate}
+
+    def _apply(self, grads: dict[int, Tensor], divisor: float, rate: float) -> None:
+        """The kernel of `torch.optim.AdamW(fused=True)`, whose wrapping costs more than it does."""
+        for i in grads.keys() - self._moments.keys():
+            self._moments[i] = (torch.zeros_like(grads[i]), torch.zeros_like(grads[i]))
+        if len(grads) == len(self.parameters):
+            self._steps.add_(1)
+        else:
+            self._steps[list(grads)] += 1
+        torch._fused_adamw_(
+            [self.parameters[i] for i in grads],
+            list(grads.values()),
+            [self._moments[i][0] for i in grads],
+            [self._moments[i][1] for i in grads],
+            [],
+            [self._step_of[i] for i in grads],
+            lr=rate,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            weight_decay=self.weight_decay,
+            eps=self.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=self._steps.new_full((), divisor),
+        )
 
     def zero_grad(self) -> None:
         self._pending.clear()
         for parameter in self.parameters:
             parameter.grad = None
 
-    def _blame(self) -> NonFiniteError:
+    def _guard(self, norm: float) -> None:
         terms = [item for _, terms in self._pending for item in terms.items()]
-        bad = sorted({key for key, value in terms if not value.isfinite().all()})
-        self.zero_grad()
-        return NonFiniteError(f"{' and '.join(bad) or 'the gradient'} became NaN or infinite")
+        bad = sorted({key for key, value in terms if not math.isfinite(value.item())})
+        if bad or not math.isfinite(norm):
+            self.zero_grad()
+            raise NonFiniteError(f"{' and '.join(bad) or 'the gradient'} became NaN or infinite")

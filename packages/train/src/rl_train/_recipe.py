@@ -25,7 +25,7 @@ PROVIDES = {
     "env": ("observation_spec", "action_spec", "groups"),
     "module": ("actor_network", "critic_network", "value_network"),
 }
-SETTINGS_ON_OFFER = ("seed", "frames", "device", "compile", "rank")
+SETTINGS_ON_OFFER = ("seed", "frames", "device", "compile", "rank", "evaluation")
 DEFAULT_NUM_ENVS = 8
 
 
@@ -162,7 +162,9 @@ class Plan:
             copies = {"num_envs": values.pop("num_envs")}
             part.values |= Options(_copies).check(copies, owner=name, prefix="env.")
         for key in [key for key in values if key in part.options]:
-            if (inline := self._inline(part, key, values[key], f"{label}.{key}", asking)) is not None:
+            if (
+                inline := self._inline(part, key, values[key], f"{label}.{key}", asking)
+            ) is not None:
                 part.values[key] = inline
                 del values[key]
         part.values |= self._check(part.options, values, label, f"the {kind} {name!r}")

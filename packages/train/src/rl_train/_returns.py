@@ -14,8 +14,8 @@ class Returns:
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self.groups = groups
-        self._ids = np.zeros(0, np.int64)
-        self._sums = np.zeros((0, len(groups) + 1))  # each group's return, then the length
+        self._ids: Any = np.zeros(0, np.int64)
+        self._sums: Any = np.zeros((0, len(groups) + 1))  # each group's return, then the length
 
     def add(self, batch: TensorDictBase) -> tuple[int, dict[str, float]]:
         """The batch's frames, and the metrics of the episodes that ended in it."""
@@ -23,7 +23,7 @@ class Returns:
         rewards, sizes = agent_rewards(batch, self.groups)
         done = batch["next", "done"].squeeze(-1).numpy(force=True)
         ids = _episode_ids(batch, done)
-        steps = np.column_stack([rewards.numpy(force=True)[real], np.ones(real.sum())])
+        steps: Any = np.column_stack([rewards.numpy(force=True)[real], np.ones(real.sum())])
         every, place = np.unique(np.concatenate([self._ids, ids[real]]), return_inverse=True)
         rows = np.concatenate([self._sums, steps])
         sums = np.column_stack([np.bincount(place, column, len(every)) for column in rows.T])

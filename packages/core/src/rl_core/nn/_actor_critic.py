@@ -13,8 +13,10 @@ from rl_core._errors import UsageError
 from rl_core._options import checked
 from rl_core._specs import Composite, Spec
 from rl_core.nn import _layers
+from rl_core.nn._arrays import ArrayPolicy, array_policy
 from rl_core.nn._distributions import ActionDistribution
 from rl_core.nn._encoder import ObservationEncoder
+from rl_core.nn._fused import hooked
 from rl_core.nn._heads import ActionHead
 
 Sizes = Annotated[Sequence[Annotated[int, Interval(ge=1, le=16_384)]], MaxLen(64)]
@@ -154,6 +156,16 @@ class ActorCritic(nn.Module):
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         return self.actor_network(td)
+
+    def array_policy(self) -> ArrayPolicy | None:
+        """The policy in NumPy, if its observation is a vector and its action is in one part."""
+        actor = self.actor_network
+        encoder: Any
+        encoder, *trunk = actor.encoder if isinstance(actor.encoder, _Trunk) else [actor.encoder]
+        stock = type(actor) is Actor and type(encoder) is ObservationEncoder
+        if not stock or not encoder.is_vector or any(map(hooked, (actor, actor.encoder, encoder))):
+            return None
+        return array_policy(encoder.parts[0].moments, [*trunk, actor.network], actor.head)
 
     def get_dist(self, td: TensorDictBase) -> ActionDistribution:
         return self.actor_network.get_dist(td)

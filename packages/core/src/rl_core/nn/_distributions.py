@@ -46,15 +46,24 @@ class MaskedCategorical(ActionDistribution):
 
     Args:
         logits: Unnormalised log-probabilities.
-        mask: False for the choices that are not allowed. Where none is, all are equally likely.
+        mask: False for the choices that are not allowed. Where none is, all are.
         event_dim: How many axes before the last hold independent choices of one action.
     """
 
     def __init__(self, logits: Tensor, *, mask: Tensor | None = None, event_dim: int = 0) -> None:
         if mask is not None:  # finite, since -inf times a probability of 0 is NaN
+            mask = mask | ~mask.any(-1, keepdim=True)
             logits = logits.where(mask, max(-1e9, torch.finfo(logits.dtype).min / 2))
-        self.logits = logits.log_softmax(-1)
+        self._scores = logits
+        self._logits: Tensor | None = None
         self.event_dim = event_dim
+
+    @property
+    def logits(self) -> Tensor:
+        """The log-probabilities."""
+        if self._logits is None:
+            self._logits = self._scores.log_softmax(-1)
+        return self._logits
 
     @property
     def probs(self) -> Tensor:
@@ -62,18 +71,21 @@ class MaskedCategorical(ActionDistribution):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         # The first of several exponential clocks to ring; faster than torch.multinomial.
-        clocks = self.logits.new_empty((*sample_shape, *self.logits.shape)).exponential_()
-        return (self.probs / clocks).argmax(-1)
+        scores = self._scores
+        if sample_shape or scores.dtype.itemsize < 4:  # half precision would tie too often
+            scores = scores.float().expand(*sample_shape, *scores.shape)
+        return (scores - torch.empty_like(scores).exponential_().log_()).argmax(-1)
 
     @property
     def mode(self) -> Tensor:
-        return self.logits.argmax(-1)
+        return self._scores.argmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
         logits = self.logits
         if value.shape != logits.shape[:-1]:
             logits = logits.expand(*value.shape, -1)
-        return _sum_last(logits.gather(-1, value.long().unsqueeze(-1)).squeeze(-1), self.event_dim)
+        index = (value if value.dtype is torch.int64 else value.long()).unsqueeze(-1)
+        return _sum_last(logits.gather(-1, index).squeeze(-1), self.event_dim)
 
     def entropy(self) -> Tensor:
         return -_sum_last(self.probs * self.logits, self.event_dim + 1)

@@ -4,7 +4,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from rl_core._specs import Bounded, Categorical, Composite, Spec
+from rl_core._specs import Bounded, Categorical, Composite, Spec, Unbounded
 
 
 class RunningMoments(nn.Module):
@@ -54,8 +54,15 @@ class ObservationEncoder(nn.Module):
         self.in_keys: list[NestedKey] = [path if len(path) > 1 else key for path, _ in leaves]
         self.parts = nn.ModuleList(_Features(leaf, normalize) for _, leaf in leaves)
         self.out_features = sum(_width(leaf) for _, leaf in leaves)
+        vector = isinstance(spec, Bounded | Unbounded) and len(spec.shape) == 1
+        self.is_vector = vector and spec.dtype is torch.float32  # type: ignore[attr-defined]
+        self._as_is = self.is_vector and not normalize
 
     def forward(self, td: TensorDictBase) -> Tensor:
+        if self._as_is:
+            x = td[self.in_keys[0]]
+            if x.dtype is torch.float32 and x.shape[-1] == self.out_features:
+                return x
         features = [part(td[key]) for key, part in zip(self.in_keys, self.parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, -1)
 
@@ -104,11 +111,10 @@ class _Features(nn.Module):
             )
         if len(self.shape) != 1:
             x = x.reshape(*x.shape[:batch_dims], self.shape.numel())
-        like, starts = self.like, self.starts
-        if starts is not None:
-            return like.new_zeros(*x.shape[:-1], self.width).scatter(-1, x + starts, 1.0)
-        if x.dtype != like.dtype:
-            x = x.to(like.dtype)
+        if self.starts is not None:
+            return self.like.new_zeros(*x.shape[:-1], self.width).scatter(-1, x + self.starts, 1.0)
+        if not x.is_floating_point() or x.dtype is torch.float64:
+            x = x.to(self.like.dtype)
         return x / 255 if self.pixels else x
 
     def forward(self, x: Tensor) -> Tensor:

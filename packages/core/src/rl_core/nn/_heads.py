@@ -64,18 +64,18 @@ def _part(spec: Spec, squash: bool, log_std_init: float) -> Any:
     if isinstance(spec, Composite):
         return _Parts({k: _part(s, squash, log_std_init) for k, s in sorted(spec.items())})
     if isinstance(spec, Categorical):
-        return _Choice(spec)
+        return Choice(spec)
     if not isinstance(spec, Bounded | Unbounded):
         raise UsageError(f"there is no distribution for actions of type {type(spec).__name__}")
-    return _Continuous(spec, squash, log_std_init)
+    return Continuous(spec, squash, log_std_init)
 
 
 def _unflatten(output: Tensor, shape: tuple[int, ...]) -> Tensor:
     return output if len(shape) == 1 else output.reshape(*output.shape[:-1], *shape)
 
 
-class _Choice(nn.Module):
-    valid: Tensor | None
+class Choice(nn.Module):
+    valid: Tensor
 
     def __init__(self, spec: Categorical) -> None:
         super().__init__()
@@ -84,7 +84,8 @@ class _Choice(nn.Module):
         self.size = spec.shape.numel() * self.shape[-1]
         self.keys = ["logits"]
         valid = torch.arange(self.shape[-1]) < counts.unsqueeze(-1)  # shorter choices are padded
-        self.register_buffer("valid", None if valid.all() else valid, persistent=False)
+        self.padded = not valid.all()
+        self.register_buffer("valid", valid, persistent=False)
 
     def params(self, output: Tensor) -> dict[str, Any]:
         return {"logits": _unflatten(output, self.shape)}
@@ -95,17 +96,17 @@ class _Choice(nn.Module):
             raise ValueError(
                 f"'action_mask' has shape {list(mask.shape)}, expected {list(logits.shape)}"
             )
-        if mask is None:
-            mask = self.valid
-        else:
-            mask = mask.bool() if self.valid is None else mask.bool() & self.valid
+        if mask is not None:
+            mask = mask.bool()
+        if self.padded:
+            mask = self.valid if mask is None else mask & self.valid
         return MaskedCategorical(logits, mask=mask, event_dim=len(self.shape) - 1)
 
     def record(self, dist: MaskedCategorical, params: dict[str, Any]) -> dict[str, Any]:
         return params
 
 
-class _Continuous(nn.Module):
+class Continuous(nn.Module):
     low: Tensor
     high: Tensor
 

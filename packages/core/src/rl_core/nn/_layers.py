@@ -6,27 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from rl_core._errors import UsageError, did_you_mean
+from rl_core.nn._fused import fused_mlp
 
 Activation = Callable[[], nn.Module]
 
-# torch hands tanh to MKL, which on AMD processors takes several times as long as a sigmoid.
-_SLOW_TANH = torch.backends.mkl.is_available() and "AMD" in str(
-    getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name")
-)
-
-
-class Tanh(nn.Tanh):
-    """`nn.Tanh`, computed as `2 sigmoid(2x) - 1` where that is faster. They agree to 2e-7."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        eager = _SLOW_TANH and not torch.compiler.is_compiling()
-        if eager and input.is_cpu and input.dtype == torch.float32 and input.numel() >= 8192:
-            return torch.add(-1.0, (input + input).sigmoid_(), alpha=2.0)
-        return input.tanh()
-
-
 _ACTIVATIONS: dict[str, Activation] = {
-    "tanh": Tanh,
+    "tanh": nn.Tanh,
     "relu": nn.ReLU,
     "elu": nn.ELU,
     "gelu": nn.GELU,
@@ -60,7 +45,7 @@ class MLP(nn.Sequential):
         out_features: int | None = None,
         depth: int | None = None,
         num_cells: Sequence[int] | int | None = None,
-        activation_class: Activation = Tanh,
+        activation_class: Activation = nn.Tanh,
         *,
         activate_last_layer: bool = False,
         dropout: float | None = None,
@@ -83,9 +68,8 @@ class MLP(nn.Sequential):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
-        for layer in self:
-            x = layer(x)
-        return x
+        out = fused_mlp(self, x)
+        return super().forward(x) if out is None else out
 
 
 class SquashDims(nn.Module):

@@ -1,33 +1,26 @@
 """The recurrence of `_trace`, as a compiled loop for CPUs. Imported on first use."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 from numba.extending import overload
 
-
-def _compiled(function: Callable[..., None]) -> Any:
-    options = {"fastmath": {"contract"}, "nogil": True}  # fused multiply-add; NaN keeps its rules
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # there is nowhere to write the cache
-        return numba.njit(**options)(function)
+from rl_objectives._numba import compiled
 
 
 def _at(x: Any, row: int, i: int) -> Any:
     """`x[row, i]`, or `x` itself if it is a scalar. The choice is made when compiling."""
 
 
-@overload(_at, inline="always")  # type: ignore[untyped-decorator]
+@overload(_at, inline="always")
 def _compile_at(x, row, i):  # type: ignore[no-untyped-def]  # Numba wants the same signature
     if isinstance(x, numba.types.Array):
         return lambda x, row, i: x[row, i]
     return lambda x, row, i: x
 
 
-@_compiled
+@compiled
 def trace(
     gamma: Any,
     lmbda: Any,
@@ -40,13 +33,16 @@ def trace(
     out: Any,
     stride: int,
 ) -> None:
-    """Fill `out`. Arrays are `[rows, time * stride]`; `value` and `mask` may be None."""
+    """Fill `out`. Arrays are `[rows, time * stride]`; `value` and `mask` may be None.
+
+    A `stride` of 0 means that nothing carries from step to step.
+    """
     rows, size = out.shape
     real = out.dtype.type
-    carry = np.zeros(size, out.dtype)  # stays 0 for a row's last step
+    carry = np.zeros(size if stride else 0, out.dtype)  # stays 0 for a row's last step
     for row in range(rows):
         # The first two loops have no dependence between steps, so they become SIMD.
-        for i in range(size - stride):
+        for i in range(size - stride if stride else 0):
             flows = not (done[row, i] | terminated[row, i])
             if mask is not None:
                 flows &= mask[row, i] & mask[row, np.uint64(i + stride)]
@@ -55,10 +51,11 @@ def trace(
         for i in range(size):
             ahead = next_value[row, i]
             ahead = real(0) if terminated[row, i] else ahead
-            if value is None:
-                term = reward[row, i] + (real(_at(gamma, row, i)) - carry[i]) * ahead
-            else:
-                term = reward[row, i] + real(_at(gamma, row, i)) * ahead - value[row, i]
+            term = reward[row, i] + real(_at(gamma, row, i)) * ahead
+            if value is not None:
+                term -= value[row, i]
+            elif stride:
+                term -= carry[i] * ahead
             if mask is not None:
                 term = term if mask[row, i] else real(0)
             out[row, i] = term

@@ -1,1 +1,0 @@
-from ._compare import Case as Case

@@ -1,0 +1,123 @@
+"""On-policy losses on 8 observations and 4 tanh-normal actions, with the same weights and data."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModule
+from torch import Tensor, nn
+
+import rl_objectives
+from rl_bench._measure import Rows, Side
+from rl_core import Bounded, Composite, Unbounded
+from rl_core.nn import ActorCritic
+
+_LOSSES = {"ppo": "ClipPPOLoss", "a2c": "A2CLoss", "reinforce": "ReinforceLoss"}
+# name: shared layers, hidden layers, batch size, target
+_NETS: dict[str, tuple[list[int], list[int], list[int], float]] = {
+    "64x64": ([], [64, 64], [64], 2.0),
+    "TorchRL's actor": ([], [], [64], 1.4),
+    "shared trunk": ([128] * 3, [128] * 2, [128, 10], 1.4),
+}
+
+
+def rows() -> Rows:
+    found: Rows = {}
+    for loss in _LOSSES:
+        found |= {f"{loss}, {nets}": functools.partial(_row, loss, nets) for nets in _NETS}
+    for loss in _LOSSES:
+        for mode in ("default", "reduce-overhead"):
+            for backward in (True, False):
+                name = f"{loss}, compiled, {mode}{'' if backward else ', forward only'}"
+                found[name] = functools.partial(_row, loss, "64x64", mode, backward)
+    return found
+
+
+def _row(kind: str, nets: str, mode: str | None = None, backward: bool = True) -> dict[str, Any]:
+    shared, hidden, batch, target = _NETS[nets]
+    torch.manual_seed(0)
+    module = ActorCritic(
+        Composite(observation=Unbounded(8)),
+        Bounded(-1, 1, 4),
+        shared=shared,
+        hidden=hidden,
+        distribution="tanh-normal",
+    )
+    with torch.no_grad():
+        data = module(TensorDict(observation=torch.randn(*batch, 8), batch_size=batch))
+    data.update({key: torch.randn(*batch, 1) for key in ("advantage", "value_target")})
+    networks = (module.actor_network, module.critic_network)
+    if nets == "TorchRL's actor":
+        networks = _torchrl_networks(module)
+    if mode:
+        torch.compiler.reset()
+
+    def side(loss: nn.Module) -> Side:
+        forward = torch.compile(loss, mode=mode) if mode else loss
+        parameters = list(loss.parameters())
+
+        def run() -> TensorDictBase:
+            out = forward(data.copy())
+            if backward:
+                terms = [value for key, value in out.items() if key.startswith("loss_")]
+                sum(terms[1:], terms[0]).backward()
+                for parameter in parameters:
+                    parameter.grad = None
+            return out
+
+        return run
+
+    def peer() -> dict[str, Side]:
+        import torchrl.objectives
+
+        make = getattr(torchrl.objectives, _LOSSES[kind])
+        forms = {"TorchRL": True, "TorchRL, not functional": False}
+        return {
+            label: side(make(*_torchrl_networks(module), functional=functional))
+            for label, functional in forms.items()
+        }
+
+    def check(ours: TensorDictBase, theirs: TensorDictBase) -> None:
+        for key, other in (("loss_objective", "loss_actor"), ("loss_critic", "loss_value")):
+            expected = theirs[key if key in theirs else other]
+            torch.testing.assert_close(ours[key], expected, atol=1e-4, rtol=1e-4)
+
+    ours = side(getattr(rl_objectives, _LOSSES[kind])(*networks))
+    return {"ours": ours, "peer": peer, "check": check, "target": 1 if mode else target}
+
+
+class _LocScale(nn.Module):
+    def __init__(self, network: nn.Module, log_std: nn.Parameter) -> None:
+        super().__init__()
+        self.network, self.log_std = network, log_std
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        loc = self.network(x)
+        return loc, self.log_std.exp().expand_as(loc)
+
+
+def _torchrl_networks(module: Any) -> tuple[Any, Any]:
+    """A copy of our actor-critic, built from TorchRL's parts."""
+    from torchrl.modules import ActorValueOperator, ProbabilisticActor, TanhNormal, ValueOperator
+
+    def plain(network: nn.Sequential) -> nn.Module:
+        layers = (nn.Tanh() if isinstance(x, nn.Tanh) else copy.deepcopy(x) for x in network)
+        return nn.Sequential(*layers)
+
+    ours = module.actor_network
+    key = "observation" if ours.value_network is None else "hidden"
+    policy = _LocScale(plain(ours.network), copy.deepcopy(ours.head.part.log_std))
+    actor = ProbabilisticActor(
+        TensorDictModule(policy, [key], ["loc", "scale"]),
+        in_keys=["loc", "scale"],
+        distribution_class=TanhNormal,
+        return_log_prob=True,
+    )
+    critic = ValueOperator(plain(module.critic_network.network), [key])
+    if ours.value_network is None:
+        return actor, critic
+    trunk = TensorDictModule(plain(ours.encoder[1]), ["observation"], ["hidden"])
+    both = ActorValueOperator(trunk, actor, critic)
+    return both.get_policy_operator(), both.get_value_operator()

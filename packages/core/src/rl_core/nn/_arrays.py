@@ -1,0 +1,92 @@
+"""A small policy in NumPy, which acts on a few envs in a fraction of the time that torch takes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rl_core.nn._encoder import RunningMoments
+from rl_core.nn._fused import hooked, read_layers
+from rl_core.nn._heads import ActionHead, Choice, Continuous
+from rl_core.nn._layers import MLP
+
+ArrayPolicy = Callable[[Any], dict[str, Any]]
+_ONE_THREAD = 2**18  # multiply-adds; NumPy gives a larger product threads that torch cannot limit
+
+
+def array_policy(
+    moments: RunningMoments | None, networks: list[nn.Module], head: ActionHead
+) -> ArrayPolicy | None:
+    """Sample as `head` would from vectors that pass through `moments` and `networks`.
+
+    It holds for the present weights only. Its noise is seeded from torch's generator.
+    """
+    sample = _sampler(head.part, np.random.default_rng(int(torch.randint(2**62, ()))))
+    if sample is None or hooked(head):
+        return None
+    stages = [_network(network) for network in networks]
+    if moments is not None:
+        mean, scale = _array(moments.mean), _array((moments.var + 1e-8).rsqrt())
+        stages.insert(0, lambda x: np.minimum(np.maximum((x - mean) * scale, -10), 10))
+
+    def act(x: Any) -> dict[str, Any]:
+        for stage in stages:
+            x = stage(x)
+        return sample(x)
+
+    return act
+
+
+def _array(x: Tensor) -> Any:
+    return x.detach().numpy()
+
+
+def _network(network: nn.Module) -> Callable[[Any], Any]:
+    def in_torch(x: Any) -> Any:
+        return _array(network(torch.from_numpy(x)))
+
+    plan, parameters = read_layers(network) if type(network) is MLP else ([], [])
+    if not plan or hooked(network):
+        return in_torch
+    weights = [_array(weight).T.copy() for weight in parameters[::2]]
+    layers = list(zip(weights, map(_array, parameters[1::2]), plan, strict=True))
+    most_rows = _ONE_THREAD // max(weight.size for weight in weights)
+
+    def in_numpy(x: Any) -> Any:
+        if len(x) > most_rows:
+            return in_torch(x)
+        for weight, bias, activation in layers:
+            x = x.dot(weight)
+            x += bias
+            if activation:
+                activation.in_place(x)
+        return x
+
+    return in_numpy
+
+
+def _sampler(part: nn.Module, rng: np.random.Generator) -> ArrayPolicy | None:
+    if isinstance(part, Choice) and not part.padded:
+
+        def choose(output: Any) -> dict[str, Any]:
+            logits = output.reshape(-1, *part.shape)
+            return {"logits": logits, "action": (logits + rng.gumbel(size=logits.shape)).argmax(-1)}
+
+        return choose
+    if not isinstance(part, Continuous):
+        return None
+    scale = _array(part.log_std.exp())
+    if part.squash:
+        radius = _array(part.high - part.low) / 2
+        centre = _array(part.low) + radius
+
+    def draw(output: Any) -> dict[str, Any]:
+        loc = output.reshape(-1, *part.shape)
+        x = loc + scale * rng.standard_normal(loc.shape, np.float32)
+        if not part.squash:
+            return {"loc": loc, "scale": scale, "action": x}
+        return {"loc": loc, "scale": scale, "pre_tanh": x, "action": centre + radius * np.tanh(x)}
+
+    return draw
