@@ -118,6 +118,8 @@ def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
         owner = function.__qualname__
         if function.__name__ == "__init__":
             owner = type(args[0]).__name__
+            if not options().open and kwargs.keys() - options().keys():
+                Options(type(args[0])).check(kwargs, owner=owner)  # suggests a subclass's too
         named = options().check(kwargs, owner=owner)
         bound = signature.bind(*args, **named)
         for name, value in bound.arguments.items():

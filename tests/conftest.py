@@ -1,0 +1,95 @@
+import importlib
+import os
+import sys
+import textwrap
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import rl_core
+from rl_core._cli import main
+
+os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
+torch.set_num_threads(1)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_elsewhere(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `rl-core ...` in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return Result(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lay out a one-module plugin as pip would."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    modules = []
+
+    def install(name, source, *, requires=None, entry_points=None):
+        module = name.replace("-", "_")
+        modules.append(module)
+        header = "from rl_core import Component, hookimpl\n"
+        (site / f"{module}.py").write_text(header + textwrap.dedent(source))
+        info = site / f"{module}-1.2.dist-info"
+        info.mkdir()
+        needs = f"Requires-Dist: {requires}\n" if requires else ""
+        (info / "METADATA").write_text(
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.2\n{needs}"
+        )
+        (info / "entry_points.txt").write_text(entry_points or f"[rl_core]\nplugin = {module}\n")
+        importlib.invalidate_caches()
+        os.utime(site, ns=(len(modules), len(modules)))  # importlib.metadata caches by this time
+        rl_core.list_plugins.cache_clear()
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)
+    rl_core.list_plugins.cache_clear()
+
+
+@pytest.fixture
+def offer(install):
+    """Offer classes from tests/support as components: `offer(("env", "counter", Counter))`."""
+
+    def offer(*components):
+        listed = [(kind, name, f"{x.__module__}:{x.__name__}") for kind, name, x in components]
+        install(
+            "offered", f"@hookimpl\ndef rl_components(): return [Component(*x) for x in {listed}]"
+        )
+
+    return offer

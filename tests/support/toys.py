@@ -1,0 +1,130 @@
+"""Tiny envs whose right behaviour can be worked out by hand."""
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict
+
+from rl_core import Categorical, Composite, Env, Unbounded
+
+
+class Counter(Env):
+    """Observes its step count and episode number, and pays the action. Ends after `length`."""
+
+    def __init__(self, length: int = 3):
+        self.length, self.count, self.episode = length, 0, -1
+        self.batch_size = torch.Size()
+        self.observation_spec = Composite(observation=Unbounded(2))
+        self.action_spec = Categorical(2)
+        self.seed, self.closed = None, False
+
+    def observe(self):
+        return torch.tensor([self.count, self.episode], dtype=torch.float32)
+
+    def reset(self, td=None):
+        self.count, self.episode = 0, self.episode + 1
+        return TensorDict(observation=self.observe())
+
+    def step(self, td):
+        self.count += 1
+        done = torch.tensor([self.count == self.length])
+        td["next"] = TensorDict(
+            observation=self.observe(),
+            reward=td["action"].float().reshape(1),
+            terminated=done,
+            truncated=torch.tensor([False]),
+            done=done,
+        )
+        return td
+
+    def set_seed(self, seed):
+        self.seed = seed
+
+    def close(self):
+        self.closed = True
+
+
+class GymCounter(gymnasium.Env):
+    """The same for Gymnasium. Even episodes terminate and odd ones are truncated."""
+
+    observation_space = spaces.Box(0, np.inf, (2,), np.float64)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=3, nan_at=None):
+        self.length, self.nan_at, self.count, self.episode, self.total = length, nan_at, 0, -1, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count, self.episode = 0, self.episode + 1
+        return np.array([0.0, self.episode]), {}
+
+    def step(self, action):
+        self.count, self.total = self.count + 1, self.total + 1
+        end, even = self.count == self.length, self.episode % 2 == 0
+        observation = np.array([np.nan if self.total == self.nan_at else self.count, self.episode])
+        return observation, int(action), end and even, end and not even, {}
+
+
+class Echo(gymnasium.Env):
+    """Draws observations from any space, and keeps the actions that reach it."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.actions, self.seen = [], []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed)
+        self.seen.append(self.observation_space.sample())
+        return self.seen[-1], {}
+
+    def step(self, action):
+        self.actions.append(action)
+        self.seen.append(self.observation_space.sample())
+        return self.seen[-1], 0.0, len(self.actions) % 5 == 0, False, {}
+
+
+class Match(gymnasium.Env):
+    """Pays up to 1 a step, for two steps, for an action that matches the observed sign."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, kind="discrete"):
+        self.kind = kind
+        choice, force = spaces.Discrete(2), spaces.Box(-1, 1, (1,))
+        self.action_space = {
+            "discrete": choice,
+            "continuous": force,
+            "multi": spaces.MultiDiscrete([2, 3]),
+            "mixed": spaces.Dict(choice=choice, force=force),
+        }[kind]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return self.draw(), {}
+
+    def draw(self):
+        self.sign = int(self.np_random.choice([-1, 1]))
+        return np.array([self.sign], np.float32)
+
+    def step(self, action):
+        def choice(x):
+            return float(x == (self.sign > 0))
+
+        def force(x):
+            return 1 - abs(float(x[0]) - self.sign / 2)
+
+        reward = {
+            "discrete": lambda: choice(action),
+            "continuous": lambda: force(action),
+            "multi": lambda: (choice(action[0]) + choice(action[1])) / 2,
+            "mixed": lambda: (choice(action["choice"]) + force(action["force"])) / 2,
+        }[self.kind]()
+        self.count += 1
+        return self.draw(), reward, self.count == 2, False, {}
+
+
+for _env in (GymCounter, Echo, Match):
+    gymnasium.register(f"{_env.__name__}-v0", f"toys:{_env.__name__}", disable_env_checker=True)
