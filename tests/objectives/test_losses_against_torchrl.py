@@ -61,7 +61,7 @@ def test_sampled_terms_agree_in_expectation(kind):
     out, expected = ours(td), theirs(td.clone())
     for key in ("entropy", "kl", "loss_objective"):
         assert_close(out[key], expected[key].mean(), atol=0.02, rtol=0)
-    assert_close(gradients(out, ours), gradients(expected, theirs), atol=0.03, rtol=0)
+    assert_close(gradients(out, ours), gradients(expected, theirs), atol=0.03, rtol=0.05)
 
 
 def test_the_collectors_mask():

@@ -8,11 +8,12 @@ import rl_train
 
 def match(kind="discrete", **tables):
     recipe = {
-        "frames": 4000,
+        "frames": 8000,
         "env": {"id": "Match-v0", "kind": kind, "num_envs": 16},
         "module": {"hidden": [16]},
         "collector": {"steps": 4},
         "learner": {"learning_rate": 0.01},
+        "optimizer": {"schedule": "linear"},
     }
     run = rl_train.train(recipe | tables)
     assert run.metrics["return_mean"] > 1.2  # a random policy gets 1 at best
@@ -22,7 +23,8 @@ def match(kind="discrete", **tables):
 @pytest.mark.parametrize("name", ["ppo-clip", "ppo-kl", "ppo", "a2c", "reinforce", "grpo"])
 @pytest.mark.parametrize("kind", ["discrete", "mixed"])
 def test_every_loss_learns(name, kind):
-    assert match(kind, loss={"name": name}) > 1.8
+    module = {"hidden": [16], "distribution": "tanh-normal"}
+    assert match(kind, loss={"name": name}, module=module) > 1.7  # either part alone gives 1.5
 
 
 @pytest.mark.parametrize("name", ["td0", "td1", "td-lambda", "vtrace"])

@@ -124,13 +124,13 @@ def test_eval_of_what_is_not_a_run(cli):
 
 
 def test_a_compiled_run_follows_the_eager_one():
-    overrides = {"frames": 100, "loss.normalize_advantage": True}
+    overrides = {"frames": 600, "loss.normalize_advantage": True}
     eager = rl_train.train(TINY, overrides=overrides).metrics
     graphs = torch._dynamo.utils.counters["stats"]
     before = graphs["unique_graphs"]
     torch.compiler.reset()
     compiled = rl_train.train(TINY, overrides={**overrides, "compile": True}).metrics
-    assert 0 < graphs["unique_graphs"] - before <= 2
+    assert 0 < graphs["unique_graphs"] - before <= 3  # not one for each minibatch size
     for key in ("loss_objective", "loss_critic", "entropy"):
         assert compiled[key] == pytest.approx(eager[key], abs=1e-4)
 

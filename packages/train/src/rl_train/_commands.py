@@ -39,7 +39,7 @@ def evaluate(argv: list[str]) -> None:
         "rl-core eval", description=evaluate.__doc__, argument_default=argparse.SUPPRESS
     )
     parser.add_argument("run", metavar="DIR", help="a run's folder")
-    parser.add_argument("--episodes", type=int, metavar="N", help="how many (default: 20)")
+    parser.add_argument("--episodes", type=int, metavar="N", help="how many (default: 100)")
     parser.add_argument("--seed", type=int, metavar="N", help="picks the episodes (default: 0)")
     parser.add_argument(
         "--max-steps", type=int, metavar="N", help="cut longer episodes (default: 100000)"

@@ -21,14 +21,14 @@ from rl_train._recipe import Plan
 from rl_train._returns import summarise
 
 log = logging.getLogger("rl_train")
-MAX_ENVS = 20
+MAX_ENVS = 25
 
 
 @checked
 def evaluate(
     run: str | os.PathLike[str],
     *,
-    episodes: Annotated[int, Interval(ge=1, le=10**6)] = 20,
+    episodes: Annotated[int, Interval(ge=1, le=10**6)] = 100,
     seed: Annotated[int, Interval(ge=0, lt=2**63)] = 0,
     max_steps: Annotated[int, Interval(ge=1, le=10**9)] = 100_000,
     device: str = "cpu",
