@@ -84,5 +84,5 @@ def test_direct_calls_are_checked_too():
         Derived(None, "many")
     with pytest.raises(UsageError, match="rate = 0: should be greater than 0"):
         Derived(None, rate=0)
-    with pytest.raises(UsageError, match="Derived has no option 'mod'. Did you mean 'mode'?"):
+    with pytest.raises(UsageError, match=r"Derived has no option 'mod'\. Did you mean 'mode'"):
         Derived(None, mod="fast")

@@ -12,7 +12,9 @@ from rl_train import Adam
 
 def losses(network, x):
     out = network(x)
-    return TensorDict(loss_a=out.square().mean(), loss_b=out.mean(), other=out.sum(), count=1.0 * len(x))
+    return TensorDict(
+        loss_a=out.square().mean(), loss_b=out.mean(), other=out.sum(), count=1.0 * len(x)
+    )
 
 
 @pytest.mark.parametrize("max_grad_norm", [None, 0.05])

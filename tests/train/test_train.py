@@ -92,7 +92,7 @@ def test_a_non_finite_observation_stops_the_run_and_is_named():
         **TINY,
         "env": {"id": "toys:GymCounter-v0", "num_envs": 2, "length": 50, "nan_at": 20},
     }
-    with pytest.raises(UsageError, match="'next.observation', in env 0 at step 3 of the batch"):
+    with pytest.raises(UsageError, match=r"'next\.observation', in env 0 at step 3 of the batch"):
         rl_train.train(recipe, out="run")
     assert len(rows(Path("run"))) == 1
 

@@ -4,6 +4,7 @@ _BENCHMARKS = {
     "ppo": "PPO end to end, against Stable-Baselines3.",
     "estimators": "Value estimators, against TorchRL.",
     "losses": "On-policy losses, eager and compiled, against TorchRL.",
+    "marl": "Multi-agent networks and MAPPO end to end, against TorchRL.",
 }
 
 

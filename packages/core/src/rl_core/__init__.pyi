@@ -1,5 +1,6 @@
 from ._errors import UsageError as UsageError
 from ._errors import did_you_mean as did_you_mean
+from ._errors import import_extra as import_extra
 from ._hooks import Component as Component
 from ._hooks import hookimpl as hookimpl
 from ._mdp import reset as reset

@@ -1,7 +1,9 @@
 """How a user's mistake is reported."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class UsageError(ValueError):
@@ -21,3 +23,13 @@ def did_you_mean(name: str, candidates: Iterable[str]) -> str:
         return "There are none to choose from."
     shown = list(known.values())[:20]
     return f"Choose from: {', '.join(shown)}{', ...' if len(known) > len(shown) else '.'}"
+
+
+def import_extra(module: str, requirement: str) -> ModuleType:
+    """Import an optional dependency, or say that `pip install requirement` brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(f"{module} is not installed. Run: pip install {requirement}") from error

@@ -62,7 +62,7 @@ class Options(Mapping[str, Option]):
     """The parameters of a class or function that can be passed by name.
 
     A class that takes `**kwargs` inherits the keyword-only parameters of its base class. Where
-    there are none to inherit, it is `open` and takes any name.
+    it leaves none to inherit, it is `open` and takes any name.
     """
 
     def __init__(self, target: Callable[..., Any]) -> None:
@@ -73,7 +73,7 @@ class Options(Mapping[str, Option]):
             if isinstance(target, type):
                 del parameters[0]
             kinds = {p.kind for p in parameters}
-            if depth and inspect.Parameter.KEYWORD_ONLY not in kinds:
+            if depth and all(p.kind is not p.KEYWORD_ONLY or p.name in self for p in parameters):
                 break
             docs = _argument_docs(doc)
             for p in parameters:

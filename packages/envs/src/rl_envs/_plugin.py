@@ -3,4 +3,9 @@ from rl_core import Component, hookimpl
 
 @hookimpl
 def rl_components() -> list[Component]:
-    return [Component("env", "gym", "rl_envs:GymEnv", "Any Gymnasium environment, by its id.")]
+    return [
+        Component("env", "gym", "rl_envs:GymEnv", "Any Gymnasium environment, by its id."),
+        Component(
+            "converter", "gym-space", "rl_envs._spaces:codec", "Gymnasium spaces, for env authors."
+        ),
+    ]

@@ -28,6 +28,11 @@ class Codec:
 
 
 def codec(space: spaces.Space[Any], batch: torch.Size) -> Codec:
+    """Convert the values of a Gymnasium space, `batch.numel()` at a time.
+
+    The result has the `spec`, `to_torch(observations)` and `to_gym(actions)`. On Gymnasium's side
+    the values are batched as a vector env's are.
+    """
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return _Nested(space, batch)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):

@@ -88,7 +88,7 @@ def _row(kind: str, nets: str, mode: str | None = None, backward: bool = True) -
     return {"ours": ours, "peer": peer, "check": check, "target": 1 if mode else target}
 
 
-class _LocScale(nn.Module):
+class LocScale(nn.Module):
     def __init__(self, network: nn.Module, log_std: nn.Parameter) -> None:
         super().__init__()
         self.network, self.log_std = network, log_std
@@ -108,7 +108,7 @@ def _torchrl_networks(module: Any) -> tuple[Any, Any]:
 
     ours = module.actor_network
     key = "observation" if ours.value_network is None else "hidden"
-    policy = _LocScale(plain(ours.network), copy.deepcopy(ours.head.part.log_std))
+    policy = LocScale(plain(ours.network), copy.deepcopy(ours.head.part.log_std))
     actor = ProbabilisticActor(
         TensorDictModule(policy, [key], ["loc", "scale"]),
         in_keys=["loc", "scale"],

@@ -9,7 +9,7 @@ from rl_core.nn._distributions import (
 )
 from rl_core.nn._encoder import ObservationEncoder, RunningMoments
 from rl_core.nn._heads import ActionHead
-from rl_core.nn._layers import MLP, ConvNet, SquashDims, activation
+from rl_core.nn._layers import MLP, ConvNet, SquashDims, activation, init_orthogonal
 
 __all__ = [
     "MLP",
@@ -26,4 +26,5 @@ __all__ = [
     "SquashDims",
     "TanhNormal",
     "activation",
+    "init_orthogonal",
 ]

@@ -136,11 +136,7 @@ class ActorCritic(nn.Module):
                 activation_class=_layers.activation(activation),
                 activate_last_layer=activate,
             )
-            linears = [layer for layer in network if isinstance(layer, nn.Linear)]
-            for layer in linears:
-                nn.init.orthogonal_(layer.weight, gain if layer is linears[-1] else math.sqrt(2))
-                nn.init.zeros_(layer.bias)
-            return network
+            return _layers.init_orthogonal(network, gain)
 
         encoder: nn.Module = observations
         width = observations.out_features

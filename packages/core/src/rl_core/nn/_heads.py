@@ -29,6 +29,7 @@ class ActionHead(nn.Module):
         distribution: For continuous actions: a "normal", which the env clips to its bounds, or
             a "tanh-normal", which stays inside them.
         log_std_init: The logarithm of the first `scale`.
+        n_agents: Give each index of the output's last batch axis a `scale` of its own.
     """
 
     def __init__(
@@ -37,9 +38,11 @@ class ActionHead(nn.Module):
         *,
         distribution: Literal["normal", "tanh-normal"] = "normal",
         log_std_init: float = 0.0,
+        n_agents: int | None = None,
     ) -> None:
         super().__init__()
-        self.part = _part(spec, distribution == "tanh-normal", log_std_init)
+        log_std = torch.full((n_agents,) if n_agents else (), float(log_std_init))
+        self.part = _part(spec, distribution == "tanh-normal", log_std)
         self.in_features: int = self.part.size
         self.out_keys: list[str] = self.part.keys
 
@@ -60,14 +63,14 @@ def _entry(td: Any, key: str) -> Any:
     return td[key] if td is not None and key in td else None
 
 
-def _part(spec: Spec, squash: bool, log_std_init: float) -> Any:
+def _part(spec: Spec, squash: bool, log_std: Tensor) -> Any:
     if isinstance(spec, Composite):
-        return _Parts({k: _part(s, squash, log_std_init) for k, s in sorted(spec.items())})
+        return _Parts({k: _part(s, squash, log_std) for k, s in sorted(spec.items())})
     if isinstance(spec, Categorical):
         return Choice(spec)
     if not isinstance(spec, Bounded | Unbounded):
         raise UsageError(f"there is no distribution for actions of type {type(spec).__name__}")
-    return Continuous(spec, squash, log_std_init)
+    return Continuous(spec, squash, log_std)
 
 
 def _unflatten(output: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -110,12 +113,13 @@ class Continuous(nn.Module):
     low: Tensor
     high: Tensor
 
-    def __init__(self, spec: Bounded | Unbounded, squash: bool, log_std_init: float) -> None:
+    def __init__(self, spec: Bounded | Unbounded, squash: bool, log_std: Tensor) -> None:
         super().__init__()
         self.shape = tuple(spec.shape)
         self.size = spec.shape.numel()
         self.keys = ["loc", "scale", "pre_tanh"] if squash else ["loc", "scale"]
-        self.log_std = nn.Parameter(torch.full(self.shape, float(log_std_init)))
+        log_std = log_std.reshape((*log_std.shape, *[1] * len(self.shape)))
+        self.log_std = nn.Parameter(log_std + torch.zeros(self.shape))
         self.squash = squash
         if squash:
             if not isinstance(spec, Bounded) or not (

@@ -1,6 +1,8 @@
 """Plain networks over tensors."""
 
+import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,7 @@ from rl_core._errors import UsageError, did_you_mean
 from rl_core.nn._fused import fused_mlp
 
 Activation = Callable[[], nn.Module]
+_Network = TypeVar("_Network", bound=nn.Module)
 
 _ACTIVATIONS: dict[str, Activation] = {
     "tanh": nn.Tanh,
@@ -70,6 +73,16 @@ class MLP(nn.Sequential):
         x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
         out = fused_mlp(self, x)
         return super().forward(x) if out is None else out
+
+
+def init_orthogonal(network: _Network, last_gain: float) -> _Network:
+    """Give the linear layers zero biases and orthogonal weights, of gain √2 but for the last."""
+    linears = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+    for layer in linears:
+        for weight in layer.weight.view(-1, *layer.weight.shape[-2:]).detach():  # one an agent
+            nn.init.orthogonal_(weight, last_gain if layer is linears[-1] else math.sqrt(2))
+        nn.init.zeros_(layer.bias)
+    return network
 
 
 class SquashDims(nn.Module):

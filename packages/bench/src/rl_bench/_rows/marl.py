@@ -1,0 +1,118 @@
+"""Multi-agent networks, and MAPPO on VMAS navigation from start to last update."""
+
+import functools
+import tempfile
+from typing import Any
+
+import torch
+from tensordict.nn import TensorDictModule
+
+import rl_marl
+import rl_train
+from rl_bench._measure import Rows, Side
+from rl_bench._rows.losses import LocScale
+
+AGENTS, ENVS, STEPS, EPOCHS, MINIBATCH = 3, 256, 50, 4, 1600
+FRAMES = 4 * ENVS * STEPS
+
+
+def rows() -> Rows:
+    return {
+        "unshared MLP, batch 32": functools.partial(_mlp, 8, 32, 2.2),
+        "unshared MLP, batch 1024": functools.partial(_mlp, 8, 1024, 1.1),
+        **{
+            f"unshared MLP, {n} agents": functools.partial(_mlp, n, 256, None)
+            for n in (10, 30, 100)
+        },
+        "MAPPO end to end": _mappo,
+    }
+
+
+def _mlp(agents: int, batch: int, target: float | None) -> dict[str, Any]:
+    options: Any = {"centralized": False, "share_params": False, "num_cells": [64, 64]}
+    ours, x = rl_marl.MultiAgentMLP(18, 5, agents, **options), torch.randn(batch, agents, 18)
+
+    def peer() -> dict[str, Side]:
+        from torchrl.modules import MultiAgentMLP
+
+        theirs = MultiAgentMLP(18, 5, agents, **options)
+        for name, parameter in ours.net.named_parameters():
+            theirs.params[tuple(name.split("."))].data.copy_(parameter)
+        return {"TorchRL": lambda: theirs(x)}
+
+    check = torch.testing.assert_close
+    return {"ours": lambda: ours(x), "peer": peer, "check": check, "target": target}
+
+
+def _mappo() -> dict[str, Any]:
+    def ours() -> tuple[int, int]:
+        with tempfile.TemporaryDirectory() as folder:
+            changes = {"frames": FRAMES, "env.num_envs": ENVS, "learner.minibatch_size": MINIBATCH}
+            run = rl_train.train("vmas-navigation-mappo", out=folder, overrides=changes, quiet=True)
+        return run.frames, int(run.metrics["agents/updates"])
+
+    def peer() -> dict[str, Side]:
+        import torchrl  # noqa: F401
+
+        return {"TorchRL": _torchrl_mappo}
+
+    def check(mine: tuple[int, int], theirs: tuple[int, int]) -> None:
+        assert mine == theirs, f"the frames and updates differ: {mine} and {theirs}"
+
+    work = {"work": lambda answer: answer[0], "unit": "frame"}
+    return {"ours": ours, "peer": peer, "check": check, "target": 1.5, **work}
+
+
+def _torchrl_mappo() -> tuple[int, int]:
+    """The same settings, with minibatches cut straight from the batch rather than a buffer."""
+    from torchrl.collectors import Collector
+    from torchrl.envs import VmasEnv
+    from torchrl.modules import MultiAgentMLP, ProbabilisticActor, TanhNormal
+    from torchrl.objectives import ClipPPOLoss
+    from torchrl.objectives.value import GAE
+
+    torch.manual_seed(0)
+    env = VmasEnv("navigation", num_envs=ENVS, max_steps=100, n_agents=AGENTS, seed=0)
+    observation, value = ("agents", "observation"), ("agents", "state_value")
+    params: Any = [("agents", "loc"), ("agents", "scale")]
+    width = env.observation_spec[observation].shape[-1]
+    network = functools.partial(MultiAgentMLP, width, share_params=True, num_cells=[64, 64])
+    policy = LocScale(network(2, AGENTS, centralized=False), torch.nn.Parameter(torch.zeros(2)))
+    actor = ProbabilisticActor(
+        TensorDictModule(policy, [observation], params),
+        in_keys=params,
+        out_keys=[env.action_key],
+        distribution_class=TanhNormal,
+        return_log_prob=True,
+    )
+    critic = TensorDictModule(network(1, AGENTS, centralized=True), [observation], [value])
+    loss = ClipPPOLoss(
+        actor,
+        critic,
+        entropy_bonus=False,
+        normalize_advantage=True,
+        normalize_advantage_exclude_dims=(-2,),
+        functional=False,
+    )
+    flags = {name: ("agents", name) for name in ("done", "terminated")}
+    loss.set_keys(reward=env.reward_key, action=env.action_key, value=value, **flags)
+    estimator = GAE(gamma=0.99, lmbda=0.9, value_network=critic, vectorized=False)
+    estimator.set_keys(reward=env.reward_key, value=value, **flags)
+    optimizer = torch.optim.Adam(loss.parameters(), 3e-3, fused=True)
+
+    frames = updates = 0
+    for batch in Collector(env, actor, frames_per_batch=ENVS * STEPS, total_frames=FRAMES):
+        for name, key in flags.items():
+            batch["next", key] = batch["next", name][..., None].expand(ENVS, STEPS, AGENTS, 1)
+        with torch.no_grad():
+            data = estimator(batch).exclude("next", ("agents", "info"), "collector").reshape(-1)
+        frames, updates = frames + len(data), 0
+        for _ in range(EPOCHS):
+            for chosen in torch.randperm(len(data)).split(MINIBATCH):
+                out = loss(data[chosen])
+                (out["loss_objective"] + out["loss_critic"]).backward()
+                torch.nn.utils.clip_grad_norm_(loss.parameters(), 0.5)
+                optimizer.step()
+                optimizer.zero_grad()
+                updates += 1
+    return frames, updates

@@ -1,0 +1,67 @@
+"""A PettingZoo env with everything awkward in it, whose right behaviour is plain to see."""
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+
+class Skirmish(ParallelEnv):
+    """Lasts 4 steps. red_0 dies in step 2, and red_2 turns up after step 1.
+
+    Reds see the step and a secret bit, may not take action 0, and are paid 1 for action 1 + bit.
+    The lone blue is paid for a force near 0.5.
+    """
+
+    metadata = {"name": "skirmish"}  # noqa: RUF012
+    possible_agents = ("red_0", "blue", "red_1", "red_2")
+
+    def __init__(self, masks="observation", has_state=True):
+        self.masks, self.has_state, self.rng = masks, has_state, np.random.default_rng()
+        self.state_space = spaces.Box(0, 4, (2,))
+        self.received = []
+
+    def observation_space(self, agent):
+        if agent == "blue":
+            return spaces.Discrete(5, start=10)
+        box = spaces.Box(0, 4, (2,))
+        masked = spaces.Dict(observation=box, action_mask=spaces.MultiBinary(3))
+        return masked if self.masks == "observation" else box
+
+    def action_space(self, agent):
+        return spaces.Box(0, 1, (1,)) if agent == "blue" else spaces.Discrete(3)
+
+    def state(self):
+        if not self.has_state:
+            raise NotImplementedError
+        return np.array([self.time, self.bit], np.float32)
+
+    def observe(self, agents):
+        self.bit = int(self.rng.integers(2))
+        seen, mask = np.array([self.time, self.bit], np.float32), np.array([0, 1, 1], np.int8)
+        red = {"observation": seen, "action_mask": mask} if self.masks == "observation" else seen
+        observations = {x: 10 + self.time if x == "blue" else red for x in agents}
+        in_info = self.masks == "info"
+        return observations, {
+            x: {"action_mask": mask} if in_info and x != "blue" else {} for x in agents
+        }
+
+    def reset(self, seed=None, options=None):
+        self.rng = self.rng if seed is None else np.random.default_rng(seed)
+        self.time, self.agents = 0, ["red_0", "blue", "red_1"]
+        return self.observe(self.agents)
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        assert all(self.action_space(x).contains(action) for x, action in actions.items())
+        self.received.append(actions)
+        rewards = {
+            x: 1 - abs(action[0] - 0.5) * 2 if x == "blue" else float(action == 1 + self.bit)
+            for x, action in actions.items()
+        }
+        self.time += 1
+        present = [*self.agents, *["red_2"] * (self.time == 1)]
+        terminated = {x: x == "red_0" and self.time == 2 for x in present}
+        truncated = dict.fromkeys(present, self.time == 4)
+        self.agents = [x for x in present if not (terminated[x] or truncated[x])]
+        observations, infos = self.observe(present)
+        return observations, rewards, terminated, truncated, infos
