@@ -2,6 +2,7 @@
 
 python3 dev.py rl-core train cartpole-ppo    any installed command, in the current folder
 python3 dev.py test | lint | format          the scripts in pyproject.toml
+python3 dev.py build [DIR]                   every wheel and sdist, into dist or DIR
 """
 
 import hashlib
@@ -16,12 +17,12 @@ ROOT = Path(__file__).resolve().parent
 BIN = "Scripts" if os.name == "nt" else "bin"
 HATCH = ROOT / ".hatch" / BIN / "hatch"
 ENV = ROOT / ".venv"
+MEMBERS = sorted(ROOT.glob("packages/*/pyproject.toml"))
 
 
 def set_up() -> None:
     """Bring the environment up to date with the pyproject files."""
-    members = sorted(ROOT.glob("packages/*/pyproject.toml"))
-    contents = b"".join(file.read_bytes() for file in [ROOT / "pyproject.toml", *members])
+    contents = b"".join(file.read_bytes() for file in [ROOT / "pyproject.toml", *MEMBERS])
     digest = hashlib.sha256(bytes(ROOT) + contents).hexdigest()
     stamp = ENV / "pyproject.sha256"
     if stamp.exists() and stamp.read_text() == digest:
@@ -37,7 +38,7 @@ def set_up() -> None:
     existed = ENV.exists()
     run(HATCH, "run", "python", "-c", "")
     if existed:  # hatch follows changed dependencies, but not changed entry points
-        editable = [f"--editable={member.parent}" for member in members]
+        editable = [f"--editable={member.parent}" for member in MEMBERS]
         run(ENV / BIN / "python", "-m", "pip", "install", "--quiet", "--no-deps", *editable)
     stamp.write_text(digest)
 
@@ -47,6 +48,10 @@ def main(args: list[str]) -> int:
         print(__doc__)
         return 0
     set_up()
+    if args[0] == "build":
+        build = [ENV / BIN / "python", "-m", "hatchling", "build", "--directory"]
+        out = Path(args[1]).resolve() if args[1:] else ROOT / "dist"
+        return max(subprocess.call([*build, out], cwd=member.parent) for member in MEMBERS)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
     if args[0] in project["tool"]["hatch"]["envs"]["default"]["scripts"]:
         os.chdir(ROOT)

@@ -4,14 +4,13 @@ import argparse
 import inspect
 import json
 import re
+import textwrap
 import types
 import typing
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from rl_core import _registry
@@ -30,20 +29,23 @@ def list_plugins(argv: list[str]) -> None:
         return
     console = _console()
     components = [c for plugin in plugins for c in plugin.components]
-    widths = [max((len(getattr(c, f)) for c in components), default=0) for f in ("kind", "name")]
+    kind_width = max((len(c.kind) for c in components), default=0)
+    name_width = min(max((len(c.name) for c in components), default=0), 16)
+    indent = " " * (kind_width + name_width + 6)
     for plugin in plugins:
-        title = Text.assemble((plugin.name, "bold"), f" {plugin.version}")
+        console.print(Text.assemble((plugin.name, "bold"), f" {plugin.version}"))
         if plugin.reason:
-            title.append(f"  {plugin.status}: {plugin.reason}", "yellow")
-        console.print(title)
-        table = Table.grid(padding=(0, 2))
-        table.add_column(style="dim", min_width=widths[0])
-        table.add_column(style="cyan", min_width=widths[1])
+            console.print(Text(f"  {plugin.status}: {plugin.reason}", "yellow"))
         previous = None
         for c in sorted(plugin.components, key=lambda c: c.kind):
-            table.add_row("" if c.kind == previous else c.kind, c.name, c.summary)
-            previous = c.kind
-        console.print(Padding(table, (0, 0, 1, 2), expand=False))
+            kind, previous = "" if c.kind == previous else c.kind, c.kind
+            gap = "  " if len(c.name) <= name_width else f"\n{indent}"
+            summary = f"\n{indent}".join(
+                textwrap.wrap(c.summary, max(console.width - len(indent), 20))
+            )
+            head = (f"  {kind:{kind_width}}  ", "dim"), (f"{c.name:{name_width}}", "cyan")
+            console.print(Text.assemble(*head, gap, summary), soft_wrap=True)
+        console.print()
 
 
 def describe(argv: list[str]) -> None:
@@ -52,15 +54,17 @@ def describe(argv: list[str]) -> None:
     parser.add_argument("kind", help="env, module, loss, recipe, ...")
     parser.add_argument("name", help="a name from `rl-core list-plugins`")
     args = parser.parse_args(argv)
-    plugin, component = _registry.find(args.kind, args.name)
     target = _registry.load(args.kind, args.name)
     if isinstance(target, Path):
         print(target.read_text(encoding="utf-8"), end="")
         return
     console = _console()
-    title = f"{component.kind} {component.name}"
-    console.print(Text.assemble((title, "bold"), f", from {plugin.name} {plugin.version}\n"))
-    doc = inspect.getdoc(target) or component.summary
+    origin, summary = "", ""
+    if ":" not in args.name:
+        plugin, component = _registry.find(args.kind, args.name)
+        origin, summary = f", from {plugin.name} {plugin.version}", component.summary
+    console.print(Text.assemble((f"{args.kind} {args.name}", "bold"), origin, "\n"))
+    doc = inspect.cleandoc(target.__doc__ or summary)
     for paragraph in re.sub(r"(?m)^Args:\n( +.*\n?)+", "", doc).strip().split("\n\n"):
         indented = "\n " in f"\n{paragraph}"
         console.print(paragraph if indented else " ".join(paragraph.split()), end="\n\n")
@@ -72,7 +76,7 @@ def describe(argv: list[str]) -> None:
         kind = _type(option.annotation)
         console.print(Text.assemble((option.name, "cyan"), default, (f"  ({kind})", "dim")))
         if option.doc:
-            console.print(Padding(option.doc, (0, 0, 0, 4), expand=False))
+            console.print(textwrap.indent(textwrap.fill(option.doc, console.width - 4), "    "))
 
 
 def _console() -> Console:

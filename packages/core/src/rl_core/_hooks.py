@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -26,23 +26,26 @@ class Component:
         name: What users call it, in `make` and in recipes.
         target: `package.module:Callable`, or `package:file.toml` for a file in a package.
         summary: One line for `rl-core list-plugins`.
+        example: Options with which `rl-core check-plugin` can build it. For a module or a loss,
+            the keys `env` and `module` are recipe tables of what to build it on.
     """
 
     kind: str
     name: str
     target: str
     summary: str = ""
+    example: Mapping[str, Any] = field(default_factory=dict, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
-        for field, pattern, form in (
+        for name, pattern, form in (
             ("kind", r"[\w-]+", "one word"),
             ("name", r"[\w.-]+", "made of letters, digits, '-', '_' and '.'"),
             ("target", r"\w+(\.\w+)*:[\w./-]+", "a string like 'package.module:Name'"),
             ("summary", r"(?s).*", "a string"),
         ):
-            value = getattr(self, field)
+            value = getattr(self, name)
             if not isinstance(value, str) or not re.fullmatch(pattern, value):
-                raise ValueError(f"a component's {field} must be {form}, not {value!r}")
+                raise ValueError(f"a component's {name} must be {form}, not {value!r}")
 
 
 class Specs:

@@ -89,10 +89,10 @@ def step_and_maybe_reset(env: Env, td: TensorDictBase) -> tuple[TensorDictBase, 
     In that input, the rows whose episode ended have restarted and are marked in `is_init`.
     """
     td = env.step(td)
-    return td, _advance(env, td)
+    return td, advance(env, td)
 
 
-def _advance(env: Env, td: TensorDictBase) -> TensorDictBase:
+def advance(env: Env, td: TensorDictBase) -> TensorDictBase:
     following = _observations(env, td["next"])
     if getattr(env, "autoreset", False):
         return following.set("is_init", ~td["mask"])
@@ -135,7 +135,7 @@ def rollout(
         steps.append(td)
         if len(steps) == max_steps or (break_when_any_done and td["next", "done"].any()):
             return TensorDict.maybe_dense_stack(steps, td.ndim)
-        td = _advance(env, td)
+        td = advance(env, td)
 
 
 def _act_at_random(env: Env, td: TensorDictBase) -> TensorDictBase:

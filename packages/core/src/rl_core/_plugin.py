@@ -12,6 +12,15 @@ COMMANDS = [
     Component(
         "command", "describe", "rl_core._commands:describe", "Show a component's docs and options."
     ),
+    Component(
+        "command", "new-plugin", "rl_core._scaffold:new_plugin", "Start a plugin of your own."
+    ),
+    Component(
+        "command",
+        "check-plugin",
+        "rl_core._check_plugin:check_plugin",
+        "Check a plugin's components.",
+    ),
 ]
 
 

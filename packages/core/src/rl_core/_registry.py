@@ -9,10 +9,12 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from rl_core._catalogue import install_hint, supplier
 from rl_core._discovery import Plugin, discover, explain, manage
 from rl_core._errors import UsageError, did_you_mean
 from rl_core._hooks import Component
 from rl_core._options import Options
+from rl_core._user_code import load_user_code
 
 log = logging.getLogger("rl_core")
 
@@ -35,7 +37,10 @@ def find(kind: str, name: str) -> tuple[Plugin, Component]:
     if matches:
         choices = " or ".join(repr(f"{p.name}/{short}") for p, _ in matches)
         raise UsageError(f"more than one plugin offers the {kind} {short!r}. Choose {choices}.")
-    if offered:
+    missing = canonicalize_name(owner) or supplier(kind, short)
+    if missing and missing not in [plugin.name for plugin in list_plugins()]:
+        hint = install_hint(missing)
+    elif offered:
         hint = did_you_mean(name, [f"{p.name}/{c.name}" if owner else c.name for p, c in offered])
     else:
         kinds = {c.kind for p in list_plugins() for c in p.components}
@@ -45,7 +50,12 @@ def find(kind: str, name: str) -> tuple[Plugin, Component]:
 
 
 def load(kind: str, name: str) -> Any:
-    """Import a component without calling it. A file, such as a recipe, gives its `Path`."""
+    """Import a component without calling it. A file, such as a recipe, gives its `Path`.
+
+    `name` may also be `file.py:Name` or `module:Name`, for code that is in no plugin.
+    """
+    if ":" in name:
+        return load_user_code(name)
     plugin, component = find(kind, name)
     module, _, attribute = component.target.partition(":")
     try:

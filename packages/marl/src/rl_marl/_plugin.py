@@ -1,10 +1,7 @@
 from rl_core import Component, hookimpl
 
-_COMPONENTS = [
-    ("env", "vmas", "VmasEnv", "Any VMAS scenario."),
-    ("env", "pettingzoo", "PettingZooEnv", "Any PettingZoo parallel environment."),
-    ("module", "multi-agent", "MultiAgentActorCritic", "A policy and a critic for each team."),
-]
+_VMAS = {"scenario": "simple_tag", "num_envs": 2, "max_steps": 9}
+_MPE = {"id": "mpe2.simple_speaker_listener_v4"}
 _RECIPES = {
     "vmas-navigation-mappo": "MAPPO steers three agents to their goals.",
     "mpe-spread-ippo": "IPPO spreads three agents over three landmarks.",
@@ -15,7 +12,21 @@ _RECIPES = {
 @hookimpl
 def rl_components() -> list[Component]:
     return [
-        *(Component(kind, name, f"rl_marl:{to}", text) for kind, name, to, text in _COMPONENTS),
+        Component("env", "vmas", "rl_marl:VmasEnv", "Any VMAS scenario.", example=_VMAS),
+        Component(
+            "env",
+            "pettingzoo",
+            "rl_marl:PettingZooEnv",
+            "Any PettingZoo parallel env.",
+            example=_MPE,
+        ),
+        Component(
+            "module",
+            "multi-agent",
+            "rl_marl:MultiAgentActorCritic",
+            "A policy and a critic for each team.",
+            example={"env": {"name": "pettingzoo", **_MPE}},
+        ),
         *(
             Component("recipe", name, f"rl_marl:recipes/{name}.toml", text)
             for name, text in _RECIPES.items()

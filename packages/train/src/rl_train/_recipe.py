@@ -1,8 +1,9 @@
 """Check a recipe against the signatures of its components, before anything is built."""
 
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
 from annotated_types import Interval
@@ -77,7 +78,8 @@ def _spell(value: Any) -> Any:
 class Plan:
     """A recipe whose every name and value is known to be valid, and who needs what in it."""
 
-    def __init__(self, recipe: Mapping[str, Any]) -> None:
+    def __init__(self, recipe: Mapping[str, Any], folders: Sequence[str] = ()) -> None:
+        self._folders = folders
         self._given = {key: dict(x) for key, x in recipe.items() if isinstance(x, Mapping)}
         self._defaults: dict[str, dict[str, Any]] = {}
         self._stray: tuple[str, str, str, Options] | None = None
@@ -85,8 +87,8 @@ class Plan:
         self.providers = {name: table for table, names in PROVIDES.items() for name in names}
 
         kinds = {c.kind for p in rl_core.list_plugins() for c in p.components} | {*DEFAULT_NAMES}
-        for table in self._given:
-            if table not in kinds:
+        for table, given in self._given.items():
+            if table not in kinds and ":" not in str(given.get("name")):
                 hint = did_you_mean(table, kinds - {"command", "recipe", "benchmark"})
                 raise UsageError(f"a recipe has no table [{table}]. {hint}")
         top = {key: value for key, value in recipe.items() if key not in self._given}
@@ -114,7 +116,9 @@ class Plan:
     def _is_listener(self, table: str) -> bool:
         """Whether a table that nobody asks for implements hooks; if so, it is planned."""
         name = self._given[table].get("name")
-        if name is None or not any(x.startswith("rl_") for x in dir(rl_core.load(table, name))):
+        if name is None or not any(
+            x.startswith("rl_") for x in dir(self._load(table, name, table))
+        ):
             return False
         self._plan(table, ())
         return True
@@ -122,8 +126,10 @@ class Plan:
     def _load(self, kind: str, name: Any, label: str) -> Callable[..., Any]:
         if not isinstance(name, str):
             raise UsageError(f"{label}.name must be a string, not {name!r}")
+        file = name.rpartition(":")[0]
+        homes = [x for x in self._folders if file.endswith(".py") and Path(x, file).is_file()]
         try:
-            target = rl_core.load(kind, name)
+            target = rl_core.load(kind, str(Path(homes[0], name)) if homes else name)
         except UsageError as error:
             raise UsageError(f"{label}.name: {error}") from error
         if label == kind:

@@ -31,6 +31,12 @@ def locate(recipe: str | os.PathLike[str]) -> Path:
         return rl_core.load("recipe", recipe)
     if os.path.isdir(path):  # noqa: PTH112
         raise UsageError(f"{path} is a folder; name a recipe file")
+    if re.fullmatch(r"[\w/-]+", str(recipe)):
+        try:
+            return rl_core.load("recipe", str(recipe))
+        except UsageError as error:
+            if "Install" in str(error):
+                raise
     files = [str(file) for file in path.parent.glob("*.toml")]
     hint = did_you_mean(str(recipe), [*shipped, *files])
     raise UsageError(f"there is no recipe or file {str(recipe)!r}. {hint}")

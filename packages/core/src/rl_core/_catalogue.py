@@ -1,0 +1,57 @@
+"""Where to get a component that is not installed. This only words an error; it loads nothing."""
+
+import importlib.metadata
+import json
+import shlex
+from urllib.parse import unquote, urlparse
+
+# The project's own plugins, by folder, with the components that users name.
+CATALOGUE = {
+    "bench": {"command": "bench"},
+    "envs": {"env": "gym", "converter": "gym-space"},
+    "marl": {
+        "env": "vmas pettingzoo",
+        "module": "multi-agent",
+        "recipe": "vmas-navigation-mappo mpe-spread-ippo mpe-speaker-listener-mappo",
+    },
+    "objectives": {
+        "loss": "ppo-clip ppo-kl ppo a2c reinforce grpo",
+        "estimator": "gae td0 td1 td-lambda vtrace group-relative",
+    },
+    "train": {
+        "command": "train eval resume report export",
+        "collector": "steps episodes",
+        "learner": "on-policy",
+        "optimizer": "adam",
+        "logger": "tensorboard",
+        "recipe": "cartpole-ppo pendulum-ppo",
+    },
+}
+
+
+def supplier(kind: str, name: str) -> str | None:
+    """The plugin of ours that offers this component."""
+    for folder, kinds in CATALOGUE.items():
+        if name in kinds.get(kind, "").split():
+            return f"rl-{folder}"
+    return None
+
+
+def install_hint(plugin: str) -> str:
+    """How to install `plugin`. Ours are not on PyPI, so they come from where the core did."""
+    folder = plugin.removeprefix("rl-")
+    if folder not in CATALOGUE or folder == plugin:
+        return f"Install the plugin {plugin}."
+    origin = json.loads(
+        importlib.metadata.distribution("rl-core").read_text("direct_url.json") or "{}"
+    )
+    url = origin.get("url", "")
+    if "vcs_info" in origin:
+        source = f"git+{url}@{origin['vcs_info']['commit_id']}#subdirectory=packages/{folder}"
+    elif "dir_info" in origin and origin["dir_info"].get("editable"):
+        source = unquote(urlparse(url).path).removesuffix("core") + folder
+    else:
+        return (
+            f"Install the plugin {plugin}: in rl-core's source, run pip install ./packages/{folder}"
+        )
+    return f"Install the plugin {plugin}: pip install {shlex.quote(source)}"

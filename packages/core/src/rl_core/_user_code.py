@@ -1,0 +1,52 @@
+"""Components in a user's own file or module, named as `file.py:Name` or `module:Name`."""
+
+import hashlib
+import importlib
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rl_core._errors import UsageError, did_you_mean
+
+
+def load_user_code(name: str) -> Any:
+    source, _, attribute = name.rpartition(":")
+    file = Path(source).expanduser()
+    if source.endswith(".py") and not file.is_file():
+        near = [str(other) for other in file.parent.glob("*.py")]
+        raise UsageError(f"there is no file {source}. {did_you_mean(source, near) if near else ''}")
+    try:
+        module = _import_file(file) if source.endswith(".py") else importlib.import_module(source)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {x.lineno}" for x in frames if Path(x.filename) == file.resolve()]
+        raise UsageError(
+            f"cannot import {source}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
+        ) from error
+    if not hasattr(module, attribute):
+        own = [
+            k for k, x in vars(module).items() if getattr(x, "__module__", "") == module.__name__
+        ]
+        raise UsageError(f"{source} has no {attribute!r}. {did_you_mean(attribute, own)}")
+    return getattr(module, attribute)
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Import it under a name made from its place and contents, so that it shadows no module."""
+    file = file.resolve()
+    source = file.read_bytes()
+    name = f"{file.stem.replace('.', '_')}_{hashlib.sha256(bytes(file) + source).hexdigest()[:8]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(file)
+        sys.path.append(str(file.parent))  # for the files beside it
+        try:
+            exec(compile(source, file, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        finally:
+            sys.path.pop()
+    return sys.modules[name]

@@ -1,0 +1,7 @@
+"""Checks for plugin authors' test suites. Each raises an `AssertionError` that says what to mend."""
+
+from rl_core.testing._env import check_env
+from rl_core.testing._loss import check_loss, example_batch
+from rl_core.testing._module import check_module
+
+__all__ = ["check_env", "check_loss", "check_module", "example_batch"]
