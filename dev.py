@@ -49,7 +49,7 @@ def main(args: list[str]) -> int:
         return 0
     set_up()
     if args[0] == "build":
-        build = [ENV / BIN / "python", "-m", "hatchling", "build", "--directory"]
+        build: list[str | Path] = [ENV / BIN / "python", "-m", "hatchling", "build", "--directory"]
         out = Path(args[1]).resolve() if args[1:] else ROOT / "dist"
         return max(subprocess.call([*build, out], cwd=member.parent) for member in MEMBERS)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))

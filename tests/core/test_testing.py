@@ -126,7 +126,7 @@ FLAT_CRITIC = TensorDictModule(lambda x: x.sum(-1), ["observation"], ["state_val
             lambda: module_with(lambda td: td.set("logits", BUFFER.copy_(td["logits"]))),
             "a second call changed the first call's 'logits'",
         ),
-        (lambda: module_with(lambda td: td["action"].add_(3)), "'action' as .* but its spec"),
+        (lambda: module_with(lambda td: td["action"].add_(3)), "'action' is .* but its spec"),
         (lambda: module_with(lambda td: td["action_log_prob"].exp_()), "ratio would not start"),
         (dropout_policy, "get_dist scores.*dropout off"),
         (lambda: ActorCritic(OBSERVATIONS, Categorical(3)).requires_grad_(False), "no gradient"),

@@ -128,3 +128,19 @@ class Match(gymnasium.Env):
 
 for _env in (GymCounter, Echo, Match):
     gymnasium.register(f"{_env.__name__}-v0", f"toys:{_env.__name__}", disable_env_checker=True)
+
+
+class SavedCounter(Counter):
+    def __init__(self, length: int = 3, reward: float = 1.0):
+        super().__init__(length)
+        self.reward = reward
+
+    def step(self, td):
+        td = super().step(td)
+        return td.set(("next", "reward"), td["next", "reward"] * self.reward)
+
+    def state_dict(self):
+        return {"count": self.count, "episode": self.episode}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)

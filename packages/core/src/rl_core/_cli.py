@@ -1,6 +1,7 @@
 """The `rl-core` command: a shell that hands its arguments to a `command` component."""
 
 import importlib.metadata
+import logging
 import os
 import pkgutil
 import sys
@@ -13,6 +14,7 @@ from rl_core._registry import list_plugins, load
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
+    logging.basicConfig(format="warning: %(message)s")
     try:
         status = _dispatch(*(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

@@ -24,6 +24,9 @@ class Env(Protocol):
     An env that restarts its own rows sets `autoreset = True`. It then gets no partial reset,
     and its `step` writes a `mask` that is false for the filler step that follows an ending.
 
+    Optional: `state_dict()` (empty if it cannot be saved) and `load_state_dict(state)`, with which
+    episodes go on across a resume; `render()`, an RGB image of the first row, and `render_fps`.
+
     Optional, for speed: `array_step(action)` is `step_and_maybe_reset` on NumPy arrays. It returns
     a dict of `mask` (if any) and the entries of `next`, and the following observation.
     """

@@ -44,13 +44,14 @@ def new_plugin(argv: list[str]) -> None:
         )
 
     core = Version(importlib.metadata.version("rl-core"))
+    limit = core.major + 1 if core.major else f"0.{core.minor + 1}"
     values = {
         "name": name,
         "plugin": canonicalize_name(name),
         "package": package,
         "kind": kind,
         "class": {"env": "Corridor", "module": "ActorCritic", "loss": "PenaltyLoss"}[kind],
-        "core": f">={core.major}.{core.minor},<{core.major + 1 if core.major else f'0.{core.minor + 1}'}",
+        "core": f">={core.major}.{core.minor},<{limit}",
     }
     values["tables"] = Template(_RECIPE_TABLES[kind]).substitute(values)
     files = {

@@ -1,7 +1,7 @@
 """Several envs in one process, as one batched env."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from annotated_types import Interval
@@ -71,6 +71,17 @@ class SerialEnv(Env):
             if key in rows[0]:
                 td[key] = torch.stack([row[key] for row in rows])
         return td.set("next", _stack(self._latest))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Every env's state; empty unless all can be saved."""
+        states: list[Any] = [getattr(env, "state_dict", dict)() for env in self.envs]
+        return {"envs": states, "latest": self._latest} if all(states) else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        env: Any
+        for env, own in zip(self.envs, state["envs"], strict=True):
+            env.load_state_dict(own)
+        self._latest = state["latest"]
 
     def close(self) -> None:
         for env in self.envs:

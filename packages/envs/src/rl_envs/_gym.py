@@ -1,11 +1,13 @@
 """A Gymnasium env or vector env, behind the env protocol."""
 
+import pickle
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.utils import EzPickle
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from tensordict import TensorDict, TensorDictBase
 
@@ -41,6 +43,7 @@ class GymWrapper(Env):
         self.action_spec = self._actions.spec
         if isinstance(self.action_spec, Composite):
             self.action_spec = Composite(action=self.action_spec, shape=self.batch_size)
+        self.render_fps = self.gym_env.metadata.get("render_fps") or 30
         self._column = (*self.batch_size, 1)
         self._seed: int | None = None
         self._ended = np.zeros(self.gym_env.num_envs, bool)
@@ -129,6 +132,35 @@ class GymWrapper(Env):
         space = env.single_observation_space
         out: Any = create_empty_array(space, env.num_envs)
         return concatenate(space, rows, out)
+
+    def render(self) -> Any:
+        """An image of the first row, if the env was made with `render_mode="rgb_array"`."""
+        try:
+            images = self.gym_env.render()
+        except (gymnasium.error.Error, NotImplementedError) as error:
+            raise UsageError(f"the env cannot render: {error}") from error
+        return images[0] if images else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The simulator, pickled; empty where that would fail or lose its state."""
+        vector: Any = self.gym_env.unwrapped
+        # EzPickle keeps only the constructor's arguments, and would restart without a word.
+        lossy = (EzPickle, AsyncVectorEnv)
+        if any(isinstance(env.unwrapped, lossy) for env in getattr(vector, "envs", [vector])):
+            return {}
+        makers = vars(vector).pop("env_fns", None)  # closures, and no longer needed
+        try:
+            return {"pickle": pickle.dumps((self.gym_env, self._latest, self._ended, self._seed))}
+        except Exception:  # whatever the user's env holds may refuse in its own way
+            return {}
+        finally:
+            if makers is not None:
+                vector.env_fns = makers
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        loaded = pickle.loads(state["pickle"])
+        self.close()
+        self.gym_env, self._latest, self._ended, self._seed = loaded
 
     def close(self) -> None:
         self.gym_env.close()

@@ -17,7 +17,7 @@ from gymnasium.vector import AutoresetMode
 from rl_core import Options, UsageError, checked, did_you_mean
 from rl_envs._gym import GymWrapper
 
-_MAKE_OPTIONS = ("max_episode_steps", "disable_env_checker", "render_mode")
+_MAKE_OPTIONS = ("max_episode_steps", "disable_env_checker")
 
 
 class GymEnv(GymWrapper):
@@ -28,6 +28,7 @@ class GymEnv(GymWrapper):
         num_envs: How many copies to batch. Without it there is one, with no batch axis.
         vectorization_mode: By default, the env's own vector form ("vector_entry_point") if it has
             one that takes the options given, or else copies stepped in turn ("sync").
+        render_mode: "rgb_array" makes `render` work.
     """
 
     @checked
@@ -37,8 +38,11 @@ class GymEnv(GymWrapper):
         *,
         num_envs: Annotated[int, Interval(ge=1, le=65_536)] | None = None,
         vectorization_mode: Literal["sync", "async", "vector_entry_point"] | None = None,
+        render_mode: str | None = None,
         **kwargs: Any,
     ) -> None:
+        if render_mode is not None:
+            kwargs["render_mode"] = render_mode
         try:
             super().__init__(_make(_find(id), num_envs, vectorization_mode, kwargs))
         except (gymnasium.error.Error, ImportError) as error:
@@ -79,6 +83,8 @@ def _make(spec: EnvSpec, num_envs: int | None, mode: str | None, kwargs: dict[st
         for name in kwargs:
             if name not in known:
                 raise UsageError(f"{spec.id} has no option {name!r}. {did_you_mean(name, known)}")
+        if "render_mode" in kwargs and "render_mode" not in options:
+            raise UsageError(f"{spec.id} takes no render_mode, so it cannot render")
     if kwargs.get("max_episode_steps") is not None:
         kwargs["max_episode_steps"] = _step_limit(max_episode_steps=kwargs["max_episode_steps"])
     if num_envs is None:

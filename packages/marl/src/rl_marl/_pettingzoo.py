@@ -42,6 +42,7 @@ class PettingZooWrapper(Env):
     ) -> None:
         self.pettingzoo_env, self.batch_size = env, torch.Size()
         self._seed: int | None = None
+        self.render_fps = env.metadata.get("render_fps") or 30
         observations, infos = env.reset()
         ids = {str(agent): agent for agent in env.possible_agents}
         spaces = {name: (env.observation_space(x), env.action_space(x)) for name, x in ids.items()}
@@ -99,6 +100,10 @@ class PettingZooWrapper(Env):
             entries["state"] = self._state.to_torch(self.pettingzoo_env.state())
         return TensorDict(entries)
 
+    def render(self) -> Any:
+        """An image, if the env was made with `render_mode="rgb_array"`."""
+        return self.pettingzoo_env.render()
+
     def close(self) -> None:
         self.pettingzoo_env.close()
 
@@ -121,6 +126,7 @@ class PettingZooEnv(PettingZooWrapper):
         group_map: Each team's agents. By default, agents whose names differ only in their number
             are a team.
         return_state: Give the env's global state as `state`, if it has one.
+        render_mode: "rgb_array" makes `render` work.
     """
 
     @checked
@@ -130,13 +136,17 @@ class PettingZooEnv(PettingZooWrapper):
         *,
         group_map: GroupMap | None = None,
         return_state: bool = True,
+        render_mode: str | None = None,
         **kwargs: Any,
     ) -> None:
         import_extra("pettingzoo", "pettingzoo")
         make, raw = _find(id)
-        known = [*Options(raw), *Options(PettingZooEnv), "num_envs"]
+        if render_mode is not None:
+            kwargs["render_mode"] = render_mode
+        options = Options(raw)
         for name in kwargs:
-            if name not in known and not Options(raw).open:
+            if name not in options and not options.open:
+                known = {*options, *Options(PettingZooEnv), "num_envs"} - {name}
                 raise UsageError(f"{id} has no option {name!r}. {did_you_mean(name, known)}")
         super().__init__(make(**kwargs), group_map=group_map, return_state=return_state)
 

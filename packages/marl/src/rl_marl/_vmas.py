@@ -150,6 +150,15 @@ class VmasEnv(Env):
         self._latest = following.copy()
         return td.set("next", following)
 
+    def render(self) -> Any:
+        """An image of the first world. VMAS draws with OpenGL, which needs a display."""
+        try:
+            return self.vmas_env.render(mode="rgb_array")
+        except Exception as error:  # pyglet has no one error for a missing display or library
+            raise UsageError(
+                f"VMAS cannot render: {error}. It needs OpenGL and a display, which xvfb-run gives."
+            ) from error
+
     def _by_team(self, **entries: list[Any]) -> TensorDictBase:
         found = {
             team: TensorDict(

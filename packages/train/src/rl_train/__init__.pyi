@@ -2,5 +2,9 @@ from ._collector import Collector as Collector
 from ._collector import EpisodeCollector as EpisodeCollector
 from ._evaluate import evaluate as evaluate
 from ._learner import OnPolicyLearner as OnPolicyLearner
-from ._loop import train as train
 from ._optimizer import Adam as Adam
+from ._policy import export as export
+from ._policy import load_policy as load_policy
+from ._report.page import report as report
+from ._start import resume as resume
+from ._start import train as train

@@ -20,12 +20,16 @@ _ABSENT = object()
 class Builder:
     """`builder[table]` is that table's component, built on first use."""
 
-    def __init__(self, plan: Plan, *, device: str | None = None, evaluation: bool = False) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.device = parse_device(device or plan.settings.device)
+        self.device = parse_device(plan.settings.device)
         self.built: dict[str, Any] = {}
-        self._settings = {**vars(plan.settings), "device": self.device, "rank": 0}
-        self._settings["evaluation"] = evaluation
+        self._settings = {
+            **vars(plan.settings),
+            "device": self.device,
+            "rank": 0,
+            "evaluation": False,
+        }
 
     def __getitem__(self, table: str) -> Any:
         if table not in self.built:
@@ -46,6 +50,8 @@ class Builder:
 
     def _make_env(self, part: Part, **changes: Any) -> Env:
         """An env with one batch axis: one that has no `num_envs` is copied by `SerialEnv`."""
+        if "evaluation" not in part.options:
+            changes.pop("evaluation", None)
         if "num_envs" in part.options:
             return self._call(part, **changes)
         count = changes.pop("num_envs", part.values.get("num_envs", DEFAULT_NUM_ENVS))
@@ -134,22 +140,16 @@ def seed_globals(seed: int) -> None:
 
 
 @contextlib.contextmanager
-def threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-@contextlib.contextmanager
-def importing_from(folders: Sequence[str]) -> Iterator[None]:
-    """Let a recipe name the user's own modules, which are in these folders."""
+def building(recipe: Mapping[str, Any], folders: Sequence[str]) -> Iterator[Builder]:
+    """A builder of `recipe`, whose user's modules are in `folders`, under its thread count."""
     added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    threads = torch.get_num_threads()
     sys.path.extend(added)
     try:
-        yield
+        plan = Plan(recipe, folders)
+        torch.set_num_threads(plan.settings.threads or threads)
+        with contextlib.closing(Builder(plan)) as builder:
+            yield builder
     finally:
-        for folder in added:
-            sys.path.remove(folder)
+        torch.set_num_threads(threads)
+        sys.path[:] = [folder for folder in sys.path if folder not in added]

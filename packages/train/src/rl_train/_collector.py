@@ -58,6 +58,18 @@ class Collector:
                 self._number_episodes(batch)
             yield batch
 
+    def state_dict(self) -> dict[str, Any]:
+        """Where the episodes stand. It holds only together with the env's own state."""
+        layout = None if self._storage is None else self._storage.data[:, 0].clone()
+        return {"input": self._td, "episodes": self._episodes, "layout": layout}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._td, self._episodes = state["input"], state["episodes"].to(self.device)
+        if state["layout"] is not None:
+            self._storage = _Storage(state["layout"], self.steps, self.device)
+            home = next(spec.device for _, spec in self.env.observation_spec.leaves())
+            self._td = state["input"].to(home).clear_device_()
+
     def _collect(self) -> TensorDictBase:
         start = 0
         if self._storage is None:  # the first step shows what there is to store

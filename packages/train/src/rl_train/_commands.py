@@ -1,16 +1,32 @@
-"""The commands `train` and `eval`. They import torch only once their arguments have parsed."""
+"""The commands. They import torch only once their arguments have parsed."""
 
 import argparse
 import json
 import shlex
+from collections.abc import Callable
+from typing import Any
 
 import rl_train
 from rl_train._toml import parse_assignment
 
 
+def _parser(
+    name: str, command: Callable[..., None], *, run: bool = True
+) -> argparse.ArgumentParser:
+    """Options that are not given are left out, so the Python function's defaults hold."""
+    parser = argparse.ArgumentParser(
+        f"rl-core {name}", description=command.__doc__, argument_default=argparse.SUPPRESS
+    )
+    if run:
+        parser.add_argument("run", metavar="DIR", help="a run's folder")
+    if name in ("eval", "export"):
+        parser.add_argument("--checkpoint", help="last (the default), best, or a number of frames")
+    return parser
+
+
 def train(argv: list[str]) -> None:
     """Train from a recipe, and keep the run in a folder."""
-    parser = argparse.ArgumentParser("rl-core train", description=train.__doc__)
+    parser = _parser("train", train, run=False)
     parser.add_argument("recipe", help="a TOML file, or a recipe from `rl-core list-plugins`")
     parser.add_argument(
         "--out", metavar="DIR", help="the run's folder (default: a new one in runs)"
@@ -19,31 +35,40 @@ def train(argv: list[str]) -> None:
     parser.add_argument(
         "--set",
         action="append",
-        default=[],
         metavar="TABLE.KEY=VALUE",
         help="replaces a value of the recipe; may be repeated",
     )
-    args = parser.parse_args(argv)
-    overrides = dict(map(parse_assignment, args.set))
-    run = rl_train.train(args.recipe, out=args.out, seed=args.seed, overrides=overrides)
-    seconds, folder = run.metrics["seconds"], shlex.quote(str(run.directory))
-    summary = f"Trained for {run.frames:,} frames in {seconds:.1f} s"
+    options = vars(parser.parse_args(argv))
+    overrides = dict(map(parse_assignment, options.pop("set", [])))
+    _conclude(rl_train.train(**options, overrides=overrides))
+
+
+def resume(argv: list[str]) -> None:
+    """Go on with a run from its last checkpoint. This unpickles it, so trust its source."""
+    parser = _parser("resume", resume)
+    parser.add_argument("--frames", type=int, metavar="N", help="a new total to train to")
+    parser.add_argument("--device", help="replaces the recipe's device")
+    _conclude(rl_train.resume(**vars(parser.parse_args(argv))))
+
+
+def _conclude(run: Any) -> None:
+    folder = shlex.quote(str(run.directory))
+    summary = f"Trained for {run.frames:,} frames in {run.metrics['seconds']:.1f} s"
     if "return_mean" in run.metrics:
         summary += f"; the last episodes returned {run.metrics['return_mean']:.4g}"
-    print(f"{summary}.\nThe run is in {run.directory}\nNext: rl-core eval {folder}")
+    print(f"{summary}.\nThe run is in {run.directory}\nNext:\n  rl-core eval {folder}")
+    print(f"  rl-core report {folder} --out report.html")
 
 
 def evaluate(argv: list[str]) -> None:
     """Play a run's policy with deterministic actions, and print its return."""
-    parser = argparse.ArgumentParser(
-        "rl-core eval", description=evaluate.__doc__, argument_default=argparse.SUPPRESS
-    )
-    parser.add_argument("run", metavar="DIR", help="a run's folder")
+    parser = _parser("eval", evaluate)
     parser.add_argument("--episodes", type=int, metavar="N", help="how many (default: 100)")
     parser.add_argument("--seed", type=int, metavar="N", help="picks the episodes (default: 0)")
     parser.add_argument(
         "--max-steps", type=int, metavar="N", help="cut longer episodes (default: 100000)"
     )
+    parser.add_argument("--video", metavar="FILE", help="film one episode into an .mp4 or .gif")
     parser.add_argument("--device", help="where to run the policy (default: cpu)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     options = vars(parser.parse_args(argv))
@@ -54,3 +79,21 @@ def evaluate(argv: list[str]) -> None:
         return
     for key, value in result.items():
         print(f"{key:{max(map(len, result))}}  {value:g}")
+
+
+def report(argv: list[str]) -> None:
+    """Write one HTML page that compares runs."""
+    parser = _parser("report", report, run=False)
+    parser.add_argument("paths", nargs="+", metavar="DIR", help="run folders, or folders of them")
+    parser.add_argument("--out", default="report.html", metavar="FILE", help="default: %(default)s")
+    print(f"Wrote {rl_train.report(**vars(parser.parse_args(argv)))}")
+
+
+def export(argv: list[str]) -> None:
+    """Write a run's policy to run with torch alone, or a language model's Hugging Face folder."""
+    parser = _parser("export", export)
+    parser.add_argument("--out", required=True, metavar="PATH", help="a .pt2 file, or a folder")
+    path = rl_train.export(**vars(parser.parse_args(argv)))
+    print(f"Wrote {path}")
+    if path.is_file():
+        print(f"Use it as: torch.export.load({str(path)!r}).module()(observations)")

@@ -2,35 +2,40 @@
 
 import contextlib
 import logging
-import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from annotated_types import Interval
+from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 
 import rl_core
-from rl_core import Env, Module, checked
-from rl_train import _run, _toml, _weights
-from rl_train._build import Builder, derive_seed, importing_from, threads
+from rl_core import UsageError, checked
+from rl_train import _checkpoints, _run
+from rl_train._build import Builder, building, derive_seed, seed_globals
 from rl_train._collector import act
 from rl_train._groups import agent_rewards, real_steps
-from rl_train._recipe import Plan
 from rl_train._returns import summarise
+from rl_train._run import RunPath
+from rl_train._state import own_randomness
+from rl_train._video import recording
 
 log = logging.getLogger("rl_train")
-MAX_ENVS = 25
+MAX_ENVS, MAX_STEPS = 25, 100_000
 
 
 @checked
 def evaluate(
-    run: str | os.PathLike[str],
+    run: RunPath,
     *,
     episodes: Annotated[int, Interval(ge=1, le=10**6)] = 100,
     seed: Annotated[int, Interval(ge=0, lt=2**63)] = 0,
-    max_steps: Annotated[int, Interval(ge=1, le=10**9)] = 100_000,
+    checkpoint: str | int = "last",
+    max_steps: Annotated[int, Interval(ge=1, le=10**9)] = MAX_STEPS,
+    video: RunPath | None = None,
     device: str = "cpu",
 ) -> dict[str, float]:
     """Play a run's policy with deterministic actions, on episodes that training did not see.
@@ -41,39 +46,74 @@ def evaluate(
         run: A run's folder, or what `train` returned.
         episodes: How many to play.
         seed: Picks the episodes.
+        checkpoint: "last", "best", or the frames at which one was taken.
         max_steps: Cut an episode that is still going after this many steps, with a warning.
+        video: Also film one episode into this `.mp4` or `.gif` file.
         device: Where to run the policy.
     """
+    with trained(run, checkpoint, device) as builder:
+        if video is not None:
+            _film(builder, Path(video).expanduser(), seed, max_steps)
+        evaluator = Evaluator(builder, episodes=episodes, seed=seed, max_steps=max_steps)
+        with contextlib.closing(evaluator):
+            return evaluator()
+
+
+@contextlib.contextmanager
+def trained(run: RunPath, checkpoint: str | int, device: str) -> Iterator[Builder]:
+    """A builder whose module holds a checkpoint's weights. Nothing is unpickled."""
     directory = Path(run).expanduser()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(importing_from(_run.read_info(directory).get("import_path", [])))
-        plan = Plan(_toml.read(directory / _run.RECIPE))
-        stack.enter_context(threads(plan.settings.threads))
-        stack.enter_context(torch.random.fork_rng([]))
-        builder = stack.enter_context(
-            contextlib.closing(Builder(plan, device=device, evaluation=True))
-        )
-        env = builder.built["env"] = builder.make("env", num_envs=min(episodes, MAX_ENVS))
-        module = builder["module"].eval()
-        _weights.load(module, directory / _run.POLICY)
-        torch.manual_seed(seed)
-        env.set_seed(derive_seed(seed, "evaluation"))
-        return play(env, module, episodes, max_steps, builder.device)
+    recipe, folders = _run.read(directory)
+    found = _checkpoints.for_weights(directory, checkpoint)
+    with building(recipe | {"device": device}, folders) as builder, own_randomness(builder.device):
+        builder.built["env"] = builder.make("env", num_envs=1, evaluation=True)
+        found.load_weights(builder["module"].eval())
+        yield builder
 
 
-@torch.no_grad()
-def play(
-    env: Env, module: Module, episodes: int, max_steps: int, device: torch.device
-) -> dict[str, float]:
-    """Play in rounds of one episode a row: taking the first to end would favour short ones."""
-    rows, finished, cut = env.batch_size[0], [], 0
-    with set_interaction_type(InteractionType.DETERMINISTIC):
-        for played in range(0, episodes, rows):
-            going = np.arange(rows) < episodes - played
+class Evaluator:
+    """Plays the same episodes at each call, in an env of its own, and disturbs nothing."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        *,
+        episodes: int,
+        seed: int,
+        max_steps: int = MAX_STEPS,
+        **changes: Any,
+    ) -> None:
+        self.module, self.device = builder["module"], builder.device
+        self.episodes, self.max_steps = episodes, max_steps
+        self.seed = derive_seed(seed, "evaluation")
+        with own_randomness(self.device):
+            rows = min(episodes, MAX_ENVS)
+            self.env: Any = builder.make("env", num_envs=rows, evaluation=True, **changes)
+
+    def __call__(self, watch: Any = lambda: None) -> dict[str, float]:
+        modes = {part: part.training for part in self.module.modules()}
+        self.module.eval()
+        try:
+            with own_randomness(self.device), set_interaction_type(InteractionType.DETERMINISTIC):
+                seed_globals(self.seed)
+                self.env.set_seed(self.seed)
+                return self._play(watch)
+        finally:
+            for part, training in modes.items():
+                part.training = training
+
+    @torch.no_grad()
+    def _play(self, watch: Any) -> dict[str, float]:
+        """Play in rounds of one episode a row: taking the first to end would favour short ones."""
+        env, finished, cut = self.env, [], 0
+        rows = env.batch_size[0]
+        for played in range(0, self.episodes, rows):
+            going = np.arange(rows) < self.episodes - played
             sums = np.zeros((rows, len(env.groups) + 1))
-            td = rl_core.reset(env)
-            for _ in range(max_steps):
-                step, td = rl_core.step_and_maybe_reset(env, act(module, td, device))
+            td: TensorDictBase = rl_core.reset(env)
+            for _ in range(self.max_steps):
+                watch()
+                step, td = rl_core.step_and_maybe_reset(env, act(self.module, td, self.device))
                 rewards, sizes = agent_rewards(step, env.groups)
                 sums[going, :-1] += rewards.numpy(force=True)[going]
                 sums[going, -1] += real_steps(step).numpy(force=True)[going]
@@ -81,7 +121,25 @@ def play(
                 if not going.any():
                     break
             cut += going.sum()
-            finished.append(sums[: episodes - played])
-    if cut:
-        log.warning("%d of %d episodes were cut after %d steps", cut, episodes, max_steps)
-    return summarise(np.concatenate(finished), env.groups, sizes)
+            finished.append(sums[: self.episodes - played])
+        if cut:
+            log.warning(
+                "%d of %d episodes were cut after %d steps", cut, self.episodes, self.max_steps
+            )
+        return summarise(np.concatenate(finished), env.groups, sizes)
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _film(builder: Builder, path: Path, seed: int, max_steps: int) -> None:
+    part = builder.plan.parts["env"]
+    if not hasattr(part.target, "render"):
+        raise UsageError(f"the env {part.name!r} has no render method, so it cannot be filmed")
+    changes: Any = {"render_mode": "rgb_array"} if "render_mode" in part.options else {}
+    evaluator = Evaluator(builder, episodes=1, seed=seed, max_steps=max_steps, **changes)
+    with contextlib.closing(evaluator):
+        env = evaluator.env
+        source: Any = env.envs[0] if isinstance(env, rl_core.SerialEnv) else env
+        with recording(path, getattr(source, "render_fps", 30)) as add:
+            evaluator(lambda: add(source.render()))

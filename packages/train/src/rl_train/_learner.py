@@ -14,7 +14,7 @@ from rl_core import Estimator, Loss, Optimizer, UsageError, checked
 from rl_core.nn import RunningMoments
 from rl_train._groups import Group, group_view, prefixed
 from rl_train._minibatches import Minibatches, coarsest_unit
-from rl_train._optimizer import Adam
+from rl_train._optimizer import Adam, NonFiniteError
 
 
 class OnPolicyLearner:
@@ -72,11 +72,35 @@ class OnPolicyLearner:
         for group, loss in self.losses.items():
             data = group_view(batch, group, list(self.losses))
             self._scale_rewards(group, data)
-            own = self._descend(group, self.estimators[group](data), progress)
+            try:
+                own = self._descend(group, self.estimators[group](data), progress)
+            except NonFiniteError as error:
+                raise NonFiniteError(
+                    f"for the team {group!r}, {error}" if group else error
+                ) from None
             if own and hasattr(loss, "after_batch"):
                 loss.after_batch(own)
             metrics |= {prefixed(group, name): value for name, value in own.items()}
         return metrics
+
+    def state_dict(self) -> dict[Group, Any]:
+        """The optimisers' and reward scalers' state. The losses and networks keep their own."""
+        return {
+            group: {
+                "optimizer": getattr(self.optimizers[group], "state_dict", dict)(),
+                "moments": dict(scaler.moments.state_dict()),
+                "latest": scaler.latest,
+            }
+            for group, scaler in self._scalers.items()
+        }
+
+    def load_state_dict(self, state: dict[Group, Any]) -> None:
+        for group, scaler in self._scalers.items():
+            optimizer: Any = self.optimizers[group]
+            if state[group]["optimizer"]:
+                optimizer.load_state_dict(state[group]["optimizer"])
+            scaler.moments.load_state_dict(state[group]["moments"])
+            scaler.latest = state[group]["latest"]
 
     def _scale_rewards(self, group: Group, data: TensorDictBase) -> None:
         scale = self.reward_scale

@@ -1,118 +1,168 @@
 """The training loop: the collector yields a batch, the learner updates, hooks hear the metrics."""
 
-import contextlib
-import os
+import logging
+import math
+import shlex
+import signal
+import sys
 import time
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-import torch
 from tensordict import TensorDictBase
 
-from rl_core import Hooks
-from rl_train import _run, _toml, _weights
-from rl_train._build import Builder, derive_seed, importing_from, seed_globals, threads
-from rl_train._groups import real_steps
+from rl_core import Hooks, UsageError
+from rl_train import _checkpoints, _run, _state
+from rl_train._build import Builder, derive_seed
+from rl_train._evaluate import Evaluator
+from rl_train._guards import deferred_signals, first_non_finite
 from rl_train._optimizer import NonFiniteError
-from rl_train._progress import Report, progress
-from rl_train._recipe import ROOTS, Plan
+from rl_train._progress import progress
+from rl_train._recipe import ROOTS
 from rl_train._returns import Returns
 from rl_train._run import Run
 
-
-def train(
-    recipe: str | os.PathLike[str] | Mapping[str, Any],
-    *,
-    out: str | os.PathLike[str] | None = None,
-    seed: int | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    quiet: bool = False,
-) -> Run:
-    """Train from a recipe, and return the run. This seeds torch, NumPy and `random`.
-
-    Args:
-        recipe: A TOML file, the name of a recipe that a plugin ships, or the same as a dict.
-        out: The run's folder; by default a new one in `runs`.
-        seed: Replaces the recipe's.
-        overrides: Values that replace the recipe's, such as `{"loss.clip_epsilon": 0.1}`.
-        quiet: Show no progress.
-    """
-    name, folders = "run", [str(Path.cwd())]
-    if not isinstance(recipe, Mapping):
-        file = _toml.locate(recipe)
-        name, folders = file.stem, [str(file.resolve().parent), *folders]
-        recipe = _toml.read(file)
-    recipe = _toml.override(
-        recipe, {**(overrides or {}), **({} if seed is None else {"seed": seed})}
-    )
-    directory = None if out is None else Path(out).expanduser()
-    if directory is not None:
-        _run.refuse_taken(directory)
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(importing_from(folders))
-        plan = Plan(recipe)
-        stack.enter_context(threads(plan.settings.threads))
-        builder = stack.enter_context(contextlib.closing(Builder(plan)))
-        seed_globals(plan.settings.seed)
-        env, module, *_ = (builder[table] for table in ROOTS)
-        env.set_seed(derive_seed(plan.settings.seed, "env"))
-        hooks = Hooks(*(builder[table] for table in plan.listeners))
-        directory = _run.create(directory, name, plan.resolved(), folders)
-        run = Run(directory, plan.resolved(), builder.built)
-
-        stack.callback(hooks.call, "rl_run_end", run=run)
-        stack.callback(_weights.save, module, directory / _run.POLICY)
-        hooks.call("rl_run_start", run=run)
-        _loop(run, hooks, stack.enter_context(progress(plan.settings.frames, quiet=quiet)))
-    return run
+log = logging.getLogger("rl_train")
+_WORK_PER_SAVE = 50  # train at least this many times as long as a checkpoint takes to write
 
 
-def _loop(run: Run, hooks: Hooks, report: Report) -> None:
-    env, module, collector, learner = (run.components[table] for table in ROOTS)
-    total, returns = run.recipe["frames"], Returns(env.groups)
-    with (run.directory / _run.METRICS).open("a", encoding="utf-8") as log:
-        start = before = time.perf_counter()
-        for batch in collector:
-            frames, episodes = returns.add(batch)
+class Loop:
+    """Trains a run whose components are built and whose folder is ours."""
+
+    def __init__(self, run: Run, builder: Builder, evaluator: Evaluator | None) -> None:
+        self.run, self.evaluator = run, evaluator
+        self.settings, self.device = builder.plan.settings, builder.device
+        self.env, self.module, self.collector, self.learner = (builder[x] for x in ROOTS)
+        self.hooks = Hooks(*(builder[table] for table in builder.plan.listeners))
+        self.returns = Returns(self.env.groups)
+        self.rows = 0
+        self._score: float | None = None  # of the present weights, if they were evaluated
+        self._next_save = self.settings.checkpoint_seconds
+
+    def train(self, *, quiet: bool) -> None:
+        run, total = self.run, self.settings.frames
+        _run.keep_metrics(run.directory, self.rows)
+        with deferred_signals() as signals:
+            self.hooks.call("rl_run_start", run=run)
             try:
-                learnt = learner.update(batch, run.frames / total)
+                with progress(total, quiet=quiet) as report:
+                    batches = iter(self.collector)
+                    self._origin = time.perf_counter() - run.metrics.get("seconds", 0)
+                    saving = 0.0
+                    while run.frames < total and not signals:
+                        before = run.frames
+                        metrics = self._iterate(batches, saving)
+                        self._record(metrics)
+                        report(run.metrics)
+                        saving = self._save_if_due(before, metrics)
+                if self.rows:
+                    self._save()
             except NonFiniteError as error:
+                self._keep_weights()
                 raise NonFiniteError(
-                    f"{error} after {run.frames:,} frames. {_diagnose(batch)} "
+                    f"after {run.frames:,} frames, {error}. "
                     f"The last good weights are in {run.directory}."
                 ) from None
-            if hasattr(module, "update_statistics"):
-                module.update_statistics(batch)
-            run.frames += frames
-            now = time.perf_counter()
-            clock = {"seconds": now - start, "frames_per_second": frames / (now - before)}
-            before = now
+            finally:
+                self.hooks.call("rl_run_end", run=run)
+        if signals and run.frames < total:
+            folder = shlex.quote(str(run.directory))
+            print(f"Saved at {run.frames:,} frames. Next: rl-core resume {folder}", file=sys.stderr)
+            raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
 
-            metrics = {"frames": run.frames, **clock, **episodes, **learnt}
-            log.write(_run.metrics_line(metrics))
-            log.flush()
-            run.metrics = {**run.metrics, **metrics}
-            hooks.call("rl_iteration_end", run=run, metrics=metrics)
-            report(run.metrics)
-            if run.frames >= total:
-                return
+    def _iterate(self, batches: Iterator[TensorDictBase], saving: float) -> dict[str, float]:
+        start = time.perf_counter()
+        batch = next(batches)
+        collected = time.perf_counter()
+        if fault := first_non_finite(batch, self.env):
+            raise NonFiniteError(fault)
+        frames, episodes = self.returns.add(batch)
+        learnt = self.learner.update(batch, self.run.frames / self.settings.frames)
+        if hasattr(self.module, "update_statistics"):
+            self.module.update_statistics(batch)
+        updated = time.perf_counter()
+        before, self.run.frames = self.run.frames, self.run.frames + frames
+        scores = {}
+        if self.evaluator and self._passed(before, self.settings.eval_frames):
+            scores = {f"eval/{key}": value for key, value in self.evaluator().items()}
+        self._score = scores.get("eval/return_mean")
+        now = time.perf_counter()
+        return {
+            "frames": self.run.frames,
+            "seconds": now - self._origin,
+            "frames_per_second": frames / (updated - start),
+            **episodes,
+            **scores,
+            **learnt,
+            "collect_seconds": collected - start,
+            "learn_seconds": updated - collected,
+            "eval_seconds": now - updated if scores else 0.0,
+            "checkpoint_seconds": saving,
+        }
 
+    def _passed(self, before: int, every: int | None) -> bool:
+        return every is not None and self.run.frames // every > before // every
 
-def _diagnose(batch: TensorDictBase) -> str:
-    """Name the earliest real step that holds a NaN or an infinity."""
-    real, found = real_steps(batch), []
-    value: Any
-    for key, value in batch.items(True, True):
-        numeric = isinstance(value, torch.Tensor) and value.is_floating_point()
-        if numeric and value.shape[: real.ndim] == real.shape:
-            bad = ~value.isfinite().reshape(*real.shape, -1).all(-1) & real
-            name = key if isinstance(key, str) else ".".join(key)
-            # Within a step: the observation, then what the policy made of it, then the outcome.
-            order = 2 if name.startswith("next.") else 0 if "observation" in name else 1
-            found += [(time, order, name, row) for time, row in bad.T.nonzero()[:1].tolist()]
-    if not found:
-        return "The batch was finite, so try a lower learning rate or a smaller reward_scale."
-    time, _, name, row = min(found)
-    return f"It began in {name!r}, in env {row} at step {time} of the batch."
+    def _record(self, metrics: Mapping[str, float]) -> None:
+        path = self.run.directory / _run.METRICS
+        try:
+            with path.open("ab") as file:
+                file.write(_run.metrics_line(metrics))
+        except OSError as error:
+            raise UsageError(
+                f"cannot write {path}: {error.strerror}. Once that is mended, rl-core resume goes "
+                "on from the last checkpoint."
+            ) from error
+        self.rows += 1
+        self.run.metrics = {**self.run.metrics, **metrics}
+        self.hooks.call("rl_iteration_end", run=self.run, metrics=metrics)
+
+    def _save_if_due(self, before: int, metrics: Mapping[str, float]) -> float:
+        """The seconds that it took. A failure is a warning, since the next try may succeed."""
+        due = metrics["seconds"] >= self._next_save
+        if self._score is not None:
+            best = _checkpoints.best_score(self.run.directory)
+            due = due or best is None or self._score > best
+        if not (due or self._passed(before, self.settings.checkpoint_frames)):
+            return 0.0
+        start = time.perf_counter()
+        try:
+            self._save()
+        except _checkpoints.WriteError as error:
+            log.warning("%s; training goes on", error)
+        took = time.perf_counter() - start
+        wait = max(self.settings.checkpoint_seconds, _WORK_PER_SAVE * took)
+        self._next_save = metrics["seconds"] + wait
+        return took
+
+    def _save(self) -> None:
+        run = self.run
+        score = self._score if self.evaluator else run.metrics.get("return_mean")
+        state = {
+            "rows": self.rows,
+            "metrics": dict(run.metrics),
+            "returns": self.returns.state_dict(),
+            "random": _state.random_state(self.device),
+            "components": _state.gather(run.components),
+        }
+        _run.sync(run.directory / _run.METRICS)  # its rows must outlast a crash as it will
+        score = score if score is not None and math.isfinite(score) else None
+        keep = self.settings.keep_checkpoints
+        _checkpoints.save(run.directory, run.frames, self.module, state, score=score, keep=keep)
+
+    def _keep_weights(self) -> None:
+        """The optimiser took no bad step. Mid-batch, though, the rest is no place to go on from."""
+        _checkpoints.save(
+            self.run.directory, self.run.frames, self.module, None, score=None, keep=0
+        )
+
+    def restore(self, checkpoint: _checkpoints.Checkpoint) -> None:
+        run, state = self.run, checkpoint.load_state()
+        checkpoint.load_weights(self.module)
+        run.frames, run.metrics, self.rows = checkpoint.frames, state["metrics"], state["rows"]
+        self._next_save += run.metrics["seconds"]
+        if _state.restore(run.components, state["components"]):
+            self.returns.load_state_dict(state["returns"])
+        else:
+            log.warning("this env's state was not saved, so its episodes start afresh")
+            self.env.set_seed(derive_seed(self.settings.seed, f"env after {run.frames}"))
+        _state.set_random_state(state["random"], self.device)

@@ -119,9 +119,22 @@ class Adam:
         for parameter in self.parameters:
             parameter.grad = None
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps, "moments": self._moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps.copy_(state["steps"])
+        self._moments = {
+            i: (mean.to(self.parameters[i], copy=True), square.to(self.parameters[i], copy=True))
+            for i, (mean, square) in state["moments"].items()
+        }
+
     def _guard(self, norm: float) -> None:
         terms = [item for _, terms in self._pending for item in terms.items()]
         bad = sorted({key for key, value in terms if not math.isfinite(value.item())})
         if bad or not math.isfinite(norm):
             self.zero_grad()
-            raise NonFiniteError(f"{' and '.join(bad) or 'the gradient'} became NaN or infinite")
+            raise NonFiniteError(
+                f"{' and '.join(bad) or 'the gradient'} became NaN or infinite; "
+                "try a lower learning rate, or scale the rewards"
+            )

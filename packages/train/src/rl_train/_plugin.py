@@ -3,6 +3,10 @@ from rl_core import Component, hookimpl
 _COMPONENTS = [
     ("command", "train", "._commands:train", "Train from a recipe."),
     ("command", "eval", "._commands:evaluate", "Measure a run's policy."),
+    ("command", "resume", "._commands:resume", "Go on with a run."),
+    ("command", "report", "._commands:report", "Compare runs on one HTML page."),
+    ("command", "export", "._commands:export", "Write a run's policy to run with torch alone."),
+    ("logger", "tensorboard", "._tensorboard:TensorBoard", "Log the metrics for TensorBoard."),
     ("collector", "steps", ":Collector", "A fixed number of steps from each env."),
     ("collector", "episodes", ":EpisodeCollector", "One whole episode from each env."),
     ("learner", "on-policy", ":OnPolicyLearner", "Epochs of minibatches over each fresh batch."),

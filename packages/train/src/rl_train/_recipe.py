@@ -28,6 +28,7 @@ PROVIDES = {
 }
 SETTINGS_ON_OFFER = ("seed", "frames", "device", "compile", "rank", "evaluation")
 DEFAULT_NUM_ENVS = 8
+_Frames = Annotated[int, Interval(ge=1, le=10**12)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +36,15 @@ class Settings:
     """A recipe's top-level keys."""
 
     seed: Annotated[int, Interval(ge=0, lt=2**63)] = 0
-    frames: Annotated[int, Interval(ge=1, le=10**12)] = 100_000
+    frames: _Frames = 100_000
     device: str = "cpu"
     compile: bool = False
     threads: Annotated[int, Interval(ge=1, le=1024)] | None = None
+    checkpoint_seconds: Annotated[float, Interval(gt=0)] = 60.0
+    checkpoint_frames: _Frames | None = None
+    keep_checkpoints: Annotated[int, Interval(ge=1, le=10**6)] = 3
+    eval_frames: _Frames | None = None
+    eval_episodes: Annotated[int, Interval(ge=1, le=10**6)] = 10
 
 
 def _copies(*, num_envs: Annotated[int, Interval(ge=1, le=65_536)]) -> None:

@@ -33,6 +33,13 @@ class Returns:
             self._ids = self._ids % len(done)
         return len(steps), summarise(sums[ended], self.groups, sizes)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"ids": self._ids.tolist(), "sums": self._sums.tolist()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._ids = np.array(state["ids"], np.int64)
+        self._sums = np.array(state["sums"]).reshape(-1, len(self.groups) + 1)
+
 
 def _episode_ids(batch: TensorDictBase, done: Any) -> Any:
     ids = batch.get(("collector", "traj_ids"), None)

@@ -1,4 +1,4 @@
-"""Checks for plugin authors' test suites. Each raises an `AssertionError` that says what to mend."""
+"""Checks for plugin authors' tests. Each raises an `AssertionError` that says what to mend."""
 
 from rl_core.testing._env import check_env
 from rl_core.testing._loss import check_loss, example_batch

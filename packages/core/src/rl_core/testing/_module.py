@@ -49,7 +49,7 @@ def check_module(
                     if spec.dtype.is_floating_point
                     else spec.is_in(action)
                 ),
-                f"for 5 steps the module gave {name(key)} as {describe(action)}, but its spec is {spec}",
+                f"for 5 steps, {name(key)} is {describe(action)}, but its spec is {spec}",
                 "size the output from the action spec",
             )
         actors: Any = getattr(module, "actor_network", module)

@@ -1,0 +1,64 @@
+"""What stops a run early: a signal, or a number that is not finite."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from rl_core import Env
+from rl_train._groups import group_view, real_steps
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """A list that gets the first SIGINT or SIGTERM. The second has its usual effect."""
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+        restore()
+        with contextlib.suppress(OSError, RuntimeError):  # it may have cut into another write
+            print("Stopping after this batch; again to stop at once.", file=sys.stderr)
+
+    for number in before:
+        signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()
+
+
+def first_non_finite(batch: TensorDictBase, env: Env) -> str | None:
+    """Where a real step's observation or reward is first NaN or infinite, if anywhere."""
+    paths = [key for key, _ in env.observation_spec.leaves()]
+    paths += [(group, "reward") if group else ("reward",) for group in env.groups]
+    found = []
+    for order, prefix in enumerate([(), ("next",)]):
+        for path in paths:
+            value: Any = batch.get((*prefix, *path), None)
+            if value is None or not value.is_floating_point() or value.sum().isfinite():
+                continue
+            real = real_steps(batch)
+            if path[0] in env.groups and "mask" in batch[path[0]]:
+                real = group_view(batch, path[0], env.groups)["mask"].squeeze(-1)
+            if value.shape[: real.ndim] == real.shape:
+                bad = ~value.isfinite().reshape(*real.shape, -1).all(-1) & real
+                places = torch.nonzero(bad.transpose(0, 1))[:1].tolist()
+                found += [(time, order, row, (*prefix, *path)) for time, row, *_ in places]
+    if not found:
+        return None
+    time, _, row, key = min(found)
+    return f"{'.'.join(key)!r} is NaN or infinite in env {row}, at step {time} of the batch"

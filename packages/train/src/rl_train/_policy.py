@@ -1,0 +1,146 @@
+"""A trained policy for use outside training: in Python, or exported to run with torch alone."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from tensordict.nn import InteractionType, set_interaction_type
+from torch import nn
+
+from rl_core import Bounded, Composite, Env, UsageError
+from rl_train._evaluate import trained
+from rl_train._run import RunPath
+
+
+class TrainedPolicy(nn.Module):
+    """Maps raw observations to deterministic actions within the env's bounds.
+
+    Where the policy reads only `observation`, that is its input, as a tensor or an array, and it
+    returns the action. Otherwise both are dicts, laid out as the env's specs are. Any batch axes
+    may come first. `module` is the TensorDict module itself, for sampling or further training.
+    """
+
+    def __init__(self, module: Any, env: Env) -> None:
+        super().__init__()
+        self.module = module
+        batch_dims = len(env.batch_size)
+        read = [(key,) if isinstance(key, str) else tuple(key) for key in module.in_keys]
+        self.inputs = {
+            path: spec.unbatched(batch_dims)
+            for path, spec in env.observation_spec.leaves()
+            if any(path[: len(key)] == key for key in read)
+        }
+        actions = env.action_spec.unbatched(batch_dims)
+        rooted = actions if isinstance(actions, Composite) else Composite(action=actions)
+        self.outputs = dict(rooted.leaves())
+        self._team_sizes = {
+            team: env.observation_spec[team].shape[-1] for team in env.groups if team
+        }
+
+    def forward(self, observation: Any) -> Any:
+        device = next(self.module.parameters()).device
+        if all(path[0] == "observation" for path in self.inputs):
+            observation = {"observation": observation}
+        td = None
+        for path, spec in self.inputs.items():
+            value = torch.as_tensor(_at(observation, path), dtype=spec.dtype, device=device)
+            batch = value.shape[: value.ndim - len(spec.shape)]
+            if value.shape != batch + spec.shape:
+                raise ValueError(
+                    f"{'.'.join(path)!r} has shape {list(value.shape)}, "
+                    f"which should end in {list(spec.shape)}"
+                )
+            if td is None:
+                teams = {team: TensorDict({}, (*batch, n)) for team, n in self._team_sizes.items()}
+                td = TensorDict(teams, batch)
+            td.set(path, value)
+        with set_interaction_type(InteractionType.DETERMINISTIC):
+            td = self.module(td)
+        actions: dict[str, Any] = {}
+        for path, spec in self.outputs.items():
+            action = td[path]
+            if isinstance(spec, Bounded):
+                action = action.clamp(spec.low.to(action), spec.high.to(action))
+            _put(actions, path, action)
+        return actions["action"] if list(actions) == ["action"] else actions
+
+    def example(self, *batch: int) -> Any:
+        """A random input."""
+        entries: dict[str, Any] = {}
+        for path, spec in self.inputs.items():
+            _put(entries, path, spec.rand(batch).cpu())
+        return entries["observation"] if list(entries) == ["observation"] else entries
+
+
+def _at(tree: Any, path: tuple[str, ...]) -> Any:
+    try:
+        for key in path:
+            tree = tree[int(key) if isinstance(tree, tuple) else key]
+    except (KeyError, IndexError, TypeError):
+        raise ValueError(f"the observation has no entry {'.'.join(path)!r}") from None
+    return tree
+
+
+def _put(tree: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
+    for key in path[:-1]:
+        tree = tree.setdefault(key, {})
+    tree[path[-1]] = value
+
+
+def load_policy(run: RunPath, *, checkpoint: str | int = "last", device: str = "cpu") -> Any:
+    """A run's policy with its normalisation: `load_policy(run)(observation)` is an action.
+
+    Args:
+        run: A run's folder, or what `train` returned.
+        checkpoint: "last", "best", or the frames at which one was taken.
+        device: Where to put it.
+    """
+    with trained(run, checkpoint, device) as builder:
+        return TrainedPolicy(builder["module"], builder["env"]).requires_grad_(False).eval()
+
+
+def export(run: RunPath, out: RunPath, *, checkpoint: str | int = "last") -> Path:
+    """Write a run's policy to run with torch alone, and return where it is.
+
+    It is a `torch.export` program that does what `load_policy`'s result does, on one batch axis
+    of any size. A module that has an `export(path)` method, such as a language model, writes its
+    own form instead.
+
+    Args:
+        run: A run's folder, or what `train` returned.
+        out: A path that does not exist yet; for a program, a `.pt2` file.
+        checkpoint: "last", "best", or the frames at which one was taken.
+    """
+    path = Path(out).expanduser()
+    if path.exists():
+        raise UsageError(f"{path} already exists; choose another --out")
+    with trained(run, checkpoint, "cpu") as builder:
+        module = builder["module"]
+        if not hasattr(module, "export") and path.suffix != ".pt2":
+            raise UsageError(f"torch reads programs from .pt2 files; try --out {path.stem}.pt2")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
+                draft = Path(scratch, path.name)
+                if hasattr(module, "export"):
+                    module.export(draft)
+                else:
+                    _export_program(TrainedPolicy(module, builder["env"]), draft)
+                shutil.move(draft, path)
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
+    return path
+
+
+def _export_program(policy: TrainedPolicy, path: Path) -> None:
+    batch = torch.export.Dim("batch")
+
+    def axes(tree: Any) -> Any:
+        return {key: axes(x) for key, x in tree.items()} if isinstance(tree, dict) else {0: batch}
+
+    example = policy.requires_grad_(False).eval().example(7)
+    program = torch.export.export(policy, (example,), dynamic_shapes=(axes(example),))
+    torch.export.save(program, path)

@@ -1,0 +1,1 @@
+"""The HTML report: `runs` reads, `advice` warns, `charts` draws and `page` lays out."""

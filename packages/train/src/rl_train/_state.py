@@ -1,0 +1,103 @@
+"""All that a run needs to go on, besides the weights: its components' state and its generators'."""
+
+import contextlib
+import logging
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import nn
+
+log = logging.getLogger("rl_train")
+
+
+def gather(components: Mapping[str, Any]) -> dict[str, Any]:
+    """The state of whatever has a `state_dict`. An env that cannot be saved has an empty one."""
+    weights = _places(components["module"].state_dict())
+    states = {}
+    for name, component in _stateful(components):
+        state = component.state_dict()
+        if isinstance(component, nn.Module):  # a loss holds the module, which is saved apart
+            state = {key: x for key, x in state.items() if not _places({key: x}) & weights}
+        states[name] = _plain(state)
+    return states
+
+
+def restore(components: Mapping[str, Any], states: Mapping[str, Any]) -> bool:
+    """Load `gather`'s result, and say whether the env's episodes go on from where they were."""
+    continues = bool(states.get("env"))
+    if continues:
+        try:
+            components["env"].load_state_dict(_revived(states["env"]))
+        except Exception as error:  # such as a simulator's pickle from another version of it
+            log.warning("the env's saved state cannot be loaded: %r", error)
+            continues = False
+    skipped = {"env"} if continues else {"env", "collector"}
+    for name, component in _stateful(components):
+        if name in states and name not in skipped:
+            options = {"strict": False} if isinstance(component, nn.Module) else {}
+            component.load_state_dict(_revived(states[name]), **options)
+    return continues
+
+
+def _stateful(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for table, component in components.items():
+        if type(component) is dict:  # one for each team
+            yield from _stateful({f"{table}/{team}": x for team, x in component.items()})
+        elif table != "module" and hasattr(component, "load_state_dict"):
+            yield table, component
+
+
+def _places(state: Mapping[str, Any]) -> set[tuple[int, int]]:
+    return {(x.data_ptr(), x.numel()) for x in state.values() if isinstance(x, torch.Tensor)}
+
+
+def _plain(value: Any) -> Any:
+    """With TensorDicts as dicts, so that a checkpoint does not depend on how they pickle."""
+    if isinstance(value, TensorDictBase):
+        entries = {key: _plain(item) for key, item in value.items()}
+        return {"__tensordict__": list(value.batch_size), "entries": entries}
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if type(value) is list else value
+
+
+def _revived(value: Any) -> Any:
+    if type(value) is dict and "__tensordict__" in value:
+        return TensorDict(_revived(value["entries"]), value["__tensordict__"])
+    if type(value) is dict:
+        return {key: _revived(item) for key, item in value.items()}
+    return [_revived(item) for item in value] if type(value) is list else value
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "cpu": torch.get_rng_state(),
+    }
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextlib.contextmanager
+def own_randomness(device: torch.device) -> Iterator[None]:
+    """Whatever is drawn or seeded inside, the generators go on afterwards as if it had not been."""
+    state = random_state(device)
+    try:
+        yield
+    finally:
+        set_random_state(state, device)

@@ -1,0 +1,31 @@
+"""TensorBoard logging, through the hooks that any plugin has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rl_core import Run, hookimpl, import_extra
+
+
+class TensorBoard:
+    """Writes every metric, by frames, into the run's folder `tensorboard`."""
+
+    def __init__(self) -> None:
+        import_extra("tensorboard", "tensorboard")
+        self._writer: Any = None
+
+    @hookimpl
+    def rl_run_start(self, run: Run) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # On resuming, this hides what was logged after the checkpoint.
+        self._writer = SummaryWriter(run.directory / "tensorboard", purge_step=run.frames + 1)
+
+    @hookimpl
+    def rl_iteration_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        for key, value in metrics.items():
+            if key != "frames":
+                self._writer.add_scalar(key, value, run.frames)
+
+    @hookimpl
+    def rl_run_end(self) -> None:
+        self._writer.close()

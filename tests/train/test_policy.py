@@ -1,0 +1,143 @@
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+import torch
+import toys  # noqa: F401
+from runs import TINY, rows
+from torch.testing import assert_close
+
+import rl_train
+from rl_train._build import derive_seed
+
+STORED = sorted((Path(__file__).parent / "stored_runs").iterdir())
+NORMALISED = {"module.normalize_observations": True, "learner.learning_rate": 0.03}
+RUNS = {
+    "discrete": {},
+    "clipped": {"env.id": "Pendulum-v1", "module.shared": [8]},
+    "squashed": {"env.id": "Pendulum-v1", "module.distribution": "tanh-normal"},
+    "tuple": {"env.id": "Blackjack-v1"},
+    "mixed": {"env": {"id": "Match-v0", "kind": "mixed"}},
+    "teams": {
+        "env": {"name": "pettingzoo", "id": "toy_teams:Skirmish"},
+        "module.share_params": False,
+    },
+}
+
+
+@pytest.mark.parametrize("id", ["CartPole-v1", "Pendulum-v1"])
+def test_a_loaded_policy_plays_the_real_env_as_eval_does(id):
+    run = rl_train.train(
+        TINY, overrides={**NORMALISED, "env.id": id, "env.vectorization_mode": "sync"}
+    )
+    policy, env = rl_train.load_policy(run), gymnasium.make(id)
+    observation, _ = env.reset(seed=derive_seed(0, "evaluation"))
+    total, done = 0, False
+    while not done:
+        action = policy(observation).numpy()
+        assert env.action_space.contains(action)
+        observation, reward, *ends, _ = env.step(action)
+        total, done = total + reward, any(ends)
+    assert total == pytest.approx(rl_train.evaluate(run, episodes=1)["return_mean"], rel=1e-4)
+    with pytest.raises(ValueError, match=r"has shape \[9\], which should end in"):
+        policy(np.zeros(9))
+
+
+TORCH_ALONE = """
+import sys, torch
+for name in ("rl_core", "rl_train", "rl_marl", "tensordict"):
+    sys.modules[name] = None
+cases = torch.load("cases.pt")
+for name, pairs in cases.items():
+    policy = torch.export.load(f"{name}.pt2").module()
+    for observation, expected in pairs:
+        torch.testing.assert_close(policy(observation), expected, msg=name)
+print(len(cases))
+"""
+
+
+def test_exported_policies_give_the_same_actions_with_torch_alone(cli):
+    cases = {}
+    for name, changes in RUNS.items():
+        run = rl_train.train(TINY, overrides={**NORMALISED, **changes})
+        assert cli("export", run.directory, "--out", f"{name}.pt2").status == 0
+        policy = rl_train.load_policy(run)
+        cases[name] = [(x, policy(x)) for x in (policy.example(1), policy.example(300))]
+    assert len(cases["discrete"][1][1].unique()) == 2
+    torch.save(cases, "cases.pt")
+    result = subprocess.run([sys.executable, "-c", TORCH_ALONE], capture_output=True, text=True)
+    assert result.stdout == f"{len(RUNS)}\n", result.stderr
+    assert "already exists" in cli("export", run.directory, "--out", "teams.pt2").err
+    assert "try --out policy.pt2" in cli("export", run.directory, "--out", "policy").err
+
+
+def test_reading_weights_never_unpickles(cli, monkeypatch):
+    run = rl_train.train(TINY).directory
+    (next(run.glob("checkpoints/0*")) / "state.pt").write_bytes(b"not to be read")
+    for module, name in ((pickle, "load"), (pickle, "loads"), (torch, "load")):
+        monkeypatch.setattr(module, name, lambda *_, **__: pytest.fail("unpickled"))
+    assert cli("eval", run, "--episodes", 1).status == 0
+    assert cli("report", run).status == cli("export", run, "--out", "policy.pt2").status == 0
+
+
+@pytest.mark.parametrize("file", ["run.json", "checkpoints/*/checkpoint.json"])
+def test_a_newer_format_is_refused(cli, file):
+    run = rl_train.train(TINY).directory
+    path = next(run.glob(file))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
+    for command in (["eval"], ["resume"], ["export", "--out", "policy.pt2"]):
+        assert "has format 2, and this rl-train reads up to 1" in cli(*command, run).err
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
+def test_runs_stored_by_earlier_releases_open_whole(cli, stored):
+    """These folders are never to be regenerated: add one for each new format."""
+    run = shutil.copytree(stored, Path("run"))
+    expected = json.loads((stored / "expected.json").read_text())
+    actions = rl_train.load_policy(run)(torch.tensor(expected["observations"]))
+    assert_close(actions, torch.tensor(expected["actions"]), atol=1e-5, rtol=1e-4)
+    assert cli("eval", run, "--episodes", 1).status == cli("report", run).status == 0
+    assert cli("export", run, "--out", "policy.pt2").status == 0
+    before = rows(run)
+    resumed = rl_train.resume(run, frames=before[-1]["frames"] + 1)
+    assert rows(run)[:-1] == before
+    steps = resumed.components["learner"].state_dict()[()]["optimizer"]["steps"]
+    assert steps[0] == sum(row["updates"] for row in rows(run))
+
+
+@pytest.mark.parametrize(
+    ("env", "file"),
+    [
+        (TINY["env"], "film.mp4"),
+        ({"id": "FrozenLake-v1"}, "film.gif"),
+        ({"name": "pettingzoo", "id": "mpe2.simple_v3", "max_cycles": 4}, "film.mp4"),
+    ],
+)
+def test_eval_films_an_episode(cli, monkeypatch, env, file):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    run = rl_train.train({**TINY, "env": env})
+    result = cli("eval", run.directory, "--episodes", 1, "--video", file, "--json")
+    frames = imageio.mimread(file, memtest=False)
+    assert 1 < len(frames) <= json.loads(result.out)["length_mean"]
+    assert len({frame.tobytes() for frame in frames}) > 1
+
+
+@pytest.mark.parametrize(
+    ("env", "file", "message"),
+    [
+        ({"name": "toys:Counter"}, "film.mp4", "no render method"),
+        ({"id": "GymCounter-v0"}, "film.mp4", "cannot render"),
+        (TINY["env"], "film.txt", "name an .mp4 or .gif"),
+    ],
+)
+def test_what_cannot_be_filmed(cli, env, file, message):
+    run = rl_train.train({**TINY, "env": env})
+    assert message in cli("eval", run.directory, "--video", file).err
+    assert not list(Path().glob("*film*"))
