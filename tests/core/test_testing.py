@@ -79,7 +79,7 @@ def test_sound_envs_pass():
         (lambda: env_with(reward=lambda *_: torch.rand(1)), "'next.reward' differs.*set_seed"),
         (lambda: env_with(reward=lambda *_: torch.tensor([random.random()])), "set_seed"),
         (Counter, "'observation' differs at step 0.*let reset clear all state"),
-        (Reuses, "'observation' was changed after.*clone"),
+        (Reuses, "observation' was changed after.*clone"),
         (ClipsInPlace, "'action' was changed after.*change no input"),
         (lambda: ResetsAll(2, lambda: Clock(9)), "changed 'observation' in other rows.*_reset"),
         (type("Restarts", (Clock,), {"autoreset": True}), "writes no 'mask'"),

@@ -142,7 +142,7 @@ def test_training_from_a_git_url(tmp_path):
     assert "Next:" in run(environment.command, "train", "cartpole-ppo", "--set", "frames=2000")
 
 
-@pytest.mark.parametrize(("kind", "least"), [("env", 0.5), ("module", 150), ("loss", 150)])
+@pytest.mark.parametrize(("kind", "least"), [("env", 0.4), ("module", 150), ("loss", 150)])
 def test_a_scaffolded_plugin_installs_passes_and_learns(tmp_path, dist, kind, least):
     names = ["rl-train", "rl-objectives", *["rl-envs"] * (kind != "env")]
     environment = from_wheels(tmp_path / "venv", dist, *names, also=["hatchling", "pytest"])

@@ -107,7 +107,7 @@ def _torchrl_networks(module: Any) -> tuple[Any, Any]:
         return nn.Sequential(*layers)
 
     ours = module.actor_network
-    key = "observation" if ours.value_network is None else "hidden"
+    key = "observation" if ours.value_head is None else "hidden"
     policy = LocScale(plain(ours.network), copy.deepcopy(ours.head.part.log_std))
     actor = ProbabilisticActor(
         TensorDictModule(policy, [key], ["loc", "scale"]),
@@ -116,7 +116,7 @@ def _torchrl_networks(module: Any) -> tuple[Any, Any]:
         return_log_prob=True,
     )
     critic = ValueOperator(plain(module.critic_network.network), [key])
-    if ours.value_network is None:
+    if ours.value_head is None:
         return actor, critic
     trunk = TensorDictModule(plain(ours.encoder[1]), ["observation"], ["hidden"])
     both = ActorValueOperator(trunk, actor, critic)

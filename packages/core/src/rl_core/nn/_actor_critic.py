@@ -29,7 +29,7 @@ class Actor(nn.Module):
         encoder: Maps a TensorDict to features, and has `in_keys`.
         network: Maps features to `head.in_features` outputs.
         head: Makes the distribution.
-        value_network: Maps the same features to `state_value`, which `get_dist` then writes so
+        value_head: Maps the same features to `state_value`, which `get_dist` then writes so
             that a trunk shared with the critic runs once.
     """
 
@@ -39,11 +39,11 @@ class Actor(nn.Module):
         network: nn.Module,
         head: ActionHead,
         *,
-        value_network: nn.Module | None = None,
+        value_head: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.encoder, self.network, self.head = encoder, network, head
-        self.value_network = value_network
+        self.value_head = value_head
         self.in_keys: list[NestedKey] = [*encoder.in_keys, "action_mask"]
         self.out_keys: list[NestedKey] = [*head.out_keys, "action", "action_log_prob"]
 
@@ -60,8 +60,8 @@ class Actor(nn.Module):
 
     def get_dist(self, td: TensorDictBase) -> ActionDistribution:
         features = self.encoder(td)
-        if self.value_network is not None:
-            td.set("state_value", self.value_network(features))
+        if self.value_head is not None:
+            td.set("state_value", self.value_head(features))
         return self.head.dist(self.head(self.network(features)), td)
 
     def build_dist_from_params(self, td: TensorDictBase) -> ActionDistribution:
@@ -145,7 +145,7 @@ class ActorCritic(nn.Module):
             width = shared[-1]
         policy = mlp(width, *hidden, head.in_features, gain=0.01)
         value = mlp(width, *hidden, 1, gain=1.0)
-        self.actor_network = Actor(encoder, policy, head, value_network=value if shared else None)
+        self.actor_network = Actor(encoder, policy, head, value_head=value if shared else None)
         self.critic_network = Critic(encoder, value)
         self.in_keys = self.actor_network.in_keys
         self.out_keys = self.actor_network.out_keys
