@@ -163,3 +163,17 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "vmas", None)
     with pytest.raises(UsageError, match="pip install vmas"):
         VmasEnv("navigation")
+
+
+def test_agents_die_in_a_real_simulator(monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    env = PettingZooEnv("butterfly/knights_archers_zombies-v11", spawn_delay=2, return_state=False)
+    steps = play(env, 200)
+    assert sorted(env.groups) == ["archer", "knight"]
+    died, alive = (
+        torch.cat([td[team, key][..., 0] for team in env.groups], 1)
+        for td, key in ((steps["next"], "terminated"), (steps, "mask"))
+    )
+    going_on = ~steps["next", "done"][:-1]
+    assert (died[:-1] & going_on).any()
+    assert torch.equal(alive[1:], (alive & ~died)[:-1] | ~going_on)

@@ -1,12 +1,16 @@
 """Tiny envs whose right behaviour can be worked out by hand."""
 
+import gc
+import sys
+import tracemalloc
+
 import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import TensorDict
 
-from rl_core import Categorical, Composite, Env, Unbounded
+from rl_core import Categorical, Composite, Env, Unbounded, hookimpl
 
 
 class Counter(Env):
@@ -144,3 +148,17 @@ class SavedCounter(Counter):
 
     def load_state_dict(self, state):
         vars(self).update(state)
+
+
+class Census:
+    """Notes the memory that Python holds after 640 frames and after 6,400."""
+
+    def __init__(self):
+        self.sizes = []
+
+    @hookimpl
+    def rl_iteration_end(self, run):
+        if run.frames in (640, 6400):
+            gc.collect()
+            sys._clear_type_cache()  # it fills slowly, up to a fixed size
+            self.sizes.append(tracemalloc.get_traced_memory()[0])

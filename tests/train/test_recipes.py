@@ -24,8 +24,9 @@ TEXT = "# café\n" + tomli_w.dumps({**TINY, "frames": 32})
         TEXT.encode("utf-32"),
         TEXT.replace("\n", "\r\n").encode("cp1252"),
         TEXT.replace("\n", "\r").encode(),
+        TEXT.replace(" ", "\xa0").encode(),
     ],
-    ids=["bom", "utf-16", "utf-16-be", "no mark", "utf-32", "ansi", "cr"],
+    ids=["bom", "utf-16", "utf-16-be", "no mark", "utf-32", "ansi", "cr", "pasted"],
 )
 def test_a_recipe_reads_the_same_however_it_was_saved(data):
     Path("saved.toml").write_bytes(data)

@@ -3,6 +3,7 @@ import os
 import pty
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -110,6 +111,16 @@ def test_eval_of_what_is_not_a_run(cli):
     assert "episodes = 0" in cli("eval", run.directory, "--episodes", 0).err
     (run.directory / "run.json").write_text('{"format": 99}')
     assert "has format 99" in cli("eval", run.directory).err
+
+
+def test_a_long_run_holds_no_more_than_a_short_one():
+    changes = {"env.vectorization_mode": "sync", "logger.name": "toys:Census", "frames": 6400}
+    tracemalloc.start()
+    try:
+        early, late = rl_train.train(TINY, overrides=changes).components["logger"].sizes
+    finally:
+        tracemalloc.stop()
+    assert late - early < 90 * 100  # a kept row of metrics would be over 1,000 bytes
 
 
 def test_a_compiled_run_follows_the_eager_one():

@@ -1,6 +1,7 @@
 """Finding and reading recipe files, and applying overrides to them."""
 
 import codecs
+import contextlib
 import copy
 import os
 import re
@@ -54,7 +55,9 @@ def read(path: Path) -> dict[str, Any]:
     text = ""
     try:
         text = re.sub("\r+\n?", "\n", _decode(data)).rstrip("\x1a")
-        return tomllib.loads(text)
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads(text)
+        return tomllib.loads(text.replace("\xa0", " "))  # as pasted from a web page
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply to be a recipe") from None
     except ValueError as error:
