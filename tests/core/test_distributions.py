@@ -1,7 +1,10 @@
 import pytest
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, set_interaction_type
 from torch import distributions as d
 from torch.testing import assert_close
+from torchrl.modules import ProbabilisticActor
 
 from rl_core.nn import IndependentNormal, MaskedCategorical, TanhNormal
 
@@ -67,3 +70,10 @@ def test_a_reparameterised_tanh_normal_has_the_gradient_of_a_transformed_normal(
         for x in (ours, theirs)
     ]
     assert_close(*grads, atol=1e-3, rtol=1e-3)
+
+
+def test_they_serve_in_a_torchrl_actor():
+    network = TensorDictModule(lambda x: (x, x.exp()), ["x"], ["loc", "scale"])
+    actor = ProbabilisticActor(network, ["loc", "scale"], distribution_class=TanhNormal)
+    with set_interaction_type("deterministic"):
+        assert_close(actor(TensorDict(x=torch.ones(2)))["action"], torch.ones(2).tanh())

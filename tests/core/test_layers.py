@@ -5,6 +5,7 @@ import torch
 import torchrl.modules
 from hypothesis import given
 from hypothesis import strategies as st
+from tensordict import TensorDict
 from torch import nn
 from torch.testing import assert_close
 
@@ -87,3 +88,9 @@ def test_a_changed_weight_is_noticed_before_the_backward_pass():
 def test_options_that_disagree_on_the_depth():
     with pytest.raises(ValueError, match="disagree on the number of layers"):
         ConvNet(num_cells=[4, 4], strides=[1, 1, 1])
+
+
+def test_parameters_that_tensordict_swaps_in():
+    mlp, x = MLP(3, 2, num_cells=[8]), torch.randn(4, 3)
+    with TensorDict.from_module(mlp).apply(torch.zeros_like).to_module(mlp):
+        assert not mlp(x).any()

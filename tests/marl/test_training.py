@@ -79,3 +79,11 @@ def test_the_shipped_recipes_run_and_repeat(recipe):
 def test_teams_train_on_whole_episodes_too():
     changes = {"frames": 32, "loss.name": "grpo", "estimator": {}, "learner.reward_scale": 1}
     assert rl_train.train(SKIRMISH, overrides=changes).metrics["red/updates"] == 4
+
+
+def test_a_teams_next_value_is_the_value_of_its_next_step():
+    env = SerialEnv(2, lambda: PettingZooWrapper(Skirmish(has_state=False)))
+    module = MultiAgentActorCritic(env.observation_spec, env.action_spec, env.groups)
+    view = group_view(next(iter(rl_train.Collector(env, module, steps=4))), "red", env.groups)
+    GAE(value_network=module.critic_network["red"])(view)
+    assert_close(view["next", "state_value"][:, :-1, 1], view["state_value"][:, 1:, 1])

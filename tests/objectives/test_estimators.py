@@ -311,3 +311,15 @@ def test_a_gpu_gives_the_same(name):
     data = steps(8, 300, 1)
     on_gpu = {key: x.cuda() if torch.is_tensor(x) else x for key, x in data.items()}
     assert_close(call(ours, name, on_gpu), call(ours, name, data), check_device=False)
+
+
+def test_mistakes_that_would_be_silent():
+    module, batch = a_batch()
+    with pytest.raises(UsageError, match="give the module a critic_network"):
+        rl_objectives.GAE()(batch)
+    with pytest.raises(UsageError, match="no entry 'termnated'"):
+        rl_objectives.GAE(value_network=module.critic_network, keys={"terminated": "termnated"})(
+            batch
+        )
+    with pytest.raises(UsageError, match="every group has one episode"):
+        rl_objectives.GroupRelativeEstimator()(batch.set("group_id", torch.arange(36).view(4, 9)))

@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from policies import Dial, dialled, gradients, minibatch, our_networks, torchrl_networks
 from tensordict import TensorDict, assert_allclose_td
@@ -13,6 +13,7 @@ import rl_objectives
 from rl_core import Bounded, Composite, Loss, Unbounded, UsageError
 from rl_core.nn import ActorCritic
 from rl_objectives import A2CLoss, ClipPPOLoss, GRPOLoss, KLPENPPOLoss, PPOLoss
+from rl_objectives._reading import blank_inputs
 
 NAMES = ["PPOLoss", "ClipPPOLoss", "KLPENPPOLoss", "A2CLoss", "ReinforceLoss", "GRPOLoss"]
 KINDS = ["categorical", "masked", "normal", "tanh-normal", "mixed"]
@@ -143,6 +144,7 @@ def test_a_shared_trunk_runs_once():
     ),
 )
 def test_the_compiled_kernel_equals_plain_torch(name, shape, real, options):
+    assume(len(shape) > 1 or not options["normalize_advantage_exclude_dims"])
     actor, critic = our_networks("normal")
     loss, td = build(name, actor, critic, **options), minibatch(actor, critic, *shape)
     if real is not None:
@@ -333,3 +335,33 @@ def test_wrong_options(options, message):
 def test_a_batch_with_no_advantage():
     with pytest.raises(UsageError, match="run an estimator such as GAE on it first"):
         ClipPPOLoss(Dial())(dialled(ratio=[1]).exclude("advantage"))
+
+
+def test_an_entropy_of_the_wrong_shape_is_named():
+    class PerDimension(Dial):
+        def get_dist(self, td):
+            dist = super().get_dist(td)
+            dist.entropy = lambda: torch.ones(2, 3)
+            return dist
+
+    with pytest.raises(UsageError, match=r"the entropy has shape \[2, 3\], expected \[2\]"):
+        ClipPPOLoss(PerDimension())(dialled(ratio=[1, 1]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keys": {"mask": "msk"}}, "no entry 'msk'"),
+        ({"normalize_advantage": True, "normalize_advantage_exclude_dims": [-2]}, "not all"),
+    ],
+)
+def test_options_that_would_silently_do_nothing(options, message):
+    with pytest.raises(UsageError, match=message):
+        ClipPPOLoss(Dial(), **options)(dialled(ratio=[1, 1]))
+
+
+def test_a_dead_agent_is_blanked_but_not_a_state_of_the_same_size():
+    td = TensorDict(state=torch.ones(1, 3, 3), observation=torch.ones(1, 3), batch_size=[1])
+    inputs = blank_inputs(td, ["state", "observation"], torch.tensor([[True, False, True]]))
+    assert inputs["state"].all()
+    assert inputs["observation"].tolist() == [[1, 0, 1]]

@@ -41,7 +41,7 @@ def test_a_loaded_policy_plays_the_real_env_as_eval_does(id):
     observation, _ = env.reset(seed=derive_seed(0, "evaluation"))
     total, done = 0, False
     while not done:
-        action = policy(observation).numpy()
+        action = policy(observation)
         assert env.action_space.contains(action)
         observation, reward, *ends, _ = env.step(action)
         total, done = total + reward, any(ends)

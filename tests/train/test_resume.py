@@ -241,8 +241,8 @@ def test_the_last_few_and_the_best_are_kept(eval_frames):
     best = rl_train.evaluate("run", checkpoint="best", episodes=10)
     assert best == rl_train.evaluate("run", checkpoint=min(kept), episodes=10)
     if eval_frames:
-        assert best["return_mean"] == top
-    with pytest.raises(UsageError, match="no checkpoint 7. It has last, best, "):
+        assert best["return_mean"] != top  # not the episodes that picked it
+    with pytest.raises(UsageError, match=r"no checkpoint 7\. It has last, best, "):
         rl_train.evaluate("run", checkpoint=7)
 
 
@@ -259,7 +259,7 @@ def test_a_non_finite_observation_stops_the_run_and_keeps_the_weights(normalize)
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_weights():
     changes = {"loss.loss_critic_type": "l2", "env.reward": 1e30}
-    with pytest.raises(UsageError, match="loss_critic became NaN or infinite.*weights are in run"):
+    with pytest.raises(UsageError, match=r"loss_critic became NaN or infinite.*weights are in run"):
         rl_train.train({**TINY, "env": {"name": "toys:SavedCounter"}}, out="run", overrides=changes)
     assert all(x.isfinite().all() for x in weights("run").values())
     assert rl_train.evaluate("run", episodes=1)["episodes"] == 1

@@ -99,7 +99,8 @@ class Loss(Protocol):
 
     The `loss_*` entries are summed and minimised, `count` is how many units they average over,
     and other scalars are detached metrics. Optional: `in_keys` (all that it may read),
-    `minibatch_unit`, `after_step()` and `after_batch(metrics)`.
+    `minibatch_unit`, `one_update` (true if a second update on a batch would be wrong),
+    `after_step()` and `after_batch(metrics)`.
     """
 
     def __call__(self, td: TensorDictBase, /) -> TensorDictBase: ...

@@ -39,9 +39,7 @@ def new_plugin(argv: list[str]) -> None:
         raise UsageError(f"{root} already exists, and new-plugin never overwrites")
     taken = [c.name for plugin in list_plugins() for c in plugin.components if c.kind == kind]
     if keyword.iskeyword(package) or importlib.util.find_spec(package) or name in taken:
-        raise UsageError(
-            f"the name {name!r} is taken here, by a module or a {kind}; choose another"
-        )
+        raise UsageError(f"a keyword, module or component is already called {name!r}")
 
     core = Version(importlib.metadata.version("rl-core"))
     limit = core.major + 1 if core.major else f"0.{core.minor + 1}"

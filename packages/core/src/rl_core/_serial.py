@@ -7,6 +7,7 @@ import torch
 from annotated_types import Interval
 from tensordict import TensorDict, TensorDictBase
 
+from rl_core._errors import UsageError
 from rl_core._options import checked
 from rl_core._protocols import Env
 
@@ -66,6 +67,8 @@ class SerialEnv(Env):
 
     def step(self, td: TensorDictBase) -> TensorDictBase:
         rows = [env.step(row) for env, row in zip(self.envs, td.unbind(0), strict=True)]
+        if not isinstance(rows[0], TensorDictBase) or "next" not in rows[0]:
+            raise UsageError("an env's step must set td['next'] and return td")
         self._latest = [row["next"] for row in rows]
         for key in [("mask",), *((team, "mask") for team in self.groups if isinstance(team, str))]:
             if key in rows[0]:

@@ -1,6 +1,5 @@
 """Components in a user's own file or module, named as `file.py:Name` or `module:Name`."""
 
-import hashlib
 import importlib
 import sys
 import traceback
@@ -14,6 +13,8 @@ from rl_core._errors import UsageError, did_you_mean
 def load_user_code(name: str) -> Any:
     source, _, attribute = name.rpartition(":")
     file = Path(source).expanduser()
+    if source.endswith(".py"):
+        file = next((x for x in (Path(y, file) for y in ["", *sys.path]) if x.is_file()), file)
     if source.endswith(".py") and not file.is_file():
         near = [str(other) for other in file.parent.glob("*.py")]
         raise UsageError(f"there is no file {source}. {did_you_mean(source, near) if near else ''}")
@@ -34,19 +35,16 @@ def load_user_code(name: str) -> Any:
 
 
 def _import_file(file: Path) -> ModuleType:
-    """Import it under a name made from its place and contents, so that it shadows no module."""
+    """Import `env.py` as `env_py`, which shadows no module and stays the same for a checkpoint."""
     file = file.resolve()
-    source = file.read_bytes()
-    name = f"{file.stem.replace('.', '_')}_{hashlib.sha256(bytes(file) + source).hexdigest()[:8]}"
-    if name not in sys.modules:
+    name, origin = file.name.replace(".", "_"), (file, file.read_bytes())
+    if getattr(sys.modules.get(name), "__origin__", None) != origin:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(file)
         sys.path.append(str(file.parent))  # for the files beside it
         try:
-            exec(compile(source, file, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
+            exec(compile(origin[1], file, "exec"), vars(module))
         finally:
-            sys.path.pop()
+            sys.path.remove(str(file.parent))
+        vars(module)["__origin__"] = origin
     return sys.modules[name]

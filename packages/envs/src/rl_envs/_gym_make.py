@@ -1,6 +1,8 @@
 """From a Gymnasium id to an env, with the mistakes on the way named."""
 
+import functools
 import importlib
+import os
 from typing import Annotated, Any, Literal
 
 import gymnasium
@@ -14,6 +16,7 @@ from gymnasium.envs.registration import (
 )
 from gymnasium.vector import AutoresetMode
 
+import rl_core
 from rl_core import Options, UsageError, checked, did_you_mean
 from rl_envs._gym import GymWrapper
 
@@ -24,7 +27,8 @@ class GymEnv(GymWrapper):
     """Any Gymnasium environment, by its id. Other options go to the environment itself.
 
     Args:
-        id: A registered id, or `module:Id` to import the module that registers it first.
+        id: A registered id; `module:Id`, to import the module that registers it first; or
+            `file.py:Class` or `module:Class`, for a `gymnasium.Env` that is not registered.
         num_envs: How many copies to batch. Without it there is one, with no batch axis.
         vectorization_mode: By default, the env's own vector form ("vector_entry_point") if it has
             one that takes the options given, or else copies stepped in turn ("sync").
@@ -45,14 +49,18 @@ class GymEnv(GymWrapper):
             kwargs["render_mode"] = render_mode
         try:
             super().__init__(_make(_find(id), num_envs, vectorization_mode, kwargs))
-        except (gymnasium.error.Error, ImportError) as error:
-            raise UsageError(f"cannot make the env {id!r}: {error}") from error
+        except UsageError:
+            raise
+        except Exception as error:  # envs refuse a wrong option in every way
+            raise UsageError(
+                f"cannot make the env {id!r}: {type(error).__name__}: {error}"
+            ) from error
 
 
 def _find(id: str) -> EnvSpec:
     module, _, name = id.rpartition(":")
-    if module:
-        importlib.import_module(module)
+    if module.endswith(".py") or (module and hasattr(importlib.import_module(module), name)):
+        return EnvSpec(name, entry_point=rl_core.load("env", id))
     if name not in gymnasium.registry and name.strip() and " " not in name:
         namespace, short, version = parse_env_id(name)
         if version is None:
@@ -82,7 +90,10 @@ def _make(spec: EnvSpec, num_envs: int | None, mode: str | None, kwargs: dict[st
         known = [*options, *_MAKE_OPTIONS, *Options(GymEnv)]
         for name in kwargs:
             if name not in known:
-                raise UsageError(f"{spec.id} has no option {name!r}. {did_you_mean(name, known)}")
+                hint = did_you_mean(name, known)
+                if name == "seed":
+                    hint = "Call set_seed, or put it at the top of the recipe."
+                raise UsageError(f"{spec.id} has no option {name!r}. {hint}")
         if "render_mode" in kwargs and "render_mode" not in options:
             raise UsageError(f"{spec.id} takes no render_mode, so it cannot render")
     if kwargs.get("max_episode_steps") is not None:
@@ -92,7 +103,15 @@ def _make(spec: EnvSpec, num_envs: int | None, mode: str | None, kwargs: dict[st
     if mode == "vector_entry_point":
         return gymnasium.make_vec(spec, num_envs, mode, **kwargs)
     vector_kwargs = {"copy": False, "autoreset_mode": AutoresetMode.DISABLED}
-    return gymnasium.make_vec(spec, num_envs, mode or "sync", vector_kwargs, **kwargs)
+    wrappers = [functools.partial(_leave_process_group, os.getpid())] if mode == "async" else []
+    return gymnasium.make_vec(spec, num_envs, mode or "sync", vector_kwargs, wrappers, **kwargs)
+
+
+def _leave_process_group(parent: int, env: Any) -> Any:
+    """Ctrl-C goes to the whole group, and would kill a worker before the run is saved."""
+    if os.getpid() != parent and hasattr(os, "setpgrp"):
+        os.setpgrp()
+    return env
 
 
 @checked

@@ -55,14 +55,24 @@ class _ValueEstimator(Keyed):
                 f"{keys.reward!r} has shape {list(reward.shape)}, expected [*batch, time, 1]"
             )
         mask = read_mask(batch, keys.mask, reward.shape[:-1])
-        values = []
-        for td in (batch, following):
-            if self.value_network is not None:
-                inputs = blank_inputs(td, self.value_network.in_keys, mask)
-                td.set(keys.value, read(self.value_network(inputs), keys.value))
-            values.append(read(td, keys.value, reward.shape))
         done = read(following, keys.done, reward.shape)
-        terminated = following.get(keys.terminated, done)
+        given = keys.terminated in following or keys.terminated != "terminated"
+        terminated = read(following, keys.terminated, reward.shape) if given else done
+        present = mask
+        if mask is not None and mask.ndim > batch.ndim and keys.mask in following:
+            # A critic that sees the team must see in `next` whom it will see in the step after.
+            present = (following[keys.mask] | (mask[..., None] & done & ~terminated))[..., 0]
+        values = []
+        for td, real in ((batch, mask), (following, present)):
+            if self.value_network is not None:
+                inputs = blank_inputs(td, self.value_network.in_keys, real)
+                td.set(keys.value, read(self.value_network(inputs), keys.value))
+            elif keys.value not in td:
+                raise UsageError(
+                    f"{type(self).__name__} has no value_network and the batch has no "
+                    f"{keys.value!r}; give the module a critic_network, or use the loss 'grpo'"
+                )
+            values.append(read(td, keys.value, reward.shape))
         time_dim = self.time_dim
         if time_dim is None or time_dim < 0:  # counted among the batch's axes
             time_dim = max(batch.ndim, 1) + (time_dim or -1)
@@ -189,9 +199,12 @@ class GroupRelativeEstimator(Keyed):
             )
         mask = read_mask(batch, keys.mask, reward.shape[:-1])
         real = torch.ones_like(reward, dtype=torch.bool) if mask is None else mask.unsqueeze(-1)
+        groups = batch[keys.group_id].reshape(len(reward), -1)[:, 0]
+        if len(groups.unique()) == len(groups):
+            raise UsageError("every group has one episode, so no episode has an advantage")
         advantage = functional.group_relative_advantage(
             reward.where(real, 0).sum(1),
-            batch[keys.group_id].reshape(len(reward), -1)[:, 0],
+            groups,
             divide_by_std=self.divide_by_std,
             mask=real.any(1),
         )

@@ -38,6 +38,7 @@ class A2CLoss(ActorCriticLoss):
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
         "learner": {"epochs": 1, "minibatch_size": None}
     }
+    one_update = True
     _weighs_by_ratio = False
     _bounds = _UNCLIPPED
 

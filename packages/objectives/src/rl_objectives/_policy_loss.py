@@ -146,6 +146,8 @@ class PolicyLoss(Keyed):
             )
         old = _policies.stored_log_prob(td, keys, shape) if self._weighs_by_ratio else None
         entropy = _policies.entropy(dist) if self.entropy_bonus else None
+        if entropy is not None and entropy.shape != shape:
+            raise UsageError(f"the entropy has shape {list(entropy.shape)}, expected {list(shape)}")
         values = self._values(td, inputs, advantage.shape)
         return Steps(log_prob, old, advantage, *values, entropy, mask, td, dist)
 

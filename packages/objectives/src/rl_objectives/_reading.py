@@ -77,7 +77,7 @@ def constant(x: Tensor) -> Tensor:
 def read_mask(td: TensorDictBase, key: NestedKey, steps: torch.Size) -> Tensor | None:
     """Which of `steps` are real, from `key` and TorchRL's `collector.mask`; None if all are."""
     mask = None
-    if key in td:
+    if key in td or key != "mask":  # a remapped key must exist
         mask = read(td, key, (*steps, 1)).squeeze(-1)
         if mask.dtype != torch.bool:
             raise UsageError(f"{key!r} must have dtype torch.bool, not {mask.dtype}")
@@ -105,10 +105,11 @@ def blank_inputs(td: TensorDictBase, keys: Iterable[NestedKey], mask: Tensor | N
     """A TensorDict of the networks' inputs, in which masked steps hold harmless values.
 
     A NaN input reaches the gradients even if its output is dropped, so it must not get in.
-    Where the mask has axes of its own (agents, tokens), an entry with no further axis (a global
-    state, a prompt) is not per step, and is blanked only in the rows that have no real step.
+    Where the mask has axes of its own (agents, tokens), the global `state` and any entry that
+    does not have those axes are blanked only in the rows that have no real step. Whole numbers
+    with no further axis (a prompt, which may by chance be as long as the completion) are left.
     """
-    inputs = td.select(*keys, strict=False)
+    inputs: Any = td.select(*keys, strict=False)
     if not all(isinstance(x, Tensor) for x in inputs.values()):
         inputs = inputs.copy()  # so that what a network writes in a nested entry stays here
     if mask is None:
@@ -117,9 +118,12 @@ def blank_inputs(td: TensorDictBase, keys: Iterable[NestedKey], mask: Tensor | N
         return blank(inputs, mask)
     rows = mask.flatten(td.ndim).any(-1)
 
-    def blank_entry(x: Tensor) -> Tensor:
-        if x.ndim > mask.ndim and x.shape[: mask.ndim] == mask.shape:
+    def blank_entry(x: Tensor, shared: bool = False) -> Tensor:
+        floats = x.is_floating_point()
+        if not shared and x.shape[: mask.ndim] == mask.shape and (floats or x.ndim > mask.ndim):
             return blank(x, mask)
-        return blank(x, rows) if x.is_floating_point() else x
+        return blank(x, rows) if floats else x
 
-    return inputs.apply(blank_entry)
+    state = inputs.select("state", strict=False).apply(lambda x: blank_entry(x, shared=True))
+    inputs = inputs.exclude("state").apply(blank_entry)
+    return inputs if state is None else inputs.update(state)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rl_core import UsageError
+
 DISTANCES: dict[str, Callable[..., Tensor]] = {
     "l1": functional.l1_loss,
     "l2": functional.mse_loss,
@@ -35,12 +37,12 @@ def standardize(advantage: Tensor, mask: Tensor | None, exclude_dims: Sequence[i
     lone step has no deviation and is left as it is.
     """
     ndim = advantage.ndim + 1
-    if any(not -ndim <= dim < ndim for dim in exclude_dims):
-        raise ValueError(
-            f"normalize_advantage_exclude_dims is {list(exclude_dims)}, but the advantage has "
-            f"shape {[*advantage.shape, 1]}"
-        )
     dims = [d for d in range(ndim - 1) if d not in exclude_dims and d - ndim not in exclude_dims]
+    if exclude_dims and (not dims or any(not -ndim <= dim < ndim for dim in exclude_dims)):
+        raise UsageError(
+            f"normalize_advantage_exclude_dims is {list(exclude_dims)}, but must name some, and "
+            f"not all, of the axes of an advantage of shape {[*advantage.shape, 1]}"
+        )
     if math.prod([advantage.shape[dim] for dim in dims]) < 2:
         return advantage
     if mask is None:

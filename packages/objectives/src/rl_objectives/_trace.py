@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rl_core import UsageError
+
 Rate = float | Tensor
 
 
@@ -36,7 +38,7 @@ def trace(
     With no `time_dim` nothing carries, and x is `term`.
     """
     if time_dim is not None and not -reward.ndim <= time_dim < reward.ndim:
-        raise ValueError(
+        raise UsageError(
             f"time_dim is {time_dim}, but the inputs have shape {list(reward.shape)}; "
             "by default they are [*batch, time, 1]"
         )

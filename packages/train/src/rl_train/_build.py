@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from rl_core import Env, SerialEnv, UsageError
+from rl_core import Env, Module, SerialEnv, UsageError
 from rl_train._recipe import DEFAULT_NUM_ENVS, Part, Plan
 
 _ABSENT = object()
@@ -41,7 +41,15 @@ class Builder:
         part = self.plan.parts[table]
         if table == "env":
             return self._make_env(part, **changes)
-        return self._call(part, *args, **changes)
+        component = self._call(part, *args, **changes)
+        if table == "module" and not (
+            isinstance(component, nn.Module) and isinstance(component, Module)
+        ):
+            raise UsageError(
+                f"the module {part.name!r} must be an nn.Module over TensorDicts, with "
+                "in_keys and out_keys; rl_core.nn.Actor makes a policy of a plain network"
+            )
+        return component
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -56,6 +64,11 @@ class Builder:
             return self._call(part, **changes)
         count = changes.pop("num_envs", part.values.get("num_envs", DEFAULT_NUM_ENVS))
         first = self._call(part, num_envs=_ABSENT, **changes)
+        if not hasattr(first, "batch_size"):
+            raise UsageError(
+                f"the env {part.name!r} has no batch_size, so it is not an rl_core.Env. "
+                f'If it is a Gymnasium env, name it as id = "{part.name}".'
+            )
         if len(first.batch_size):
             if "num_envs" in part.values:
                 raise UsageError(f"the env {part.name!r} batches itself and takes no env.num_envs")
@@ -100,6 +113,7 @@ class Builder:
         provider = self[table]
         fallbacks = {
             "actor_network": provider,
+            "critic_network": getattr(provider, "value_network", _ABSENT),
             "value_network": getattr(provider, "critic_network", _ABSENT),
         }
         value = getattr(provider, name, fallbacks.get(name, _ABSENT))

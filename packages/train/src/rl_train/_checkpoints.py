@@ -60,14 +60,25 @@ class Checkpoint:
 
     def load_weights(self, module: nn.Module) -> None:
         try:
-            safetensors.torch.load_model(module, self.path / WEIGHTS)
+            with safetensors.safe_open(self.path / WEIGHTS, "pt") as file:
+                weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                # A tensor with several names is stored once; the metadata has its other names.
+                weights |= {
+                    name: weights[kept]
+                    for name, kept in (file.metadata() or {}).items()
+                    if kept in weights
+                }
+            module.load_state_dict(weights)
         except (RuntimeError, safetensors.SafetensorError) as error:
             raise UsageError(
                 f"the weights in {self.path} do not fit the recipe: {error}"
             ) from error
 
     def load_state(self) -> dict[str, Any]:
-        return torch.load(self.path / STATE, map_location="cpu", weights_only=False)
+        try:
+            return torch.load(self.path / STATE, map_location="cpu", weights_only=False)
+        except (ImportError, AttributeError) as error:
+            raise UsageError(f"{self.path / STATE} needs code that is gone: {error}") from error
 
 
 def listed(directory: Path) -> list[Checkpoint]:

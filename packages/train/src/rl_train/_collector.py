@@ -56,6 +56,9 @@ class Collector:
             with torch.no_grad(), set_interaction_type(InteractionType.RANDOM):
                 batch = self._collect()
                 self._number_episodes(batch)
+            following = batch["next"]
+            if not torch.equal(following["done"], following["terminated"] | following["truncated"]):
+                raise UsageError("the env's 'next.done' must be 'terminated' or 'truncated'")
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -87,10 +90,12 @@ class Collector:
 
     def _step(self, time: int) -> TensorDictBase:
         td = rl_core.reset(self.env) if self._td is None else self._td
+        before = td.clone() if self._storage is None else None
         step, self._td = rl_core.step_and_maybe_reset(self.env, act(self.module, td, self.device))
-        if self._storage is None:
-            _check_step(self.env, step)
+        if before is not None:
+            _check_step(self.env, before, step)
             self._storage = _Storage(step, self.steps, self.device)
+        assert self._storage is not None
         self._storage.write(time, step)
         return step
 
@@ -174,7 +179,7 @@ class _Storage:
         torch._foreach_copy_(self._views[time], self._leaves(step))
 
 
-def _check_step(env: Env, step: TensorDictBase) -> None:
+def _check_step(env: Env, before: TensorDictBase, step: TensorDictBase) -> None:
     """Later steps are copied into this one's layout, which would hide a wrong shape or dtype."""
     wanted = {}
     for key, spec in env.observation_spec.leaves():
@@ -197,6 +202,12 @@ def _check_step(env: Env, step: TensorDictBase) -> None:
             raise UsageError(
                 f"the env's {'.'.join(key)!r} is {value.dtype} of shape {list(value.shape)}, "
                 f"expected {dtype or 'floating point'} of shape {list(shape)}"
+            )
+    for key, _ in env.observation_spec.leaves():
+        if not torch.allclose(before[key], step[key], 0, 0, equal_nan=True):
+            raise UsageError(
+                f"{'.'.join(key)!r} was changed in place during a step, so the batch would hold "
+                "the wrong one; the env must return a new tensor each time"
             )
 
 

@@ -1,6 +1,7 @@
 """The on-policy learner."""
 
 import itertools
+import logging
 import statistics
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
@@ -16,6 +17,8 @@ from rl_train._groups import Group, group_view, prefixed
 from rl_train._minibatches import Minibatches, coarsest_unit
 from rl_train._optimizer import Adam, NonFiniteError
 
+log = logging.getLogger("rl_train")
+
 
 class OnPolicyLearner:
     """Estimates each batch's advantages, then descends the loss over epochs of minibatches.
@@ -30,7 +33,7 @@ class OnPolicyLearner:
         learning_rate: The optimiser's first step size.
         target_kl: Leave a batch once a minibatch's `kl` is over 1.5 times this.
         reward_scale: Multiplies the rewards that are learnt from; reported returns stay raw.
-            "running" divides by the running deviation of the discounted return.
+            "running" divides by the running deviation of the discounted return, and clips to ±10.
         make_optimizer: Makes an optimiser from parameters and a learning rate.
         compile: Pass the loss through `torch.compile`.
     """
@@ -54,6 +57,11 @@ class OnPolicyLearner:
         self.micro_batch_size = micro_batch_size
         self.target_kl, self.reward_scale = target_kl, reward_scale
         by_group: Mapping[Any, Loss] = loss if isinstance(loss, Mapping) else {(): loss}
+        if micro_batch_size and any(
+            getattr(x, "reduction", "mean") != "mean" for x in by_group.values()
+        ):
+            raise UsageError('micro_batch_size needs a loss whose reduction is "mean"')
+        self._warned = False
         self.losses: dict[Group, Any] = dict(by_group)
         self.estimators: dict[Group, Any] = {
             group: estimator[group] if isinstance(estimator, Mapping) else estimator
@@ -106,7 +114,9 @@ class OnPolicyLearner:
         scale = self.reward_scale
         if isinstance(scale, str):
             scale = self._scalers[group].update(data, getattr(self.estimators[group], "gamma", 1.0))
-        if scale != 1:
+            # The first reward after a long drought would otherwise be hundreds of deviations.
+            data["next", "reward"] = (data["next", "reward"] * scale).clamp(-10, 10)
+        elif scale != 1:
             data["next", "reward"] = data["next", "reward"] * scale
 
     def _descend(self, group: Group, data: TensorDictBase, progress: float) -> dict[str, float]:
@@ -131,6 +141,14 @@ class OnPolicyLearner:
                 loss.after_step()
         if not outputs:
             return {}
+        if len(steps) > 1 and getattr(loss, "one_update", False) and not self._warned:
+            self._warned = True
+            log.warning(
+                "%s is right only for the policy that acted, but takes %d updates on a batch; "
+                'set learner.epochs = 1 and learner.minibatch_size = "none"',
+                type(loss).__name__,
+                len(steps),
+            )
         means = {key: statistics.mean(step[key] for step in steps) for key in (steps or [{}])[0]}
         return {**_weighted_means(outputs), **means, "updates": len(steps)}
 

@@ -19,8 +19,8 @@ class TrainedPolicy(nn.Module):
     """Maps raw observations to deterministic actions within the env's bounds.
 
     Where the policy reads only `observation`, that is its input, as a tensor or an array, and it
-    returns the action. Otherwise both are dicts, laid out as the env's specs are. Any batch axes
-    may come first. `module` is the TensorDict module itself, for sampling or further training.
+    returns the action in the same form. Otherwise both are dicts, laid out as the env's specs are.
+    Any batch axes may come first. `module` is the TensorDict module itself, for sampling.
     """
 
     def __init__(self, module: Any, env: Env) -> None:
@@ -44,7 +44,7 @@ class TrainedPolicy(nn.Module):
         device = next(self.module.parameters()).device
         if all(path[0] == "observation" for path in self.inputs):
             observation = {"observation": observation}
-        td = None
+        td, tensors = None, isinstance(_at(observation, next(iter(self.inputs))), torch.Tensor)
         for path, spec in self.inputs.items():
             value = torch.as_tensor(_at(observation, path), dtype=spec.dtype, device=device)
             batch = value.shape[: value.ndim - len(spec.shape)]
@@ -64,7 +64,9 @@ class TrainedPolicy(nn.Module):
             action = td[path]
             if isinstance(spec, Bounded):
                 action = action.clamp(spec.low.to(action), spec.high.to(action))
-            _put(actions, path, action)
+            if action.is_floating_point() and not spec.dtype.is_floating_point:
+                action = action.round().to(spec.dtype)
+            _put(actions, path, action if tensors else action.numpy(force=True)[()])
         return actions["action"] if list(actions) == ["action"] else actions
 
     def example(self, *batch: int) -> Any:

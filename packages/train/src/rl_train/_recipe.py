@@ -1,5 +1,7 @@
 """Check a recipe against the signatures of its components, before anything is built."""
 
+import contextlib
+import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +28,7 @@ PROVIDES = {
     "env": ("observation_spec", "action_spec", "groups"),
     "module": ("actor_network", "critic_network", "value_network"),
 }
-SETTINGS_ON_OFFER = ("seed", "frames", "device", "compile", "rank", "evaluation")
+SETTINGS_ON_OFFER = ("seed", "device", "compile", "rank", "evaluation")
 DEFAULT_NUM_ENVS = 8
 _Frames = Annotated[int, Interval(ge=1, le=10**12)]
 
@@ -79,6 +81,28 @@ def _spell(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _spell(item) for key, item in value.items()}
     return "none" if value is None else value
+
+
+def _unspell(value: Any, *, deep: bool) -> Any:
+    """TOML has no null, so it is spelt "none"."""
+    if deep and type(value) is list:
+        return [_unspell(item, deep=True) for item in value]
+    if deep and type(value) is dict:
+        return {key: _unspell(item, deep=True) for key, item in value.items()}
+    return None if isinstance(value, str) and value.lower() == "none" else value
+
+
+def without_stale_options(recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Where `changes` swap a table's component, the table less what the new one does not take."""
+    result = dict(recipe)
+    for table, values in recipe.items():
+        name = changes.get(f"{table}.name")
+        if isinstance(values, Mapping) and isinstance(name, str) and ":" not in name:
+            with contextlib.suppress(UsageError):  # planning reports it
+                if name != values.get("name", DEFAULT_NAMES.get(table)):
+                    taken = {*Options(rl_core.load(table, name)), "num_envs"}
+                    result[table] = {key: x for key, x in values.items() if key in taken}
+    return result
 
 
 class Plan:
@@ -137,7 +161,9 @@ class Plan:
         try:
             target = rl_core.load(kind, str(Path(homes[0], name)) if homes else name)
         except UsageError as error:
-            raise UsageError(f"{label}.name: {error}") from error
+            is_id = kind == "env" and re.search(r"-v\d+$", name)
+            hint = f' A Gymnasium env is named as id = "{name}".' if is_id else ""
+            raise UsageError(f"{label}.name: {error}{hint}") from error
         if label == kind:
             self.providers.update(dict.fromkeys(getattr(target, "provides", ()), kind))
             for table, values in getattr(target, "recipe_defaults", {}).items():
@@ -182,8 +208,8 @@ class Plan:
         part.values |= self._check(part.options, values, label, f"the {kind} {name!r}")
 
         for key, option in part.options.items():
-            if key in part.values:
-                continue
+            if key in part.values or (key == "rank" and not option.required and option.default):
+                continue  # a rank with a default of its own is some other rank
             table = self.providers.get(key, key.removeprefix("make_"))
             on_offer = table in self._given or table in self._defaults or table in DEFAULT_NAMES
             if key in SETTINGS_ON_OFFER or (on_offer and table != asking[-1]):
@@ -221,15 +247,20 @@ class Plan:
             if key not in options and not options.open:
                 self._stray = self._stray or (label, key, owner, options)
                 continue
-            optional = key in options and type(None) in typing.get_args(options[key].annotation)
-            is_none = isinstance(value, str) and value.lower() == "none"
-            known[key] = None if optional and is_none else value  # TOML has no null
+            annotation = options[key].annotation if key in options else Any
+            nullable = annotation is Any or type(None) in typing.get_args(annotation)
+            known[key] = _unspell(value, deep=annotation is Any) if nullable else value
         return options.check(known, owner=owner, prefix=f"{label}." if label else "")
 
     def _refuse_strays(self) -> None:
         if self._stray:
             label, key, owner, options = self._stray
-            homes = [f"in [{table}]" for table, part in self.parts.items() if key in part.options]
+            full = {"lr": "learning_rate"}.get(key, key)
+            homes = [
+                f"in [{table}]" + f", as {full}" * (full != key)
+                for table, part in self.parts.items()
+                if full in part.options
+            ]
             if key in Options(Settings):
                 homes = ["at the top of the recipe, before any table"]
             hint = f"It belongs {homes[0]}." if homes else did_you_mean(key, options)

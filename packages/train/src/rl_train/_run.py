@@ -98,6 +98,18 @@ def _appear(folder: Path, files: Mapping[str, str]) -> bool:
     return True
 
 
+def discard_if_empty(directory: Path) -> None:
+    """Remove our files of a run that has no result, and the folder if nothing else is in it."""
+    with contextlib.suppress(OSError, UsageError):
+        with locked(directory):
+            if (directory / CHECKPOINTS).exists() or any(read_metrics(directory)):
+                return
+            for name in (INFO, RECIPE, METRICS):
+                (directory / name).unlink(missing_ok=True)
+        (directory / ".lock").unlink(missing_ok=True)
+        directory.rmdir()
+
+
 def recipe_text(recipe: Mapping[str, Any]) -> str:
     try:
         return tomli_w.dumps(recipe)

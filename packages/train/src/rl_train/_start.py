@@ -11,7 +11,7 @@ from rl_train import _checkpoints, _run, _toml
 from rl_train._build import Builder, building, derive_seed, seed_globals
 from rl_train._evaluate import Evaluator
 from rl_train._loop import Loop
-from rl_train._recipe import ROOTS
+from rl_train._recipe import ROOTS, without_stale_options
 from rl_train._run import Run, RunPath
 
 
@@ -45,12 +45,17 @@ def train(
     if directory is not None:
         _run.refuse_taken(directory)
     with contextlib.ExitStack() as stack:
-        builder = stack.enter_context(building(_toml.override(recipe, changes), folders))
+        recipe = _toml.override(without_stale_options(recipe, changes), changes)
+        builder = stack.enter_context(building(recipe, folders))
         evaluator = _build(builder, stack)
         resolved = builder.plan.resolved()
         run = Run(_run.create(directory, name, resolved, folders), resolved, builder.built)
-        stack.enter_context(_run.locked(run.directory))
-        Loop(run, builder, evaluator).train(quiet=quiet)
+        try:
+            with _run.locked(run.directory):
+                Loop(run, builder, evaluator).train(quiet=quiet)
+        except Exception:
+            _run.discard_if_empty(run.directory)  # so that the mended command can use the folder
+            raise
     return run
 
 
@@ -97,5 +102,7 @@ def _build(builder: Builder, stack: contextlib.ExitStack) -> Evaluator | None:
     builder["env"].set_seed(derive_seed(settings.seed, "env"))
     if settings.eval_frames is None:
         return None
-    evaluator = Evaluator(builder, episodes=settings.eval_episodes, seed=settings.seed)
+    # Not the episodes of `evaluate`, which would flatter the checkpoint that these pick as best.
+    seed = derive_seed(settings.seed, "periodic evaluation")
+    evaluator = Evaluator(builder, episodes=settings.eval_episodes, seed=seed)
     return stack.enter_context(contextlib.closing(evaluator))

@@ -24,7 +24,8 @@ def array_policy(
     It holds for the present weights only. Its noise is seeded from torch's generator.
     """
     sample = _sampler(head.part, np.random.default_rng(int(torch.randint(2**62, ()))))
-    if sample is None or hooked(head):
+    single = all(p.dtype is torch.float32 for network in networks for p in network.parameters())
+    if sample is None or hooked(head) or not single:
         return None
     stages = [_network(network) for network in networks]
     if moments is not None:

@@ -13,10 +13,16 @@ from torch.nn.functional import softplus
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
-class ActionDistribution(ABC):
-    """The methods of `torch.distributions`, with one log-probability for a whole action."""
+class ActionDistribution(torch.distributions.Distribution, ABC):
+    """A `torch.distributions` distribution with one log-probability for a whole action."""
 
-    has_rsample = False
+    arg_constraints: Any = {}  # noqa: RUF012
+    _validate_args = False
+
+    def __init__(self, shape: Sequence[int], event_dim: int) -> None:
+        self.event_dim = event_dim
+        split = len(shape) - event_dim
+        self._batch_shape, self._event_shape = torch.Size(shape[:split]), torch.Size(shape[split:])
 
     @abstractmethod
     def sample(self, sample_shape: Sequence[int] = ()) -> Any: ...
@@ -25,6 +31,11 @@ class ActionDistribution(ABC):
     @abstractmethod
     def mode(self) -> Any:
         """The action to take when evaluating."""
+
+    @property
+    def deterministic_sample(self) -> Any:
+        """The mode, by the name that `tensordict.nn` looks for."""
+        return self.mode
 
     @abstractmethod
     def log_prob(self, value: Any) -> Tensor: ...
@@ -56,7 +67,7 @@ class MaskedCategorical(ActionDistribution):
             logits = logits.where(mask, max(-1e9, torch.finfo(logits.dtype).min / 2))
         self._scores = logits
         self._logits: Tensor | None = None
-        self.event_dim = event_dim
+        super().__init__(logits.shape[:-1], event_dim)
 
     @property
     def logits(self) -> Tensor:
@@ -102,7 +113,7 @@ class IndependentNormal(ActionDistribution):
     def __init__(self, loc: Tensor, scale: Tensor, *, event_dim: int = 1) -> None:
         self.loc = loc
         self.scale = scale if scale.shape == loc.shape else scale.expand_as(loc)
-        self.event_dim = event_dim
+        super().__init__(loc.shape, event_dim)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         noise = self.loc.new_empty((*sample_shape, *self.loc.shape)).normal_()
@@ -150,6 +161,7 @@ class TanhNormal(ActionDistribution):
         pre_tanh: Tensor | None = None,
     ) -> None:
         self.normal = IndependentNormal(loc, scale, event_dim=event_dim)
+        super().__init__(loc.shape, event_dim)
         self.pre_tanh = pre_tanh
         self._latest: Tensor | None = None
         self._radius = torch.as_tensor((high - low) / 2, dtype=loc.dtype, device=loc.device)
@@ -200,15 +212,15 @@ class Joint(ActionDistribution):
 
     def __init__(self, parts: Mapping[str, ActionDistribution], batch_size: Sequence[int]) -> None:
         self.parts = parts
-        self.batch_size = batch_size
+        super().__init__(batch_size, 0)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> TensorDict:
         values = {name: part.sample(sample_shape) for name, part in self.parts.items()}
-        return TensorDict(values, [*sample_shape, *self.batch_size])
+        return TensorDict(values, [*sample_shape, *self.batch_shape])
 
     @property
     def mode(self) -> TensorDict:
-        return TensorDict({name: part.mode for name, part in self.parts.items()}, self.batch_size)
+        return TensorDict({name: part.mode for name, part in self.parts.items()}, self.batch_shape)
 
     def log_prob(self, value: TensorDictBase) -> Tensor:
         return _total([part.log_prob(value[name]) for name, part in self.parts.items()])

@@ -56,13 +56,8 @@ class ObservationEncoder(nn.Module):
         self.out_features = sum(_width(leaf) for _, leaf in leaves)
         vector = isinstance(spec, Bounded | Unbounded) and len(spec.shape) == 1
         self.is_vector = vector and spec.dtype is torch.float32  # type: ignore[attr-defined]
-        self._as_is = self.is_vector and not normalize
 
     def forward(self, td: TensorDictBase) -> Tensor:
-        if self._as_is:
-            x = td[self.in_keys[0]]
-            if x.dtype is torch.float32 and x.shape[-1] == self.out_features:
-                return x
         features = [part(td[key]) for key, part in zip(self.in_keys, self.parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, -1)
 
@@ -110,11 +105,10 @@ class _Features(nn.Module):
                 f"an observation has shape {list(x.shape)}, which should end in {list(self.shape)}"
             )
         if len(self.shape) != 1:
-            x = x.reshape(*x.shape[:batch_dims], self.shape.numel())
+            x = x.reshape((*x.shape[:batch_dims], self.shape.numel()))
         if self.starts is not None:
             return self.like.new_zeros(*x.shape[:-1], self.width).scatter(-1, x + self.starts, 1.0)
-        if not x.is_floating_point() or x.dtype is torch.float64:
-            x = x.to(self.like.dtype)
+        x = x.to(self.like.dtype)
         return x / 255 if self.pixels else x
 
     def forward(self, x: Tensor) -> Tensor:

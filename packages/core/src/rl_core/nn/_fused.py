@@ -53,8 +53,13 @@ def read_layers(layers: Iterable[nn.Module]) -> tuple[_Plan, list[Any]]:
     for layer in layers:
         if hooked(layer):
             return [], []
-        if type(layer) is nn.Linear and layer._parameters["bias"] is not None:
-            parameters += layer._parameters["weight"], layer._parameters["bias"]
+        own = layer._parameters
+        if (
+            type(layer) is nn.Linear
+            and own.get("weight") is not None
+            and own.get("bias") is not None
+        ):
+            parameters += own["weight"], own["bias"]
             plan.append(None)
         elif type(layer) in _ACTIVATIONS and plan and plan[-1] is None:
             plan[-1] = _ACTIVATIONS[type(layer)]
@@ -64,7 +69,12 @@ def read_layers(layers: Iterable[nn.Module]) -> tuple[_Plan, list[Any]]:
 
 
 def hooked(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
+    return bool(
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+    )
 
 
 def _ordinary(x: Tensor) -> bool:

@@ -74,7 +74,7 @@ def _part(spec: Spec, squash: bool, log_std: Tensor) -> Any:
 
 
 def _unflatten(output: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return output if len(shape) == 1 else output.reshape(*output.shape[:-1], *shape)
+    return output if len(shape) == 1 else output.reshape((*output.shape[:-1], *shape))
 
 
 class Choice(nn.Module):
