@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.functional import softplus
 
@@ -222,7 +222,7 @@ class Joint(ActionDistribution):
     def mode(self) -> TensorDict:
         return TensorDict({name: part.mode for name, part in self.parts.items()}, self.batch_shape)
 
-    def log_prob(self, value: TensorDictBase) -> Tensor:
+    def log_prob(self, value: Any) -> Tensor:
         return _total([part.log_prob(value[name]) for name, part in self.parts.items()])
 
     def entropy(self) -> Tensor:
