@@ -1,0 +1,11 @@
+from ._collector import CompletionCollector as CompletionCollector
+from ._env import LLMHashingEnv as LLMHashingEnv
+from ._forest import HashCollisionError as HashCollisionError
+from ._forest import PrefixForest as PrefixForest
+from ._hashing import ChainHash as ChainHash
+from ._mcts import mcts as mcts
+from ._policy import CausalLM as CausalLM
+from ._prompt_env import PromptEnv as PromptEnv
+from ._search import beam_search as beam_search
+from ._search import best_of_n as best_of_n
+from ._search_state import SearchResult as SearchResult

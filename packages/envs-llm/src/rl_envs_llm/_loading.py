@@ -1,0 +1,108 @@
+"""Loading a Hugging Face model and tokenizer, and writing them back."""
+
+import contextlib
+import copy
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rl_core import UsageError
+from rl_envs_llm._files import locate, require
+
+
+def load_model(source: str | os.PathLike[str], dtype: str, trust_remote_code: bool) -> Any:
+    model, report = _load(
+        "AutoModelForCausalLM",
+        source,
+        dtype=getattr(torch, dtype),
+        trust_remote_code=trust_remote_code,
+        use_safetensors=True,  # the other format is a pickle
+        output_loading_info=True,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(
+            f"{str(source)!r} is not a whole causal language model: it has no weights for "
+            f"{missing[0]}{f' and {len(missing) - 1} more' if missing[1:] else ''}"
+        )
+    return model
+
+
+def load_tokenizer(source: str | os.PathLike[str], trust_remote_code: bool) -> Any:
+    tokenizer = _load("AutoTokenizer", source, trust_remote_code=trust_remote_code)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # made up from the config alone
+        raise UsageError(f"{str(source)!r} has no tokenizer files; name a tokenizer as well")
+    return tokenizer
+
+
+def _load(loader: str, source: str | os.PathLike[str], **options: Any) -> Any:
+    transformers = require("transformers", "a language model")
+    folder = locate(source)
+    if folder is not None and (folder / "model" / "config.json").exists():  # a run's folder
+        folder = folder if (folder / "config.json").exists() else folder / "model"
+    try:
+        with _no_bars():
+            name = str(folder or source)
+            return getattr(transformers, loader).from_pretrained(name, **options)
+    except Exception as error:
+        reason = " ".join(str(error).split())[:400]
+        if "trust_remote_code" in str(error):
+            reason = "it needs to run its own code, which only trust_remote_code allows"
+        kind = "folder" if folder else "name, and there is no such folder"
+        raise UsageError(f"cannot load {str(source)!r} as a model's {kind}: {reason}") from error
+
+
+@contextlib.contextmanager
+def _no_bars() -> Iterator[None]:
+    """Progress bars are for terminals, and only litter a log."""
+    logging = require("transformers", "a language model").utils.logging
+    hide = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if hide:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hide:
+            logging.enable_progress_bar()
+
+
+def add_lora(model: Any, rank: int, alpha: float | None, modules: list[str] | None) -> Any:
+    peft = require("peft", "LoRA")
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=alpha or 2 * rank,
+        target_modules=modules or "all-linear",
+        task_type="CAUSAL_LM",
+    )
+    try:
+        with warnings.catch_warnings():  # peft reports that it has adapted to GPT-2's layers
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
+            return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise UsageError(f"cannot add LoRA: {error}") from error
+
+
+def export(model: Any, tokenizer: Any, path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UsageError(f"{path} already exists; name a new or empty folder")
+    if hasattr(model, "merge_and_unload"):  # on a copy: unmerging would not restore every bit
+        model = copy.deepcopy(model).merge_and_unload()
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.mkdir(parents=True, exist_ok=True)
+        with _no_bars():
+            model.save_pretrained(partial)
+        tokenizer.save_pretrained(partial)
+        if path.exists():
+            path.rmdir()
+        partial.rename(path)
+    except OSError as error:
+        raise UsageError(f"cannot write the model to {path}: {error}") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,42 @@
+import shutil
+
+from rl_core import Component, Run, hookimpl
+
+_COMPONENTS = [
+    ("command", "search", "._command:main", "Search a language model's tree of continuations."),
+    ("env", "llm-hashing", ":LLMHashingEnv", "Token chains, each with an id of its own."),
+    ("env", "prompts", ":PromptEnv", "Your prompts, with a reward for each completion."),
+    ("module", "causal-lm", ":CausalLM", "A Hugging Face causal language model."),
+    ("collector", "completions", ":CompletionCollector", "A group of completions of each prompt."),
+    ("reward", "match", "._tasks:Match", "1 if the completion gives the expected answer."),
+    ("prompts", "lastword", "._tasks:lastword", "Lists of words, whose last is the answer."),
+]
+_RECIPES = {
+    "lastword-grpo": "GRPO teaches distilgpt2 to name a list's last word, in minutes on a CPU.",
+    "lastword-ppo": "The same task by PPO, with a value head.",
+    "chat-grpo": "GRPO with LoRA teaches SmolLM2-135M-Instruct to answer in one word.",
+}
+
+
+@hookimpl
+def rl_components() -> list[Component]:
+    return [
+        *(Component(kind, name, f"rl_envs_llm{to}", text) for kind, name, to, text in _COMPONENTS),
+        *(
+            Component("recipe", name, f"rl_envs_llm:recipes/{name}.toml", text)
+            for name, text in _RECIPES.items()
+        ),
+    ]
+
+
+@hookimpl
+def rl_run_end(run: Run) -> None:
+    """Leave a trained language model in the run's folder, in the form `from_pretrained` reads."""
+    module = run.components["module"]
+    if run.frames and getattr(module, "_exports_at_run_end", False):
+        final, new = run.directory / "model", run.directory / "model.new"
+        shutil.rmtree(new, ignore_errors=True)
+        module.export(new)
+        if final.exists():  # from before the run was resumed
+            shutil.rmtree(final)
+        new.rename(final)

@@ -1,0 +1,198 @@
+"""Reading prompts from JSON Lines, CSV or text, in whichever way the file was saved."""
+
+import codecs
+import csv
+import io
+import itertools
+import json
+import os
+import re
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rl_core import UsageError, did_you_mean
+from rl_envs_llm._files import locate
+
+MAX_BYTES, MAX_PROMPTS, MAX_CHARACTERS = 2**30, 1_000_000, 1_000_000
+PromptSource = str | os.PathLike[str] | list[Any]
+_MARKS = {  # UTF-32's marks start with UTF-16's, so they come first
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_HEADER_LINES = 20  # how far down a table's header may be
+_Records = Iterator[tuple[str, Any]]
+
+
+class Prompt(NamedTuple):
+    """A string or a list of messages, the other columns of its row, and where that row is."""
+
+    content: Any
+    columns: dict[str, Any]
+    place: str
+
+
+def read_prompts(source: PromptSource, column: str = "prompt") -> list[Prompt]:
+    """The prompts of a file, or of a sequence of strings or rows."""
+    name = "the prompts"
+    if isinstance(source, str | os.PathLike):
+        name = str(source)
+        path = locate(source)
+        if path is None:
+            near = [str(file) for file in Path(source).parent.glob("*.*")]
+            raise UsageError(f"there is no prompts file {name!r}. {did_you_mean(name, near)}")
+        records = _read_file(path, name, column)
+    else:
+        records = ((f"row {row}", record) for row, record in enumerate(source))
+    prompts = [
+        to_prompt(record, column, f"{place} of {name}")
+        for place, record in itertools.islice(records, MAX_PROMPTS + 1)
+    ]
+    if len(prompts) > MAX_PROMPTS:
+        raise UsageError(f"there are more than {MAX_PROMPTS:,} rows in {name}, which is the limit")
+    if not prompts:
+        raise UsageError(f"there are no rows in {name}")
+    return prompts
+
+
+def to_prompt(record: Any, column: str, place: str) -> Prompt:
+    columns = dict(record) if isinstance(record, Mapping) else {column: record}
+    if column not in columns:
+        raise UsageError(f"{place} has no {column!r}. {_which_column(columns)}")
+    content = columns.pop(column)
+    texts = [content]
+    if isinstance(content, list):
+        texts = [x.get("content") if isinstance(x, dict) and "role" in x else 0 for x in content]
+    if content is not None and not all(isinstance(text, str) for text in texts):
+        raise UsageError(
+            f"the prompt in {place} is {reprlib.repr(content)}; it must be a string, or a list of "
+            'messages such as {"role": "user", "content": "Hello"}'
+        )
+    if content is None or not any(text.strip() for text in texts):
+        raise UsageError(f"the prompt in {place} is empty")
+    if sum(map(len, texts)) > MAX_CHARACTERS:
+        raise UsageError(
+            f"the prompt in {place} is past the limit of {MAX_CHARACTERS:,} characters"
+        )
+    if any(not text.isascii() and re.search("[\ud800-\udfff]", text) for text in texts):
+        raise UsageError(f"the prompt in {place} has half of a surrogate pair, which is not text")
+    return Prompt(content, columns, place)
+
+
+def _which_column(names: Iterable[Any]) -> str:
+    return f"It has {reprlib.repr(list(names))}; prompt_column names the one to use."
+
+
+def _read_file(path: Path, name: str, column: str) -> _Records:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UsageError(f"{name} is larger than {MAX_BYTES:,} bytes, the limit for prompts")
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES)
+    except OSError as error:
+        raise UsageError(f"cannot read {name}: {error.strerror}") from error
+    text = re.sub("\r+\n?", "\n", _decode(data, name)).rstrip("\x1a\0")
+    text = text.lstrip("\ufeff").replace(
+        "\n\ufeff", "\n"
+    )  # files that were joined keep their marks
+    if "\0" in text:
+        raise UsageError(f"{name} is not text; save it as JSON Lines, CSV or plain text")
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return _table(text, name, column)
+    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
+        return _json(text, name)
+    return ((f"line {number}", line) for number, line in _lines(text))
+
+
+def _decode(data: bytes, name: str) -> str:
+    encoding = next((found for mark, found in _MARKS.items() if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and b"\0" in data[:2]:  # UTF-16 with no mark, starting in ASCII
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if encoding == "utf-8" and data.decode(errors="ignore").isascii():
+            return data.decode("cp1252", errors="replace")  # what Windows calls ANSI
+        line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
+        raise UsageError(
+            f"line {line} of {name} is not valid {encoding}; save the file as UTF-8"
+        ) from None
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    """Those that are not blank. Only a line feed ends one, unlike in `str.splitlines`."""
+    numbered = enumerate(io.StringIO(text), 1)
+    return ((number, line.rstrip("\n")) for number, line in numbered if line.strip())
+
+
+def _json(text: str, name: str) -> _Records:
+    """One value after another, each on any number of lines; or one array of them."""
+    decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[\s,]*")
+    start = text.find("[") + 1 if re.match(r'\s*\[\s*(?!\s|\{\s*"role")', text) else 0
+    if start and text.rstrip().endswith("]"):
+        text = text.rstrip()[:-1]
+    line, counted = 1, 0
+    while (start := gap.match(text, start).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            record, start = decode(text, start)
+        except (ValueError, RecursionError) as error:
+            quote = text[start : start + 80].partition("\n")[0]
+            reason = getattr(error, "msg", "it is too long or too deeply nested").removesuffix(
+                " at"
+            )
+            raise UsageError(
+                f"line {line} of {name} is not valid JSON ({reason}): {quote!r}"
+            ) from None
+        yield f"line {line}", record
+
+
+def _table(text: str, name: str, column: str) -> _Records:
+    """Rows under the first line that names `column`, which also shows the delimiter."""
+    skipped, dialect, header = _header(text, name, column)
+    reader = csv.reader(itertools.islice(io.StringIO(text), skipped, None), strict=True, **dialect)
+    limit = csv.field_size_limit(MAX_CHARACTERS + 1)
+    line = skipped + 1
+    try:
+        for cells in reader:
+            place, line = f"line {line}", skipped + reader.line_num + 1
+            if not any(cell.strip() for cell in cells) or _names(cells, column) == header:
+                continue
+            if any(cell.strip() for cell in cells[len(header) :]) or len(cells) < len(header):
+                raise UsageError(
+                    f"{place} of {name} has {len(cells)} cells under a header of {len(header)}; "
+                    f"a prompt that holds {dialect['delimiter']!r} must be in double quotes"
+                )
+            yield place, {key: cell for key, cell in zip(header, cells, strict=False) if key}
+    except csv.Error as error:
+        raise UsageError(f"line {line} of {name} is not valid CSV: {error}") from None
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _header(text: str, name: str, column: str) -> tuple[int, dict[str, Any], list[str]]:
+    first: list[str] = []
+    for number, line in itertools.islice(_lines(text), _HEADER_LINES):
+        for delimiter in sorted(",;\t|", key=line.count, reverse=True):
+            dialect: Any = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
+            header = _names(next(csv.reader([line[:100_000]], **dialect)), column)
+            first = first or header
+            if column not in header:
+                continue
+            for key in filter(None, header):
+                if header.count(key) > 1:
+                    raise UsageError(f"the header of {name} has the column {key!r} twice")
+            return number, dialect, header
+    raise UsageError(f"the header of {name} has no column {column!r}. {_which_column(first)}")
+
+
+def _names(cells: list[str], column: str) -> list[str]:
+    """Headings as a function's parameters would spell them: "Right Answer" is `right_answer`."""
+    *names, wanted = (re.sub(r"\W+", "_", x[:200].lower()).strip("_") for x in [*cells, column])
+    while names and not names[-1]:
+        names.pop()
+    return [column if name == wanted else name for name in names]
