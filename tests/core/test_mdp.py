@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from tensordict import TensorDict, assert_allclose_td
+from tensordict import NonTensorStack, TensorDict, assert_allclose_td
 from torchrl.envs.utils import step_mdp as their_step_mdp
 from toys import Counter
 
@@ -87,3 +87,9 @@ def test_serial_env_refuses_unlike_envs():
         SerialEnv(2, [Counter, lambda: SerialEnv(2, Counter)])
     with pytest.raises(ValueError, match="num_workers = 0"):
         SerialEnv(0, Counter)
+
+
+def test_step_mdp_keeps_text():
+    before, after = NonTensorStack("a", "b"), NonTensorStack("ac", "bd")
+    td = TensorDict({"text": before, "next": {"text": after}}, [2])
+    assert step_mdp(td)["text"] == ["ac", "bd"]

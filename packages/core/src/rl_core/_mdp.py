@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
+from tensordict import NestedKey, NonTensorStack, TensorDict, TensorDictBase, unravel_key
 
 from rl_core._protocols import Env
 from rl_core._specs import Composite
@@ -66,7 +66,7 @@ def _merge(
     for key, value in {**before, **dict(new.items())}.items():
         if (*path, key) in excluded:
             continue
-        if isinstance(value, TensorDictBase):
+        if isinstance(value, TensorDictBase) and not isinstance(value, NonTensorStack):
             under = before.get(key)
             under = under if isinstance(under, TensorDictBase) and under is not value else None
             value = _merge(under, value, (*path, key), excluded)
