@@ -85,11 +85,12 @@ def test_a_pass_visits_each_real_step_once_and_keeps_units_whole(unit, size, mic
     width, seen = {"step": 1, "sequence": 5, "group": 10}[unit], []
     for minibatch in Minibatches(batch, unit, size, micro):
         assert sum(piece.numel() for piece in minibatch) <= max(size or 30, width)
+        earlier = {x // width for x in seen}
         for piece in minibatch:
-            assert 0 < piece.numel() <= max(micro or 30, width)
+            assert 0 < piece.numel() <= max(micro or 30, min(width, 5))  # a group may be spread
             numbers = piece["number"][piece["mask"][..., 0]] if "mask" in piece else piece["number"]
             units = set((numbers // width).flatten().tolist())
-            assert not units & {x // width for x in seen}
+            assert not units & earlier
             seen += numbers.flatten().tolist()
     assert sorted(seen) == number[mask[..., 0]].tolist()
 

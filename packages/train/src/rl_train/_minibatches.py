@@ -26,6 +26,7 @@ class Minibatches:
     The minibatches of a pass are of near-equal size, at most `size` steps where the units allow:
     a leftover of a few steps would move the weights as far as a full minibatch, at random.
     Each comes as a list of micro-batches of at most `micro_size` steps, which are cut likewise.
+    Those bound memory, so a group that is too large for one is spread over several.
     """
 
     def __init__(
@@ -53,22 +54,28 @@ class Minibatches:
         if not len(self._rows):
             return
         order = torch.randperm(len(self._groups or self._rows))
-        plan = [self._cut(units, self._micro_size) for units in self._cut(order, self._size)]
-        chunks = [self._rows_of(units) for minibatch in plan for units in minibatch]
+        plan = [self._micro_batches(units) for units in _cut(order, self._size, self._width)]
+        chunks = [rows for minibatch in plan for rows in minibatch]
         # One gather for the whole pass costs far less than one for each minibatch.
         pieces = iter(_split(self.data, torch.cat(chunks), [len(chunk) for chunk in chunks]))
         for minibatch in plan:
             yield [next(pieces) for _ in minibatch]
 
-    def _cut(self, units: Tensor, size: int | None) -> tuple[Tensor, ...]:
-        if size is None:
-            return (units,)
-        return units.tensor_split(math.ceil(len(units) / max(size // self._width, 1)))
+    def _micro_batches(self, units: Tensor) -> list[Tensor]:
+        size, row_width = self._micro_size, self.data.batch_size[1:].numel()
+        wholes = map(self._rows_of, _cut(units, size, self._width))
+        return [rows for whole in wholes for rows in _cut(whole, size, row_width)]
 
     def _rows_of(self, units: Tensor) -> Tensor:
         if self._groups is None:
             return self._rows.index_select(0, units)
         return torch.cat([self._groups[unit] for unit in units.tolist()])
+
+
+def _cut(units: Tensor, size: int | None, width: int) -> tuple[Tensor, ...]:
+    if size is None:
+        return (units,)
+    return units.tensor_split(math.ceil(len(units) / max(size // width, 1)))
 
 
 def _split(td: TensorDictBase, rows: Tensor, sizes: list[int]) -> list[TensorDictBase]:
