@@ -35,7 +35,7 @@ def summing(ids, lengths, tokens):
     return ids + tokens.cumsum(-1)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=60)
 @given(CHAINS, CHAINS, st.data())
 def test_it_behaves_as_a_dict_of_prefixes(first, second, data):
     forest, values = grown(first), defaultdict(list)

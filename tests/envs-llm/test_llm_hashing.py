@@ -51,7 +51,7 @@ def test_one_token_gives_splitmix64s_published_outputs():
     assert [x % 2**64 for x in ids(torch.arange(3).unsqueeze(1)).tolist()] == published
 
 
-@settings(max_examples=50, derandomize=True, deadline=None)
+@settings(max_examples=50)
 @given(st.lists(st.integers(0, 2**32 - 1), min_size=1, max_size=20), st.data())
 def test_every_route_and_backend_gives_the_documented_id(chain, data):
     cut = data.draw(st.integers(1, len(chain)))

@@ -93,7 +93,7 @@ def test_a_small_cache_costs_time_and_changes_nothing_else(lm, search):
     assert tight.tokens_computed > roomy.tokens_computed
 
 
-@settings(max_examples=15, derandomize=True, deadline=None)
+@settings(max_examples=15)
 @given(
     st.lists(st.lists(st.lists(st.integers(2, 3), min_size=1, max_size=6), min_size=1), max_size=6)
 )
@@ -115,12 +115,11 @@ def test_enough_simulations_try_every_completion_once(lm):
 
 def test_a_reward_steers_the_search(lm):
     def count(completion):
-        return completion.count("j")
+        return completion.count("i")
 
     options = {"max_new_tokens": 5, "reward": count}
-    assert beam_search(lm, "a", num_beams=24, **options).chains[0].score > count(
-        beam_search(lm, "a", num_beams=24, max_new_tokens=5).chains[0].text
-    )
+    likeliest = beam_search(lm, "a", num_beams=24, max_new_tokens=5).chains[0]
+    assert beam_search(lm, "a", num_beams=24, **options).chains[0].score > count(likeliest.text)
     guided = mcts(lm, "a", simulations=80, branching=12, **options).chains
     blind = mcts(lm, "a", simulations=80, branching=12, max_new_tokens=5, reward=lambda: 0).chains
     assert sum(x.score for x in guided) > 1.5 * sum(count(x.text) for x in blind)

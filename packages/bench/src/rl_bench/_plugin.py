@@ -5,6 +5,8 @@ _BENCHMARKS = {
     "estimators": "Value estimators, against TorchRL.",
     "losses": "On-policy losses, eager and compiled, against TorchRL.",
     "marl": "Multi-agent networks and MAPPO end to end, against TorchRL.",
+    "llm": "The hashing env and the prefix forest, against TorchRL.",
+    "llm-grpo": "A GRPO step on distilgpt2, against no sharing and against TRL.",
 }
 
 

@@ -29,7 +29,7 @@ class Backbone:
 
     def __init__(self, model: Any) -> None:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        self.head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        self.head: Any = getattr(self.model, "get_output_embeddings", lambda: None)()
         if self.head is None or self.model.config.is_encoder_decoder:
             raise UsageError(f"{type(model).__name__} is not a causal language model")
         self.config = self.model.config.get_text_config()

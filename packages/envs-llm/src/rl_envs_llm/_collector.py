@@ -113,8 +113,8 @@ class CompletionCollector:
         self._episodes += len(group)
         if self._reference is not None:
             rows = max(_REFERENCE_STEPS // real.shape[1], 1)
-            parts = batch.split(min(rows, self.micro_batch_size or rows))
-            batch["ref_log_prob"] = torch.cat([self._reference(part) for part in parts])
+            pieces = batch.split(min(rows, self.micro_batch_size or rows))
+            batch["ref_log_prob"] = torch.cat([self._reference(piece) for piece in pieces])
         return batch
 
     def _generate(self, state: TensorDictBase) -> TensorDictBase:

@@ -8,7 +8,7 @@ import rl_envs_llm
 from rl_core import Options, UsageError
 
 _METHODS = {"beam": "beam_search", "best-of-n": "best_of_n", "mcts": "mcts"}
-_OWN = {
+_OWN: dict[str, list[tuple[str, type, str]]] = {
     "beam": [("--num-beams", int, "how many chains to keep (default: 4)")],
     "best-of-n": [
         ("--n", int, "how many completions to sample (default: 16)"),

@@ -126,9 +126,11 @@ class Search:
         """Count whole completions among those found, and return their scores."""
         scores, ids = self.scores(completions, log_probs), self.record(completions)
         self._forest.backup(ids, scores)
-        for tokens, *numbers in zip(completions, scores, log_probs, ids.tolist(), strict=True):
+        for tokens, score, total, key in zip(
+            completions, scores, log_probs, ids.tolist(), strict=True
+        ):
             text = self._tokenizer.decode(list(tokens), skip_special_tokens=True)
-            self._found.setdefault(tokens, Chain(text, list(tokens), *numbers))
+            self._found.setdefault(tokens, Chain(text, list(tokens), score, total, key))
         return scores
 
     def result(self) -> SearchResult:

@@ -1,0 +1,126 @@
+"""One GRPO step on distilgpt2 in float32: sample, score, backward, clip and AdamW."""
+
+import functools
+import tempfile
+from typing import Any, NamedTuple
+
+import torch
+
+from rl_bench._measure import Rows, Side
+from rl_bench._rows.llm import MODEL
+from rl_envs_llm import CausalLM, CompletionCollector, PromptEnv
+from rl_objectives import GroupRelativeEstimator, GRPOLoss
+from rl_train import OnPolicyLearner
+
+LEARNING_RATE = 1e-6
+
+
+class _Shape(NamedTuple):
+    prompts: int
+    samples: int
+    prompt_tokens: int
+    new_tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.prompts}x{self.samples}, {self.prompt_tokens}+{self.new_tokens} tokens"
+
+    def texts(self) -> list[str]:
+        """Each word is one token."""
+        words = ["One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight"]
+        return [word + " and" * (self.prompt_tokens - 1) for word in words[: self.prompts]]
+
+
+def rows() -> Rows:
+    usual = _Shape(2, 8, 192, 16)
+    others = [_Shape(2, 8, 4, 48), _Shape(8, 2, 8, 8)]  # little to share
+    return {
+        f"{usual}": functools.partial(_row, usual, _unshared, 2.5),
+        f"{usual}, TRL": functools.partial(_row, usual, _trl, None),
+        **{f"{shape}": functools.partial(_row, shape, _unshared, 0.95) for shape in others},
+    }
+
+
+def _row(shape: _Shape, peer: Any, target: float | None) -> dict[str, Any]:
+    def check(ours: _Shape, theirs: _Shape) -> None:
+        assert ours == theirs == shape, f"the work differs: {ours} and {theirs}"
+
+    ours = _ours(shape, share=True)
+    return {"ours": ours, "peer": functools.partial(peer, shape), "check": check, "target": target}
+
+
+def _length(completions: list[str], **_: Any) -> list[float]:
+    return [float(len(text)) for text in completions]
+
+
+def _ours(shape: _Shape, share: bool) -> Side:
+    model = CausalLM(MODEL, share_prompts=share)
+    model.eos_token_ids = []  # so that every step does the same work
+    sizes = {"num_envs": shape.prompts, "max_new_tokens": shape.new_tokens}
+    env = PromptEnv(model, prompts=shape.texts(), reward=_length, holdout=0, **sizes)  # type: ignore[arg-type]
+    batches = iter(CompletionCollector(env, model, samples=shape.samples))
+    learner = OnPolicyLearner(
+        GRPOLoss(model, entropy_coeff=0.0),
+        GroupRelativeEstimator(),
+        epochs=1,
+        minibatch_size=None,
+        learning_rate=LEARNING_RATE,
+    )
+
+    def step() -> _Shape:
+        batch = next(batches)
+        assert learner.update(batch)["grad_norm"] > 0
+        return _done(batch["observation"], batch["mask"][..., 0])
+
+    return step
+
+
+def _done(prompts: Any, real: Any) -> _Shape:
+    groups = len(prompts.unique(dim=0))
+    return _Shape(groups, len(prompts) // groups, prompts.shape[1], int(real.sum()) // len(real))
+
+
+def _unshared(shape: _Shape) -> dict[str, Side]:
+    return {"share_prompts = false": _ours(shape, share=False)}
+
+
+def _trl(shape: _Shape) -> dict[str, Side]:
+    """Its fastest form in float32: no dropout, checkpointing, reference, logging or saving."""
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    loaded = CausalLM(MODEL)
+    loaded.tokenizer.pad_token = loaded.tokenizer.eos_token
+    inputs = [{"prompt": text} for text in shape.texts() for _ in range(shape.samples)]
+    with tempfile.TemporaryDirectory() as folder:
+        config = GRPOConfig(
+            folder,
+            per_device_train_batch_size=len(inputs),
+            num_generations=shape.samples,
+            max_completion_length=shape.new_tokens,
+            generation_kwargs={"min_new_tokens": shape.new_tokens},
+            learning_rate=LEARNING_RATE,
+            bf16=False,
+            use_cpu=True,
+            gradient_checkpointing=False,
+            disable_dropout=True,
+            report_to="none",
+        )
+        trainer = GRPOTrainer(
+            loaded.model,
+            _length,
+            config,
+            train_dataset=Dataset.from_list(inputs),
+            processing_class=loaded.tokenizer,
+        )
+    trainer.create_optimizer()
+    trainer.current_gradient_accumulation_steps = 1
+
+    def step() -> _Shape:
+        trainer.training_step(trainer.model, inputs, None)
+        assert torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 1.0) > 0
+        trainer.optimizer.step()
+        trainer.model.zero_grad()
+        (batch,) = trainer._buffered_inputs
+        return _done(batch["prompt_ids"], batch["completion_mask"])
+
+    return {"TRL": step}

@@ -1,0 +1,96 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rl_core import UsageError
+from rl_envs_llm import _prompts
+from rl_envs_llm._prompts import read_prompts
+
+ROWS = [("Café, or tea?", {"answer": "tea"}), ('Say "hi"\nnow', {"answer": "hi"})]
+CSV = 'prompt,answer\n"Café, or tea?",tea\n"Say ""hi""\nnow",hi\n'
+RECORDS = [{"prompt": prompt, **columns} for prompt, columns in ROWS]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def read(name, data, **options):
+    Path(name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return [(x.content, x.columns) for x in read_prompts(name, **options)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_any_encoding_and_line_ending(encoding, newline):
+    def saved(text):
+        return text.replace("\n", newline).encode(encoding)
+
+    assert read("a.csv", saved(CSV)) == read("a.jsonl", saved(JSONL)) == ROWS
+    assert read("a.txt", saved("Café\n\nb \n")) == [("Café", {}), ("b ", {})]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'sep=;\nPrompt ;Answer;\nCafé, or tea?;tea;\n;;\n\n"Say ""hi""\nnow";hi;'),
+        ("a.CSV", 'My prompts\n\nanswer, prompt\ntea, "Café, or tea?"\nhi, "Say ""hi""\nnow"'),
+        ("a.tsv", 'prompt\tanswer\nCafé, or tea?\ttea\n"Say ""hi""\nnow"\thi\n'),
+        ("a.json", json.dumps(RECORDS, indent=2)),
+        ("a.txt", "\n" + JSONL.replace("\n", "\n \n")),
+    ],
+)
+def test_other_ways_to_save_the_same_rows(name, text):
+    assert read(name, text) == ROWS
+
+
+@given(st.lists(st.text("ab,;\"'\n\t é\u2028{", min_size=1).filter(str.strip), min_size=1))
+def test_any_text_survives(prompts):
+    for delimiter in ",;\t":
+        table = io.StringIO()
+        csv.writer(table, delimiter=delimiter).writerows(
+            [("prompt", "n"), *((x, 1) for x in prompts)]
+        )
+        assert [x for x, _ in read("a.csv", table.getvalue())] == prompts
+    lines = "\n".join(json.dumps({"q": x}, ensure_ascii=False) for x in prompts)
+    assert [x for x, _ in read("a.jsonl", lines, column="q")] == prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{}', "line 3 of a.jsonl is not valid JSON"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": " "}', "prompt in line 2 of a.jsonl is empty"),
+        ("a.jsonl", '{"prompt": "a"}\n{"text": "b"}', "line 2 of a.jsonl has no 'prompt'.*'text'"),
+        ("a.jsonl", '{"prompt": 3}', "line 1 of a.jsonl is 3; it must be a string"),
+        ("a.jsonl", '{"prompt": [{"role": "user"}]}', "line 1 .* list of messages"),
+        ("a.jsonl", '{"prompt": "\\ud83d"}', "line 1 .* surrogate"),
+        ("a.jsonl", '{"prompt": ' + "[" * 100_000, "line 1 .* too deeply nested"),
+        ("a.csv", 'prompt,n\n"a\nb",1\n,2', "prompt in line 4 of a.csv is empty"),
+        ("a.csv", "prompt,n\na, b,1", "line 2 of a.csv has 3 cells.*double quotes"),
+        ("a.csv", 'prompt,n\na,1\n"b,2\nc,3', "line 3 of a.csv is not valid CSV"),
+        ("a.csv", "question,n\na,1", "no column 'prompt'.*'question'.*prompt_column"),
+        ("a.csv", "prompt,n,N\na,1,2", "column 'n' twice"),
+        ("a.csv", "prompt,n\n", "no rows in a.csv"),
+        ("a.txt", "é\n".encode() + b"\xff", "line 2 of a.txt is not valid utf-8"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00\x00\x00a", "not text"),
+        ("a.txt", "a\n" + "b" * 1_000_001, "line 2 of a.txt is past the limit"),
+    ],
+    ids=lambda x: str(x)[:30],
+)
+def test_a_bad_row_is_named(name, data, message):
+    with pytest.raises(UsageError, match=message):
+        read(name, data)
+
+
+def test_limits_and_a_missing_file(monkeypatch):
+    monkeypatch.setattr(_prompts, "MAX_PROMPTS", 2)
+    monkeypatch.setattr(_prompts, "MAX_BYTES", 10)
+    with pytest.raises(UsageError, match="more than 2 rows"):
+        read("mine.txt", "a\nb\nc")
+    with pytest.raises(UsageError, match="larger than 10 bytes"):
+        read("mine.txt", "a" * 11)
+    with pytest.raises(UsageError, match=r"no prompts file 'mien.txt'. Did you mean 'mine.txt'"):
+        read_prompts("mien.txt")
