@@ -29,7 +29,7 @@ def test_any_encoding_and_line_ending(encoding, newline):
         return text.replace("\n", newline).encode(encoding)
 
     assert read("a.csv", saved(CSV)) == read("a.jsonl", saved(JSONL)) == ROWS
-    assert read("a.txt", saved("Café\n\nb \n")) == [("Café", {}), ("b ", {})]
+    assert read("a.txt", saved("Café\n\nb \n")) == [("Café", {}), ("b", {})]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,7 @@ def test_any_text_survives(prompts):
         ("a.csv", "prompt,n,N\na,1,2", "column 'n' twice"),
         ("a.csv", "prompt,n\n", "no rows in a.csv"),
         ("a.txt", "é\n".encode() + b"\xff", "line 2 of a.txt is not valid utf-8"),
+        ("a.txt", "a\nПривет".encode("cp1251"), "line 2 of a.txt is not valid utf-8"),
         ("a.xlsx", b"PK\x03\x04\x14\x00\x00\x00a", "not text"),
         ("a.txt", "a\n" + "b" * 1_000_001, "line 2 of a.txt is past the limit"),
     ],

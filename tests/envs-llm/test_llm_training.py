@@ -237,6 +237,7 @@ def test_saved_state_continues_with_the_same_batches():
         ("New York, I think", "New York", "start anywhere"),
         ("2 + 2 = 4.", 4, "end anywhere"),
         ("a cat sat", "cat", "anywhere"),
+        ("1,200", 1200.0, "whole start end anywhere"),
         ("cats", "cat", ""),
         ("4.5 or -4 or 14", "4", ""),
         ("", "a b", ""),

@@ -68,9 +68,10 @@ class LLMHashingEnv(Env):
         eos: Any = eos_token_id
         if isinstance(eos, str):
             eos = getattr(tokenizer, "eos_token_id", None)
-        self._eos = torch.tensor([] if eos is None else eos, dtype=torch.int64).flatten()
-        _chains.check_range(self._eos, self.vocab_size, "eos_token_id")
-        self._pad = next(iter(self._eos.tolist()), 0)
+        eos = torch.tensor([] if eos is None else eos, dtype=torch.int64).flatten()
+        _chains.check_range(eos, self.vocab_size, "eos_token_id")
+        self._eos: list[int] = eos.tolist()
+        self._pad = next(iter(self._eos), 0)
         self._reward = None if reward is None else Reward(reward)
         if self._reward:
             offered = _reward.BUILT_IN[2 if tokenizer is None else 0 :]
@@ -162,7 +163,7 @@ class LLMHashingEnv(Env):
         """Append `action`, `[*batch, 1]`. A row that is already `done` stays, with `mask` false."""
         following = self._append(td)
         ended = following["done"]
-        reward = torch.zeros(ended.shape, device=ended.device)
+        reward = torch.zeros_like(ended, dtype=torch.float32)
         if self._reward:
             ended = ended & ~td["done"] if "done" in td else ended
             reward[ended] = self._score(following, ended.squeeze(-1))
@@ -191,8 +192,10 @@ class LLMHashingEnv(Env):
 
         following = extend_ids(self.hashing_module, ids, length, action)
         length = length + real
-        terminated = (action == self._eos.to(action.device)).any(-1, keepdim=True)
-        truncated = self._at_limit(length, prompt_length) & ~terminated
+        terminated, truncated = torch.zeros_like(real), self._at_limit(length, prompt_length)
+        for token in self._eos:
+            terminated |= action == token
+            truncated &= ~terminated
         done = terminated | truncated
         if stays is not None:
             following, done = ids.where(stays, following), done | stays
@@ -216,7 +219,9 @@ class LLMHashingEnv(Env):
         return TensorDict(state, td.batch_size, device=td.device)
 
     def _at_limit(self, length: Tensor, prompt_length: Tensor) -> Tensor:
-        return length >= (self.max_length or 2**31)
+        if self.max_length is None:
+            return torch.zeros_like(length, dtype=torch.bool)
+        return length >= self.max_length
 
     def _score(self, state: TensorDictBase, rows: Tensor) -> Tensor:
         """The rewards of the chains that `rows` marks."""
@@ -228,7 +233,7 @@ class LLMHashingEnv(Env):
             for chain, start in zip(chains, starts, strict=True)
         ]
         values = self._reward(*self._annotate(samples, state, rows))
-        return torch.tensor(values, device=rows.device)
+        return torch.tensor(values, dtype=torch.float32, device=rows.device)
 
     def _annotate(
         self, samples: list[dict[str, Any]], state: TensorDictBase, rows: Tensor

@@ -11,8 +11,8 @@ from rl_core import UsageError
 
 HashingModule = Callable[[Tensor, Tensor, Tensor], Tensor]
 MAX_VOCAB = 2**32
-_GOLDEN = 0x9E3779B97F4A7C15
-_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+_ROUNDS = ((0x9E3779B97F4A7C15, 30), (0xBF58476D1CE4E5B9, 27), (0x94D049BB133111EB, 31))
+_UNSIGNED_ROUNDS = [(np.uint64(factor), np.uint64(shift)) for factor, shift in _ROUNDS]
 
 
 class ChainHash:
@@ -45,19 +45,21 @@ class ChainHash:
 
 def _with_numpy(ids: Any, lengths: Any, tokens: Any) -> Any:
     """On a step's few hundred numbers, NumPy's operations cost a third of torch's."""
-    places = lengths + np.arange(tokens.shape[-1])
-    z = ((places << 32) + tokens + 1).view(np.uint64) * np.uint64(_GOLDEN)
-    for shift, factor in _ROUNDS:
-        z ^= z >> np.uint64(shift)
-        z *= np.uint64(factor)
-    return (z.cumsum(-1) + ids.view(np.uint64)).view(np.int64)
+    several = tokens.shape[-1] != 1
+    places = lengths + np.arange(tokens.shape[-1]) if several else lengths
+    z = ((places << 32) + tokens + 1).view(np.uint64)
+    for factor, shift in _UNSIGNED_ROUNDS:
+        z *= factor
+        z ^= z >> shift
+    return (z.cumsum(-1) if several else z).view(np.int64) + ids
 
 
 def _with_torch(ids: Tensor, lengths: Tensor, tokens: Tensor) -> Tensor:
     places = lengths + torch.arange(tokens.shape[-1], device=tokens.device)
-    z = ((places << 32) + tokens + 1) * signed(_GOLDEN)
-    for shift, factor in _ROUNDS:  # int64 shifts its sign in, which the mask removes
-        z = (z ^ ((z >> shift) & ((1 << (64 - shift)) - 1))) * signed(factor)
+    z = (places << 32) + tokens + 1
+    for factor, shift in _ROUNDS:
+        z = z * signed(factor)
+        z = z ^ ((z >> shift) & ((1 << (64 - shift)) - 1))  # the mask undoes the sign's spread
     return z.cumsum(-1) + ids
 
 

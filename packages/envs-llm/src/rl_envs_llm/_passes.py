@@ -25,6 +25,12 @@ def distinct(prompt: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return tokens.clamp(min=0), tokens >= 0, index
 
 
+def sharing_pays(batch: Completions) -> bool:
+    """Whether it saves a tenth as many tokens as the completions have; a second pass costs too."""
+    saved = batch.prompt_mask.sum() - distinct(batch.prompt, batch.prompt_mask)[1].sum()
+    return bool(10 * saved >= batch.real.sum())
+
+
 def unshared(backbone: Backbone, batch: Completions, *, lean: bool = False) -> Output:
     """The output for each real step, row by row, from one pass over each row's whole chain.
 

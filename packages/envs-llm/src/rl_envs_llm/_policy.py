@@ -181,8 +181,7 @@ class CausalLM(nn.Module):
 
     def _outputs(self, backbone: Backbone, batch: Completions) -> Output:
         exact = is_exact(backbone, "training")
-        repeats = len(_passes.distinct(batch.prompt, batch.prompt_mask)[0]) < len(batch.prompt)
-        if exact and repeats and self.share_prompts:
+        if exact and self.share_prompts and _passes.sharing_pays(batch):
             return _passes.shared(backbone, batch)
         return _passes.unshared(backbone, batch, lean=exact)
 

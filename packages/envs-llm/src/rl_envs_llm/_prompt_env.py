@@ -67,6 +67,7 @@ class PromptEnv(LLMHashingEnv):
     ) -> None:
         if not isinstance(module, CausalLM):
             raise UsageError(f"prompts need the module 'causal-lm', not {type(module).__name__}")
+        self._prompts: list[Prompt] = []
         super().__init__(
             module.vocab_size,
             tokenizer=module.tokenizer,
@@ -82,8 +83,10 @@ class PromptEnv(LLMHashingEnv):
             unseen = read_prompts(eval_prompts, prompt_column)
         if evaluation and holdout and not unseen:
             log.warning("there are too few prompts to hold any out, so these were trained on")
+        if any("completion" in row.columns for row in rows):
+            log.warning("the reward's `completion` is the model's, not the column of that name")
         # Both sets are checked now, so that a bad row does not wait for the end of training.
-        self._prompts = unseen or rows if evaluation else rows
+        self._prompts = unseen if evaluation and unseen else rows
         for part in [self._prompts] if evaluation else [unseen, rows]:
             self._check_columns(part, self._reward)
             self._tokens = self._tokenize(part, module, chat, system)
@@ -94,9 +97,6 @@ class PromptEnv(LLMHashingEnv):
         first = {tuple(prompt.columns): prompt for prompt in reversed(prompts)}
         for names, prompt in reversed(first.items()):
             reward.check([*BUILT_IN, *names], prompt.place)
-            if "completion" in names and "completion" not in getattr(self, "_warned", ()):
-                self._warned = ("completion",)
-                log.warning("the model's completion hides the column 'completion' from the reward")
 
     def _tokenize(
         self, prompts: list[Prompt], module: CausalLM, chat: bool | None, system: str | None
@@ -113,7 +113,7 @@ class PromptEnv(LLMHashingEnv):
 
     def _set_specs(self, batch: torch.Size) -> None:
         super()._set_specs(batch)
-        index = Categorical(len(getattr(self, "_prompts", [None])), (*batch, 1))
+        index = Categorical(len(self._prompts) or 1, (*batch, 1))
         specs = dict(self.observation_spec.items())
         self.observation_spec = Composite(specs, prompt_index=index, shape=batch)
 

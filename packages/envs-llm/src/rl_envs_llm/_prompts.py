@@ -99,13 +99,17 @@ def _read_file(path: Path, name: str, column: str) -> _Records:
         "\n\ufeff", "\n"
     )  # files that were joined keep their marks
     if "\0" in text:
-        raise UsageError(f"{name} is not text; save it as JSON Lines, CSV or plain text")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UsageError(
+            f"{name} is not text (line {line} has a NUL); save it as JSON Lines, CSV or plain text"
+        )
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
+    if suffix in (".csv", ".tsv") and text.strip():
         return _table(text, name, column)
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
         return _json(text, name)
-    return ((f"line {number}", line) for number, line in _lines(text))
+    # Nobody sees a space at the end of a line, but to a model it makes another prompt.
+    return ((f"line {number}", line.rstrip()) for number, line in _lines(text))
 
 
 def _decode(data: bytes, name: str) -> str:
@@ -115,8 +119,10 @@ def _decode(data: bytes, name: str) -> str:
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
-        if encoding == "utf-8" and data.decode(errors="ignore").isascii():
-            return data.decode("cp1252", errors="replace")  # what Windows calls ANSI
+        # What Windows calls ANSI. In its other code pages, whole words lie outside ASCII.
+        western = not re.search(b"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", data)
+        if encoding == "utf-8" and western and data.decode(errors="ignore").isascii():
+            return data.decode("cp1252")
         line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
         raise UsageError(
             f"line {line} of {name} is not valid {encoding}; save the file as UTF-8"
@@ -165,7 +171,8 @@ def _table(text: str, name: str, column: str) -> _Records:
             if any(cell.strip() for cell in cells[len(header) :]) or len(cells) < len(header):
                 raise UsageError(
                     f"{place} of {name} has {len(cells)} cells under a header of {len(header)}; "
-                    f"a prompt that holds {dialect['delimiter']!r} must be in double quotes"
+                    f"give each column one, and put any that holds {dialect['delimiter']!r} or a "
+                    "line break in double quotes"
                 )
             yield place, {key: cell for key, cell in zip(header, cells, strict=False) if key}
     except csv.Error as error:

@@ -12,6 +12,7 @@ from rl_envs_llm._hashing import hash_name
 from rl_envs_llm._search_state import SearchResult
 
 FORMAT = 1
+_ASCII_GUIDES = str.maketrans("└├│─", "`||-")
 _Node = dict[str, Any]
 
 
@@ -51,8 +52,14 @@ def print_json(result: SearchResult, tokenizer: Any) -> None:
 def print_tree(result: SearchResult, tokenizer: Any, prompt: str, top: int) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     nodes, best = _nodes(result), result.chains[:top]
-    console.print(Text(repr(prompt), "bold"), soft_wrap=True)
+    plain = console.options.ascii_only
+    quote = ascii if plain else repr
+    console.print(Text(quote(prompt), "bold"), soft_wrap=True)
     for line in _branches(nodes, {chain.id: n for n, chain in enumerate(best, 1)}, tokenizer):
+        if plain:
+            line = Text(
+                line.plain.translate(_ASCII_GUIDES).encode("ascii", "backslashreplace").decode()
+            )
         console.print(line, soft_wrap=True)
 
     table = Table(box=None, pad_edge=False)
@@ -60,7 +67,7 @@ def print_tree(result: SearchResult, tokenizer: Any, prompt: str, top: int) -> N
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("Completion", overflow="fold")
     for rank, chain in enumerate(best, 1):
-        table.add_row(str(rank), f"{chain.score:.4g}", f"{chain.log_prob:.2f}", repr(chain.text))
+        table.add_row(str(rank), f"{chain.score:.4g}", f"{chain.log_prob:.2f}", quote(chain.text))
     console.print()
     console.print(table)
     console.print(

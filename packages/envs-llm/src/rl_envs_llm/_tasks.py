@@ -2,6 +2,7 @@
 
 import random
 import re
+import unicodedata
 from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
@@ -89,4 +90,6 @@ class Match:
 
 def _words(text: str) -> list[str]:
     """Words, and numbers with their sign and decimals: neither -4 nor 4.5 gives the answer 4."""
-    return re.findall(r"(?:(?<!\w)-)?\d+(?:[.,/]\d+)*|[^\W\d_]+", text.casefold())
+    text = unicodedata.normalize("NFKC", text).casefold()
+    text = re.sub(r"(?<=\d)(,(?=\d{3}(?!\d))|\.0+(?!\d))", "", text)  # 1,000.0 is 1000
+    return re.findall(r"(?:(?<!\w)-)?\d+(?:[.,/]\d+)*|[^\W\d_]+", text)

@@ -7,7 +7,6 @@ to stay, it is widened.
 """
 
 import functools
-
 from collections.abc import Callable
 from os.path import commonprefix
 from typing import Any

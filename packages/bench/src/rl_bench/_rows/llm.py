@@ -1,6 +1,7 @@
 """The hashing env and the prefix forest."""
 
 import functools
+import logging
 import warnings
 from typing import Any
 
@@ -41,7 +42,7 @@ def _step(text: bool) -> dict[str, Any]:
         env = make(VOCAB, tokenizer=tokenizer, text_output=text)
         state = env.reset(TensorDict(observation=tokens, batch_size=[256]))
         state.update({"observation": tokens, "action": action})
-        return lambda: env.step(state.copy())["next"]
+        return lambda: env.step(state).pop("next")
 
     def peer() -> dict[str, Side]:
         from torchrl.envs.llm import LLMHashingEnv as TheirEnv
@@ -76,6 +77,7 @@ def _insert(repeated: bool) -> dict[str, Any]:
     def peer() -> dict[str, Side]:
         from torchrl.data import MCTSForest
 
+        logging.getLogger("torchrl").setLevel(logging.WARNING)  # it reports every new storage
         flag = torch.zeros(EDGES, 1, dtype=torch.bool)
         following = {"hashing": ids[1:], "reward": flag.float(), "done": flag, "terminated": flag}
         steps: Any = {"hashing": ids[:-1], "action": tokens.unsqueeze(1), "next": following}

@@ -101,7 +101,7 @@ def _trl(shape: _Shape) -> dict[str, Side]:
             learning_rate=LEARNING_RATE,
             bf16=False,
             use_cpu=True,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             disable_dropout=True,
             report_to="none",
         )
