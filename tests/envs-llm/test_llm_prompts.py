@@ -37,7 +37,7 @@ def test_any_encoding_and_line_ending(encoding, newline):
     [
         ("a.csv", 'sep=;\nPrompt ;Answer;\nCafé, or tea?;tea;\n;;\n\n"Say ""hi""\nnow";hi;'),
         ("a.CSV", 'My prompts\n\nanswer, prompt\ntea, "Café, or tea?"\nhi, "Say ""hi""\nnow"'),
-        ("a.tsv", 'prompt\tanswer\nCafé, or tea?\ttea\n"Say ""hi""\nnow"\thi\n'),
+        ("a.txt", 'prompt\tanswer\nCafé, or tea?\ttea\n"Say ""hi""\nnow"\thi\n'),
         ("a.json", json.dumps(RECORDS, indent=2)),
         ("a.txt", "\n" + JSONL.replace("\n", "\n \n")),
     ],
@@ -76,6 +76,7 @@ def test_any_text_survives(prompts):
         ("a.csv", "prompt,n\n", "no rows in a.csv"),
         ("a.txt", "é\n".encode() + b"\xff", "line 2 of a.txt is not valid utf-8"),
         ("a.txt", "a\nПривет".encode("cp1251"), "line 2 of a.txt is not valid utf-8"),
+        ("a.json", '[{"prompt": "a"},', "does not close it"),
         ("a.xlsx", b"PK\x03\x04\x14\x00\x00\x00a", "not text"),
         ("a.txt", "a\n" + "b" * 1_000_001, "line 2 of a.txt is past the limit"),
     ],

@@ -21,7 +21,10 @@ from rl_bench._measure import Row, Rows, measure
 from rl_core import UsageError, did_you_mean
 
 FORMAT = 1
-_LIBRARIES = ("torch", "tensordict", "numba", "gymnasium", "torchrl", "stable-baselines3")
+_LIBRARIES = (
+    *("torch", "tensordict", "numba", "gymnasium", "transformers"),
+    *("torchrl", "stable-baselines3", "trl"),
+)
 
 
 def main(argv: list[str]) -> int:

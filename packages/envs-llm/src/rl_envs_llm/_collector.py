@@ -54,10 +54,9 @@ class CompletionCollector:
                 f"{env.num_envs:,} prompts with {samples:,} completions of {env.max_new_tokens:,} "
                 f"tokens are past the limit of {MAX_STEPS:,} tokens in a batch"
             )
-        if samples == 1 and loss is not None and not hasattr(loss, "critic_network"):
-            raise UsageError(
-                "with no critic, samples must be at least 2: a group of 1 teaches nothing"
-            )
+        estimator = getattr(loss, "recipe_defaults", {}).get("estimator", {})
+        if samples == 1 and estimator.get("name") == "group-relative":
+            raise UsageError("samples must be at least 2: this loss compares those of a group")
         self.env, self.module, self.samples = env, module, samples
         self.micro_batch_size = micro_batch_size
         self._reference = module._reference() if getattr(loss, "kl_to_ref_coeff", None) else None

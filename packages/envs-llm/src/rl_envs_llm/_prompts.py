@@ -104,7 +104,10 @@ def _read_file(path: Path, name: str, column: str) -> _Records:
             f"{name} is not text (line {line} has a NUL); save it as JSON Lines, CSV or plain text"
         )
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv") and text.strip():
+    headings = text[:1000].partition("\n")[0].split("\t")  # spreadsheets save these as .txt
+    if (suffix in (".csv", ".tsv") and text.strip()) or (
+        headings[1:] and column in _names(headings, column)
+    ):
         return _table(text, name, column)
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
         return _json(text, name)
@@ -139,7 +142,9 @@ def _json(text: str, name: str) -> _Records:
     """One value after another, each on any number of lines; or one array of them."""
     decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[\s,]*")
     start = text.find("[") + 1 if re.match(r'\s*\[\s*(?!\s|\{\s*"role")', text) else 0
-    if start and text.rstrip().endswith("]"):
+    if start:
+        if not text.rstrip().endswith("]"):
+            raise UsageError(f"{name} opens a JSON array and does not close it; is it cut short?")
         text = text.rstrip()[:-1]
     line, counted = 1, 0
     while (start := gap.match(text, start).end()) < len(text):  # type: ignore[union-attr]
