@@ -75,7 +75,7 @@ def test_any_text_survives(prompts):
         ("a.csv", "prompt,n,N\na,1,2", "column 'n' twice"),
         ("a.csv", "prompt,n\n", "no rows in a.csv"),
         ("a.txt", "é\n".encode() + b"\xff", "line 2 of a.txt is not valid utf-8"),
-        ("a.txt", "a\nПривет".encode("cp1251"), "line 2 of a.txt is not valid utf-8"),
+        ("a.txt", b"a\n\xcf\xf0\xe8\xe2\xe5\xf2", "line 2 of a.txt is not valid utf-8"),
         ("a.json", '[{"prompt": "a"},', "does not close it"),
         ("a.xlsx", b"PK\x03\x04\x14\x00\x00\x00a", "not text"),
         ("a.txt", "a\n" + "b" * 1_000_001, "line 2 of a.txt is past the limit"),

@@ -101,7 +101,7 @@ def test_a_run_learns_evaluates_and_loads_with_transformers(recipe, overrides):
     assert logits[0, -1].argmax() == 5
     if "module.lora_rank" in overrides:
         assert first["kl_to_ref"] < 1e-8 < 0.1 < last["kl_to_ref"]
-        saved = safetensors.torch.load_file("run/policy.safetensors")
+        saved = safetensors.torch.load_file(max(Path("run").rglob("weights.safetensors")))
         assert all("lora_" in key or "value_head" in key for key in saved)
 
 
@@ -254,3 +254,18 @@ def test_a_shipped_recipe_runs(name, tmp_path):
     assert "/" in Plan(read(rl_core.load("recipe", name))).resolved()["module"]["model"]
     overrides = {"module.model": save_tiny(tmp_path / "tiny", "llama"), "frames": 1}
     assert rl_train.train(name, overrides=overrides, quiet=True).metrics["episodes"] == 64
+
+
+@pytest.mark.parametrize("lora", [{}, {"module.lora_rank": 4}], ids=["whole", "lora"])
+def test_a_resumed_run_equals_an_unbroken_one_and_exports(recipe, cli, lora):
+    overrides = {"loss.kl_to_ref_coeff": 0.1, **lora}
+    whole = rl_train.train(recipe, overrides={**overrides, "frames": 500}, quiet=True)
+    part = rl_train.train(recipe, out="run", overrides={**overrides, "frames": 200}, quiet=True)
+    assert cli("resume", "run", "--frames", 500).status == 0
+    for key in ("frames", "return_mean", "kl_to_ref", "grad_norm"):
+        assert [row[key] for row in rows(part)] == [row[key] for row in rows(whole)]
+    assert cli("export", "run", "--out", "exported").status == 0
+    wanted = safetensors.torch.load_file(whole.directory / "model" / "model.safetensors")
+    for folder in ("exported", "run/model"):
+        found = safetensors.torch.load_file(f"{folder}/model.safetensors")
+        torch.testing.assert_close(found, wanted)

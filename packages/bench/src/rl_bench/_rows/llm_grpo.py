@@ -1,6 +1,7 @@
 """One GRPO step on distilgpt2 in float32: sample, score, backward, clip and AdamW."""
 
 import functools
+import random
 import tempfile
 from typing import Any, NamedTuple
 
@@ -26,8 +27,9 @@ class _Shape(NamedTuple):
 
     def texts(self) -> list[str]:
         """Each word is one token."""
-        words = ["One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight"]
-        return [word + " and" * (self.prompt_tokens - 1) for word in words[: self.prompts]]
+        words = [" the", " river", " and", " house", " saw", " a", " green", " of", " dog", " was"]
+        draw = random.Random(0).choices  # after one repeated word, a group's samples are all equal
+        return ["".join(draw(words, k=self.prompt_tokens)) for _ in range(self.prompts)]
 
 
 def rows() -> Rows:
@@ -68,7 +70,7 @@ def _ours(shape: _Shape, share: bool) -> Side:
 
     def step() -> _Shape:
         batch = next(batches)
-        assert learner.update(batch)["grad_norm"] > 0
+        assert learner.update(batch)["grad_norm"] > 0, "the step had no gradient"
         return _done(batch["observation"], batch["mask"][..., 0])
 
     return step
