@@ -127,8 +127,8 @@ def test_micro_batches_bound_a_pass_and_leave_the_gradient_alone(recipe, monkeyp
         ("env.reward=rewards.py:nan", "returned nan for line 3 of prompts.csv"),
         ("env.reward=rewards.py:forgets_to_return", "returned None for line"),
         ("env.reward=rewards.py:misspelt", "line 2 of prompts.csv does not have. Did you mean 'an"),
-        ("env.reward=rewards.py:scor", "no function 'scor'. Did you mean 'score'?"),
-        ("env.reward=other.py:score", "no file 'other.py'"),
+        ("env.reward=rewards.py:scor", "rewards.py has no 'scor'. Did you mean 'score'?"),
+        ("env.reward=other.py:score", "no file other.py"),
         ("env.max_new_tokens=63", "line 2 of prompts.csv has 2 tokens, and with 63 more"),
         ("env.chat=true", "no chat template"),
         ("collector.samples=1", "at least 2"),
@@ -264,7 +264,8 @@ def test_a_resumed_run_equals_an_unbroken_one_and_exports(recipe, cli, lora):
     assert cli("resume", "run", "--frames", 500).status == 0
     for key in ("frames", "return_mean", "kl_to_ref", "grad_norm"):
         assert [row[key] for row in rows(part)] == [row[key] for row in rows(whole)]
-    assert cli("export", "run", "--out", "exported").status == 0
+    assert cli("export", "run", "--out", "exported").status == cli("report", "run").status == 0
+    assert isinstance(rl_train.load_policy("run"), CausalLM)
     wanted = safetensors.torch.load_file(whole.directory / "model" / "model.safetensors")
     for folder in ("exported", "run/model"):
         found = safetensors.torch.load_file(f"{folder}/model.safetensors")

@@ -9,6 +9,15 @@ from urllib.parse import unquote, urlparse
 CATALOGUE = {
     "bench": {"command": "bench"},
     "envs": {"env": "gym", "converter": "gym-space"},
+    "envs-llm": {
+        "command": "search",
+        "env": "llm-hashing prompts",
+        "module": "causal-lm",
+        "collector": "completions",
+        "reward": "match",
+        "prompts": "lastword",
+        "recipe": "lastword-grpo lastword-ppo chat-grpo",
+    },
     "marl": {
         "env": "vmas pettingzoo",
         "module": "multi-agent",

@@ -14,6 +14,8 @@ from rl_core._errors import UsageError, did_you_mean
 from rl_core._hooks import Component
 from rl_core._options import Options
 
+_FROM_ENV = ("observation_spec", "action_spec", "groups")
+
 
 class _Unchecked(Exception):
     """The component may be right, but we cannot build it."""
@@ -70,36 +72,39 @@ def _verdict(plugin: str, component: Component) -> tuple[str, str]:
 
 
 def _check(component: Component, target: Any) -> None:
+    from tensordict import TensorDict
+
     from rl_core import nn, testing
 
     example = dict(component.example)
-    on_offer: dict[str, Any] = {"seed": 0, "device": "cpu", "rank": 0}
+    on_offer: dict[str, Any] = {
+        "seed": 0,
+        "device": "cpu",
+        "rank": 0,
+        "observation_spec": rl_core.Composite(observation=rl_core.Unbounded(4)),
+        "action_spec": rl_core.Categorical(3),
+        "groups": [()],
+    }
     with contextlib.ExitStack() as stack:
-        if component.kind == "env":
-            env = stack.enter_context(contextlib.closing(_build(target, example, on_offer)))
-            return testing.check_env(env)
-        observations = rl_core.Composite(observation=rl_core.Unbounded(4))
-        actions: Any = rl_core.Categorical(3)
         if "env" in example:
-            env = on_offer["env"] = stack.enter_context(
-                contextlib.closing(_table("env", example, on_offer))
-            )
-            observations, actions = env.observation_spec, env.action_spec
-        groups = getattr(on_offer.get("env"), "groups", [()])
-        on_offer |= {"observation_spec": observations, "action_spec": actions, "groups": groups}
-        if component.kind == "module":
-            return testing.check_module(_build(target, example, on_offer), observations, actions)
-        module: Any = nn.ActorCritic(observations, actions)
+            env = stack.enter_context(contextlib.closing(_table("env", example, on_offer)))
+            on_offer |= {name: getattr(env, name) for name in _FROM_ENV} | {"env": env}
+        specs = on_offer["observation_spec"], on_offer["action_spec"]
         if "module" in example:
-            module = _table("module", example, on_offer)
+            on_offer["module"] = _table("module", example, on_offer)
+        if component.kind == "env":
+            start = example.pop("reset", None)
+            env = stack.enter_context(contextlib.closing(_build(target, example, on_offer)))
+            td = None if start is None else TensorDict(start).auto_batch_size_(1)
+            return testing.check_env(env, tensordict=td)
+        if component.kind == "module":
+            return testing.check_module(_build(target, example, on_offer), *specs)
+        module = on_offer.get("module") or nn.ActorCritic(*specs)
+        networks = [x for x in Options(target) if x.endswith("_network") and hasattr(module, x)]
         on_offer |= {"module": module, "actor_network": module}
-        on_offer |= {
-            name: getattr(module, name)
-            for name in Options(target)
-            if name.endswith("_network") and hasattr(module, name)
-        }
+        on_offer |= {name: getattr(module, name) for name in networks}
         loss = _build(target, example, on_offer)
-        return testing.check_loss(loss, testing.example_batch(module, observations))
+        return testing.check_loss(loss, testing.example_batch(module, specs[0]))
 
 
 def _table(kind: str, example: dict[str, Any], on_offer: dict[str, Any]) -> Any:

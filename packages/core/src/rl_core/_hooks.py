@@ -26,8 +26,9 @@ class Component:
         name: What users call it, in `make` and in recipes.
         target: `package.module:Callable`, or `package:file.toml` for a file in a package.
         summary: One line for `rl-core list-plugins`.
-        example: Options with which `rl-core check-plugin` can build it. For a module or a loss,
-            the keys `env` and `module` are recipe tables of what to build it on.
+        example: Options with which `rl-core check-plugin` can build it. The keys `env` and
+            `module` are recipe tables of what to build it on, and `reset` has the entries that
+            an env's reset needs, each with one batch axis.
     """
 
     kind: str

@@ -89,7 +89,10 @@ class Policy(Module, Protocol):
         ...
 
     def build_dist_from_params(self, td: TensorDictBase, /) -> Any:
-        """The distribution that acted, from the parameters stored in `td`."""
+        """The distribution that acted, from the parameters stored in `td`.
+
+        A policy that has too many to store, as a language model has, raises `UsageError`.
+        """
         ...
 
 

@@ -17,7 +17,8 @@ def load_user_code(name: str) -> Any:
         file = next((x for x in (Path(y, file) for y in ["", *sys.path]) if x.is_file()), file)
     if source.endswith(".py") and not file.is_file():
         near = [str(other) for other in file.parent.glob("*.py")]
-        raise UsageError(f"there is no file {source}. {did_you_mean(source, near) if near else ''}")
+        hint = f" {did_you_mean(source, near)}" if near else ""
+        raise UsageError(f"there is no file {source}.{hint}")
     try:
         module = _import_file(file) if source.endswith(".py") else importlib.import_module(source)
     except Exception as error:

@@ -1,12 +1,8 @@
-"""Finding a user's files, and the optional libraries."""
+"""Finding a user's files."""
 
-import importlib
 import os
 import sys
 from pathlib import Path
-from typing import Any
-
-from rl_core import UsageError
 
 
 def locate(name: str | os.PathLike[str]) -> Path | None:
@@ -19,12 +15,3 @@ def locate(name: str | os.PathLike[str]) -> Path | None:
     folders = [entry for entry in reversed(sys.path) if not Path(entry).is_relative_to(sys.prefix)]
     places = [path, *(Path(folder, path) for folder in folders)]
     return next((place for place in places if os.path.exists(place)), None)  # noqa: PTH110
-
-
-def require(library: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(library)
-    except ImportError as error:
-        raise UsageError(
-            f"{purpose} needs {library} ({error}). Install it with: pip install {library}"
-        ) from error

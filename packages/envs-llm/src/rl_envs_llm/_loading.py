@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from rl_core import UsageError
-from rl_envs_llm._files import locate, require
+from rl_core import UsageError, import_extra
+from rl_envs_llm._files import locate
 
 
 def load_model(source: str | os.PathLike[str], dtype: str, trust_remote_code: bool) -> Any:
@@ -41,7 +41,7 @@ def load_tokenizer(source: str | os.PathLike[str], trust_remote_code: bool) -> A
 
 
 def _load(loader: str, source: str | os.PathLike[str], **options: Any) -> Any:
-    transformers = require("transformers", "a language model")
+    transformers = import_extra("transformers", "transformers")
     folder = locate(source)
     if folder is not None and (folder / "model" / "config.json").exists():  # a run's folder
         folder = folder if (folder / "config.json").exists() else folder / "model"
@@ -60,7 +60,7 @@ def _load(loader: str, source: str | os.PathLike[str], **options: Any) -> Any:
 @contextlib.contextmanager
 def _no_bars() -> Iterator[None]:
     """Progress bars are for terminals, and only litter a log."""
-    logging = require("transformers", "a language model").utils.logging
+    logging = import_extra("transformers", "transformers").utils.logging
     hide = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
     if hide:
         logging.disable_progress_bar()
@@ -72,7 +72,7 @@ def _no_bars() -> Iterator[None]:
 
 
 def add_lora(model: Any, rank: int, alpha: float | None, modules: list[str] | None) -> Any:
-    peft = require("peft", "LoRA")
+    peft = import_extra("peft", "peft")
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha or 2 * rank,

@@ -1,4 +1,5 @@
 import shutil
+from typing import Any
 
 from rl_core import Component, Run, hookimpl
 
@@ -16,12 +17,26 @@ _RECIPES = {
     "lastword-ppo": "The same task by PPO, with a value head.",
     "chat-grpo": "GRPO with LoRA teaches SmolLM2-135M-Instruct to answer in one word.",
 }
+_MODEL = {"model": "distilbert/distilgpt2"}
+_EXAMPLES: dict[str, dict[str, Any]] = {  # for `rl-core check-plugin`
+    "llm-hashing": {"vocab_size": 9, "max_length": 8, "reset": {"observation": [[1, 2], [3, 4]]}},
+    "prompts": {
+        "module": {"name": "causal-lm", **_MODEL},
+        "prompts": [{"prompt": "One two"}, {"prompt": "Three"}],
+        "reward": lambda completion: len(completion),
+        "max_new_tokens": 5,
+    },
+    "causal-lm": {**_MODEL, "env": {"name": "llm-hashing", "vocab_size": 50_257}},
+}
 
 
 @hookimpl
 def rl_components() -> list[Component]:
     return [
-        *(Component(kind, name, f"rl_envs_llm{to}", text) for kind, name, to, text in _COMPONENTS),
+        *(
+            Component(kind, name, f"rl_envs_llm{to}", text, example=_EXAMPLES.get(name, {}))
+            for kind, name, to, text in _COMPONENTS
+        ),
         *(
             Component("recipe", name, f"rl_envs_llm:recipes/{name}.toml", text)
             for name, text in _RECIPES.items()

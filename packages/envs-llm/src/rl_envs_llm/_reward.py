@@ -1,17 +1,13 @@
 """Calling a user's reward function, which asks for what it needs by parameter name."""
 
-import importlib
-import importlib.util
 import inspect
 import reprlib
-import sys
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import rl_core
 from rl_core import UsageError, did_you_mean
-from rl_envs_llm._files import locate
 
 RewardSource = Callable[..., Any] | str
 Sample = Mapping[str, Any]
@@ -122,28 +118,6 @@ def _quote(sample: Sample) -> str:
 
 def _resolve(source: str) -> Any:
     """A `reward` component's name, `file.py:function` or `module:function`."""
-    place, colon, name = source.rpartition(":")
     if source.endswith(".py"):
         raise UsageError(f"the reward {source!r} must name a function, as in '{source}:score'")
-    if not colon:
-        return rl_core.make("reward", source)
-    try:
-        module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(f"cannot import the reward from {place}: {error!r}") from error
-    if not hasattr(module, name):
-        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise UsageError(f"{place} has no function {name!r}. {did_you_mean(name, functions)}")
-    return getattr(module, name)
-
-
-def _import_file(name: str) -> Any:
-    path = locate(name)
-    if path is None:
-        raise UsageError(f"cannot import the reward: there is no file {name!r}")
-    spec: Any = importlib.util.spec_from_file_location(f"_rl_reward_{path.stem}", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return rl_core.load("reward", source) if ":" in source else rl_core.make("reward", source)

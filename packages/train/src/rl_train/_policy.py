@@ -95,12 +95,16 @@ def _put(tree: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
 def load_policy(run: RunPath, *, checkpoint: str | int = "last", device: str = "cpu") -> Any:
     """A run's policy with its normalisation: `load_policy(run)(observation)` is an action.
 
+    A module with a form of its own, such as a language model, is returned as it is.
+
     Args:
         run: A run's folder, or what `train` returned.
         checkpoint: "last", "best", or the frames at which one was taken.
         device: Where to put it.
     """
     with trained(run, checkpoint, device) as builder:
+        if hasattr(builder["module"], "export"):
+            return builder["module"]
         return TrainedPolicy(builder["module"], builder["env"]).requires_grad_(False).eval()
 
 

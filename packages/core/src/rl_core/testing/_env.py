@@ -1,5 +1,7 @@
 """The checks of an env."""
 
+from collections.abc import Callable
+
 import torch
 from tensordict import TensorDictBase
 
@@ -22,11 +24,12 @@ _MEMBERS = ("observation_spec", "action_spec", "batch_size", "groups", "reset", 
 _FLAGS = ("terminated", "truncated", "done")
 
 
-def check_env(env: Env, *, steps: int = 60) -> None:
+def check_env(env: Env, *, steps: int = 60, tensordict: TensorDictBase | None = None) -> None:
     """Play `env` at random for `steps` steps, several times, and check that it keeps the protocol.
 
     It finds data outside the specs, undeclared entries, `done` at odds with its flags, output
     tensors that are reused, seeding that does not repeat, and a reset that touches other rows.
+    Each full reset is given a copy of `tensordict`, for an env that needs an input.
     """
     for member in (*_MEMBERS, "close"):
         require(hasattr(env, member), f"the env has no {member}", "add it, or subclass rl_core.Env")
@@ -36,8 +39,15 @@ def check_env(env: Env, *, steps: int = 60) -> None:
         f"observation_spec is not a Composite of shape {list(env.batch_size)}",
         "write Composite(observation=..., shape=batch_size); specs include the batch axes",
     )
-    first = _play(env, steps, torch_seed=1)
-    for time, (one, other) in enumerate(zip(first, _play(env, steps, torch_seed=2), strict=True)):
+
+    def start() -> TensorDictBase:
+        env.set_seed(7)
+        return reset(env, None if tensordict is None else tensordict.clone())
+
+    first = _play(env, start, steps, torch_seed=1)
+    for time, (one, other) in enumerate(
+        zip(first, _play(env, start, steps, torch_seed=2), strict=True)
+    ):
         key = differing(one, other)
         require(
             key is None,
@@ -46,7 +56,7 @@ def check_env(env: Env, *, steps: int = 60) -> None:
             "reset clear all state",
         )
     if env.batch_size.numel() > 1 and not getattr(env, "autoreset", False):
-        _check_partial_reset(env)
+        _check_partial_reset(env, start())
 
 
 def _act(env: Env, td: TensorDictBase, time: int) -> TensorDictBase:
@@ -60,12 +70,13 @@ def _act(env: Env, td: TensorDictBase, time: int) -> TensorDictBase:
     return td
 
 
-def _play(env: Env, steps: int, torch_seed: int) -> list[TensorDictBase]:
+def _play(
+    env: Env, start: Callable[[], TensorDictBase], steps: int, torch_seed: int
+) -> list[TensorDictBase]:
     """Copies of the steps. The global generator differs between plays, to catch its use."""
     copies, kept = [], []
     with seeded(torch_seed):
-        env.set_seed(7)
-        td = reset(env)
+        td = start()
         for time in range(steps):
             _check_observations(env, td, "reset" if td["is_init"].all() else "step or reset")
             copies.append(_act(env, td, time).clone())
@@ -145,14 +156,12 @@ def _check_outcome(env: Env, td: TensorDictBase) -> None:
     )
 
 
-def _check_partial_reset(env: Env) -> None:
+def _check_partial_reset(env: Env, td: TensorDictBase) -> None:
     """Reset one row part of the way in. The others must go on as if nothing had happened."""
     marked = torch.zeros(env.batch_size.numel(), dtype=torch.bool)
     marked[0] = True
     marked = marked.view(env.batch_size)
     keys = [key for key, _ in env.observation_spec.leaves()]
-    env.set_seed(7)
-    td = reset(env)
     for time in range(3):
         td = advance(env, env.step(_act(env, td, time)))
     before = td.select(*keys).clone()

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import nn
 
+from rl_core._errors import UsageError
 from rl_core._protocols import Module
 from rl_core._specs import Composite, Spec
 from rl_core.testing._common import (
@@ -113,12 +114,17 @@ def _check_policy(actor: Any, step: TensorDictBase) -> None:
         "the policy has get_dist, but wrote no 'action_log_prob'",
         "store the log-probability of the action as it acts",
     )
+    stored = step["action_log_prob"]
     for method in ("build_dist_from_params", "get_dist"):
         require(hasattr(actor, method), f"the policy has no {method}", "see rl_core.Policy")
-        log_prob, stored = (
-            getattr(actor, method)(step.copy()).log_prob(step["action"]),
-            step["action_log_prob"],
-        )
+        try:
+            log_prob = getattr(actor, method)(step.copy()).log_prob(step["action"])
+        except UsageError:
+            if method == "get_dist":
+                raise
+            continue  # it says that its parameters are too many to store
+        if getattr(actor, "minibatch_unit", "step") != "step" and log_prob.ndim > stored.ndim:
+            log_prob = log_prob.squeeze(-1)  # it scored sequences of one step
         require(
             log_prob.shape == stored.shape and torch.allclose(log_prob, stored, 1e-3, 1e-3),
             f"{method} scores the stored action as {describe(log_prob)}, but 'action_log_prob' is "
