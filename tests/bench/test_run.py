@@ -61,7 +61,7 @@ def test_a_plugins_rows_are_checked_and_what_cannot_run_is_listed(install, cli):
     "row", ["gae 1x512$", "td-lambda 1x512, per", "a2c, TorchRL", "ppo, shared", "ppo/8 envs$"]
 )
 def test_our_rows_give_the_peers_answer(cli, monkeypatch, row):
-    monkeypatch.setattr("rl_bench._rows.ppo.FRAMES", 1024)
+    monkeypatch.setattr("rl_bench._rows.ppo.BATCHES", 1)
     assert cli("bench", "run", "--quick", "--filter", row, "--out", "out.json").status == 0
     (result,) = json.loads(Path("out.json").read_text())["rows"]
     assert result["peer"].startswith(("TorchRL", "Stable-Baselines3"))

@@ -124,6 +124,7 @@ class OnPolicyLearner:
         unit = coarsest_unit(loss, getattr(loss, "actor_network", None))
         if hasattr(loss, "in_keys"):
             data = data.select(*loss.in_keys, "mask", "group_id", strict=False)
+            data.filter_empty_()  # a node left with no entry would still be cut for each minibatch
         minibatches = Minibatches(data, unit, self.minibatch_size, self.micro_batch_size)
         outputs: list[dict[str, Any]] = []
         steps = []

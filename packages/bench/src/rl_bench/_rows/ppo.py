@@ -9,7 +9,7 @@ import torch
 import rl_train
 from rl_bench._measure import Rows, Side
 
-FRAMES = 32_768
+BATCHES = 32
 EPOCHS = 4
 
 
@@ -31,7 +31,7 @@ def _row(
     envs: int, steps: int, minibatch: int, mode: str | None, target: float | None
 ) -> dict[str, Any]:
     recipe = {
-        "frames": FRAMES,
+        "frames": BATCHES * envs * steps,
         "env": {"id": "CartPole-v1", "num_envs": envs, "vectorization_mode": mode},
         "loss": {
             "normalize_advantage": True,
@@ -66,7 +66,7 @@ def _row(
                 policy_kwargs={"optimizer_kwargs": {"fused": True, "eps": 1e-5}},
                 device="cpu",
                 seed=0,
-            ).learn(FRAMES)
+            ).learn(BATCHES * envs * steps)
             updates = int(next(iter(model.policy.optimizer.state.values()))["step"])
             size = sum(p.numel() for p in model.policy.parameters())
             return _Answer(model.num_timesteps, size, updates * envs * steps // model.num_timesteps)
