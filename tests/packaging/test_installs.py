@@ -93,7 +93,9 @@ package = importlib.import_module(sys.argv[1])
 assert package.__file__.startswith(sys.prefix)
 assert pathlib.Path(package.__file__).with_name("py.typed").exists()
 for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-    if "._rows." not in found.name:  # benchmarks of plugins that may not be installed
+    # Benchmarks import the plugins that they time, and _kv subclasses transformers' cache. Both
+    # are imported only on use, as the public names below show.
+    if "._rows." not in found.name and found.name != "rl_envs_llm._kv":
         importlib.import_module(found.name)
 for name in getattr(package, "__all__", []):
     getattr(package, name)
@@ -108,6 +110,9 @@ def test_each_wheel_imports_with_only_its_declared_dependencies(tmp_path, dist, 
     assert heavy == ["gymnasium"] * (name == "rl-envs")
     plugins = environment.plugins()
     assert {x: plugins[x]["status"] for x in plugins} == {"rl-core": "ok", name: "ok"}
+    if name == "rl-envs-llm":
+        search = ("search", "--model", "distilbert/distilgpt2", "--prompt", "Hello")
+        assert "pip install transformers" in run(environment.command, *search, status=2)
 
 
 def test_training_from_wheels_then_uninstalling(tmp_path, dist):
