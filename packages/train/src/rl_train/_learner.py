@@ -155,10 +155,11 @@ class OnPolicyLearner:
 
 
 def _kl(outputs: list[dict[str, Tensor]]) -> float:
-    means = _weighted_means(outputs)
-    if not means.keys() & {"kl", "kl_approx"}:
+    key = "kl" if "kl" in outputs[0] else "kl_approx"
+    if key not in outputs[0]:
         raise UsageError("learner.target_kl needs a loss that reports kl, as the PPO losses do")
-    return means["kl"] if "kl" in means else means["kl_approx"]
+    wanted = [{name: out[name] for name in (key, "count") if name in out} for out in outputs]
+    return _weighted_means(wanted)[key]
 
 
 def _weighted_means(outputs: list[dict[str, Tensor]]) -> dict[str, float]:
