@@ -79,7 +79,7 @@ class Echo(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.observation_space.seed(seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
         self.seen.append(self.observation_space.sample())
         return self.seen[-1], {}
 
@@ -162,3 +162,45 @@ class Census:
             gc.collect()
             sys._clear_type_cache()  # it fills slowly, up to a fixed size
             self.sizes.append(tracemalloc.get_traced_memory()[0])
+
+
+class Recall(gymnasium.Env):
+    """Shows a sign at its first step only, and pays 1 for naming it after `delay` blank steps."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, delay=4):
+        self.delay = delay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign, self.count = int(self.np_random.choice([-1, 1])), 0
+        return np.array([self.sign, 0], np.float32), {}
+
+    def step(self, action):
+        over = self.count == self.delay
+        self.count += 1
+        asking = np.array([0, self.count == self.delay], np.float32)
+        return asking, float(over and action == (self.sign > 0)), over, False, {}
+
+
+class Spot(gymnasium.Env):
+    """Shows a bright square at the top or the bottom of an image, and pays for saying which."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, size=12):
+        self.size, self.observation_space = size, spaces.Box(0, 255, (size, size, 3), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.half, column = self.np_random.integers([2, self.size - 3])
+        image = self.np_random.integers(0, 40, self.observation_space.shape, np.uint8)
+        row = self.half * (self.size - 3)
+        image[row : row + 3, column : column + 3] = 255
+        return image, {}
+
+    def step(self, action):
+        reward = float(action == self.half)
+        return np.zeros(self.observation_space.shape, np.uint8), reward, True, False, {}

@@ -78,8 +78,8 @@ def _run(pattern: str, quick: bool) -> Iterator[dict[str, Any]]:
             yield {"name": name, "status": "skipped", "note": unloadable[name]}
             continue
         try:
-            row = Row(**rows[name]())
-            timing = measure(row, rounds=2 if quick else 9, seconds=0.02 if quick else 0.1)
+            with contextlib.closing(Row(**rows[name]())) as row:
+                timing = measure(row, rounds=2 if quick else 9, seconds=0.02 if quick else 0.1)
             yield {"name": name, "status": "ok", **timing}
         except (ImportError, UsageError) as error:
             yield {"name": name, "status": "skipped", "note": str(error)}

@@ -23,6 +23,7 @@ class Row:
         target: The least ratio of our speed to the peer's that is wanted.
         work: How many units an answer stands for, where calls differ in that.
         unit: What is counted.
+        close: Releases what the sides hold, such as worker processes.
     """
 
     ours: Side
@@ -31,6 +32,7 @@ class Row:
     target: float | None = None
     work: Callable[[Any], float] = lambda answer: 1
     unit: str = "call"
+    close: Callable[[], object] = lambda: None
 
 
 def measure(row: Row, *, rounds: int, seconds: float) -> dict[str, Any]:

@@ -1,10 +1,10 @@
+from ._array_steps import array_stepper as array_stepper
 from ._errors import UsageError as UsageError
 from ._errors import did_you_mean as did_you_mean
 from ._errors import import_extra as import_extra
 from ._hooks import Component as Component
 from ._hooks import hookimpl as hookimpl
 from ._mdp import reset as reset
-from ._mdp import rollout as rollout
 from ._mdp import step_and_maybe_reset as step_and_maybe_reset
 from ._mdp import step_mdp as step_mdp
 from ._options import Options as Options
@@ -22,6 +22,7 @@ from ._registry import Hooks as Hooks
 from ._registry import list_plugins as list_plugins
 from ._registry import load as load
 from ._registry import make as make
+from ._rollout import rollout as rollout
 from ._serial import SerialEnv as SerialEnv
 from ._specs import Bounded as Bounded
 from ._specs import Categorical as Categorical

@@ -8,7 +8,12 @@ from urllib.parse import unquote, urlparse
 # The project's own plugins, by folder, with the components that users name.
 CATALOGUE = {
     "bench": {"command": "bench"},
-    "envs": {"env": "gym", "converter": "gym-space"},
+    "envs": {
+        "env": "gym",
+        "transform": "step-counter reward-sum reward-clip frame-stack grayscale resize",
+        "adapter": "transformed",
+        "converter": "gym-space",
+    },
     "envs-llm": {
         "command": "search",
         "env": "llm-hashing prompts",
@@ -29,11 +34,11 @@ CATALOGUE = {
     },
     "train": {
         "command": "train eval resume report export",
-        "collector": "steps episodes",
+        "collector": "steps episodes sync async",
         "learner": "on-policy",
         "optimizer": "adam",
         "logger": "tensorboard",
-        "recipe": "cartpole-ppo pendulum-ppo",
+        "recipe": "cartpole-ppo pendulum-ppo halfcheetah-ppo pong-ppo",
     },
 }
 

@@ -1,17 +1,15 @@
 """Moving from one step to the next."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from tensordict import NestedKey, NonTensorStack, TensorDict, TensorDictBase, unravel_key
 
 from rl_core._protocols import Env
-from rl_core._specs import Composite
 
 _Keys = NestedKey | list[NestedKey]
 _Path = tuple[str, ...]
-_OUTCOME = ("reward", "done", "terminated", "truncated", "_reset")
+OUTCOME = ("reward", "raw_reward", "done", "terminated", "truncated", "_reset")
 
 
 def step_mdp(
@@ -87,57 +85,35 @@ def step_and_maybe_reset(env: Env, td: TensorDictBase) -> tuple[TensorDictBase, 
     """Step `env`, and return the finished step and the following step's input.
 
     In that input, the rows whose episode ended have restarted and are marked in `is_init`.
+    What the policy wrote under `next`, such as a recurrent state, is in both.
     """
+    td, carried = step(env, td)
+    return td, advance(env, td, carried)
+
+
+def step(env: Env, td: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase | None]:
+    """The finished step, and the policy's own entries of `next`, which an env would replace."""
+    carried: Any = td.pop("next") if "next" in td else None
     td = env.step(td)
-    return td, advance(env, td)
+    if carried is not None:
+        td["next"].update(carried)
+    return td, carried
 
 
-def advance(env: Env, td: TensorDictBase) -> TensorDictBase:
+def advance(env: Env, td: TensorDictBase, carried: TensorDictBase | None = None) -> TensorDictBase:
     following = _observations(env, td["next"])
     if getattr(env, "autoreset", False):
         return following.set("is_init", ~td["mask"])
     done = td["next"]["done"]
     if done.any():
         following = _observations(env, env.reset(following.set("_reset", done)))
+        if carried is not None:
+            following.update(carried)
     return following.set("is_init", done)
 
 
 def _observations(env: Env, td: TensorDictBase) -> TensorDictBase:
-    entries: dict[Any, Any] = {key: value for key, value in td.items() if key not in _OUTCOME}
+    entries: dict[Any, Any] = {key: value for key, value in td.items() if key not in OUTCOME}
     for team in filter(None, env.groups):
-        entries[team] = entries[team].exclude(*_OUTCOME)
+        entries[team] = entries[team].exclude(*OUTCOME)
     return TensorDict(entries, td.batch_size)
-
-
-def rollout(
-    env: Env,
-    max_steps: int,
-    policy: Callable[[TensorDictBase], TensorDictBase] | None = None,
-    *,
-    break_when_any_done: bool = True,
-    tensordict: TensorDictBase | None = None,
-) -> TensorDictBase:
-    """Reset `env`, run `policy` in it and return the steps, of shape `[*env.batch_size, time]`.
-
-    Args:
-        env: The env.
-        max_steps: The most steps to take.
-        policy: Writes the action into the TensorDict it is given. By default, a random one.
-        break_when_any_done: Stop when an episode ends. If false, ended rows restart.
-        tensordict: Passed to the first reset.
-    """
-    if max_steps < 1:
-        raise ValueError(f"max_steps must be at least 1, not {max_steps}")
-    td = reset(env, tensordict)
-    steps = []
-    while True:
-        td = env.step(_act_at_random(env, td) if policy is None else policy(td))
-        steps.append(td)
-        if len(steps) == max_steps or (break_when_any_done and td["next", "done"].any()):
-            return TensorDict.maybe_dense_stack(steps, td.ndim)
-        td = advance(env, td)
-
-
-def _act_at_random(env: Env, td: TensorDictBase) -> TensorDictBase:
-    action = env.action_spec.rand()
-    return td.update(action) if isinstance(env.action_spec, Composite) else td.set("action", action)

@@ -32,6 +32,12 @@ def rl_components() -> list[Component]:
             "module",
             "actor-critic",
             "rl_core.nn:ActorCritic",
-            "An MLP policy and value function, sized from the env's specs.",
+            "A policy and a value function, sized from the env's specs.",
+        ),
+        Component(
+            "module",
+            "recurrent",
+            "rl_core.nn:RecurrentActorCritic",
+            "The same with a GRU, for tasks that need memory.",
         ),
     ]

@@ -27,8 +27,8 @@ class Env(Protocol):
     Optional: `state_dict()` (empty if it cannot be saved) and `load_state_dict(state)`, with which
     episodes go on across a resume; `render()`, an RGB image of the first row, and `render_fps`.
 
-    Optional, for speed: `array_step(action)` is `step_and_maybe_reset` on NumPy arrays. It returns
-    a dict of `mask` (if any) and the entries of `next`, and the following observation.
+    Optional, for speed: `array_step(action)` is `step` on NumPy arrays, for an env with no nested
+    entry. It returns a dict of `mask` (if any) and the entries of `next`.
     """
 
     observation_spec: Composite
@@ -79,6 +79,8 @@ class Module(Protocol):
 class Policy(Module, Protocol):
     """A module that writes `action`, `action_log_prob` and its distribution's parameters.
 
+    What it writes under `next`, such as a recurrent state, comes back in the following input.
+
     Optional: `minibatch_unit`, which is "step" (the default), "sequence" or "group"; and
     `array_policy()`, which returns None or a function from a NumPy observation to a dict of the
     sampled `action` and the parameters. It need only hold until the weights next change.
@@ -118,7 +120,11 @@ class Estimator(Protocol):
 
 
 class Collector(Protocol):
-    """Yields batches of shape `[envs, time]`. Each is valid until the next is asked for."""
+    """Yields batches of shape `[envs, time]`. Each is valid until the next is asked for.
+
+    Optional: `metrics`, a mapping that is logged with the latest batch; and `set_seed(seed)`, for
+    one that makes envs of its own.
+    """
 
     def __iter__(self) -> Iterator[TensorDictBase]: ...
 

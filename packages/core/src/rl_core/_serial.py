@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from annotated_types import Interval
 from tensordict import TensorDict, TensorDictBase
 
+from rl_core._array_steps import Arrays, array_stepper
 from rl_core._errors import UsageError
 from rl_core._options import checked
 from rl_core._protocols import Env
@@ -39,7 +41,10 @@ class SerialEnv(Env):
         self.action_spec = first.action_spec.batched(num_workers)
         self.groups = first.groups
         self.autoreset = getattr(first, "autoreset", False)
-        self._latest: list[TensorDictBase] = []
+        self.render_fps = getattr(first, "render_fps", 30)
+        self._latest: list[Any] = []  # each env's last output, as a TensorDict or as arrays
+        if not all(map(array_stepper, self.envs)):
+            self.array_step = None  # type: ignore[assignment]
 
     def set_seed(self, seed: int) -> None:
         """Give the rows the seeds `seed`, `seed + 1`, and so on."""
@@ -50,18 +55,22 @@ class SerialEnv(Env):
         if td is None:
             self._latest = [env.reset() for env in self.envs]
             return _stack(self._latest)
-        rows = td.unbind(0)
         if "_reset" not in td or not self._latest:
             self._latest = [
-                env.reset(row.exclude("_reset")) for env, row in zip(self.envs, rows, strict=True)
+                env.reset(row.exclude("_reset")) for env, row in zip(self.envs, td, strict=True)
             ]
             return _stack(self._latest)
         marked = td["_reset"].reshape(len(self.envs), -1).any(1).tolist()
+        inputs: Any = td if td.ndim > 1 else td.exclude("_reset")  # an unbatched env need not know
         for index in (index for index, mark in enumerate(marked) if mark):
-            # An unbatched env need not know of partial resets.
-            row = rows[index] if td.ndim > 1 else rows[index].exclude("_reset")
-            self._latest[index] = self.envs[index].reset(row)
+            self._latest[index] = self.envs[index].reset(inputs[index])
         # Unmarked rows hold their last step's `next`, which also has a reward and flags.
+        if any(type(row) is dict for row in self._latest):
+            entries: Any = {
+                key: torch.from_numpy(np.array([np.asarray(row[key]) for row in self._latest]))
+                for key in self.observation_spec
+            }
+            return TensorDict(entries, self.batch_size)
         shared = set.intersection(*(set(row.keys(True, True)) for row in self._latest))
         return _stack([row.select(*shared) for row in self._latest])
 
@@ -74,6 +83,21 @@ class SerialEnv(Env):
             if key in rows[0]:
                 td[key] = torch.stack([row[key] for row in rows])
         return td.set("next", _stack(self._latest))
+
+    def array_step(self, action: Any) -> Arrays:
+        """`step` on NumPy arrays, where every env has this."""
+        envs: Any = self.envs
+        if action.shape != self.action_spec.shape:
+            raise UsageError(
+                f"'action' has shape {list(action.shape)}, expected {list(self.action_spec.shape)}"
+            )
+        self._latest = [env.array_step(action[index, ...]) for index, env in enumerate(envs)]
+        return {key: np.array([row[key] for row in self._latest]) for key in self._latest[0]}
+
+    def render(self) -> Any:
+        """The first env's image."""
+        first: Any = self.envs[0]
+        return first.render()
 
     def state_dict(self) -> dict[str, Any]:
         """Every env's state; empty unless all can be saved."""

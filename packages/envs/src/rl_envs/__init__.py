@@ -1,4 +1,4 @@
-"""Gymnasium environments for rl-core."""
+"""Gymnasium environments, and transforms for any env."""
 
 import lazy_loader
 

@@ -1,2 +1,10 @@
+from ._frames import CatFrames as CatFrames
+from ._frames import GrayScale as GrayScale
+from ._frames import Resize as Resize
 from ._gym import GymWrapper as GymWrapper
 from ._gym_make import GymEnv as GymEnv
+from ._transformed import Transform as Transform
+from ._transformed import TransformedEnv as TransformedEnv
+from ._transforms import RewardClipping as RewardClipping
+from ._transforms import RewardSum as RewardSum
+from ._transforms import StepCounter as StepCounter

@@ -1,5 +1,14 @@
 from rl_core import Component, hookimpl
 
+_TRANSFORMS = [
+    ("step-counter", "StepCounter", "Count an episode's steps, and limit them."),
+    ("reward-sum", "RewardSum", "Sum an episode's rewards."),
+    ("reward-clip", "RewardClipping", "Clip the rewards that are learnt from."),
+    ("frame-stack", "CatFrames", "Join the last few observations."),
+    ("grayscale", "GrayScale", "Turn RGB images grey."),
+    ("resize", "Resize", "Resize images."),
+]
+
 
 @hookimpl
 def rl_components() -> list[Component]:
@@ -10,6 +19,10 @@ def rl_components() -> list[Component]:
             "rl_envs:GymEnv",
             "Any Gymnasium environment, by its id.",
             example={"id": "Pendulum-v1", "num_envs": 2, "max_episode_steps": 9},
+        ),
+        *(Component("transform", name, f"rl_envs:{to}", text) for name, to, text in _TRANSFORMS),
+        Component(
+            "adapter", "transformed", "rl_envs:TransformedEnv", "Applies a recipe's env.transforms."
         ),
         Component(
             "converter", "gym-space", "rl_envs._spaces:codec", "Gymnasium spaces, for env authors."

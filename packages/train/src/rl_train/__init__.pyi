@@ -3,8 +3,11 @@ from ._collector import EpisodeCollector as EpisodeCollector
 from ._evaluate import evaluate as evaluate
 from ._learner import OnPolicyLearner as OnPolicyLearner
 from ._optimizer import Adam as Adam
+from ._parallel import ParallelEnv as ParallelEnv
 from ._policy import export as export
 from ._policy import load_policy as load_policy
 from ._report.page import report as report
 from ._start import resume as resume
 from ._start import train as train
+from ._worker_collectors import MultiAsyncCollector as MultiAsyncCollector
+from ._worker_collectors import MultiSyncCollector as MultiSyncCollector

@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-import random
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
+import rl_core
 from rl_core import Env, Module, SerialEnv, UsageError
-from rl_train._recipe import DEFAULT_NUM_ENVS, Part, Plan
+from rl_train import _ranks
+from rl_train._parallel import ParallelEnv
+from rl_train._recipe import Arrangement, Part, Plan
 
 _ABSENT = object()
 
@@ -20,16 +21,20 @@ _ABSENT = object()
 class Builder:
     """`builder[table]` is that table's component, built on first use."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, rank: int | None = None) -> None:
+        self.plan, self.rank = plan, _ranks.rank() if rank is None else rank
         self.device = parse_device(plan.settings.device)
         self.built: dict[str, Any] = {}
         self._settings = {
             **vars(plan.settings),
             "device": self.device,
-            "rank": 0,
+            "rank": self.rank,
             "evaluation": False,
         }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker gets the plan, and none of what has been built."""
+        return Builder, (self.plan, self.rank)
 
     def __getitem__(self, table: str) -> Any:
         if table not in self.built:
@@ -57,24 +62,45 @@ class Builder:
                 stack.callback(getattr(component, "close", lambda: None))
 
     def _make_env(self, part: Part, **changes: Any) -> Env:
-        """An env with one batch axis: one that has no `num_envs` is copied by `SerialEnv`."""
-        if "evaluation" not in part.options:
-            changes.pop("evaluation", None)
-        if "num_envs" in part.options:
-            return self._call(part, **changes)
-        count = changes.pop("num_envs", part.values.get("num_envs", DEFAULT_NUM_ENVS))
-        first = self._call(part, num_envs=_ABSENT, **changes)
-        if not hasattr(first, "batch_size"):
+        """An env with one batch axis, spread over workers if the recipe asks for them."""
+        plan = Arrangement(**part.arrangement)
+        count = changes.get("num_envs", part.values.get("num_envs", plan.num_envs))
+        if "num_envs" in part.options and "num_envs" not in {**part.values, **changes}:
+            count = part.options["num_envs"].default
+        if not plan.num_workers or count == 1 or changes.get("render_mode"):
+            return self._make_rows(part, plan, changes)
+        workers = min(plan.num_workers, count)
+        shares = [len(range(index, count, workers)) for index in range(workers)]
+        return ParallelEnv(
+            workers,
+            [functools.partial(self._make_share, changes | {"num_envs": x}) for x in shares],
+            concatenate=True,
+            worker_timeout=plan.worker_timeout,
+            mp_start_method=plan.mp_start_method,
+        )
+
+    def _make_share(self, changes: dict[str, Any]) -> Env:
+        part = self.plan.parts["env"]
+        return self._make_rows(part, Arrangement(**part.arrangement), changes)
+
+    def _make_rows(self, part: Part, plan: Arrangement, changes: dict[str, Any]) -> Env:
+        """An env that has no `num_envs` of its own is copied by `SerialEnv`."""
+        changes = {k: x for k, x in changes.items() if k != "evaluation" or k in part.options}
+        count = None if "num_envs" in part.options else changes.pop("num_envs", plan.num_envs)
+        env = self._call(part, **changes)
+        if not hasattr(env, "batch_size"):
             raise UsageError(
                 f"the env {part.name!r} has no batch_size, so it is not an rl_core.Env. "
                 f'If it is a Gymnasium env, name it as id = "{part.name}".'
             )
-        if len(first.batch_size):
-            if "num_envs" in part.values:
-                raise UsageError(f"the env {part.name!r} batches itself and takes no env.num_envs")
-            return first
-        another = functools.partial(self._call, part, num_envs=_ABSENT, **changes)
-        return SerialEnv(count, [lambda: first, *[another] * (count - 1)])
+        if count and len(env.batch_size) and "num_envs" in part.arrangement:
+            raise UsageError(f"the env {part.name!r} batches itself and takes no env.num_envs")
+        if count and not len(env.batch_size):
+            first, another = env, functools.partial(self._call, part, **changes)
+            env = SerialEnv(count, [lambda: first, *[another] * (count - 1)])
+        if not plan.transforms:
+            return env
+        return rl_core.make("adapter", "transformed", env, self._inline(plan.transforms))
 
     def _call(self, part: Part, /, *args: Any, **changes: Any) -> Any:
         values = {key: self._inline(x) for key, x in part.values.items() if key not in changes}
@@ -128,9 +154,9 @@ class Builder:
 def parse_device(name: str) -> torch.device:
     available = torch.accelerator.current_accelerator(check_available=True)
     if name == "auto":
-        return available or torch.device("cpu")
+        name = available.type if available else "cpu"
     try:
-        device = torch.device(name)
+        device = _ranks.own_device(torch.device(name))
     except RuntimeError:
         raise UsageError(f"device = {name!r}: should be cpu, cuda, cuda:N, mps or auto") from None
     if device.type != "cpu" and (
@@ -140,17 +166,6 @@ def parse_device(name: str) -> torch.device:
     ):
         raise UsageError(f"device = {name!r}: torch finds no such device on this machine")
     return device
-
-
-def derive_seed(seed: int, purpose: str) -> int:
-    """A seed of its own for each purpose, so that runs with nearby seeds share no stream."""
-    return int(np.random.SeedSequence([seed, *purpose.encode()]).generate_state(1)[0] >> 2)
-
-
-def seed_globals(seed: int) -> None:
-    torch.manual_seed(derive_seed(seed, "torch"))
-    np.random.seed(derive_seed(seed, "numpy"))
-    random.seed(derive_seed(seed, "python"))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shlex
 from collections.abc import Callable
 from typing import Any
@@ -52,6 +53,8 @@ def resume(argv: list[str]) -> None:
 
 
 def _conclude(run: Any) -> None:
+    if "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0":
+        return
     folder = shlex.quote(str(run.directory))
     summary = f"Trained for {run.frames:,} frames in {run.metrics['seconds']:.1f} s"
     if "return_mean" in run.metrics:

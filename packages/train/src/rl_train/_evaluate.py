@@ -15,12 +15,12 @@ from tensordict.nn import InteractionType, set_interaction_type
 import rl_core
 from rl_core import UsageError, checked
 from rl_train import _checkpoints, _run
-from rl_train._build import Builder, building, derive_seed, seed_globals
+from rl_train._build import Builder, building
 from rl_train._collector import act
 from rl_train._groups import agent_rewards, real_steps
+from rl_train._randomness import derive_seed, own_randomness, seed_globals
 from rl_train._returns import summarise
 from rl_train._run import RunPath
-from rl_train._state import own_randomness
 from rl_train._video import recording
 
 log = logging.getLogger("rl_train")
@@ -138,8 +138,6 @@ def _film(builder: Builder, path: Path, seed: int, max_steps: int) -> None:
         raise UsageError(f"the env {part.name!r} has no render method, so it cannot be filmed")
     changes: Any = {"render_mode": "rgb_array"} if "render_mode" in part.options else {}
     evaluator = Evaluator(builder, episodes=1, seed=seed, max_steps=max_steps, **changes)
-    with contextlib.closing(evaluator):
-        env = evaluator.env
-        source: Any = env.envs[0] if isinstance(env, rl_core.SerialEnv) else env
-        with recording(path, getattr(source, "render_fps", 30)) as add:
-            evaluator(lambda: add(source.render()))
+    env = evaluator.env
+    with contextlib.closing(evaluator), recording(path, getattr(env, "render_fps", 30)) as add:
+        evaluator(lambda: add(env.render()))

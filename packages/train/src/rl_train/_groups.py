@@ -29,11 +29,11 @@ def group_view(batch: TensorDictBase, group: Group, groups: Sequence[Group]) -> 
 
 
 def agent_rewards(batch: TensorDictBase, groups: Sequence[Group]) -> tuple[Tensor, list[int]]:
-    """The mean reward of one agent of each group, `[..., groups]`, and the groups' sizes."""
+    """The mean raw reward of one agent of each group, `[..., groups]`, and the groups' sizes."""
     columns, sizes = [], []
     for group in groups:
         view = group_view(batch, group, groups)
-        reward = view["next", "reward"].double()
+        reward = view["next"].get("raw_reward", view["next", "reward"]).double()
         if "mask" in view:
             reward = reward.where(view["mask"], 0)
         columns.append(reward.mean(-2) if group else reward)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rl_core import Estimator, Loss, Optimizer, UsageError, checked
 from rl_core.nn import RunningMoments
+from rl_train import _ranks
 from rl_train._groups import Group, group_view, prefixed
 from rl_train._minibatches import Minibatches, coarsest_unit
 from rl_train._optimizer import Adam, NonFiniteError
@@ -126,21 +127,23 @@ class OnPolicyLearner:
             data = data.select(*loss.in_keys, "mask", "group_id", strict=False)
             data.filter_empty_()  # a node left with no entry would still be cut for each minibatch
         minibatches = Minibatches(data, unit, self.minibatch_size, self.micro_batch_size)
+        minibatches.count = max(_ranks.gather(minibatches.count))
         outputs: list[dict[str, Any]] = []
         steps = []
         for minibatch in itertools.chain.from_iterable([minibatches] * self.epochs):
+            first = len(outputs)
             for micro_batch in minibatch:
                 out = self._forward[group](micro_batch)
                 optimizer.backward(out)
                 scalars = ((key, x) for key, x in out.items() if not x.ndim)
                 outputs.append({key: x.detach() if x.requires_grad else x for key, x in scalars})
-            if self.target_kl and _kl(outputs[-len(minibatch) :]) > 1.5 * self.target_kl:
+            if self.target_kl and _kl(outputs[first:]) > 1.5 * self.target_kl:
                 optimizer.zero_grad()
                 break
             steps.append(optimizer.step(progress))
             if hasattr(loss, "after_step"):
                 loss.after_step()
-        if not outputs:
+        if not minibatches.count:
             return {}
         if len(steps) > 1 and getattr(loss, "one_update", False) and not self._warned:
             self._warned = True
@@ -155,22 +158,29 @@ class OnPolicyLearner:
 
 
 def _kl(outputs: list[dict[str, Tensor]]) -> float:
-    key = "kl" if "kl" in outputs[0] else "kl_approx"
-    if key not in outputs[0]:
+    wanted: list[Any] = [
+        {key: out[key] for key in ("kl", "kl_approx", "count") if key in out} for out in outputs
+    ]
+    means = _weighted_means(wanted)
+    if not means:
         raise UsageError("learner.target_kl needs a loss that reports kl, as the PPO losses do")
-    wanted = [{name: out[name] for name in (key, "count") if name in out} for out in outputs]
-    return _weighted_means(wanted)[key]
+    return means["kl" if "kl" in means else "kl_approx"]
 
 
 def _weighted_means(outputs: list[dict[str, Tensor]]) -> dict[str, float]:
-    """Each scalar's mean over the minibatches, weighted by `count`."""
+    """Each scalar's mean over the minibatches of all ranks, weighted by `count`."""
     counts = [float(out["count"]) if "count" in out else 1.0 for out in outputs]
-    means = {}
+    sums = {}
     for key in dict.fromkeys(key for out in outputs for key in out if key != "count"):
         pairs = [(out[key], n) for out, n in zip(outputs, counts, strict=True) if key in out]
         values = torch.stack([value for value, _ in pairs]).tolist()
         total = sum(value * n for value, (_, n) in zip(values, pairs, strict=True))
-        means[key] = total / max(sum(n for _, n in pairs), 1)
+        sums[key] = total, sum(n for _, n in pairs)
+    every = _ranks.gather(sums)
+    means = {}
+    for key in dict.fromkeys(key for own in every for key in own):
+        totals, weights = zip(*(own[key] for own in every if key in own), strict=True)
+        means[key] = sum(totals) / max(sum(weights), 1)
     return means
 
 

@@ -6,13 +6,14 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from tensordict import TensorDictBase
 
 from rl_core import Hooks, UsageError
-from rl_train import _checkpoints, _run, _state
-from rl_train._build import Builder, derive_seed
+from rl_train import _checkpoints, _randomness, _rank_states, _ranks, _run, _state
+from rl_train._build import Builder
 from rl_train._evaluate import Evaluator
 from rl_train._guards import deferred_signals, first_non_finite
 from rl_train._optimizer import NonFiniteError
@@ -26,13 +27,17 @@ _WORK_PER_SAVE = 50  # train at least this many times as long as a checkpoint ta
 
 
 class Loop:
-    """Trains a run whose components are built and whose folder is ours."""
+    """Trains a run whose components are built and whose folder is ours.
+
+    Every rank runs this. Rank 0 alone writes, evaluates, calls hooks and reads the clock.
+    """
 
     def __init__(self, run: Run, builder: Builder, evaluator: Evaluator | None) -> None:
         self.run, self.evaluator = run, evaluator
         self.settings, self.device = builder.plan.settings, builder.device
         self.env, self.module, self.collector, self.learner = (builder[x] for x in ROOTS)
-        self.hooks = Hooks(*(builder[table] for table in builder.plan.listeners))
+        hooks = Hooks(*(builder[table] for table in builder.plan.listeners))
+        self._tell: Callable[..., None] = (lambda *_, **__: None) if builder.rank else hooks.call
         self.returns = Returns(self.env.groups)
         self.rows = 0
         self._score: float | None = None  # of the present weights, if they were evaluated
@@ -40,15 +45,16 @@ class Loop:
 
     def train(self, *, quiet: bool) -> None:
         run, total = self.run, self.settings.frames
-        _run.keep_metrics(run.directory, self.rows)
+        _ranks.lead(lambda: _run.keep_metrics(run.directory, self.rows))
+        stop = 0
         with deferred_signals() as signals:
-            self.hooks.call("rl_run_start", run=run)
+            self._tell("rl_run_start", run=run)
             try:
-                with progress(total, quiet=quiet) as report:
+                with progress(total, quiet=quiet or _ranks.rank() > 0) as report:
                     batches = iter(self.collector)
                     self._origin = time.perf_counter() - run.metrics.get("seconds", 0)
                     saving = 0.0
-                    while run.frames < total and not signals:
+                    while run.frames < total and not (stop := max(_ranks.gather(sum(signals)))):
                         before = run.frames
                         metrics = self._iterate(batches, saving)
                         self._record(metrics)
@@ -63,27 +69,33 @@ class Loop:
                     f"The last good weights are in {run.directory}."
                 ) from None
             finally:
-                self.hooks.call("rl_run_end", run=run)
-        if signals and run.frames < total:
-            folder = shlex.quote(str(run.directory))
-            print(f"Saved at {run.frames:,} frames. Next: rl-core resume {folder}", file=sys.stderr)
-            raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
+                self._tell("rl_run_end", run=run)
+        if stop:
+            command = "torchrun ... -m rl_core" if _ranks.size() > 1 else "rl-core"
+            advice = f"Next: {command} resume {shlex.quote(str(run.directory))}"
+            _ranks.lead(lambda: print(f"Saved at {run.frames:,} frames. {advice}", file=sys.stderr))
+            raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
 
     def _iterate(self, batches: Iterator[TensorDictBase], saving: float) -> dict[str, float]:
         start = time.perf_counter()
         batch = next(batches)
         collected = time.perf_counter()
-        if fault := first_non_finite(batch, self.env):
-            raise NonFiniteError(fault)
+        faults = _ranks.gather(first_non_finite(batch, self.env))
+        for rank, fault in enumerate(faults):
+            if fault:
+                raise NonFiniteError(f"{fault} of rank {rank}" if faults[1:] else fault)
         frames, episodes = self.returns.add(batch)
         learnt = self.learner.update(batch, self.run.frames / self.settings.frames)
         if hasattr(self.module, "update_statistics"):
             self.module.update_statistics(batch)
+            if _ranks.size() > 1:  # for statistics that do not pool the ranks themselves
+                _ranks.follow(list(self.module.buffers()))
         updated = time.perf_counter()
         before, self.run.frames = self.run.frames, self.run.frames + frames
         scores = {}
-        if self.evaluator and self._passed(before, self.settings.eval_frames):
-            scores = {f"eval/{key}": value for key, value in self.evaluator().items()}
+        if self._passed(before, self.settings.eval_frames):
+            results: Any = _ranks.lead(self.evaluator or dict)
+            scores = {f"eval/{key}": value for key, value in results.items()}
         self._score = scores.get("eval/return_mean")
         now = time.perf_counter()
         return {
@@ -92,6 +104,7 @@ class Loop:
             "frames_per_second": frames / (updated - start),
             **episodes,
             **scores,
+            **getattr(self.collector, "metrics", {}),
             **learnt,
             "collect_seconds": collected - start,
             "learn_seconds": updated - collected,
@@ -103,6 +116,12 @@ class Loop:
         return every is not None and self.run.frames // every > before // every
 
     def _record(self, metrics: Mapping[str, float]) -> None:
+        _ranks.lead(lambda: self._write(metrics))
+        self.rows += 1
+        self.run.metrics = {**self.run.metrics, **metrics}
+        self._tell("rl_iteration_end", run=self.run, metrics=metrics)
+
+    def _write(self, metrics: Mapping[str, float]) -> None:
         path = self.run.directory / _run.METRICS
         try:
             with path.open("ab") as file:
@@ -112,17 +131,17 @@ class Loop:
                 f"cannot write {path}: {error.strerror}. Once that is mended, rl-core resume goes "
                 "on from the last checkpoint."
             ) from error
-        self.rows += 1
-        self.run.metrics = {**self.run.metrics, **metrics}
-        self.hooks.call("rl_iteration_end", run=self.run, metrics=metrics)
 
-    def _save_if_due(self, before: int, metrics: Mapping[str, float]) -> float:
-        """The seconds that it took. A failure is a warning, since the next try may succeed."""
+    def _is_due(self, before: int, metrics: Mapping[str, float]) -> bool:
         due = metrics["seconds"] >= self._next_save
         if self._score is not None:
             best = _checkpoints.best_score(self.run.directory)
             due = due or best is None or self._score > best
-        if not (due or self._passed(before, self.settings.checkpoint_frames)):
+        return due or self._passed(before, self.settings.checkpoint_frames)
+
+    def _save_if_due(self, before: int, metrics: Mapping[str, float]) -> float:
+        """The seconds that it took. A failure is a warning, since the next try may succeed."""
+        if not _ranks.lead(lambda: self._is_due(before, metrics)):
             return 0.0
         start = time.perf_counter()
         try:
@@ -136,33 +155,69 @@ class Loop:
 
     def _save(self) -> None:
         run = self.run
-        score = self._score if self.evaluator else run.metrics.get("return_mean")
         state = {
             "rows": self.rows,
             "metrics": dict(run.metrics),
             "returns": self.returns.state_dict(),
-            "random": _state.random_state(self.device),
+            "random": _randomness.random_state(self.device),
             "components": _state.gather(run.components),
         }
+        if others := _rank_states.collect(state):
+            state["ranks"] = others
+        _ranks.lead(lambda: self._write_checkpoint(state))
+
+    def _write_checkpoint(self, state: dict[str, Any]) -> None:
+        run, keep = self.run, self.settings.keep_checkpoints
         _run.sync(run.directory / _run.METRICS)  # its rows must outlast a crash as it will
+        score = self._score if self.evaluator else run.metrics.get("return_mean")
         score = score if score is not None and math.isfinite(score) else None
-        keep = self.settings.keep_checkpoints
         _checkpoints.save(run.directory, run.frames, self.module, state, score=score, keep=keep)
 
     def _keep_weights(self) -> None:
         """The optimiser took no bad step. Mid-batch, though, the rest is no place to go on from."""
-        _checkpoints.save(
-            self.run.directory, self.run.frames, self.module, None, score=None, keep=0
-        )
+        place = self.run.directory, self.run.frames
+        _ranks.lead(lambda: _checkpoints.save(*place, self.module, None, score=None, keep=0))
 
     def restore(self, checkpoint: _checkpoints.Checkpoint) -> None:
-        run, state = self.run, checkpoint.load_state()
-        checkpoint.load_weights(self.module)
+        """Go on from a checkpoint, which only rank 0 need be able to read."""
+        run, states = self.run, []
+
+        def load() -> tuple[int, dict[str, Any] | None]:
+            states.append(checkpoint.load_state())
+            states.extend(states[0].pop("ranks", []))
+            checkpoint.load_weights(self.module)
+            weights = _state.on_cpu(self.module.state_dict()) if _ranks.size() > 1 else None
+            return len(states), weights
+
+        count, weights = _ranks.lead(load)
+        if weights and _ranks.rank():
+            self.module.load_state_dict(weights)
+        same_ranks = count == _ranks.size()
+        state = _rank_states.hand_out(states if same_ranks else states[:1] * _ranks.size())
         run.frames, run.metrics, self.rows = checkpoint.frames, state["metrics"], state["rows"]
         self._next_save += run.metrics["seconds"]
-        if _state.restore(run.components, state["components"]):
+        if _state.restore(run.components, state["components"], episodes=same_ranks):
             self.returns.load_state_dict(state["returns"])
         else:
-            log.warning("this env's state was not saved, so its episodes start afresh")
-            self.env.set_seed(derive_seed(self.settings.seed, f"env after {run.frames}"))
-        _state.set_random_state(state["random"], self.device)
+            cause = "this env's state was not saved" if same_ranks else f"the run had {count} ranks"
+            if not _ranks.rank():
+                log.warning(
+                    "%s, so its episodes start afresh", cause.replace(" 1 ranks", " one rank")
+                )
+            seed_envs(run.components, self.settings.seed, f"env after {run.frames}")
+        _randomness.set_random_state(state["random"], self.device)
+        if not same_ranks:
+            _randomness.seed_globals(_own_seed(self.settings.seed, f"after {run.frames}"))
+
+
+def _own_seed(seed: int, purpose: str) -> int:
+    return _randomness.derive_seed(
+        seed, f"{purpose}, rank {_ranks.rank()}" if _ranks.rank() else purpose
+    )
+
+
+def seed_envs(components: Mapping[str, Any], seed: int, purpose: str) -> None:
+    """Give this rank's envs, and those of a collector that makes its own, their seeds."""
+    for table in ("env", "collector"):
+        if hasattr(components[table], "set_seed"):
+            components[table].set_seed(_own_seed(seed, purpose))

@@ -48,13 +48,17 @@ class Minibatches:
             ids = batch["group_id"].reshape(rows, -1)[:, 0].cpu()[self._rows]
             self._groups = [self._rows[ids == group] for group in ids.unique()]
             self._width *= max(map(len, self._groups))
-        self._size, self._micro_size = size, micro_size
+        self._micro_size = micro_size
+        self._units = len(self._groups or self._rows)
+        self.count = _pieces(self._units, size, self._width)
+        """How many make a pass. Raise it to match another rank; some may then be empty."""
 
     def __iter__(self) -> Iterator[list[TensorDictBase]]:
-        if not len(self._rows):
+        if not self._units:
+            yield from ([] for _ in range(self.count))
             return
-        order = torch.randperm(len(self._groups or self._rows))
-        plan = [self._micro_batches(units) for units in _cut(order, self._size, self._width)]
+        shares = torch.randperm(self._units).tensor_split(self.count)
+        plan = [self._micro_batches(units) if len(units) else [] for units in shares]
         chunks = [rows for minibatch in plan for rows in minibatch]
         # One gather for the whole pass costs far less than one for each minibatch.
         pieces = iter(_split(self.data, torch.cat(chunks), [len(chunk) for chunk in chunks]))
@@ -72,10 +76,12 @@ class Minibatches:
         return torch.cat([self._groups[unit] for unit in units.tolist()])
 
 
+def _pieces(units: int, size: int | None, width: int) -> int:
+    return min(units, 1) if size is None else math.ceil(units / max(size // width, 1))
+
+
 def _cut(units: Tensor, size: int | None, width: int) -> tuple[Tensor, ...]:
-    if size is None:
-        return (units,)
-    return units.tensor_split(math.ceil(len(units) / max(size // width, 1)))
+    return (units,) if size is None else units.tensor_split(_pieces(len(units), size, width))
 
 
 def _split(td: TensorDictBase, rows: Tensor, sizes: list[int]) -> list[TensorDictBase]:

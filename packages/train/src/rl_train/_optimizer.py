@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rl_core import UsageError, checked
+from rl_train import _ranks
 
 _Decay = Annotated[float, Interval(ge=0, lt=1)]
 _SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -25,6 +26,8 @@ class NonFiniteError(UsageError):
 
 class Adam:
     """Adam, with decoupled weight decay. The learner gives it the parameters and learning rate.
+
+    Under torch.distributed every rank must call `step`, which averages their gradients by `count`.
 
     Args:
         max_grad_norm: Scale a longer gradient down to this norm.
@@ -77,17 +80,44 @@ class Adam:
     def step(self, progress: float = 0.0) -> dict[str, float]:
         rate = self.learning_rate * _SCHEDULES[self.schedule](min(progress, 1.0))
         grads = {i: p.grad for i, p in enumerate(self.parameters) if p.grad is not None}
+        terms = [item for _, terms in self._pending for item in terms.items()]
+        bad = {key for key, value in terms if not math.isfinite(value.item())}
+        counts = [count for count, _ in self._pending]
+        divisor = sum(counts) / counts[0] if counts else 0.0
+        if _ranks.size() > 1:
+            grads, divisor, bad = self._pool(grads if counts else {}, counts, bad)
         norm = 0.0
-        if self._pending and grads:
-            divisor = sum(count for count, _ in self._pending) / self._pending[0][0]
+        if divisor and grads:
             norms = torch.stack(torch._foreach_norm(list(grads.values())))
             norm = math.hypot(*norms.tolist()) / divisor
-            self._guard(norm)
+            self._guard(norm, sorted(bad))
             if self.max_grad_norm:
                 divisor *= max(1.0, (norm + 1e-6) / self.max_grad_norm)
             self._apply(grads, divisor, rate)
         self.zero_grad()
         return {"grad_norm": norm, "learning_rate": rate}
+
+    def _pool(
+        self, grads: dict[int, Tensor], counts: list[float], bad: set[str]
+    ) -> tuple[dict[int, Tensor], float, set[str]]:
+        """The mean gradient of all ranks. One may have had no real step, or not used a weight."""
+        present = [float(i in grads) for i in range(len(self.parameters))]
+        tally = torch.tensor([sum(counts), len(bad), *present], dtype=torch.float64)
+        _ranks.add_up([tally])
+        total, faults, *used = tally.tolist()
+        if faults:
+            bad = set().union(*_ranks.gather(bad))
+        if grads:
+            torch._foreach_mul_(list(grads.values()), counts[0] / total)
+        pooled = {
+            i: grads[i] if i in grads else torch.zeros_like(parameter)
+            for i, parameter in enumerate(self.parameters)
+            if used[i]
+        }
+        _ranks.add_up(list(pooled.values()))
+        # A lazy layer was initialised from each rank's own generator.
+        _ranks.follow([self.parameters[i] for i in pooled if i not in self._moments])
+        return pooled, 1.0, bad
 
     def _apply(self, grads: dict[int, Tensor], divisor: float, rate: float) -> None:
         """The kernel of `torch.optim.AdamW(fused=True)`, whose wrapping costs more than it does."""
@@ -129,9 +159,7 @@ class Adam:
             for i, (mean, square) in state["moments"].items()
         }
 
-    def _guard(self, norm: float) -> None:
-        terms = [item for _, terms in self._pending for item in terms.items()]
-        bad = sorted({key for key, value in terms if not math.isfinite(value.item())})
+    def _guard(self, norm: float, bad: list[str]) -> None:
         if bad or not math.isfinite(norm):
             self.zero_grad()
             raise NonFiniteError(

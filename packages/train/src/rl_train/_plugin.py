@@ -9,12 +9,21 @@ _COMPONENTS = [
     ("logger", "tensorboard", "._tensorboard:TensorBoard", "Log the metrics for TensorBoard."),
     ("collector", "steps", ":Collector", "A fixed number of steps from each env."),
     ("collector", "episodes", ":EpisodeCollector", "One whole episode from each env."),
+    (
+        "collector",
+        "sync",
+        ":MultiSyncCollector",
+        "Worker processes that all use the latest weights.",
+    ),
+    ("collector", "async", ":MultiAsyncCollector", "Worker processes that go on during updates."),
     ("learner", "on-policy", ":OnPolicyLearner", "Epochs of minibatches over each fresh batch."),
     ("optimizer", "adam", ":Adam", "Adam, with gradient clipping and a schedule."),
 ]
 _RECIPES = {
     "cartpole-ppo": "PPO balances CartPole-v1 in seconds.",
     "pendulum-ppo": "PPO swings up Pendulum-v1, with continuous actions.",
+    "halfcheetah-ppo": "PPO runs MuJoCo's HalfCheetah-v5.",
+    "pong-ppo": "PPO plays Atari's Pong from pixels, in worker processes.",
 }
 
 

@@ -21,6 +21,9 @@ class TrainedPolicy(nn.Module):
     Where the policy reads only `observation`, that is its input, as a tensor or an array, and it
     returns the action in the same form. Otherwise both are dicts, laid out as the env's specs are.
     Any batch axes may come first. `module` is the TensorDict module itself, for sampling.
+
+    A recurrent policy also takes its `state`, which is None or zeros when an episode starts, and
+    returns the action and the next state.
     """
 
     def __init__(self, module: Any, env: Env) -> None:
@@ -40,7 +43,14 @@ class TrainedPolicy(nn.Module):
             team: env.observation_spec[team].shape[-1] for team in env.groups if team
         }
 
-    def forward(self, observation: Any) -> Any:
+        carried = [key[1:] for key in module.out_keys if type(key) is tuple and key[0] == "next"]
+        if len(carried) > 1:
+            raise UsageError(f"a policy can be loaded with one recurrent state, not {carried}")
+        self.state_key: Any = carried[0] if carried else None
+
+    def forward(self, observation: Any, state: Any = None) -> Any:
+        if state is not None and self.state_key is None:
+            raise ValueError("this policy has no memory, so it takes no state")
         device = next(self.module.parameters()).device
         if all(path[0] == "observation" for path in self.inputs):
             observation = {"observation": observation}
@@ -57,6 +67,8 @@ class TrainedPolicy(nn.Module):
                 teams = {team: TensorDict({}, (*batch, n)) for team, n in self._team_sizes.items()}
                 td = TensorDict(teams, batch)
             td.set(path, value)
+        if state is not None and td is not None:
+            td.set(self.state_key, torch.as_tensor(state, device=device))
         with set_interaction_type(InteractionType.DETERMINISTIC):
             td = self.module(td)
         actions: dict[str, Any] = {}
@@ -67,7 +79,11 @@ class TrainedPolicy(nn.Module):
             if action.is_floating_point() and not spec.dtype.is_floating_point:
                 action = action.round().to(spec.dtype)
             _put(actions, path, action if tensors else action.numpy(force=True)[()])
-        return actions["action"] if list(actions) == ["action"] else actions
+        result = actions["action"] if list(actions) == ["action"] else actions
+        if self.state_key is None:
+            return result
+        state = td["next", *self.state_key]
+        return result, state if tensors else state.numpy(force=True)
 
     def example(self, *batch: int) -> Any:
         """A random input."""
@@ -147,6 +163,8 @@ def _export_program(policy: TrainedPolicy, path: Path) -> None:
     def axes(tree: Any) -> Any:
         return {key: axes(x) for key, x in tree.items()} if isinstance(tree, dict) else {0: batch}
 
-    example = policy.requires_grad_(False).eval().example(7)
-    program = torch.export.export(policy, (example,), dynamic_shapes=(axes(example),))
+    inputs = [policy.requires_grad_(False).eval().example(7)]
+    if policy.state_key:
+        inputs.append(policy(*inputs)[1])
+    program = torch.export.export(policy, tuple(inputs), dynamic_shapes=tuple(map(axes, inputs)))
     torch.export.save(program, path)

@@ -12,6 +12,7 @@ from annotated_types import Interval
 
 import rl_core
 from rl_core import Options, UsageError, did_you_mean
+from rl_train._workers import TIMEOUT, StartMethod, Timeout
 
 # In the order in which their `recipe_defaults` take precedence.
 DEFAULT_NAMES = {
@@ -49,8 +50,15 @@ class Settings:
     eval_episodes: Annotated[int, Interval(ge=1, le=10**6)] = 10
 
 
-def _copies(*, num_envs: Annotated[int, Interval(ge=1, le=65_536)]) -> None:
-    """The option that an env gets from us if it has no `num_envs` of its own."""
+@dataclass(frozen=True, kw_only=True)
+class Arrangement:
+    """The keys of `[env]` that we serve for any env. One that has `num_envs` serves that itself."""
+
+    num_envs: Annotated[int, Interval(ge=1, le=65_536)] = DEFAULT_NUM_ENVS
+    transforms: Sequence[Any] = ()
+    num_workers: Annotated[int, Interval(ge=0, le=1024)] = 0
+    worker_timeout: Timeout = TIMEOUT
+    mp_start_method: StartMethod = None
 
 
 @dataclass
@@ -62,6 +70,7 @@ class Part:
     options: Options
     values: dict[str, Any] = field(default_factory=dict)
     needs: list[str] = field(default_factory=list)
+    arrangement: dict[str, Any] = field(default_factory=dict)
 
     def resolved(self) -> dict[str, Any]:
         """The table with its defaults filled in, as far as TOML can spell them."""
@@ -70,7 +79,7 @@ class Part:
             spelt = isinstance(option.default, bool | int | float | str | tuple | list)
             if spelt and key not in self.needs:
                 table[key] = option.default
-        return _spell(table | self.values)
+        return _spell(table | self.values | self.arrangement)
 
 
 def _spell(value: Any) -> Any:
@@ -92,6 +101,14 @@ def _unspell(value: Any, *, deep: bool) -> Any:
     return None if isinstance(value, str) and value.lower() == "none" else value
 
 
+def _takes_tables(annotation: Any) -> bool:
+    """Whether an option is a table or a list of them, and so not an inline component."""
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (list, Sequence) and inner:
+        return any(map(_takes_tables, [inner[0], *typing.get_args(inner[0])]))
+    return origin in (dict, Mapping)
+
+
 def without_stale_options(recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Where `changes` swap a table's component, the table less what the new one does not take."""
     result = dict(recipe)
@@ -100,7 +117,8 @@ def without_stale_options(recipe: Mapping[str, Any], changes: Mapping[str, Any])
         if isinstance(values, Mapping) and isinstance(name, str) and ":" not in name:
             with contextlib.suppress(UsageError):  # planning reports it
                 if name != values.get("name", DEFAULT_NAMES.get(table)):
-                    taken = {*Options(rl_core.load(table, name)), "num_envs"}
+                    taken = {*Options(rl_core.load(table, name))}
+                    taken.update(Options(Arrangement) if table == "env" else ())
                     result[table] = {key: x for key, x in values.items() if key in taken}
     return result
 
@@ -109,7 +127,7 @@ class Plan:
     """A recipe whose every name and value is known to be valid, and who needs what in it."""
 
     def __init__(self, recipe: Mapping[str, Any], folders: Sequence[str] = ()) -> None:
-        self._folders = folders
+        self._recipe, self._folders = recipe, folders
         self._given = {key: dict(x) for key, x in recipe.items() if isinstance(x, Mapping)}
         self._defaults: dict[str, dict[str, Any]] = {}
         self._stray: tuple[str, str, str, Options] | None = None
@@ -137,6 +155,10 @@ class Plan:
         for table in self._given:
             if table not in self.parts:
                 raise UsageError(f"nothing in this recipe uses the table [{table}]")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker plans afresh, which imports the user's files there too."""
+        return Plan, (self._recipe, self._folders)
 
     def resolved(self) -> dict[str, Any]:
         settings = {key: value for key, value in vars(self.settings).items() if value is not None}
@@ -196,13 +218,14 @@ class Plan:
         if label == "env" and own and not isinstance(own.default, int):
             values.setdefault("num_envs", DEFAULT_NUM_ENVS)
         values |= {key: value for key, value in given.items() if key != "name"}
-        if label == "env" and "num_envs" in values and "num_envs" not in part.options:
-            copies = {"num_envs": values.pop("num_envs")}
-            part.values |= Options(_copies).check(copies, owner=name, prefix="env.")
+        if label == "env":
+            ours = [
+                key for key in Options(Arrangement) if key in values and key not in part.options
+            ]
+            part.arrangement = self._arrangement({key: values.pop(key) for key in ours}, asking)
         for key in [key for key in values if key in part.options]:
-            if (
-                inline := self._inline(part, key, values[key], f"{label}.{key}", asking)
-            ) is not None:
+            plain = _takes_tables(part.options[key].annotation)
+            if not plain and (inline := self._inline(key, values[key], f"{label}.{key}", asking)):
                 part.values[key] = inline
                 del values[key]
         part.values |= self._check(part.options, values, label, f"the {kind} {name!r}")
@@ -218,19 +241,30 @@ class Plan:
                     self._plan(table, asking)
             elif option.required:
                 self._refuse_strays()
-                others = [x for x in part.values if x not in part.options and x != "num_envs"]
+                others = [x for x in part.values if x not in part.options]
                 found = f" (it was given {', '.join(others)})" if others else ""
                 raise UsageError(f"the {kind} {name!r} needs {label}.{key}{found}. {option.doc}")
         return part
 
-    def _inline(self, part: Part, key: str, value: Any, label: str, asking: tuple[str, ...]) -> Any:
+    def _arrangement(self, values: dict[str, Any], asking: tuple[str, ...]) -> dict[str, Any]:
+        given = values.pop("transforms", [])
+        values = self._check(Options(Arrangement), values, "env", "the env")
+        if given in ([], (), "none"):
+            return values
+        tables = given if isinstance(given, list | tuple) else [given]
+        tables = [{"name": x} if isinstance(x, str) else x for x in tables]
+        if not (transforms := self._inline("transforms", tables, "env.transforms", asking)):
+            raise UsageError(
+                'each of env.transforms needs a name, as in [{ name = "frame-stack", N = 4 }]'
+            )
+        return values | {"transforms": transforms}
+
+    def _inline(self, key: str, value: Any, label: str, asking: tuple[str, ...]) -> Any:
         """An inline component, or a list of them, whose kind is the key; else None."""
 
         def named(x: Any) -> bool:
             return isinstance(x, Mapping) and "name" in x
 
-        if typing.get_origin(part.options[key].annotation) in (dict, Mapping):
-            return None
         if named(value):
             return self._part(key, label, value, {}, asking)
         if isinstance(value, list) and value and all(map(named, value)):
@@ -261,6 +295,8 @@ class Plan:
                 for table, part in self.parts.items()
                 if full in part.options
             ]
+            if key in Options(Arrangement) and not homes:
+                homes = ["in [env]"]
             if key in Options(Settings):
                 homes = ["at the top of the recipe, before any table"]
             hint = f"It belongs {homes[0]}." if homes else did_you_mean(key, options)

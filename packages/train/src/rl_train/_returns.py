@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tensordict import TensorDictBase
 
+from rl_train import _ranks
 from rl_train._groups import Group, agent_rewards, prefixed, real_steps
 
 
@@ -18,7 +19,7 @@ class Returns:
         self._sums: Any = np.zeros((0, len(groups) + 1))  # each group's return, then the length
 
     def add(self, batch: TensorDictBase) -> tuple[int, dict[str, float]]:
-        """The batch's frames, and the metrics of the episodes that ended in it."""
+        """The frames of all ranks' batches, and the metrics of the episodes that ended in them."""
         real = real_steps(batch).numpy(force=True)
         rewards, sizes = agent_rewards(batch, self.groups)
         done = batch["next", "done"].squeeze(-1).numpy(force=True)
@@ -31,7 +32,8 @@ class Returns:
         self._ids, self._sums = every[~ended], sums[~ended]
         if ("collector", "traj_ids") not in batch:  # a row's last episode is its next first one
             self._ids = self._ids % len(done)
-        return len(steps), summarise(sums[ended], self.groups, sizes)
+        frames, episodes = zip(*_ranks.gather((len(steps), sums[ended])), strict=True)
+        return sum(frames), summarise(np.concatenate(episodes), self.groups, sizes)
 
     def state_dict(self) -> dict[str, Any]:
         return {"ids": self._ids.tolist(), "sums": self._sums.tolist()}

@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch.nn.parameter import is_lazy
+
 from rl_core import UsageError
-from rl_train import _checkpoints, _run, _toml
-from rl_train._build import Builder, building, derive_seed, seed_globals
+from rl_train import _checkpoints, _ranks, _run, _toml
+from rl_train._build import Builder, building
 from rl_train._evaluate import Evaluator
-from rl_train._loop import Loop
+from rl_train._loop import Loop, seed_envs
+from rl_train._randomness import derive_seed, seed_globals
 from rl_train._recipe import ROOTS, without_stale_options
 from rl_train._run import Run, RunPath
 
@@ -24,6 +27,8 @@ def train(
     quiet: bool = False,
 ) -> Run:
     """Train from a recipe, and return the run. This seeds torch, NumPy and `random`.
+
+    Under `torchrun`, every rank calls this and they train one run together.
 
     Args:
         recipe: A TOML file, the name of a recipe that a plugin ships, or the same as a dict.
@@ -42,19 +47,24 @@ def train(
         recipe = _toml.read(file)
     changes = {**(overrides or {}), **({} if seed is None else {"seed": seed})}
     directory = None if out is None else Path(out).expanduser()
-    if directory is not None:
-        _run.refuse_taken(directory)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_ranks.joined())
+        if directory is not None:
+            _ranks.lead(lambda: _run.refuse_taken(directory))
         recipe = _toml.override(without_stale_options(recipe, changes), changes)
         builder = stack.enter_context(building(recipe, folders))
-        evaluator = _build(builder, stack)
         resolved = builder.plan.resolved()
-        run = Run(_run.create(directory, name, resolved, folders), resolved, builder.built)
+        if len(set(_ranks.gather(_run.recipe_text(resolved)))) > 1:
+            raise UsageError("the ranks were given different recipes")
+        evaluator = _build(builder, stack)
+        folder = _ranks.lead(lambda: _run.create(directory, name, resolved, folders))
+        run = Run(folder, resolved, builder.built)
         try:
-            with _run.locked(run.directory):
+            with contextlib.nullcontext() if builder.rank else _run.locked(folder):
                 Loop(run, builder, evaluator).train(quiet=quiet)
         except Exception:
-            _run.discard_if_empty(run.directory)  # so that the mended command can use the folder
+            if not builder.rank:
+                _run.discard_if_empty(folder)  # so that the mended command can use the folder
             raise
     return run
 
@@ -73,22 +83,24 @@ def resume(
         quiet: Show no progress.
     """
     directory = Path(run).expanduser()
-    recipe, folders = _run.read(directory)
     changes = {key: x for key, x in (("frames", frames), ("device", device)) if x is not None}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_run.locked(directory))
+        stack.enter_context(_ranks.joined())
+        recipe, folders = _ranks.lead(lambda: _run.read(directory))
+        _ranks.lead(lambda: stack.enter_context(_run.locked(directory)))
         builder = stack.enter_context(building(recipe | changes, folders))
         evaluator = _build(builder, stack)
         resumed = Run(directory, builder.plan.resolved(), builder.built)
         loop = Loop(resumed, builder, evaluator)
-        if checkpoint := _checkpoints.for_resuming(directory):
+        if checkpoint := _ranks.lead(lambda: _checkpoints.for_resuming(directory)):
             if frames is not None and frames < min(checkpoint.frames, recipe["frames"]):
                 raise UsageError(
                     f"the run has {checkpoint.frames:,} frames already; --frames is the new total"
                 )
             loop.restore(checkpoint)
         if changes:
-            _run.write_whole(directory / _run.RECIPE, _run.recipe_text(resumed.recipe))
+            text = _run.recipe_text(resumed.recipe)
+            _ranks.lead(lambda: _run.write_whole(directory / _run.RECIPE, text))
         loop.train(quiet=quiet)
     return resumed
 
@@ -99,8 +111,11 @@ def _build(builder: Builder, stack: contextlib.ExitStack) -> Evaluator | None:
     seed_globals(settings.seed)
     for table in (*ROOTS, *builder.plan.listeners):
         builder[table]
-    builder["env"].set_seed(derive_seed(settings.seed, "env"))
-    if settings.eval_frames is None:
+    if _ranks.size() > 1:  # they start from the same weights, and then each draws its own numbers
+        _ranks.follow([x for x in builder["module"].parameters() if not is_lazy(x)])
+        seed_globals(derive_seed(settings.seed, f"rank {builder.rank}"))
+    seed_envs(builder.built, settings.seed, "env")
+    if settings.eval_frames is None or builder.rank:
         return None
     # Not the episodes of `evaluate`, which would flatter the checkpoint that these pick as best.
     seed = derive_seed(settings.seed, "periodic evaluation")

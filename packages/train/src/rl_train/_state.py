@@ -1,12 +1,9 @@
-"""All that a run needs to go on, besides the weights: its components' state and its generators'."""
+"""The state of a run's components, besides the module's weights."""
 
-import contextlib
 import logging
-import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
@@ -15,7 +12,10 @@ log = logging.getLogger("rl_train")
 
 
 def gather(components: Mapping[str, Any]) -> dict[str, Any]:
-    """The state of whatever has a `state_dict`. An env that cannot be saved has an empty one."""
+    """The state of whatever has a `state_dict`. An env that cannot be saved has an empty one.
+
+    So has a collector whose own envs cannot be.
+    """
     weights = _places(components["module"].state_dict())
     states = {}
     for name, component in _stateful(components):
@@ -26,9 +26,9 @@ def gather(components: Mapping[str, Any]) -> dict[str, Any]:
     return states
 
 
-def restore(components: Mapping[str, Any], states: Mapping[str, Any]) -> bool:
+def restore(components: Mapping[str, Any], states: Mapping[str, Any], *, episodes: bool) -> bool:
     """Load `gather`'s result, and say whether the env's episodes go on from where they were."""
-    continues = bool(states.get("env"))
+    continues = episodes and bool(states.get("env")) and states.get("collector") != {}
     if continues:
         try:
             components["env"].load_state_dict(_revived(states["env"]))
@@ -41,6 +41,10 @@ def restore(components: Mapping[str, Any], states: Mapping[str, Any]) -> bool:
             options = {"strict": False} if isinstance(component, nn.Module) else {}
             component.load_state_dict(_revived(states[name]), **options)
     return continues
+
+
+def on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: x.cpu() if isinstance(x, torch.Tensor) else x for key, x in state.items()}
 
 
 def _stateful(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -71,33 +75,3 @@ def _revived(value: Any) -> Any:
     if type(value) is dict:
         return {key: _revived(item) for key, item in value.items()}
     return [_revived(item) for item in value] if type(value) is list else value
-
-
-def random_state(device: torch.device) -> dict[str, Any]:
-    kind, keys, *rest = np.random.get_state()
-    state = {
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
-        "cpu": torch.get_rng_state(),
-    }
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"])
-    if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)
-
-
-@contextlib.contextmanager
-def own_randomness(device: torch.device) -> Iterator[None]:
-    """Whatever is drawn or seeded inside, the generators go on afterwards as if it had not been."""
-    state = random_state(device)
-    try:
-        yield
-    finally:
-        set_random_state(state, device)

@@ -10,6 +10,7 @@ from rl_core.nn._distributions import (
 from rl_core.nn._encoder import ObservationEncoder, RunningMoments
 from rl_core.nn._heads import ActionHead
 from rl_core.nn._layers import MLP, ConvNet, SquashDims, activation, init_orthogonal
+from rl_core.nn._recurrent import RecurrentActorCritic
 
 __all__ = [
     "MLP",
@@ -22,6 +23,7 @@ __all__ = [
     "IndependentNormal",
     "MaskedCategorical",
     "ObservationEncoder",
+    "RecurrentActorCritic",
     "RunningMoments",
     "SquashDims",
     "TanhNormal",

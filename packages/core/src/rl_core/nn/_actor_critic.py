@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import Interval, MaxLen
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import InteractionType, interaction_type
-from torch import nn
+from torch import Tensor, nn
 
 from rl_core._errors import UsageError
 from rl_core._options import checked
@@ -48,8 +48,11 @@ class Actor(nn.Module):
         self.out_keys: list[NestedKey] = [*head.out_keys, "action", "action_log_prob"]
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
+        return self._act(self.encoder(td), td)
+
+    def _act(self, features: Tensor, td: TensorDictBase) -> TensorDictBase:
         head = self.head
-        params = head(self.network(self.encoder(td)))
+        params = head(self.network(features))
         dist = head.dist(params, td)
         explore = interaction_type() in (None, InteractionType.RANDOM)
         action = dist.sample() if explore else dist.mode
@@ -59,7 +62,9 @@ class Actor(nn.Module):
         return td
 
     def get_dist(self, td: TensorDictBase) -> ActionDistribution:
-        features = self.encoder(td)
+        return self._dist(self.encoder(td), td)
+
+    def _dist(self, features: Tensor, td: TensorDictBase) -> ActionDistribution:
         if self.value_head is not None:
             td.set("state_value", self.value_head(features))
         return self.head.dist(self.head(self.network(features)), td)
@@ -82,7 +87,7 @@ class Critic(nn.Module):
 
 
 class ActorCritic(nn.Module):
-    """An MLP policy and value function, sized from an env's specs.
+    """An MLP policy and value function, sized from an env's specs. Images get convolutions first.
 
     Calling it acts. Losses take its `actor_network` and `critic_network`. Weights start
     orthogonal, and small in the actor's last layer, so that the first policy is near uniform.
@@ -143,12 +148,18 @@ class ActorCritic(nn.Module):
         if shared:
             encoder = _Trunk(observations, mlp(width, *shared, gain=math.sqrt(2), activate=True))
             width = shared[-1]
+        encoder, width, actor = self._remember(encoder, width)
         policy = mlp(width, *hidden, head.in_features, gain=0.01)
         value = mlp(width, *hidden, 1, gain=1.0)
-        self.actor_network = Actor(encoder, policy, head, value_head=value if shared else None)
+        learnt = any(True for _ in encoder.parameters())
+        self.actor_network = actor(encoder, policy, head, value_head=value if learnt else None)
         self.critic_network = Critic(encoder, value)
         self.in_keys = self.actor_network.in_keys
         self.out_keys = self.actor_network.out_keys
+
+    def _remember(self, encoder: nn.Module, width: int) -> tuple[nn.Module, int, type[Actor]]:
+        """Where a subclass adds memory to the trunk, with the actor that knows of it."""
+        return encoder, width, Actor
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         return self.actor_network(td)

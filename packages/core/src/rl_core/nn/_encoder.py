@@ -1,10 +1,13 @@
 """From an observation of any structure to one vector of floats."""
 
+from typing import Any
+
 import torch
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from rl_core._specs import Bounded, Categorical, Composite, Spec, Unbounded
+from rl_core.nn._images import ImageFeatures, is_image
 
 
 class RunningMoments(nn.Module):
@@ -22,15 +25,24 @@ class RunningMoments(nn.Module):
 
     @torch.no_grad()
     def update(self, samples: Tensor) -> None:
-        """Add `samples`, stacked on the first axis, by Chan's formula for merging moments."""
-        if not len(samples):
-            return
-        var, mean = torch.var_mean(samples.to(self.mean), 0, correction=0)
-        self.count += len(samples)
-        share = len(samples) / self.count
-        delta = mean - self.mean
-        self.mean += share * delta
-        self.var.copy_((1 - share) * (self.var + share * delta * delta) + share * var)
+        """Add `samples`, stacked on the first axis, by Chan's formula for merging moments.
+
+        Under torch.distributed every rank must call this, and each gets the samples of all.
+        """
+        parts: list[Any] = [None]
+        if len(samples):
+            parts = [(len(samples), *torch.var_mean(samples.to(self.mean), 0, correction=0))]
+        if distributed.is_available() and distributed.is_initialized():
+            own = parts[0] and (parts[0][0], parts[0][1].cpu(), parts[0][2].cpu())
+            parts = [None] * distributed.get_world_size()
+            distributed.all_gather_object(parts, own)
+        for count, var, mean in filter(None, parts):
+            self.count += count
+            share = count / self.count
+            delta = mean.to(self.mean) - self.mean
+            self.mean += share * delta
+            spread = (1 - share) * (self.var + share * delta * delta)
+            self.var.copy_(spread + share * var.to(self.var))
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.mean) * (self.var + 1e-8).rsqrt()).clamp(-10, 10)
@@ -40,7 +52,8 @@ class ObservationEncoder(nn.Module):
     """Turns the entry `key` into `[*batch, out_features]`.
 
     Numbers are flattened, bytes that span 0 to 255 are scaled to 0 to 1, and choices are one-hot.
-    The parts of a composite are joined in order of key.
+    An image of such bytes, 8 by 8 or larger and with its channels first or last, passes through
+    convolutions that are this module's own. The parts of a composite are joined in order of key.
 
     Args:
         spec: The entry's spec, without batch axes.
@@ -52,8 +65,9 @@ class ObservationEncoder(nn.Module):
         super().__init__()
         leaves = list(Composite({key: spec}).leaves())
         self.in_keys: list[NestedKey] = [path if len(path) > 1 else key for path, _ in leaves]
-        self.parts = nn.ModuleList(_Features(leaf, normalize) for _, leaf in leaves)
-        self.out_features = sum(_width(leaf) for _, leaf in leaves)
+        parts = [ImageFeatures(x) if is_image(x) else _Features(x, normalize) for _, x in leaves]
+        self.parts = nn.ModuleList(parts)
+        self.out_features = sum(part.width for part in parts)
         vector = isinstance(spec, Bounded | Unbounded) and len(spec.shape) == 1
         self.is_vector = vector and spec.dtype is torch.float32  # type: ignore[attr-defined]
 

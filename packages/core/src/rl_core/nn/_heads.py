@@ -103,6 +103,7 @@ class Choice(nn.Module):
             mask = mask.bool()
         if self.padded:
             mask = self.valid if mask is None else mask & self.valid
+            mask = mask | (self.valid & ~mask.any(-1, keepdim=True))  # never padding, come what may
         return MaskedCategorical(logits, mask=mask, event_dim=len(self.shape) - 1)
 
     def record(self, dist: MaskedCategorical, params: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from tensordict import TensorDictBase
 
 from rl_core._mdp import advance, reset
 from rl_core._protocols import Env
+from rl_core._rollout import act_at_random
 from rl_core._specs import Composite
 from rl_core.testing._common import (
     as_key,
@@ -15,7 +16,6 @@ from rl_core.testing._common import (
     differing,
     name,
     require,
-    rooted,
     seeded,
     tensors,
 )
@@ -61,13 +61,7 @@ def check_env(env: Env, *, steps: int = 60, tensordict: TensorDictBase | None = 
 
 def _act(env: Env, td: TensorDictBase, time: int) -> TensorDictBase:
     with seeded(time):
-        for key, spec in rooted(env.action_spec).leaves():
-            allowed = td.get((*key[:-1], "action_mask"), None)
-            action = (
-                spec.rand() if allowed is None else (torch.rand(allowed.shape) * allowed).argmax(-1)
-            )
-            td.set(key, action)
-    return td
+        return act_at_random(env, td)
 
 
 def _play(
@@ -120,7 +114,7 @@ def _check_observations(env: Env, td: TensorDictBase, source: str) -> None:
             "correct the data or the spec",
         )
     for path in _paths(env):
-        declared += [(*path, key) for key in ("reward", "is_init", "mask", *_FLAGS)]
+        declared += [(*path, key) for key in ("reward", "raw_reward", "is_init", "mask", *_FLAGS)]
     for key in tensors(td):
         require(
             covers(declared, key),

@@ -1,0 +1,50 @@
+"""Seeds, and the state of the global generators."""
+
+import contextlib
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def derive_seed(seed: int, purpose: str) -> int:
+    """A seed of its own for each purpose, so that runs with nearby seeds share no stream."""
+    return int(np.random.SeedSequence([seed, *purpose.encode()]).generate_state(1)[0] >> 2)
+
+
+def seed_globals(seed: int) -> None:
+    torch.manual_seed(derive_seed(seed, "torch"))
+    np.random.seed(derive_seed(seed, "numpy"))
+    random.seed(derive_seed(seed, "python"))
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "cpu": torch.get_rng_state(),
+    }
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def set_random_state(state: Mapping[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextlib.contextmanager
+def own_randomness(device: torch.device) -> Iterator[None]:
+    """Whatever is drawn or seeded inside, the generators go on afterwards as if it had not been."""
+    state = random_state(device)
+    try:
+        yield
+    finally:
+        set_random_state(state, device)

@@ -1,0 +1,141 @@
+"""What each of two ranks does under torchrun. Each saves what the tests then look at."""
+
+import copy
+import os
+from pathlib import Path
+
+import torch
+from runs import TINY
+from tensordict import TensorDict
+from torch import distributed
+
+import rl_train
+from rl_core import Categorical, Composite, Unbounded, UsageError
+from rl_core.nn import ActorCritic
+from rl_objectives import GAE, ClipPPOLoss
+
+SHARES = {"unequal": (0.9, 0.3), "one is empty": (0.6, 0.0)}  # of real steps, by rank
+RECIPES = {
+    "normalised": TINY
+    | {
+        "frames": 1000,
+        "eval_frames": 500,
+        "module": {"hidden": [40, 40], "normalize_observations": True},
+        "loss": {"name": "ppo-kl"},
+        # Fillers leave one rank with 60 steps or fewer, and the other with more.
+        "learner": {"minibatch_size": 20, "target_kl": 2e-4, "reward_scale": "running"},
+    },
+    "lazy": TINY | {"module": {"name": "ranks:lazy"}},
+    "workers": TINY | {"collector": {"name": "sync", "steps": 8}},
+    "teams": {
+        "frames": 200,
+        "env": {"name": "pettingzoo", "id": "toy_teams:Skirmish", "num_envs": 2},
+        "module": {"normalize_observations": True},
+        "collector": {"steps": 10},
+        "learner": {"minibatch_size": 7},
+    },
+    "language": {
+        "frames": 400,
+        "env": {
+            "name": "prompts",
+            "prompts": "prompts.csv",
+            "reward": "ranks:says_a",
+            "num_envs": 2,
+            "max_new_tokens": 4,
+        },
+        "module": {"model": "tiny"},
+        "collector": {"samples": 4},
+        "learner": {"minibatch_size": 8},
+    },
+}
+
+
+def says_a(completion):
+    return completion.count("a")
+
+
+def lazy(observation_spec, action_spec):
+    module = ActorCritic(observation_spec, action_spec)
+    module.critic_network.network[0] = torch.nn.LazyLinear(64)
+    return module
+
+
+def one_update(batches):
+    """The weights after an update on these batches as one, and its metrics."""
+    torch.manual_seed(0)
+    module = ActorCritic(
+        Composite(observation=Unbounded(3)), Categorical(4), normalize_observations=True
+    )
+    learner = rl_train.OnPolicyLearner(
+        ClipPPOLoss(module.actor_network, module.critic_network),
+        GAE(value_network=module.critic_network),
+        epochs=2,
+        minibatch_size=None,
+        micro_batch_size=16,
+    )
+    batch = torch.cat(batches)
+    metrics = learner.update(batch)
+    module.update_statistics(batch)
+    return module.state_dict(), metrics
+
+
+def batch(rank, share):
+    torch.manual_seed(rank)
+    done = torch.rand(4, 10, 1) < 0.2
+    following = {"observation": torch.randn(4, 10, 3), "reward": torch.randn(4, 10, 1)}
+    entries = {
+        "observation": torch.randn(4, 10, 3) + rank,
+        "action": torch.randint(4, (4, 10)),
+        "action_log_prob": -1 - torch.rand(4, 10),
+        "mask": torch.rand(4, 10, 1) < share,
+        "next": following | {"done": done, "terminated": done},
+    }
+    return TensorDict(entries, [4, 10])
+
+
+def outcome(run):
+    first = next(iter(run.components["collector"])) if "worker" not in str(run.directory) else None
+    loss = run.components["loss"]
+    return {
+        "weights": run.components["module"].state_dict(),
+        "beta": getattr(loss, "beta", None),
+        "frames": run.frames,
+        "actions": None if first is None else first.get("action", None),
+    }
+
+
+def refusal(*arguments, **options):
+    try:
+        rl_train.train(*arguments, **options, quiet=True)
+    except UsageError as error:
+        return str(error)
+    return ""
+
+
+def main():
+    distributed.init_process_group("gloo")
+    rank, found = distributed.get_rank(), {}
+    if rank:  # another machine, which does not see the run's folder
+        os.chdir("elsewhere")
+    for name, shares in SHARES.items():
+        found[name] = one_update([batch(rank, shares[rank])])
+    for name, recipe in RECIPES.items():
+        found[name] = outcome(rl_train.train(recipe, out=name, quiet=True))
+        if name in ("normalised", "language"):
+            rl_train.train(recipe | {"frames": 200}, out=f"{name} in parts", quiet=True)
+            rl_train.resume(f"{name} in parts", frames=recipe["frames"], quiet=True)
+    found["taken"] = refusal(TINY, out="lazy")
+    found["different"] = refusal(TINY, seed=rank)
+    found["nan"] = refusal(copy.deepcopy(TINY) | {"env": {"id": "ranks:NanOnRank1"}})
+    torch.save(found, Path("found.pt"))
+    distributed.destroy_process_group()
+
+
+def NanOnRank1():
+    from toys import GymCounter
+
+    return GymCounter(nan_at=4 if distributed.get_rank() else None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Two ranks on loopback, under the real torchrun."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import ranks
+import torch
+from faults import descendants, is_running, until
+from llm_models import save_tiny
+from runs import rows, untimed
+
+import rl_train
+
+
+def torchrun(*arguments, cwd=None):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    env = os.environ | {"PYTHONPATH": str(Path(ranks.__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*command, *arguments], env=env, cwd=cwd, **pipes)
+
+
+def finish(process):
+    out, errors = process.communicate(timeout=400)
+    assert process.returncode == 0, errors
+    return out
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """The folder of rank 0, and what each rank found."""
+    home = tmp_path_factory.mktemp("ranks")
+    folders = [home, home / "elsewhere"]
+    for folder in folders:
+        save_tiny(folder / "tiny")
+        (folder / "prompts.csv").write_text("prompt\na b\nc\nd e f\ng\n")
+    finish(torchrun(ranks.__file__, cwd=home))
+    return home, [torch.load(folder / "found.pt", weights_only=False) for folder in folders]
+
+
+def test_ranks_agree(pair):
+    """One test, since starting the ranks takes long and each test process would do so."""
+    home, found = pair
+    for name, shares in ranks.SHARES.items():
+        weights, metrics = ranks.one_update([ranks.batch(*x) for x in enumerate(shares)])
+        torch.testing.assert_close(found[0][name][0], found[1][name][0], rtol=0, atol=0)
+        torch.testing.assert_close(found[0][name][0], weights, rtol=1e-5, atol=1e-6)
+        for key in ("loss_objective", "loss_critic", "clip_fraction", "grad_norm", "updates"):
+            assert (
+                found[0][name][1][key]
+                == found[1][name][1][key]
+                == pytest.approx(metrics[key], 1e-4)
+            )
+
+    for name in ranks.RECIPES:
+        first, second = (own[name] for own in found)
+        torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+        assert (first["beta"], first["frames"]) == (second["beta"], second["frames"])
+        assert first["actions"] is None or not torch.equal(first["actions"], second["actions"])
+    assert rows(home / "teams")[0]["frames"] == 2 * 2 * 10
+    updates = {row["updates"] for row in rows(home / "normalised")}
+    assert min(updates) < 12 <= max(updates)  # some batches were left early
+    assert (
+        found[0]["normalised"]["weights"]["actor_network.encoder.parts.0.moments.count"]
+        == found[0]["normalised"]["frames"]
+    )
+    for name in ("normalised", "language"):
+        assert untimed(home / f"{name} in parts") == untimed(home / name)
+
+    assert not list((home / "elsewhere").rglob("run.json"))
+    for own in found:
+        assert "already holds a run" in own["taken"]
+        assert "different recipes" in own["different"]
+        assert "at step 3 of the batch of rank 1" in own["nan"]
+
+    checkpoint = max((home / "normalised" / "checkpoints").iterdir())
+    state = torch.load(checkpoint / "state.pt", weights_only=False)
+    moments = [
+        x["components"]["learner"][()]["optimizer"]["moments"] for x in (state, *state["ranks"])
+    ]
+    assert moments[0][2][0].data_ptr() == moments[1][2][0].data_ptr()  # saved once
+    assert rl_train.resume(home / "normalised", frames=1200, quiet=True).frames >= 1200  # alone
+
+
+def test_two_ranks_solve_cartpole_across_the_kill_of_one(tmp_path):
+    settings = [
+        "--set=checkpoint_frames=10000",
+        "--set=env.num_envs=4",
+        "--set=learner.minibatch_size=128",
+    ]
+    process = torchrun("-m", "rl_core", "train", "cartpole-ppo", "--out=run", *settings)
+    until(lambda: list(Path("run/checkpoints").glob("0*")), 200)
+    members = descendants(psutil.Process(process.pid))
+    next(x for x in members if x.environ()["RANK"] == "1").kill()
+    errors = process.communicate(timeout=100)[1]
+    assert process.returncode
+    assert "error: another rank has stopped" in errors
+    assert not any(map(is_running, members))
+
+    out = finish(torchrun("-m", "rl_core", "resume", "run"))
+    assert out.count("Trained for") == 1
+    frames = [row["frames"] for row in rows(tmp_path / "run")]
+    assert all(900 < b - a <= 1024 for a, b in zip([0, *frames], frames, strict=False))
+    assert rl_train.evaluate("run", episodes=25)["return_mean"] >= 475
