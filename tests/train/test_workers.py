@@ -46,7 +46,7 @@ def _nothing_is_left(tmp_path):
 
 
 def use(kind, fault, after=3):
-    timeout = 2 if fault == "hangs" else 60
+    timeout = 2 if fault == "hangs" else 20
     if kind is ParallelEnv:
         env = ParallelEnv(2, [Counter, lambda: Faulty(fault, after)], worker_timeout=timeout)
         rollout(env, 9, break_when_any_done=False)

@@ -1,5 +1,7 @@
 """Moving from one step to the next."""
 
+import functools
+import itertools
 from typing import Any
 
 import torch
@@ -8,7 +10,8 @@ from tensordict import NestedKey, NonTensorStack, TensorDict, TensorDictBase, un
 from rl_core._protocols import Env
 
 _Keys = NestedKey | list[NestedKey]
-_Path = tuple[str, ...]
+_Tree = dict[str, Any]
+_NOTHING: _Tree = {}
 OUTCOME = ("reward", "raw_reward", "done", "terminated", "truncated", "_reset")
 
 
@@ -36,42 +39,60 @@ def step_mdp(
         done_keys: Likewise.
         action_keys: Likewise.
     """
-    excluded = {
-        *(_paths(reward_keys) if exclude_reward else ()),
-        *(_paths(done_keys) if exclude_done else ()),
-        *(_paths(action_keys) if exclude_action else ()),
-    }
-    kept = None
-    if keep_other:
-        kept = tensordict.exclude("next")
-    elif not exclude_action:
-        kept = tensordict.select(*_paths(action_keys))
-    result = _merge(kept, tensordict["next"], (), excluded)
+    dropped = (
+        _hashable(reward_keys) if exclude_reward else (),
+        _hashable(done_keys) if exclude_done else (),
+        _hashable(action_keys) if exclude_action else (),
+    )
+    kept: _Tree | bool = keep_other or (not exclude_action and _tree(_hashable(action_keys)))
+    old = tensordict if kept else None
+    result = _merge(old, kept, tensordict["next"], _tree(*dropped, ("next",)))
     return result if next_tensordict is None else next_tensordict.update(result)
 
 
-def _paths(keys: _Keys) -> list[_Path]:
-    flat = map(unravel_key, keys if isinstance(keys, list) else [keys])
-    return [(key,) if isinstance(key, str) else key for key in flat]
+def _hashable(keys: _Keys) -> tuple[NestedKey, ...]:
+    return tuple(keys) if type(keys) is list else (keys,)  # type: ignore[return-value]
 
 
-def _merge(
-    old: TensorDictBase | None, new: TensorDictBase, path: _Path, excluded: set[_Path]
-) -> TensorDictBase:
-    """`new` over `old` at every depth, without excluded entries or the nodes they leave empty."""
-    before = {} if old is None else dict(old.items())
-    entries = {}
-    for key, value in {**before, **dict(new.items())}.items():
-        if (*path, key) in excluded:
+@functools.lru_cache(maxsize=256)
+def _tree(*lists: tuple[NestedKey, ...]) -> _Tree:
+    """Keys as nested dicts, whose leaves are true."""
+    tree: _Tree = {}
+    for key in map(unravel_key, itertools.chain(*lists)):
+        *path, name = (key,) if isinstance(key, str) else key
+        node: Any = tree
+        for part in path:
+            node = node.setdefault(part, {}) if node is not True else node
+        if node is not True:
+            node[name] = True
+    return tree
+
+
+def _merge(old: Any, kept: Any, new: TensorDictBase, dropped: _Tree) -> TensorDictBase:
+    """`new` over what is `kept` of `old`, at every depth, less `dropped` and emptied nodes."""
+    entries: Any = new.items()
+    before = {}
+    if old is not None:
+        before = dict(old.items()) if kept is True else {key: old[key] for key in kept}
+        entries = {**before, **dict(entries)}.items()
+    merged = {}
+    for key, value in entries:
+        inner = dropped.get(key, _NOTHING)
+        if inner is True:
             continue
-        if isinstance(value, TensorDictBase) and not isinstance(value, NonTensorStack):
+        if type(value) is not torch.Tensor and _is_node(value):
             under = before.get(key)
-            under = under if isinstance(under, TensorDictBase) and under is not value else None
-            value = _merge(under, value, (*path, key), excluded)
+            under = under if under is not None and _is_node(under) else None
+            own = under is not None and (kept is True or kept[key])
+            value = _merge(under, own, value.empty() if under is value else value, inner)
             if value.is_empty():
                 continue
-        entries[key] = value
-    return TensorDict(entries, new.batch_size, device=new.device)
+        merged[key] = value
+    return TensorDict(merged, new.batch_size, device=new.device)
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, TensorDictBase) and not isinstance(value, NonTensorStack)
 
 
 def reset(env: Env, td: TensorDictBase | None = None) -> TensorDictBase:

@@ -125,8 +125,12 @@ class Bounded(_Leaf):
         self.high: torch.Tensor = high.expand(self.shape)
         if not (low <= high).all():
             raise ValueError(f"low must not exceed high, as it does in {self}")
+        self._finite = dtype.is_floating_point and bool((high - low).isfinite().all())
 
     def rand(self, shape: Shape = ()) -> torch.Tensor:
+        if self._finite:
+            share = torch.rand(_size(shape) + self.shape, dtype=self.dtype, device=self.device)
+            return self.low.lerp(self.high, share)
         low, high, u = self.low.double(), self.high.double(), self._uniform(shape)
         if not self.dtype.is_floating_point:
             return (low + u * (high - low + 1)).floor().minimum(high).to(self.dtype)

@@ -1,5 +1,7 @@
-"""Collecting in NumPy alone, where both the env and the policy offer to."""
+"""Collecting in NumPy, where the env offers to: making TensorDicts is most of a step's cost."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,43 +9,61 @@ from tensordict import TensorDict, TensorDictBase
 
 from rl_core import array_stepper
 
+Arrays = dict[Any, Any]
+
 
 def collect_arrays(
     env: Any, module: Any, td: TensorDictBase, batch: TensorDictBase, start: int
 ) -> TensorDictBase | None:
     """Fill `batch` from step `start` on, and return the next input; None if it cannot be done."""
-    if "action_mask" in td or start == batch.shape[1] or not batch["is_init"].is_cpu:
-        return None
     step = array_stepper(env)
-    if step is None or not _offers_arrays(module) or (act := module.array_policy()) is None:
+    entries = [x for node in (batch.exclude("next"), batch["next"]) for x in node.values()]
+    if step is None or start == batch.shape[1] or not all(map(_is_array, entries)):
         return None
+    if "next" in (key[0] for key in module.out_keys):  # a recurrent state
+        return None
+    shortcut = None if "action_mask" in td else _array_policy(module)
+    act = shortcut or functools.partial(_in_torch, module, td.batch_size)
 
-    def by_time(node: TensorDictBase) -> dict[str, Any]:
+    def by_time(node: TensorDictBase) -> Arrays:
         return {k: x.numpy().swapaxes(0, 1) for k, x in node.items() if isinstance(x, torch.Tensor)}
 
     steps, outcomes = by_time(batch), by_time(batch["next"])
     if "mask" in steps:
         outcomes["mask"] = steps["mask"]
-    now: dict[Any, Any] = {key: value.numpy() for key, value in td.items()}
+    now: Arrays = {key: value.numpy() for key, value in td.items()}
     for time in range(start, batch.shape[1]):
-        now.update(act(now["observation"]))
+        now.update(act(now))
         for key, value in now.items():
             steps[key][time] = value
         outcome, now = step(now["action"])
         for key, value in outcome.items():
             outcomes[key][time] = value
-    if "action_log_prob" in batch:
+    if shortcut and "action_log_prob" in batch:
         dist = module.build_dist_from_params(batch)
         batch["action_log_prob"].copy_(dist.log_prob(batch["action"]))
     return TensorDict({key: torch.tensor(value) for key, value in now.items()}, td.batch_size)
 
 
-def _offers_arrays(module: Any) -> bool:
-    """Whether it has `array_policy`, and no subclass, patch or hook has changed `forward`."""
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu and value.dtype is not torch.bfloat16
+
+
+def _in_torch(module: Any, batch_size: torch.Size, now: Arrays) -> Arrays:
+    inputs = {key: torch.from_numpy(value) for key, value in now.items()}
+    outputs = module(TensorDict(inputs, batch_size)).items()
+    return {
+        key: value.numpy(force=True)
+        for key, value in outputs
+        if value is not inputs.get(key) and isinstance(value, torch.Tensor)
+    }
+
+
+def _array_policy(module: Any) -> Callable[[Arrays], Arrays] | None:
+    """The module's own, unless a subclass, a patch or a hook has changed `forward`."""
     if getattr(module, "_forward_hooks", None) or getattr(module, "_forward_pre_hooks", None):
-        return False
-    for owner in (module, *type(module).__mro__):
-        names = getattr(owner, "__dict__", {})
-        if "array_policy" in names or "forward" in names:
-            return "array_policy" in names
-    return False
+        return None
+    namespaces = (getattr(owner, "__dict__", {}) for owner in (module, *type(module).__mro__))
+    nearest = next((x for x in namespaces if "array_policy" in x or "forward" in x), ())
+    policy = module.array_policy() if "array_policy" in nearest else None
+    return None if policy is None else lambda now: policy(now["observation"])

@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -22,16 +23,13 @@ SHARED = "shared memory follows"
 
 
 def serve(
-    make: Callable[[], Any] | bytes, end: socket.socket, log: socket.socket, seed: int, parent: int
+    make: Callable[[], Any] | bytes, end: socket.socket, log: Connection, seed: int, parent: int
 ) -> None:
     """Answer each `(method, arguments)` with `(True, result)`, or `(False, error)` and stop."""
     # Ctrl-C and a scheduler's SIGTERM are the parent's to act on: it needs us to finish its batch.
     os.setpgrp()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    faulthandler.disable()
-    for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGABRT):
-        signal.signal(number, signal.SIG_DFL)  # an inherited handler, such as pygame's, may hang
     faulthandler.enable(log.fileno(), all_threads=False)
     faulthandler.register(signal.SIGUSR1, log.fileno(), all_threads=False)
     threading.Thread(target=_die_with, args=[parent], daemon=True).start()

@@ -108,14 +108,13 @@ class Workers:
 class _Member:
     def __init__(self, context: Any, make: Any, index: int, timeout: float) -> None:
         self.index, self.timeout, self.silence, self.busy = index, timeout, 0.0, True
-        (end, far_end), (self.log, far_log) = socket.socketpair(), socket.socketpair()
+        (end, far_end), (self.log, far_log) = socket.socketpair(), context.Pipe(duplex=False)
         seed = derive_seed(torch.initial_seed(), f"worker {index}")
         arguments = (make, far_end, far_log, seed, os.getpid())
         self.process = context.Process(target=_worker.serve, args=arguments)
         with far_end, far_log:
             self.process.start()
         end.settimeout(_GLANCE)
-        self.log.settimeout(_GLANCE)
         self.channel = Channel(end, functools.partial(_Member.glance, weakref.proxy(self)))
 
     def ask(self, request: bytes, shared: Shared | None = None) -> None:
@@ -161,10 +160,10 @@ class _Member:
         ) from None
 
     def _stack(self) -> str:
+        """Where the worker was when it crashed or was asked, as its faulthandler wrote."""
         text = b""
-        with contextlib.suppress(OSError):
-            while part := self.log.recv(65_536):
-                text += part
+        while self.log.poll(_GLANCE) and (part := os.read(self.log.fileno(), 65_536)):
+            text += part
         own = text.decode(errors="replace").partition(f'  File "{_worker.__file__}"')[0].strip()
         return own and f"\n{own}"
 

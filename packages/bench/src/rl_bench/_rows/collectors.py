@@ -10,7 +10,7 @@ from torch import nn
 import rl_envs
 import rl_train
 from rl_bench._measure import Rows, Side
-from rl_bench._rows.rollouts import replay
+from rl_bench._rows.rollouts import peer_options, replay
 from rl_core import Spec
 
 FRAMES = 100
@@ -71,7 +71,7 @@ def _row(id: str, kind: str) -> dict[str, Any]:
         from torchrl import collectors
         from torchrl.envs import GymEnv
 
-        make = functools.partial(GymEnv, id, categorical_action_encoding=True)
+        make = functools.partial(GymEnv, id, **peer_options(id))
         options = {} if kind == "single" else {"num_sub_threads": 1}
         theirs = getattr(collectors, _KINDS[kind])(
             make if kind == "single" else [make] * 2, frames_per_batch=FRAMES, **options

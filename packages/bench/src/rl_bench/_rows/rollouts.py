@@ -43,7 +43,7 @@ def _row(id: str, form: str, target: float) -> dict[str, Any]:
     def peer() -> dict[str, Side]:
         from torchrl import envs
 
-        make = functools.partial(envs.GymEnv, id, categorical_action_encoding=True)
+        make = functools.partial(envs.GymEnv, id, **peer_options(id))
         options = {"mp_start_method": "fork"} if form == "parallel" else {}
         theirs = _arranged(envs, form, make, **options)
         closing.append(theirs)
@@ -66,6 +66,11 @@ def _row(id: str, form: str, target: float) -> dict[str, Any]:
     }
 
 
+def peer_options(id: str) -> dict[str, Any]:
+    """TorchRL would replace Atari's own four frames a step by one, and make actions one-hot."""
+    return {"categorical_action_encoding": True} | ({"frame_skip": 4} if "ALE" in id else {})
+
+
 def replay(id: str, env: rl_core.Env) -> None:
     """Our first episode's actions must lead to the same steps in TorchRL's env."""
     from torchrl.envs import GymEnv
@@ -73,7 +78,7 @@ def replay(id: str, env: rl_core.Env) -> None:
     env.set_seed(0)
     ours = rl_core.rollout(env, 20)
     ours = ours[(0,) * len(env.batch_size)] if env.batch_size else ours
-    theirs = GymEnv(id, categorical_action_encoding=True)
+    theirs = GymEnv(id, **peer_options(id))
     theirs.set_seed(0)
     start = theirs.reset(seed=0)
     actions = iter(ours["action"])
