@@ -81,7 +81,7 @@ def _merge(old: Any, kept: Any, new: TensorDictBase, dropped: _Tree) -> TensorDi
         if inner is True:
             continue
         if type(value) is not torch.Tensor and _is_node(value):
-            under = before.get(key)
+            under: Any = before.get(key)
             under = under if under is not None and _is_node(under) else None
             own = under is not None and (kept is True or kept[key])
             value = _merge(under, own, value.empty() if under is value else value, inner)
