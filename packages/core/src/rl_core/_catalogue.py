@@ -32,6 +32,17 @@ CATALOGUE = {
         "loss": "ppo-clip ppo-kl ppo a2c reinforce grpo",
         "estimator": "gae td0 td1 td-lambda vtrace group-relative",
     },
+    "offpolicy": {
+        "loss": "dqn ddpg td3 sac redq cql iql",
+        "module": "q-value stochastic-actor-critic deterministic-actor-critic",
+        "learner": "off-policy offline",
+        "buffer": "replay",
+        "storage": "tensor memmap list",
+        "sampler": "random without-replacement slice prioritized",
+        "saver": "buffer",
+        "recipe": "cartpole-dqn pendulum-ddpg pendulum-td3 pendulum-sac pendulum-redq "
+        "pendulum-cql pendulum-iql",
+    },
     "train": {
         "command": "train eval resume report export",
         "collector": "steps episodes sync async",

@@ -1,0 +1,129 @@
+"""Ensembles of Q-functions. A loss encodes a state once, and then scores actions in it."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+from rl_core import UsageError
+from rl_offpolicy._networks import Range
+from rl_offpolicy._transitions import read
+
+
+class QEnsemble(nn.Module):
+    """Several Q-functions on one encoder, each layer of which is one batched product.
+
+    Calling it writes the least of their values as `state_action_value`.
+    """
+
+    def __init__(
+        self,
+        encoder: Any,
+        spec: Any,
+        hidden: Sequence[int],
+        activation: Callable[[], nn.Module],
+        size: int,
+    ) -> None:
+        super().__init__()
+        self.encoder, self.range, self.size = encoder, Range(spec), size
+        self.in_keys: list[NestedKey] = [*encoder.in_keys, "action"]
+        self.out_keys: list[NestedKey] = ["state_action_value"]
+        self.activation = nn.ReLU(inplace=True) if activation is nn.ReLU else activation()
+        widths = [encoder.out_features + self.range.shape.numel(), *hidden, 1]
+        self.layers: Any = nn.ModuleList(_Layer(size, *pair) for pair in itertools.pairwise(widths))
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        values = self.score(self.encode(td), td["action"])
+        return td.set("state_action_value", values.amin(0).unsqueeze(-1))
+
+    def encode(self, td: TensorDictBase) -> Tensor:
+        return self.encoder(td)
+
+    def repeat(self, state: Tensor, times: int) -> Tensor:
+        """An encoded state with a new first axis, to score several actions in it."""
+        return state.expand(times, *state.shape)
+
+    def score(
+        self,
+        state: Tensor,
+        action: Tensor,
+        *,
+        members: slice | Tensor | None = None,
+        frozen: bool = False,
+    ) -> Tensor:
+        """`[members, *batch]` values of the actions in an encoded state.
+
+        When `frozen`, the gradient reaches the action alone.
+        """
+        bounds, state = self.range, state.detach() if frozen else state
+        batch = state.shape[:-1]
+        if action.shape != (expected := batch + bounds.shape):
+            raise UsageError(f"'action' has shape {list(action.shape)}, expected {list(expected)}")
+        x = (action - bounds.centre) / bounds.radius
+        x = torch.cat([state, x if x.ndim == state.ndim else x.reshape(*batch, -1)], -1)
+        if x.ndim != 2:
+            x = x.reshape(-1, x.shape[-1])
+        for depth, layer in enumerate(self.layers):
+            weight, bias = layer.weight, layer.bias
+            if frozen:
+                weight, bias = weight.detach(), bias.detach()
+            if members is not None:
+                weight, bias = weight[members], bias[members]
+            x = self.activation(x) if depth else x.expand(weight.shape[0], -1, -1)
+            x = torch.baddbmm(bias, x, weight)
+        return x.view(x.shape[0], *batch)
+
+
+class _Layer(nn.Module):
+    """`size` linear layers, each of which starts as an `nn.Linear` would."""
+
+    def __init__(self, size: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = 1 / math.sqrt(inputs)
+        self.weight = nn.Parameter(torch.empty(size, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(size, 1, outputs).uniform_(-bound, bound))
+
+
+class QList(nn.Module):
+    """Gives any modules that write `state_action_value` the methods of a `QEnsemble`."""
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        super().__init__()
+        self.members, self.size = nn.ModuleList(members), len(members)
+        self.in_keys = list(dict.fromkeys(key for member in members for key in member.in_keys))
+
+    def encode(self, td: TensorDictBase) -> TensorDictBase:
+        return td.select(*self.in_keys, strict=False).exclude("action")
+
+    def score(
+        self,
+        state: TensorDictBase,
+        action: Tensor,
+        *,
+        members: slice | Tensor | None = None,
+        frozen: bool = False,
+    ) -> Tensor:
+        values = []
+        for member in self.members:
+            td = state.copy().set("action", action)
+            weights = {key: x.detach() for key, x in member.named_parameters()} if frozen else {}
+            td = torch.func.functional_call(member, weights, (td,))
+            values.append(read(td, "state_action_value", (*td.shape, 1)).squeeze(-1))
+        return torch.stack(values)[slice(None) if members is None else members]
+
+    def repeat(self, state: TensorDictBase, times: int) -> TensorDictBase:
+        return state.expand(times, *state.shape)
+
+
+def as_ensemble(network: Any, *, several: bool = True) -> Any:
+    if isinstance(network, QEnsemble):
+        return network
+    if isinstance(network, Sequence | nn.ModuleList):
+        return QList(list(network))
+    if several:
+        raise UsageError("qvalue_network must be a list of modules, one for each critic")
+    return QList([network])

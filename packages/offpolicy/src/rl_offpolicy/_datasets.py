@@ -1,0 +1,156 @@
+"""Datasets for offline learning: buffers that runs leave, and Minari's."""
+
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from rl_core import Composite, Run, Spec, UsageError, hookimpl, import_extra
+from rl_offpolicy import _file
+from rl_offpolicy._buffer import ReplayBuffer
+from rl_offpolicy._rows import REWARD, TERMINATED, Key, name, to_columns
+
+FILE = "buffer.safetensors"
+
+
+class BufferSaver:
+    """Writes the replay buffer to `buffer.safetensors` in the run's folder when the run stops."""
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self._buffer = buffer
+
+    @hookimpl
+    def rl_run_end(self, run: Run) -> None:
+        if len(self._buffer):
+            self._buffer.save(run.directory / FILE)
+
+
+def load_dataset(dataset: str | os.PathLike[str], buffer: ReplayBuffer) -> None:
+    """Fill an empty buffer with all of a dataset's steps. Nothing is downloaded.
+
+    Args:
+        dataset: A saved buffer, a run that saved one, or a local Minari dataset's id or folder.
+        buffer: It must have room for them all.
+    """
+    if len(buffer):
+        raise UsageError(f"a dataset needs an empty buffer, and this one has {len(buffer):,} rows")
+    path = Path(dataset).expanduser()
+    path = path / FILE if (path / FILE).is_file() else path
+    folders = [x for x in (path / "data", path) if (x / "metadata.json").is_file()]
+    if folders or (not path.exists() and re.fullmatch(r"\w[\w/-]*-v\d+", str(dataset))):
+        _load_minari(folders[0] if folders else str(dataset), buffer)
+    elif path.is_dir():
+        raise UsageError(
+            f"{path} holds neither {FILE} nor a Minari dataset. A run leaves its buffer there if "
+            "it is trained with --set saver.name=buffer."
+        )
+    else:  # priorities belong to the critic that gave them
+        buffer.load_state_dict(_file.read(path) | {"sampler": {}})
+    if not len(buffer):
+        raise UsageError(f"the dataset {dataset} has no steps")
+
+
+def _load_minari(source: Path | str, buffer: ReplayBuffer) -> None:
+    minari = import_extra("minari", "'minari[hdf5]'")
+    try:
+        opener = minari.MinariDataset if isinstance(source, Path) else minari.load_dataset
+        dataset = opener(source)
+        if dataset.total_steps > buffer.storage.max_size:
+            raise UsageError(
+                f"the dataset has {dataset.total_steps:,} rows, and the storage's max_size is "
+                f"{buffer.storage.max_size:,}; raise it"
+            )
+        for number, episode in enumerate(dataset.iterate_episodes()):
+            if len(episode):
+                buffer.extend(_episode(dataset, episode, number))
+    except UsageError:
+        raise
+    except (OSError, ValueError, KeyError, AssertionError, ImportError) as error:
+        if isinstance(source, str) and isinstance(error, FileNotFoundError):
+            raise UsageError(
+                f"there is no file or local Minari dataset {source!r}. "
+                f"To fetch one, run: minari download {source}"
+            ) from error
+        raise UsageError(f"cannot read the Minari dataset {source}: {error}") from error
+
+
+def _episode(dataset: Any, episode: Any, number: int) -> TensorDict:
+    steps = len(episode)
+    seen = TensorDict(
+        {"observation": _tensors(dataset.observation_space, episode.observations)}, (steps + 1,)
+    )
+    terminated, truncated = (
+        torch.tensor(np.asarray(x, bool)).view(steps, 1)
+        for x in (episode.terminations, episode.truncations)
+    )
+    truncated[-1] |= ~terminated[-1]  # the recording stopped there
+    outcome = {
+        "reward": torch.tensor(np.asarray(episode.rewards, np.float32)).view(steps, 1),
+        "terminated": terminated,
+        "truncated": truncated,
+        "done": terminated | truncated,
+    }
+    return seen[:-1].update(
+        {
+            "action": _tensors(dataset.action_space, episode.actions),
+            "is_init": (torch.arange(steps) == 0).view(steps, 1),
+            "collector": {"traj_ids": torch.full((steps,), number)},
+            "next": seen[1:].update(outcome),
+        }
+    )
+
+
+def _tensors(space: Any, values: Any) -> Any:
+    """Values of a Gymnasium space as our envs give them: float32, and choices counted from 0."""
+    if hasattr(space, "spaces"):
+        keys = space.spaces if isinstance(space.spaces, dict) else range(len(space.spaces))
+        return {str(key): _tensors(space[key], values[key]) for key in keys}
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"the dataset has a space that is not of numbers: {space}")
+    if hasattr(space, "n") or hasattr(space, "nvec"):
+        return torch.tensor(array.astype(np.int64) - getattr(space, "start", 0))
+    return torch.tensor(array.astype(np.float32) if array.dtype.kind == "f" else array)
+
+
+def chunks(buffer: ReplayBuffer) -> Iterator[TensorDictBase]:
+    return (buffer[start : start + 4096] for start in range(0, len(buffer), 4096))
+
+
+def check_dataset(
+    buffer: ReplayBuffer, observations: Composite | None, actions: Spec | None
+) -> int:
+    """Refuse steps that do not fit the env's specs or are not finite, and return a checksum."""
+    shapes: dict[Key, tuple[int, ...]] = {REWARD: (1,), TERMINATED: (1,)}
+    if observations is not None:
+        dims = len(observations.shape)
+        for key, spec in observations.leaves():
+            if key[0] == "observation":
+                shapes[key] = shapes["next", *key] = spec.shape[dims:]
+        if actions is not None:
+            rooted = actions if isinstance(actions, Composite) else Composite(action=actions)
+            shapes |= {key: spec.shape[dims:] for key, spec in rooted.leaves()}
+    layout = buffer.storage.layout
+    for key, shape in shapes.items():
+        if key not in layout or layout[key][0] != shape:
+            found = f"has shape {list(layout[key][0])}" if key in layout else "is missing"
+            raise UsageError(
+                f"the dataset's {name(key)} {found}, and the env's has shape {list(shape)}; "
+                "is it from another env?"
+            )
+    checksum = 0
+    for rows in chunks(buffer):
+        columns = to_columns(rows)
+        for key in shapes:
+            if not columns[key].isfinite().all():
+                raise UsageError(f"the dataset's {name(key)} holds NaN or infinity")
+            checksum = zlib.crc32(
+                columns[key].cpu().view(-1).view(torch.uint8).numpy().data, checksum
+            )
+    return checksum

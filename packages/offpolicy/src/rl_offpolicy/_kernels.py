@@ -1,0 +1,93 @@
+"""The loops that NumPy cannot vectorise. Numba compiles each on its first use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+FAN = 16  # children of a node: a wide tree is shallow, and small beside its leaves
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    try:
+        return numba.njit(cache=True, nogil=True)(function)
+    except RuntimeError:  # there is nowhere to write the cache
+        return numba.njit(nogil=True)(function)
+
+
+@_compiled
+def follow(gaps: Any, starts: Any, length: int) -> tuple[Any, Any]:
+    """Each start's next `length` slots, the last repeated past its end; and how many differ."""
+    slots = np.empty((len(starts), length), np.int64)
+    counts = np.ones(len(starts), np.int64)
+    for row, slot in enumerate(starts):
+        slots[row, 0] = slot
+        for step in range(1, length):
+            if gaps[slot]:
+                slot = (slot + gaps[slot]) % len(gaps)
+                counts[row] += 1
+            slots[row, step] = slot
+    return slots, counts
+
+
+@_compiled
+def steps_left(gaps: Any, written: int) -> Any:
+    """For each filled slot, how many steps of its episode are stored from it on."""
+    left = np.ones(min(written, len(gaps)), np.int32)
+    for age in range(len(left)):
+        slot = (written - 1 - age) % len(gaps)
+        if gaps[slot]:
+            left[slot] += left[(slot + gaps[slot]) % len(gaps)]
+    return left
+
+
+# The priority tree. `masses` are its leaves. Its nodes lie level by level, lowest first, from
+# `levels[i]` on, and each has the sum and the least positive mass of the leaves below it.
+
+
+@_compiled
+def set_masses(masses: Any, sums: Any, least: Any, levels: Any, slots: Any, values: Any) -> None:
+    """Each node is summed afresh from its children, so rounding errors never add up."""
+    for i, slot in enumerate(slots):
+        masses[slot] = values[i]
+    for level in range(len(levels)):
+        width, done = FAN ** (level + 1), -1
+        for slot in slots:
+            node = slot // width
+            if node == done:
+                continue
+            total, low, done = 0.0, np.inf, node
+            for child in range(node * FAN, (node + 1) * FAN):
+                if level:
+                    total += sums[levels[level - 1] + child]
+                    low = min(low, least[levels[level - 1] + child])
+                elif masses[child]:
+                    total += masses[child]
+                    low = min(low, masses[child])
+            sums[levels[level] + node], least[levels[level] + node] = total, low
+
+
+@_compiled
+def _child(masses: Any, first: int, rest: float) -> tuple[int, float]:
+    """The child in which `rest` falls. Rounding may overshoot, but never to an empty one."""
+    last = 0
+    for child in range(FAN):
+        if mass := masses[first + child]:
+            if rest < mass:
+                return child, rest
+            rest, last = rest - mass, child
+    return last, np.inf
+
+
+@_compiled
+def find_masses(masses: Any, sums: Any, levels: Any, fractions: Any) -> Any:
+    """The slot at each fraction of the total mass."""
+    slots = np.empty(len(fractions), np.int64)
+    for i, fraction in enumerate(fractions):
+        node, rest = 0, fraction * sums[levels[-1]]
+        for level in range(len(levels) - 2, -1, -1):
+            child, rest = _child(sums, levels[level] + node * FAN, rest)
+            node = node * FAN + child
+        slots[i] = node * FAN + _child(masses, node * FAN, rest)[0]
+    return slots

@@ -1,0 +1,74 @@
+from typing import Any
+
+from rl_core import Component, hookimpl
+
+_COMPONENTS = [
+    ("loss", "dqn", ":DQNLoss", "Deep Q-learning, plain or double."),
+    ("loss", "ddpg", ":DDPGLoss", "The deterministic policy gradient."),
+    ("loss", "td3", ":TD3Loss", "DDPG with twin critics, smoothed targets and a delayed actor."),
+    ("loss", "sac", ":SACLoss", "Soft actor-critic, with a learnt temperature."),
+    ("loss", "redq", ":REDQLoss", "SAC with many critics, for several updates a frame."),
+    ("loss", "cql", ":CQLLoss", "Conservative Q-learning, from a dataset."),
+    ("loss", "iql", ":IQLLoss", "Implicit Q-learning, from a dataset."),
+    ("module", "q-value", ":QValuePolicy", "A value for each choice, played epsilon-greedily."),
+    (
+        "module",
+        "stochastic-actor-critic",
+        ":StochasticActorCritic",
+        "A tanh-normal policy and an ensemble of Q-functions.",
+    ),
+    (
+        "module",
+        "deterministic-actor-critic",
+        ":DeterministicActorCritic",
+        "A policy that explores by noise, and an ensemble of Q-functions.",
+    ),
+    ("learner", "off-policy", ":OffPolicyLearner", "Store each batch, and learn from replay."),
+    ("learner", "offline", ":OfflineLearner", "Learn from a saved buffer or a Minari dataset."),
+    ("buffer", "replay", ":ReplayBuffer", "A ring of steps, with a storage and a sampler."),
+    ("storage", "tensor", ":LazyTensorStorage", "Rows in tensors that are allocated once."),
+    ("storage", "memmap", ":LazyMemmapStorage", "Rows on the disk, for more than fits in memory."),
+    ("storage", "list", ":ListStorage", "Rows in a list that grows with them."),
+    ("sampler", "random", ":RandomSampler", "Any row, with replacement."),
+    ("sampler", "without-replacement", ":SamplerWithoutReplacement", "Each row once a pass."),
+    ("sampler", "slice", ":SliceSampler", "Runs of consecutive steps from one episode."),
+    ("sampler", "prioritized", ":PrioritizedSampler", "Rows in proportion to their priority."),
+    ("saver", "buffer", "._datasets:BufferSaver", "Leave the replay buffer in the run's folder."),
+]
+_RECIPES = {
+    "cartpole-dqn": "Double DQN balances CartPole-v1.",
+    "pendulum-ddpg": "DDPG swings up Pendulum-v1.",
+    "pendulum-td3": "TD3 swings up Pendulum-v1.",
+    "pendulum-sac": "SAC swings up Pendulum-v1.",
+    "pendulum-redq": "REDQ swings up Pendulum-v1 in few frames.",
+    "pendulum-cql": "CQL learns Pendulum-v1 from the steps in learner.dataset.",
+    "pendulum-iql": "IQL learns Pendulum-v1 from the steps in learner.dataset.",
+}
+
+
+def _example(kind: str, name: str) -> dict[str, Any]:
+    """What `check-plugin` builds a component from."""
+    if name == "dqn":
+        return {"module": {"name": "q-value"}}
+    if kind not in ("loss", "module") or name == "q-value":
+        return {}
+    example: dict[str, Any] = {"env": {"name": "rl_offpolicy._example:Specs"}}
+    if name in ("ddpg", "td3"):
+        example["module"] = {"name": "deterministic-actor-critic"}
+    elif kind == "loss":
+        example["module"] = {"name": "stochastic-actor-critic", "state_value": name == "iql"}
+    return example
+
+
+@hookimpl
+def rl_components() -> list[Component]:
+    return [
+        *(
+            Component(kind, name, f"rl_offpolicy{to}", text, example=_example(kind, name))
+            for kind, name, to, text in _COMPONENTS
+        ),
+        *(
+            Component("recipe", name, f"rl_offpolicy:recipes/{name}.toml", text)
+            for name, text in _RECIPES.items()
+        ),
+    ]
