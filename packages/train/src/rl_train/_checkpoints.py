@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
@@ -76,7 +77,8 @@ class Checkpoint:
 
     def load_state(self) -> dict[str, Any]:
         try:
-            return torch.load(self.path / STATE, map_location="cpu", weights_only=False)
+            # Mapped, since a state may be larger than memory; but Windows could not then delete it.
+            return torch.load(self.path / STATE, "cpu", weights_only=False, mmap=os.name != "nt")
         except (ImportError, AttributeError) as error:
             raise UsageError(f"{self.path / STATE} needs code that is gone: {error}") from error
 
