@@ -7,6 +7,8 @@ _BENCHMARKS = {
     "rollouts": "Rollouts in single, transformed, serial and parallel envs, against TorchRL.",
     "step-mdp": "step_mdp with each of its flags, against TorchRL.",
     "collectors": "Collectors with and without workers, against TorchRL.",
+    "offpolicy": "Off-policy losses, eager and compiled, against TorchRL.",
+    "replay": "Replay buffers, against TorchRL.",
     "marl": "Multi-agent networks and MAPPO end to end, against TorchRL.",
     "llm": "The hashing env and the prefix forest, against TorchRL.",
     "llm-grpo": "A GRPO step on distilgpt2, against no sharing and against TRL.",

@@ -1,7 +1,5 @@
 """Ensembles of Q-functions. A loss encodes a state once, and then scores actions in it."""
 
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +9,7 @@ from torch import Tensor, nn
 
 from rl_core import UsageError
 from rl_offpolicy._networks import Range
+from rl_offpolicy._stack import Stack
 from rl_offpolicy._transitions import read
 
 
@@ -32,9 +31,8 @@ class QEnsemble(nn.Module):
         self.encoder, self.range, self.size = encoder, Range(spec), size
         self.in_keys: list[NestedKey] = [*encoder.in_keys, "action"]
         self.out_keys: list[NestedKey] = ["state_action_value"]
-        self.activation = nn.ReLU(inplace=True) if activation is nn.ReLU else activation()
         widths = [encoder.out_features + self.range.shape.numel(), *hidden, 1]
-        self.layers: Any = nn.ModuleList(_Layer(size, *pair) for pair in itertools.pairwise(widths))
+        self.network = Stack(widths, activation, size if size > 1 else None)
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         values = self.score(self.encode(td), td["action"])
@@ -63,29 +61,9 @@ class QEnsemble(nn.Module):
         batch = state.shape[:-1]
         if action.shape != (expected := batch + bounds.shape):
             raise UsageError(f"'action' has shape {list(action.shape)}, expected {list(expected)}")
-        x = (action - bounds.centre) / bounds.radius
+        x = bounds.to_unit(action)
         x = torch.cat([state, x if x.ndim == state.ndim else x.reshape(*batch, -1)], -1)
-        if x.ndim != 2:
-            x = x.reshape(-1, x.shape[-1])
-        for depth, layer in enumerate(self.layers):
-            weight, bias = layer.weight, layer.bias
-            if frozen:
-                weight, bias = weight.detach(), bias.detach()
-            if members is not None:
-                weight, bias = weight[members], bias[members]
-            x = self.activation(x) if depth else x.expand(weight.shape[0], -1, -1)
-            x = torch.baddbmm(bias, x, weight)
-        return x.view(x.shape[0], *batch)
-
-
-class _Layer(nn.Module):
-    """`size` linear layers, each of which starts as an `nn.Linear` would."""
-
-    def __init__(self, size: int, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = 1 / math.sqrt(inputs)
-        self.weight = nn.Parameter(torch.empty(size, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(size, 1, outputs).uniform_(-bound, bound))
+        return self.network(x, members if self.size > 1 else None, frozen).view(-1, *batch)
 
 
 class QList(nn.Module):

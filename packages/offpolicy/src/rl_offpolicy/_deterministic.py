@@ -17,7 +17,7 @@ class _DeterministicLoss(OffPolicyLoss):
 
     def __init__(self, actor: Any, critics: Any, delay_actor: bool, /, **options: Any) -> None:
         super().__init__(**options)
-        if hasattr(actor, "get_dist"):
+        if hasattr(actor, "build_dist_from_params"):
             raise UsageError(
                 f"{type(self).__name__} needs a deterministic actor, as the module "
                 '"deterministic-actor-critic" has'
@@ -37,11 +37,10 @@ class _DeterministicLoss(OffPolicyLoss):
             action = self._smooth(chooser(steps.next)["action"])
             target = steps.target(slow.score(slow.encode(steps.next), action).amin(0))
         state = critics.encode(steps.now)
-        terms = self._regress(steps, critics.score(state, steps.action), target)
+        terms = self._regress(steps, critics.score(state, steps.action).squeeze(0), target)
         if self._actor_due:
-            first = slice(1) if critics.size > 1 else None
-            value = critics.score(state, actor(steps.now)["action"], members=first, frozen=True)
-            terms["loss_actor"] = -steps.mean(value)
+            value = critics.score(state, actor(steps.now)["action"], members=slice(1), frozen=True)
+            terms["loss_actor"] = -steps.mean(value.squeeze(0))
         return terms
 
 

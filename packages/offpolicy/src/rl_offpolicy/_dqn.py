@@ -63,7 +63,9 @@ class DQNLoss(OffPolicyLoss):
             ahead = judge = self.target_value_network(steps.next)["action_value"]
             if self.double_dqn:
                 judge = self.value_network(steps.next)["action_value"]
-            best = best_choice(judge, steps.next)
-            target = steps.target(ahead.gather(1, best.unsqueeze(1)).squeeze(1))
+            if self.double_dqn or "action_mask" in steps.next:
+                ahead = ahead.gather(1, best_choice(judge, steps.next).unsqueeze(1))
+            target = steps.target(ahead.amax(1))
         values = self.value_network(steps.now)["action_value"]
-        return self._regress(steps, values.gather(1, steps.action.long().unsqueeze(1)).t(), target)
+        taken = values.gather(1, steps.action.long().unsqueeze(1)).squeeze(1)
+        return self._regress(steps, taken, target)

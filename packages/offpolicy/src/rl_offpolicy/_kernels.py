@@ -73,7 +73,8 @@ def _child(masses: Any, first: int, rest: float) -> tuple[int, float]:
     """The child in which `rest` falls. Rounding may overshoot, but never to an empty one."""
     last = 0
     for child in range(FAN):
-        if mass := masses[first + child]:
+        mass = masses[first + child]
+        if mass > 0:
             if rest < mass:
                 return child, rest
             rest, last = rest - mass, child

@@ -71,7 +71,7 @@ class _ReplayLearner:
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
         """Take the optimiser steps that `batch` has earned, and return their mean metrics."""
         before = self._steps_due()
-        self._seen += batch.numel()
+        self._seen += batch.shape.numel()
         updates = self._steps_due() - before
         scalars: dict[str, list[Tensor]] = collections.defaultdict(list)
         steps = []

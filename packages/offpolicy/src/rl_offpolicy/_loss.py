@@ -87,16 +87,19 @@ class OffPolicyLoss(nn.Module):
         raise NotImplementedError
 
     def _regress(self, steps: Transitions, values: Tensor, target: Tensor) -> dict[str, Tensor]:
-        """The distances of `[critics, steps]` values from their target, summed over the critics."""
-        distance = _DISTANCES[self.loss_function](
-            values, target.expand_as(values), reduction="none"
-        )
-        values = values.detach()
+        """The distance from `[steps]` values to their target, or the sum over `[critics, steps]`."""
+        seen, distance = values.detach(), _DISTANCES[self.loss_function]
+        error, wanted = (seen - target).abs_(), target
+        if values.ndim > 1:
+            seen, error, wanted = seen[0], error.amax(0), target.expand_as(values)
+        if values.ndim > 1 or steps.weighted:
+            loss = steps.mean(distance(values, wanted, reduction="none"))
+        else:
+            loss = distance(values, wanted)
         return {
-            "loss_qvalue": steps.mean(distance),
-            "td_error": steps.per_step((values - target).abs().amax(0)),
-            "pred_value": steps.mean(values[0]),
-            "target_value": steps.mean(target),
+            "loss_qvalue": loss,
+            "td_error": steps.per_step(error),
+            "pred_value": steps.mean(seen),
         }
 
     def _reads(self, *networks: Any) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 import rl_core.nn
 from rl_core import Categorical, Composite, Spec, UsageError, checked
-from rl_core.nn import MLP, ObservationEncoder
+from rl_core.nn import ObservationEncoder
 from rl_offpolicy._critics import QEnsemble
 from rl_offpolicy._networks import DeterministicActor, GaussianActor, Head, best_choice, exploring
+from rl_offpolicy._stack import Stack
 
 Frames = Annotated[int, Interval(ge=0, le=10**12)]
 _Sizes = Annotated[Sequence[Annotated[int, Interval(ge=1, le=16_384)]], MaxLen(64)]
@@ -64,7 +65,7 @@ class _Explorer(nn.Module):
 
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Move exploration on by the steps of `batch`, and add them to the normalisers."""
-        self.frames += batch.numel()
+        self.frames += batch.shape.numel()
         if self._normalize and not self._frozen:
             for module in self.modules():
                 if isinstance(module, ObservationEncoder):
@@ -77,10 +78,9 @@ class _Explorer(nn.Module):
     def _encoder(self) -> ObservationEncoder:
         return ObservationEncoder(self._observation, normalize=self._normalize)
 
-    def _network(self, outputs: int) -> tuple[ObservationEncoder, MLP]:
+    def _network(self, outputs: int) -> tuple[ObservationEncoder, Stack]:
         encoder = self._encoder()
-        options: Any = {"num_cells": self._hidden, "activation_class": self._activation}
-        return encoder, MLP(encoder.out_features, outputs, **options)
+        return encoder, Stack([encoder.out_features, *self._hidden, outputs], self._activation)
 
     def _critics(self, size: int) -> QEnsemble:
         return QEnsemble(self._encoder(), self._action, self._hidden, self._activation, size)

@@ -43,7 +43,13 @@ class Range(nn.Module):
         values = {"low": low, "high": high, "centre": (low + high) / 2, "radius": (high - low) / 2}
         for key, value in values.items():
             self.register_buffer(key, value, persistent=False)
-        self.shape = low.shape
+        self.shape, self._unit = low.shape, bool((low == -1).all() and (high == 1).all())
+
+    def to_unit(self, action: Tensor) -> Tensor:
+        return action if self._unit else (action - self.centre) / self.radius
+
+    def from_unit(self, unit: Tensor) -> Tensor:
+        return unit if self._unit else torch.addcmul(self.centre, self.radius, unit)
 
     def of(self, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The bounds of one of `actions`, though the spec may have an env's batch axes."""
@@ -79,7 +85,7 @@ class DeterministicActor(_Actor):
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         unit = self._shaped(self.network(self.encoder(td))).tanh()
-        return td.set("action", torch.addcmul(self.range.centre, self.range.radius, unit))
+        return td.set("action", self.range.from_unit(unit))
 
 
 class GaussianActor(_Actor):

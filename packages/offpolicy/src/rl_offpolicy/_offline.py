@@ -10,7 +10,7 @@ from rl_core import Module, checked
 from rl_offpolicy._critics import as_ensemble
 from rl_offpolicy._loss import NotNegative, OffPolicyLoss, Positive, recipe_defaults
 from rl_offpolicy._networks import Range
-from rl_offpolicy._soft import SACLoss, log_density, stochastic
+from rl_offpolicy._soft import Pass, SACLoss, log_density, stochastic
 from rl_offpolicy._transitions import Transitions, read
 
 
@@ -53,27 +53,20 @@ class CQLLoss(SACLoss):
     def _next_value(self, steps: Transitions, action: Tensor, penalty: Tensor | float) -> Tensor:
         return super()._next_value(steps, action, 0.0 if self.deterministic_backup else penalty)
 
-    def _amend(
-        self,
-        terms: dict[str, Tensor],
-        steps: Transitions,
-        state: Any,
-        values: Tensor,
-        dist: Any,
-        ahead: Any,
-    ) -> dict[str, Tensor]:
+    def _amend(self, steps: Transitions, found: Pass) -> dict[str, Tensor]:
         critics, draws = self.qvalue_network, (self.num_random, *steps.reward.shape)
         with torch.no_grad():
             low, high = self.range.of(steps.action)
             unit = low.new_empty((self.num_random, *steps.action.shape)).uniform_()
             actions = [torch.lerp(low, high, unit)]
             densities = [-(high - low).expand(steps.action.shape[1:]).log().sum().expand(draws)]
-            for policy in (self.actor_network.get_dist(steps.now) if dist is None else dist, ahead):
-                actions.append(policy.sample((self.num_random,)))
+            here = self.actor_network.get_dist(steps.now) if found.policy is None else found.policy
+            for policy in (here, found.next_policy):
+                actions.append(policy.rsample((self.num_random,)))
                 densities.append(log_density(policy, actions[-1], draws))
-        scores = critics.score(critics.repeat(state, 3 * self.num_random), torch.cat(actions))
+        scores = critics.score(critics.repeat(found.state, 3 * self.num_random), torch.cat(actions))
         soft = ((scores - torch.cat(densities)) / self.temperature).logsumexp(1) * self.temperature
-        return terms | {"loss_cql": self.min_q_weight * steps.mean(soft - values)}
+        return {"loss_cql": self.min_q_weight * steps.mean(soft - found.values)}
 
 
 class IQLLoss(OffPolicyLoss):

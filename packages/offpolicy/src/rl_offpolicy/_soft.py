@@ -1,7 +1,7 @@
 """Losses that reward entropy: SAC and REDQ."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,9 @@ from rl_offpolicy._transitions import Transitions
 
 
 def stochastic(actor: Any, loss: object) -> Any:
-    if not hasattr(actor, "get_dist"):
+    if not hasattr(actor, "build_dist_from_params"):
         raise UsageError(
-            f"{type(loss).__name__} needs an actor with get_dist, as the module "
+            f"{type(loss).__name__} needs a stochastic actor, as the module "
             '"stochastic-actor-critic" has'
         )
     return actor
@@ -29,6 +29,16 @@ def log_density(dist: Any, action: Tensor, shape: tuple[int, ...]) -> Tensor:
             f"{list(shape)}: one for a whole action"
         )
     return log_prob
+
+
+class Pass(NamedTuple):
+    """What SAC has computed on a batch."""
+
+    terms: dict[str, Tensor]
+    state: Any  # as the critics encode it
+    values: Tensor  # of the batch's actions
+    policy: Any  # None in a step that skips the actor
+    next_policy: Any
 
 
 class SACLoss(OffPolicyLoss):
@@ -86,7 +96,7 @@ class SACLoss(OffPolicyLoss):
         with torch.no_grad():
             alpha = self.log_alpha.exp()
             ahead = self.actor_network.get_dist(steps.next)
-            action = ahead.sample()
+            action = ahead.rsample()
             next_log_prob = log_density(ahead, action, rows)
             target = steps.target(self._next_value(steps, action, alpha * next_log_prob))
         state = critics.encode(steps.now)
@@ -99,15 +109,13 @@ class SACLoss(OffPolicyLoss):
             log_prob = log_density(dist, action, rows)
             value = self._pool(critics.score(state, action, frozen=True))
             terms["loss_actor"] = steps.mean(alpha * log_prob - value)
-            terms["entropy"] = -steps.mean(log_prob.detach())
+            factor, log_prob = self._temperature_parts(log_prob.detach(), next_log_prob)
+            terms["entropy"] = -steps.mean(log_prob)
             if self.log_alpha.requires_grad:
                 wanted: Any = self.target_entropy
-                excess = terms["entropy"] - (
-                    -action.shape[1:].numel() if wanted == "auto" else wanted
-                )
-                # With no real step there is no entropy to correct.
-                terms["loss_alpha"] = self.log_alpha * excess * (steps.count > 0)
-        return self._amend(terms, steps, state, values, dist, ahead)
+                wanted = -action.shape[1:].numel() if wanted == "auto" else wanted
+                terms["loss_alpha"] = factor * steps.mean(-wanted - log_prob)
+        return terms | self._amend(steps, Pass(terms, state, values, dist, ahead))
 
     def _next_value(self, steps: Transitions, action: Tensor, penalty: Tensor | float) -> Tensor:
         slow = self.target_qvalue_network
@@ -119,17 +127,13 @@ class SACLoss(OffPolicyLoss):
     def _pool(self, values: Tensor) -> Tensor:
         return values.min(0).values
 
-    def _amend(
-        self,
-        terms: dict[str, Tensor],
-        steps: Transitions,
-        state: Any,
-        values: Tensor,
-        dist: Any,
-        ahead: Any,
-    ) -> dict[str, Tensor]:
-        """A variant's changes, given the encoded state, its Q-values and the two policies."""
-        return terms
+    def _temperature_parts(self, log_prob: Tensor, next_log_prob: Tensor) -> tuple[Tensor, Tensor]:
+        """What multiplies the excess entropy in `loss_alpha`, and what that is measured on."""
+        return self.log_alpha, log_prob
+
+    def _amend(self, steps: Transitions, found: Pass) -> dict[str, Tensor]:
+        """The terms that a variant adds or replaces."""
+        return {}
 
     @torch.no_grad()
     def after_step(self) -> None:
@@ -173,11 +177,14 @@ class REDQLoss(SACLoss):
         self.sub_sample_len = sub_sample_len
 
     def _subset(self) -> Tensor:
-        draws = torch.rand(self.qvalue_network.size, device=self.log_alpha.device)
-        return draws.topk(self.sub_sample_len).indices
+        order = torch.randperm(self.qvalue_network.size, device=self.log_alpha.device)
+        return order[: self.sub_sample_len]
 
     def _pool(self, values: Tensor) -> Tensor:
         return values.mean(0)
 
-    def _amend(self, terms: dict[str, Tensor], *context: Any) -> dict[str, Tensor]:  # type: ignore[override]
-        return terms | {"loss_qvalue": terms["loss_qvalue"] / self.qvalue_network.size}
+    def _temperature_parts(self, log_prob: Tensor, next_log_prob: Tensor) -> tuple[Tensor, Tensor]:
+        return self.log_alpha.exp(), (log_prob + next_log_prob) / 2  # as TorchRL has it
+
+    def _amend(self, steps: Transitions, found: Pass) -> dict[str, Tensor]:
+        return {"loss_qvalue": found.terms["loss_qvalue"] / self.qvalue_network.size}

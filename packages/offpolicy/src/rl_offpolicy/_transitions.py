@@ -37,7 +37,8 @@ class Transitions:
             self.discount = gamma ** read(td, "steps_to_next_obs", column).reshape(-1).to(
                 self.reward
             )
-        self.action = read(td, "action").detach()
+        action = read(td, "action")
+        self.action = action.detach() if action.requires_grad else action
         self.now: Any = td.select(*inputs, strict=False)
         self.next: Any = following.select(*inputs, strict=False)
         if td.ndim != 1:
@@ -52,12 +53,12 @@ class Transitions:
         if "priority_weight" in td:
             weight = read(td, "priority_weight", td.shape).reshape(-1).to(self.reward)
         if real is None:
-            self.count = torch.full((), td.numel(), device=self.reward.device)
+            self.count = torch.full((), td.shape.numel(), device=self.reward.device)
         else:
             self.count = real.sum()
             weight = real.to(self.reward) if weight is None else weight.where(real, 0)
             self._blank(real)
-        self.real = real
+        self.real, self.weighted = real, weight is not None
         self._share = None if weight is None else weight / weight.sum().clamp(min=1e-38)
 
     def _blank(self, real: Tensor) -> None:
@@ -73,14 +74,18 @@ class Transitions:
 
     def target(self, next_value: Tensor) -> Tensor:
         """`r + discount * next_value`, or `r` alone where the episode terminated."""
-        return self.reward + self.discount * next_value.masked_fill(self.terminated, 0)
+        ahead = next_value.masked_fill(self.terminated, 0)
+        if isinstance(self.discount, Tensor):
+            return torch.addcmul(self.reward, self.discount, ahead)
+        return torch.add(self.reward, ahead, alpha=self.discount)
 
     def mean(self, x: Tensor) -> Tensor:
         """The weighted mean over the steps, which are the last axis, summed over any other."""
         if self._share is not None:
             return (x * self._share).sum()
-        return x.mean() if x.ndim == 1 else x.sum() / max(x.shape[-1], 1)
+        return x.mean() if x.ndim == 1 else x.mean(-1).sum()
 
     def per_step(self, x: Tensor) -> Tensor:
         """One number for each step, in the batch's own shape; 0 where it is masked."""
-        return (x if self.real is None else x.where(self.real, 0)).view(self.shape)
+        x = x if self.real is None else x.where(self.real, 0)
+        return x if len(self.shape) == 1 else x.view(self.shape)

@@ -1,0 +1,59 @@
+"""A perceptron, or several side by side, in as few operations as torch allows."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_CACHED = 2**17  # a CPU's cache holds a few layers' outputs of this many numbers
+
+
+class Stack(nn.Module):
+    """Maps `[*batch, widths[0]]` to `[*batch, widths[-1]]`. Layers start as `nn.Linear` would.
+
+    With a `size`, that many networks share the input, each layer of all is one batched product,
+    and the output has a first axis for them. Weights are `[inputs, outputs]`, which is faster.
+    """
+
+    def __init__(
+        self, widths: Sequence[int], activation: Callable[[], nn.Module], size: int | None = None
+    ) -> None:
+        super().__init__()
+        self.activation = torch.relu_ if activation is nn.ReLU else activation()
+        self.size, self._rows = size, max(256, _CACHED // (max(widths) * (size or 1)))
+        for depth, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
+            bound = 1 / math.sqrt(inputs)
+            shapes = {"weight": (inputs, outputs), "bias": (1, outputs) if size else (outputs,)}
+            for kind, shape in shapes.items():
+                values = torch.empty((size, *shape) if size else shape).uniform_(-bound, bound)
+                self.register_parameter(f"{kind}{depth}", nn.Parameter(values))
+
+    def forward(
+        self, x: Tensor, members: slice | Tensor | None = None, frozen: bool = False
+    ) -> Tensor:
+        """Run only `members`, if given. When `frozen`, the weights get no gradient."""
+        tensors: list[Any] = list(self._parameters.values())
+        if frozen:
+            tensors = [tensor.detach() for tensor in tensors]
+        if members is not None:
+            tensors = [tensor[members] for tensor in tensors]
+        if x.ndim == 2:
+            return self._run(x, tensors)
+        rows = x.reshape(-1, x.shape[-1])
+        if x.is_cpu and not torch.compiler.is_compiling() and rows.shape[0] > self._rows:
+            out = torch.cat([self._run(part, tensors) for part in rows.split(self._rows)], -2)
+        else:
+            out = self._run(rows, tensors)
+        return out.view(*out.shape[:-2], *x.shape[:-1], out.shape[-1])
+
+    def _run(self, x: Tensor, tensors: list[Tensor]) -> Tensor:
+        product = torch.baddbmm if self.size else torch.addmm
+        if self.size:
+            x = x.expand(tensors[0].shape[0], -1, -1)
+        x = product(tensors[1], x, tensors[0])
+        for index in range(2, len(tensors), 2):
+            x = product(tensors[index + 1], self.activation(x), tensors[index])
+        return x

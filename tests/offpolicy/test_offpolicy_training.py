@@ -1,0 +1,299 @@
+import shutil
+from pathlib import Path
+
+import gymnasium
+import minari
+import numpy as np
+import pytest
+import torch
+from minari.data_collector import EpisodeBuffer
+from offpolicy_buffers import buffer
+from runs import rows, untimed
+from tensordict import TensorDict
+from tensordict.nn import InteractionType, set_interaction_type
+
+import rl_core
+import rl_train
+from rl_bench._rows.offpolicy import example, our_loss
+from rl_core import Bounded, Categorical, Composite, Unbounded, UsageError
+from rl_offpolicy import (
+    DeterministicActorCritic,
+    OffPolicyLearner,
+    PrioritizedSampler,
+    QValuePolicy,
+    StochasticActorCritic,
+    load_dataset,
+)
+
+OBSERVATIONS = Composite(observation=Unbounded(2))
+
+
+def tiny(loss, **changes):
+    recipe = {
+        "frames": 640,
+        "env": {"name": f"offpolicy_envs:{'Pick' if loss == 'dqn' else 'Aim'}"},
+        "module": {"hidden": [32, 32], "init_random_frames": 256},
+        "loss": {"name": loss, "tau": 0.2, "target_update_interval": 1},
+        "buffer": {"batch_size": 64},
+        "storage": {"max_size": 700},
+        "learner": {"learning_rate": 1e-2, "updates_per_frame": 0.5},
+    }
+    if loss in ("cql", "iql"):
+        recipe["frames"] = 448
+    else:
+        recipe["learner"]["learning_starts"] = 256
+    for key, value in changes.items():
+        recipe[key] = recipe.get(key, {}) | value if isinstance(value, dict) else value
+    return recipe
+
+
+def train(recipe, out="run"):
+    return rl_train.train(recipe, out=out, quiet=True)
+
+
+@pytest.fixture(scope="module")
+def random_steps(tmp_path_factory):
+    """A run that only explored, and left its buffer."""
+    recipe = tiny("td3", module={"init_random_frames": 999}, learner={"learning_starts": 999})
+    run = train(recipe | {"saver": {"name": "buffer"}}, tmp_path_factory.mktemp("data") / "run")
+    return str(run.directory)
+
+
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [
+        ("dqn", {"double_dqn": True}),
+        ("ddpg", {}),
+        ("td3", {}),
+        ("sac", {"alpha_init": 0.05}),
+        ("redq", {"alpha_init": 0.1}),
+        ("cql", {"alpha_init": 0.05, "num_random": 2, "min_q_weight": 0.1}),
+        ("iql", {"temperature": 10.0, "expectile": 0.9}),
+    ],
+)
+def test_it_learns_from_a_delayed_reward_and_exports(loss, options, random_steps):
+    recipe = tiny(loss)
+    recipe["loss"] |= options
+    if loss in ("cql", "iql"):
+        recipe["learner"]["dataset"] = random_steps
+    run = train(recipe)
+    assert rl_train.evaluate(run, episodes=20)["return_mean"] > 0.75  # by chance, 0.5 or -0.25
+    if loss in ("dqn", "td3", "sac"):  # one of each module
+        policy = rl_train.load_policy(run)
+        program, inputs = (
+            torch.export.load(rl_train.export(run, "p.pt2")).module(),
+            policy.example(3),
+        )
+        torch.testing.assert_close(program(inputs), policy(inputs))
+
+
+@pytest.mark.parametrize(
+    ("loss", "env", "changes"),
+    [
+        ("dqn", "CartPole-v1", {"sampler": {"name": "prioritized"}}),
+        ("td3", "Pendulum-v1", {"sampler": {"name": "slice", "slice_len": 4}}),
+        ("sac", "Pendulum-v1", {"sampler": {"name": "without-replacement"}}),
+        ("iql", None, {"sampler": {"name": "prioritized"}}),
+    ],
+)
+def test_a_resumed_run_equals_an_unbroken_one(loss, env, changes, random_steps):
+    learner = {"updates_per_frame": 0.11, "n_steps": 3}
+    learner |= {"learning_starts": 64} if env else {"dataset": random_steps}
+    recipe = tiny(loss, frames=300, checkpoint_frames=150, learner=learner, **changes)
+    recipe["module"] |= {"normalize_observations": True, "init_random_frames": 200}
+    if env:
+        recipe |= {"env": {"id": env}, "storage": {"name": "memmap", "max_size": 100}}
+    whole = train(recipe).directory
+    broken = shutil.copytree(whole, Path("broken"))
+    middle, *later = sorted(broken.glob("checkpoints/*"))
+    assert int(middle.name) < 200
+    for checkpoint in later:
+        shutil.rmtree(checkpoint)
+    rl_train.resume(broken, quiet=True)
+    assert untimed(broken) == untimed(whole)
+
+
+def test_offline_learning_takes_nothing_from_the_env(random_steps):
+    weights = []
+    for count in (2, 4):
+        recipe = tiny("iql", frames=64, learner={"dataset": random_steps})
+        recipe["module"]["normalize_observations"] = True
+        module = train(recipe | {"collector": {"steps": count}}, str(count)).components["module"]
+        weights.append(module.actor_network.encoder.state_dict())
+    torch.testing.assert_close(*weights)
+    replay = buffer(700)
+    load_dataset(random_steps, replay)
+    torch.testing.assert_close(weights[0]["parts.0.moments.mean"], replay[:]["observation"].mean(0))
+    assert rows(Path("4"))[-1]["buffer_size"] == 640
+
+
+class Counting:
+    def __init__(self, parameters, learning_rate):
+        self.losses, self.steps = [], 0
+
+    def backward(self, losses):
+        self.losses.append(losses)
+
+    def step(self, progress):
+        self.steps += 1
+        return {}
+
+
+def test_the_number_of_optimiser_steps_ignores_masks():
+    module, data = example("dqn", width=4, rows=10)
+    for real in (0, 3, 10):
+        options = {"learning_starts": 15, "updates_per_frame": 0.3, "make_optimizer": Counting}
+        learner = OffPolicyLearner(our_loss("dqn", module), buffer(99), **options)
+        batch = data.copy().set("mask", (torch.arange(10) < real).unsqueeze(-1)).reshape(2, 5)
+        assert [learner.update(batch)["updates"] for _ in range(4)] == [0, 1, 3, 3]
+        assert (learner.optimizer.steps, len(learner.buffer)) == (7, 4 * real)
+
+
+def test_errors_of_scaled_rewards_become_priorities():
+    module, data = example("dqn", width=4, rows=5)
+    for parameter in module.parameters():
+        parameter.data.zero_()
+    replay = buffer(5, PrioritizedSampler(alpha=1, beta=1), batch_size=200)
+    options = {"learning_starts": 4, "reward_scale": 10, "make_optimizer": Counting}
+    OffPolicyLearner(our_loss("dqn", module), replay, **options).update(data)
+    torch.testing.assert_close(replay[:]["next", "reward"], data["next", "reward"])
+    torch.testing.assert_close(
+        replay.state_dict()["sampler"]["masses"], 10 * data["next", "reward"].abs().flatten()
+    )
+
+
+def actions(module, frames, interaction=InteractionType.RANDOM):
+    module.update_statistics(TensorDict(batch_size=[frames]))
+    with set_interaction_type(interaction), torch.no_grad():
+        return module(TensorDict(observation=torch.zeros(20_000, 2), batch_size=[20_000]))["action"]
+
+
+def test_epsilon_falls_with_the_frames_and_travels_with_the_weights():
+    def make():
+        options = {"eps_init": 0.8, "eps_end": 0.2, "annealing_num_steps": 100}
+        return QValuePolicy(
+            OBSERVATIONS, Categorical(4), hidden=[], init_random_frames=9, **options
+        )
+
+    module, worker = make(), make()
+    (best,) = actions(module, 0, InteractionType.DETERMINISTIC).unique()
+    for frames, epsilon in ((8, 1), (42, 0.5), (500, 0.2)):
+        module.update_statistics(TensorDict(batch_size=[frames]))
+        worker.load_state_dict(module.state_dict())
+        others = (actions(worker, 0) != best).float().mean().item()
+        assert others == pytest.approx(0.75 * epsilon, abs=0.015)
+
+
+@pytest.mark.parametrize("make", [DeterministicActorCritic, StochasticActorCritic])
+def test_the_warm_up_covers_the_range_whatever_the_weights(make):
+    module = make(OBSERVATIONS, Bounded(2, 6, 1), hidden=[], init_random_frames=10)
+    module.actor_network.network.bias0.data[:] = torch.tensor([0.5, -2.3])[
+        : 1 + (make is StochasticActorCritic)
+    ]
+    shares = actions(module, 9).histc(4, 2, 6) / 20_000
+    torch.testing.assert_close(shares, torch.full((4,), 0.25), atol=0.02, rtol=0)
+    mode = actions(module, 0, InteractionType.DETERMINISTIC).unique().item()
+    assert mode == pytest.approx(4 + 2 * np.tanh(0.5))
+    later = actions(module, 1)
+    assert later.median().item() == pytest.approx(mode, abs=0.01)
+    assert 0.15 < later.std() < 0.21
+
+
+@pytest.fixture
+def recorded(tmp_path, monkeypatch):
+    """Write episodes with Minari, and return them."""
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+
+    def record(name, episodes, **source):
+        episodes = [EpisodeBuffer(infos={}, **episode) for episode in episodes]
+        with pytest.warns(UserWarning, match="is set to None|provide"):
+            minari.create_dataset_from_buffers(name, episodes, **source)
+
+    return record
+
+
+def test_a_minari_dataset_is_what_our_own_env_would_have_given(recorded, cli):
+    env = rl_core.make("env", "gym", id="Pendulum-v1", max_episode_steps=5)
+    env.set_seed(0)
+    played = [rl_core.rollout(env, 5).reshape(-1) for _ in range(3)]
+    episodes = [
+        {
+            "observations": torch.cat([td["observation"][:1], td["next", "observation"]]).numpy(),
+            "actions": td["action"].numpy(),
+            "rewards": td["next", "reward"].flatten().tolist(),
+            "terminations": td["next", "terminated"].flatten().tolist(),
+            "truncations": td["next", "truncated"].flatten().tolist(),
+        }
+        for td in played
+    ]
+    recorded("tests/swing-v0", episodes, env=gymnasium.make("Pendulum-v1"))
+    for source in ("tests/swing-v0", "minari/tests/swing-v0", "minari/tests/swing-v0/data"):
+        load_dataset(source, replay := buffer(15))
+        assert (replay[:].exclude("collector") == torch.cat(played)).all()
+    with pytest.raises(UsageError, match="15 rows, and the storage's max_size is 14"):
+        load_dataset("tests/swing-v0", buffer(14))
+    options = ["frames=32", "learner.updates_per_frame=0.1", "learner.dataset=tests/swing-v0"]
+    result = cli("train", "pendulum-cql", "--out", "run", *(f"--set={x}" for x in options))
+    assert result.status == 0, result.err
+    assert rows(Path("run"))[-1]["buffer_size"] == 15
+
+
+def test_minaris_spaces_become_ours(recorded):
+    spaces = gymnasium.spaces
+    parts = spaces.Tuple([spaces.Discrete(3, start=5), spaces.Box(0, 9, (1,), np.float64)])
+    episode = {
+        "observations": {"x": ([5, 7, 6], np.array([[1.0], [2.0], [3.0]]))},
+        **{"actions": [-1, 0], "rewards": [1, 2]},
+        **{"terminations": [False, False], "truncations": [False, False]},
+    }
+    source = {
+        "observation_space": spaces.Dict(x=parts),
+        "action_space": spaces.Discrete(2, start=-1),
+    }
+    recorded("parts-v0", [episode], **source)
+    load_dataset("parts-v0", replay := buffer(2))
+    assert replay[:]["next", "observation", "x", "0"].tolist() == [2, 1]
+    assert replay[:]["observation", "x", "1"].dtype is torch.float32
+    assert replay[:]["action"].tolist() == [0, 1]
+    assert replay[:]["next", "truncated"].tolist() == [[False], [True]]
+
+
+@pytest.mark.usefixtures("recorded")
+def test_mistakes_are_named_before_any_work(random_steps, cli):
+    load_dataset(random_steps, replay := buffer(700))
+    spoilt, rows_ = buffer(700), replay[:]
+    rows_["next", "reward"][5] = torch.nan
+    spoilt.extend(rows_)
+    spoilt.save("spoilt")
+    aim = ["env={name='offpolicy_envs:Aim'}"]
+    for recipe, changes, message in [
+        ("pendulum-cql", [], "needs learner.dataset"),
+        ("pendulum-cql", ["learner.dataset=absent"], "there is no file absent"),
+        ("pendulum-cql", ["learner.dataset=a/absent-v0"], "minari download a/absent-v0"),
+        ("pendulum-cql", ["learner.dataset=."], "--set saver.name=buffer"),
+        ("pendulum-cql", [f"learner.dataset={random_steps}"], "is it from another env?"),
+        ("pendulum-cql", [*aim, "learner.dataset=spoilt"], "'next.reward' holds NaN"),
+        ("pendulum-sac", ["env.id=CartPole-v1"], 'take the loss "dqn"'),
+        ("cartpole-dqn", ["env.id=Pendulum-v1"], 'take the loss "sac"'),
+        ("pendulum-sac", ["loss.num_qvalue_nets=3"], "belongs in [module]"),
+        ("cartpole-ppo", ["learner.name=off-policy"], "[estimator]"),
+    ]:
+        result = cli("train", recipe, "--out", "run", *(f"--set={x}" for x in changes))
+        assert result.status == 2
+        assert message in " ".join(result.err.split())
+        assert not Path("run").exists()
+
+
+def test_resuming_on_another_dataset_is_refused(random_steps):
+    shutil.copytree(random_steps, "data")
+    run = train(tiny("iql", frames=64, learner={"dataset": "data", "updates_per_frame": 0.05}))
+    load_dataset("data", replay := buffer(700))
+    replay.extend(replay[:1])
+    replay.save("data/buffer.safetensors")
+    with pytest.raises(UsageError, match="no longer the one"):
+        rl_train.resume(run, frames=128)
+
+
+def test_the_plugin_passes_its_checks(cli):
+    result = cli("check-plugin", "rl-offpolicy")
+    assert "10 ok, 18 loaded, 0 skipped, 0 failed" in result.out

@@ -1,0 +1,38 @@
+"""Buffers and steps whose every row can be told from the others."""
+
+import torch
+from tensordict import TensorDict
+
+from rl_offpolicy import LazyMemmapStorage, LazyTensorStorage, ListStorage, ReplayBuffer
+
+STORAGES = [LazyTensorStorage, LazyMemmapStorage, ListStorage]
+
+
+def buffer(capacity, sampler=None, storage=LazyTensorStorage, batch_size=8):
+    return ReplayBuffer(storage=storage(capacity), sampler=sampler, batch_size=batch_size)
+
+
+def numbered(start, stop):
+    number = torch.arange(start, stop)
+    pixels = number.view(-1, 1, 1).expand(-1, 2, 3).to(torch.uint8)
+    nested = {"half": number.bfloat16(), "odd": number % 2 == 1}
+    return TensorDict({"number": number, "pixels": pixels, "nested": nested}, [len(number)])
+
+
+def steps(episode, time, done=None):
+    """Steps whose observation is their episode and time, and whose reward is their time + 1."""
+    episode, time = torch.broadcast_tensors(torch.as_tensor(episode), torch.as_tensor(time))
+    done = (time < 0 if done is None else torch.as_tensor(done)).unsqueeze(-1)
+    following = {
+        "observation": torch.stack([episode, time + 1], -1),
+        "reward": time.unsqueeze(-1) + 1.0,
+        **{"done": done, "terminated": done, "truncated": torch.zeros_like(done)},
+    }
+    entries = {"observation": torch.stack([episode, time], -1), "is_init": time.unsqueeze(-1) == 0}
+    return TensorDict(
+        {**entries, "next": following, "collector": {"traj_ids": episode}}, time.shape
+    )
+
+
+def contents(replay, key="number"):
+    return sorted(replay[:][key].tolist())
