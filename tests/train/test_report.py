@@ -72,6 +72,7 @@ def test_seeds_are_drawn_as_a_mean_and_a_t_interval():
         ({"entropy": 0.7 * 0.9 ** np.arange(100)}, "entropy collapsed from 0.7"),
         ({"entropy": np.linspace(1.4, -4, 100)}, "entropy collapsed"),
         ({"entropy": None, "red/entropy": 0.9 ** np.arange(100)}, "red/entropy collapsed"),
+        ({"entropy": np.linspace(4, -6, 100), "recipe": {"loss": {"target_entropy": -6}}}, None),
         ({"clip_fraction": 0.5}, "clip_fraction is typically 0.5"),
         ({"kl": 0.4}, "kl is typically 0.4"),
         ({"explained_variance": 0.0}, "the critic is not learning"),

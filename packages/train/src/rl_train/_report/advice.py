@@ -18,7 +18,8 @@ def warnings(run: Logged) -> Iterator[str]:
         yield "No episode has ended, so there is no return. Does the env have a time limit?"
     else:
         yield from _fall(run)
-    for name in run.named("entropy"):
+    steered = "target_entropy" in run.recipe.get("loss", {})  # then it is meant to fall
+    for name in () if steered else run.named("entropy"):
         first, last = run.curves[name][0, 1], run.lately(name) or 0.0
         # A discrete policy's entropy stops at 0; a continuous one's goes on down.
         if (run.curves[name][:, 1].min() >= 0 and last < 0.02 * first) or first - last > max(
