@@ -265,6 +265,10 @@ def test_mistakes_are_named_before_any_work(random_steps, cli):
     rows_["next", "reward"][5] = torch.nan
     spoilt.extend(rows_)
     spoilt.save("spoilt")
+    rows_ = replay[:].set("action", torch.full((640,), 3))
+    (choices := buffer(700)).extend(rows_)
+    choices.save("choices")
+    pick = ["env={name='offpolicy_envs:Pick'}", "learner.name=offline", "learner.dataset=choices"]
     aim = ["env={name='offpolicy_envs:Aim'}"]
     for recipe, changes, message in [
         ("pendulum-cql", [], "needs learner.dataset"),
@@ -273,6 +277,7 @@ def test_mistakes_are_named_before_any_work(random_steps, cli):
         ("pendulum-cql", ["learner.dataset=."], "--set saver.name=buffer"),
         ("pendulum-cql", [f"learner.dataset={random_steps}"], "is it from another env?"),
         ("pendulum-cql", [*aim, "learner.dataset=spoilt"], "'next.reward' holds NaN"),
+        ("cartpole-dqn", pick, "'action' is not always one of the env's choices"),
         ("pendulum-sac", ["env.id=CartPole-v1"], 'take the loss "dqn"'),
         ("cartpole-dqn", ["env.id=Pendulum-v1"], 'take the loss "sac"'),
         ("pendulum-sac", ["loss.num_qvalue_nets=3"], "belongs in [module]"),

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
-from rl_core import Composite, Run, Spec, UsageError, hookimpl, import_extra
+from rl_core import Categorical, Composite, Run, Spec, Unbounded, UsageError, hookimpl, import_extra
 from rl_offpolicy import _file
 from rl_offpolicy._buffer import ReplayBuffer
 from rl_offpolicy._rows import REWARD, TERMINATED, Key, name, to_columns
@@ -127,30 +128,32 @@ def check_dataset(
     buffer: ReplayBuffer, observations: Composite | None, actions: Spec | None
 ) -> int:
     """Refuse steps that do not fit the env's specs or are not finite, and return a checksum."""
-    shapes: dict[Key, tuple[int, ...]] = {REWARD: (1,), TERMINATED: (1,)}
+    specs: dict[Key, Any] = {REWARD: Unbounded(1), TERMINATED: Unbounded(1)}
     if observations is not None:
         dims = len(observations.shape)
-        for key, spec in observations.leaves():
+        for key, spec in observations.unbatched(dims).leaves():
             if key[0] == "observation":
-                shapes[key] = shapes["next", *key] = spec.shape[dims:]
+                specs[key] = specs["next", *key] = spec
         if actions is not None:
             rooted = actions if isinstance(actions, Composite) else Composite(action=actions)
-            shapes |= {key: spec.shape[dims:] for key, spec in rooted.leaves()}
-    layout = buffer.storage.layout
-    for key, shape in shapes.items():
-        if key not in layout or layout[key][0] != shape:
-            found = f"has shape {list(layout[key][0])}" if key in layout else "is missing"
-            raise UsageError(
-                f"the dataset's {name(key)} {found}, and the env's has shape {list(shape)}; "
-                "is it from another env?"
-            )
+            specs |= {key: spec.unbatched(dims) for key, spec in rooted.leaves()}
     checksum = 0
     for rows in chunks(buffer):
         columns = to_columns(rows)
-        for key in shapes:
-            if not columns[key].isfinite().all():
-                raise UsageError(f"the dataset's {name(key)} holds NaN or infinity")
-            checksum = zlib.crc32(
-                columns[key].cpu().view(-1).view(torch.uint8).numpy().data, checksum
-            )
+        for key, spec in specs.items():
+            if fault := _fault(columns.get(key), spec):
+                raise UsageError(f"the dataset's {name(key)} {fault}")
+            raw = columns[key].cpu().view(-1).view(torch.uint8)
+            checksum = zlib.crc32(raw.numpy().data, checksum)
     return checksum
+
+
+def _fault(values: Tensor | None, spec: Spec) -> str | None:
+    if values is None:
+        return "is missing"
+    if values.shape[1:] != spec.shape:
+        found = f"has shape {list(values.shape[1:])}, and the env's {list(spec.shape)}"
+        return f"{found}; is it from another env?"
+    if isinstance(spec, Categorical) and not spec.is_in(values):
+        return f"is not always one of the env's choices, {spec}; is it from another env?"
+    return None if values.isfinite().all() else "holds NaN or infinity"

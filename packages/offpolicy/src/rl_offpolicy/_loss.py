@@ -87,7 +87,7 @@ class OffPolicyLoss(nn.Module):
         raise NotImplementedError
 
     def _regress(self, steps: Transitions, values: Tensor, target: Tensor) -> dict[str, Tensor]:
-        """The distance from `[steps]` values to their target, or the sum over `[critics, steps]`."""
+        """The distance from `[steps]` values to their target; of `[critics, steps]`, the sum."""
         seen, distance = values.detach(), _DISTANCES[self.loss_function]
         error, wanted = (seen - target).abs_(), target
         if values.ndim > 1:

@@ -98,7 +98,7 @@ class GaussianActor(_Actor):
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         return self.act(td, self.get_dist(td), exploring())
 
-    def act(self, td: TensorDictBase, dist: TanhNormal, explore: bool) -> TensorDictBase:
+    def act(self, td: TensorDictBase, dist: Any, explore: bool) -> TensorDictBase:
         action = dist.sample() if explore else dist.mode
         td.set("action", action).set("action_log_prob", dist.log_prob(action))
         td.set("loc", dist.normal.loc).set("scale", dist.normal.scale)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from annotated_types import Interval
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from rl_core import UsageError, checked
 from rl_offpolicy._rows import Columns, Key, name
@@ -103,7 +104,7 @@ class LazyTensorStorage(Storage):
 
     def first(self, count: int) -> Columns:
         # Of a plain slice, torch.save would write the empty slots too.
-        return {key: torch.from_dlpack(x[:count].cpu()) for key, x in self._columns.items()}
+        return {key: from_dlpack(x[:count].cpu()) for key, x in self._columns.items()}
 
 
 class LazyMemmapStorage(LazyTensorStorage):
