@@ -109,7 +109,9 @@ def test_the_normaliser_ignores_masked_steps_and_is_saved_with_the_weights():
 
 
 def test_specs_that_do_not_fit():
-    with pytest.raises(UsageError, match=r"needs an entry 'observation'; the env has \['pixels'\]"):
+    with pytest.raises(
+        UsageError, match=r"needs one agent's 'observation'; the env has \['pixels'\]"
+    ):
         ActorCritic(Composite(pixels=Unbounded(3)), Categorical(2))
     with pytest.raises(UsageError, match="finite range"):
         ActorCritic(OBSERVATIONS, Unbounded(2), distribution="tanh-normal")

@@ -11,7 +11,7 @@ from PIL import Image
 from runs import TINY, rows, untimed
 from toys import Counter, Echo, GymCounter
 
-import rl_core
+import rl_core.nn
 import rl_train
 from rl_core import SerialEnv, UsageError, rollout
 from rl_core.testing import check_env
@@ -246,3 +246,40 @@ def test_ppo_learns_from_transformed_pixels_that_stay_bytes():
     images = torch.randint(256, (5, 10, 10, 1), dtype=torch.uint8)
     program = torch.export.load(rl_train.export(run, "spot.pt2")).module()
     assert torch.equal(program(images), rl_train.load_policy(run)(images))
+
+
+class Seven(Transform):
+    def step(self, entries, before):
+        return {"observation": entries["observation"] * 0 + 7, "reward": entries["reward"] * 10}
+
+
+@pytest.mark.parametrize("mode", ["serial", "Disabled", "SameStep", "NextStep"])
+@pytest.mark.parametrize("lengths", [[3], [2, 5]])
+def test_a_transform_of_steps_alone_holds_in_rows_that_do_not_restart(mode, lengths):
+    steps = play(TransformedEnv(counters(lengths, mode), Seven()), 12, press)
+    steps = steps[steps["mask"][..., 0]] if "mask" in steps else steps
+    assert torch.equal(steps["observation"][..., :1] == 7, ~steps["is_init"])
+    assert torch.equal(steps["next", "reward"], 10 * steps["next", "raw_reward"])
+
+
+def test_ending_the_episodes_of_an_env_that_restarts_itself_must_be_declared():
+    class Stop(Transform):
+        def step(self, entries, before):
+            tilted = entries["observation"][..., 2:3].abs() > 0.08
+            return {flag: entries[flag] | tilted for flag in ("terminated", "done")}
+
+    with pytest.raises(UsageError, match="ends_episodes = True"):
+        play(TransformedEnv(GymEnv("CartPole-v1", num_envs=4), Stop()), 50)
+    Stop.ends_episodes = True
+    steps = play(TransformedEnv(GymEnv("CartPole-v1", num_envs=4), Stop()), 50)
+    assert torch.equal(steps["is_init"][:, 1:], steps["next", "done"][:, :-1])
+
+
+def test_a_stack_with_more_channels_than_pixels_keeps_its_axes():
+    images = rl_core.Composite(camera=rl_core.Bounded(0, 255, (10, 10, 3), dtype=torch.uint8))
+    spec = rl_core.Composite(observation=images)
+    for transform in (CatFrames(4, in_keys=["observation.camera"]), Resize(8)):
+        spec = transform.transform_spec(spec, [()])
+    assert spec["observation", "camera"].shape == (8, 8, 12)
+    encoder = rl_core.nn.ObservationEncoder(spec["observation"])
+    assert encoder.parts[0].channels == 12

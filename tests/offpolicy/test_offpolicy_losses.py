@@ -323,3 +323,17 @@ def test_networks_that_cannot_work_are_refused():
     ]:
         with pytest.raises(UsageError, match=message):
             make()
+
+
+@pytest.mark.parametrize(("high", "entropy"), [(1, -6), (3, -6), (0.1, -6 + 6 * math.log(0.1))])
+def test_the_target_entropy_fits_the_range(high, entropy):
+    module = StochasticActorCritic(OBSERVATIONS, Bounded(-high, high, 6), hidden=[])
+    loss = SACLoss(module.actor_network, module.qvalue_network)
+    assert loss.target_entropy == pytest.approx(entropy)
+    assert loss.target_entropy < 6 * math.log(2 * high)  # that of a uniform action
+
+
+def test_a_number_of_critics_that_changes_the_algorithm_is_pointed_out(caplog):
+    module = DeterministicActorCritic(OBSERVATIONS, Bounded(-1, 1, 2), hidden=[])
+    DDPGLoss(module.actor_network, module.qvalue_network)
+    assert "meant for one critic, but num_qvalue_nets is 2" in caplog.text

@@ -75,6 +75,7 @@ def test_it_learns_from_a_delayed_reward_and_exports(loss, options, random_steps
     recipe = tiny(loss)
     recipe["loss"] |= options
     if loss in ("cql", "iql"):
+        recipe |= {"frames": 768, "optimizer": {"schedule": "linear"}}
         recipe["learner"]["dataset"] = random_steps
     run = train(recipe)
     assert rl_train.evaluate(run, episodes=20)["return_mean"] > 0.75  # by chance, 0.5 or -0.25
@@ -205,7 +206,7 @@ def recorded(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
 
     def record(name, episodes, **source):
-        episodes = [EpisodeBuffer(infos={}, **episode) for episode in episodes]
+        episodes = [EpisodeBuffer(**{"infos": {}} | episode) for episode in episodes]
         with pytest.warns(UserWarning, match="is set to None|provide"):
             minari.create_dataset_from_buffers(name, episodes, **source)
 
@@ -266,6 +267,9 @@ def test_mistakes_are_named_before_any_work(random_steps, cli):
     spoilt.extend(rows_)
     spoilt.save("spoilt")
     rows_ = replay[:].set("action", torch.full((640,), 3))
+    (unmasked := buffer(700)).extend(rows_)
+    unmasked.save("unmasked")
+    rows_["action_mask"] = rows_["next", "action_mask"] = torch.ones(640, 3, dtype=torch.bool)
     (choices := buffer(700)).extend(rows_)
     choices.save("choices")
     pick = ["env={name='offpolicy_envs:Pick'}", "learner.name=offline", "learner.dataset=choices"]
@@ -278,10 +282,13 @@ def test_mistakes_are_named_before_any_work(random_steps, cli):
         ("pendulum-cql", [f"learner.dataset={random_steps}"], "is it from another env?"),
         ("pendulum-cql", [*aim, "learner.dataset=spoilt"], "'next.reward' holds NaN"),
         ("cartpole-dqn", pick, "'action' is not always one of the env's choices"),
+        ("cartpole-dqn", [*pick, "learner.dataset=unmasked"], "has no action masks"),
         ("pendulum-sac", ["env.id=CartPole-v1"], 'take the loss "dqn"'),
         ("cartpole-dqn", ["env.id=Pendulum-v1"], 'take the loss "sac"'),
         ("pendulum-sac", ["loss.num_qvalue_nets=3"], "belongs in [module]"),
-        ("cartpole-ppo", ["learner.name=off-policy"], "[estimator]"),
+        ("cartpole-ppo", ["learner={name='off-policy'}"], 'take the learner "on-policy"'),
+        ("cartpole-ppo", ["saver.name=buffer"], "needs an off-policy learner"),
+        ("pendulum-sac", ["module.name=recurrent"], "leave out module.name"),
     ]:
         result = cli("train", recipe, "--out", "run", *(f"--set={x}" for x in changes))
         assert result.status == 2
@@ -297,6 +304,39 @@ def test_resuming_on_another_dataset_is_refused(random_steps):
     replay.save("data/buffer.safetensors")
     with pytest.raises(UsageError, match="no longer the one"):
         rl_train.resume(run, frames=128)
+
+
+def test_a_dataset_is_found_from_elsewhere_and_its_bounds_are_checked(
+    random_steps, monkeypatch, caplog
+):
+    load_dataset(random_steps, replay := buffer(700))
+    replay.extend(replay[:3].set("action", torch.full((3, 1), 6.5)))
+    replay.save("data")
+    run = train(tiny("iql", frames=64, learner={"dataset": "data", "updates_per_frame": 0.05}))
+    assert "3 of the dataset's 643 actions lie outside" in caplog.text
+    monkeypatch.chdir(run.directory)
+    assert rl_train.resume(".", frames=128, quiet=True).frames == 128
+
+
+def test_minaris_action_masks_are_kept(recorded):
+    masks = np.array([[1, 0], [0, 1], [1, 1]], np.int8)
+    episode = {
+        **{"observations": [0, 1, 2], "actions": [0, 1], "rewards": [1, 2]},
+        **{"terminations": [False, True], "truncations": [False, False]},
+        "infos": {"action_mask": masks},
+    }
+    choices = gymnasium.spaces.Discrete
+    recorded("masked-v0", [episode], observation_space=choices(3), action_space=choices(2))
+    load_dataset("masked-v0", replay := buffer(2))
+    assert replay[:]["next", "action_mask"].tolist() == [[False, True], [True, True]]
+
+
+def test_learning_waits_for_an_episode_as_long_as_a_slice(caplog):
+    recipe = tiny("dqn", frames=384, sampler={"name": "slice", "slice_len": 4})
+    assert "loss_qvalue" not in train(recipe).metrics
+    assert caplog.text.count("nothing is learnt yet") == 1
+    with pytest.raises(UsageError, match="a slice needs 4 steps"):  # a full buffer gets no better
+        train(recipe | {"storage": {"max_size": 100}}, "full")
 
 
 def test_the_plugin_passes_its_checks(cli):

@@ -15,6 +15,13 @@ from rl_core.nn import ActorCritic
 from rl_objectives import GAE, ClipPPOLoss
 
 SHARES = {"unequal": (0.9, 0.3), "one is empty": (0.6, 0.0)}  # of real steps, by rank
+DQN = {
+    "frames": 512,
+    "env": {"id": "CartPole-v1", "vectorization_mode": "sync"},
+    "module": {"hidden": [8], "init_random_frames": 300, "annealing_num_steps": 1024},
+    "loss": {"name": "dqn"},
+    "learner": {"learning_starts": 300, "updates_per_frame": 0.125},
+}
 RECIPES = {
     "normalised": TINY
     | {
@@ -113,22 +120,22 @@ def refusal(*arguments, **options):
 
 
 def main():
-    distributed.init_process_group("gloo")
-    rank, found = distributed.get_rank(), {}
+    rank, found = int(os.environ["RANK"]), {}
     if rank:  # another machine, which does not see the run's folder
         os.chdir("elsewhere")
-    for name, shares in SHARES.items():
-        found[name] = one_update([batch(rank, shares[rank])])
     for name, recipe in RECIPES.items():
         found[name] = outcome(rl_train.train(recipe, out=name, quiet=True))
         if name in ("normalised", "language"):
             rl_train.train(recipe | {"frames": 200}, out=f"{name} in parts", quiet=True)
             rl_train.resume(f"{name} in parts", frames=recipe["frames"], quiet=True)
+    for name, shares in SHARES.items():
+        found[name] = one_update([batch(rank, shares[rank])])
+    offpolicy = rl_train.train(DQN, out="dqn", quiet=True)
+    found["dqn"] = outcome(offpolicy), offpolicy.components["module"].epsilon.item()
     found["taken"] = refusal(TINY, out="lazy")
     found["different"] = refusal(TINY, seed=rank)
     found["nan"] = refusal(copy.deepcopy(TINY) | {"env": {"id": "ranks:NanOnRank1"}})
     torch.save(found, Path("found.pt"))
-    distributed.destroy_process_group()
 
 
 def NanOnRank1():

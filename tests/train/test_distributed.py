@@ -61,6 +61,10 @@ def test_ranks_agree(pair):
         torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
         assert (first["beta"], first["frames"]) == (second["beta"], second["frames"])
         assert first["actions"] is None or not torch.equal(first["actions"], second["actions"])
+    (first, epsilon), (second, _) = (own["dqn"] for own in found)
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+    assert epsilon == pytest.approx(0.525)  # the frames of both ranks count
+    assert sum(row["updates"] for row in rows(home / "dqn")) == (512 - 300) // 8
     assert rows(home / "teams")[0]["frames"] == 2 * 2 * 10
     updates = {row["updates"] for row in rows(home / "normalised")}
     assert min(updates) < 12 <= max(updates)  # some batches were left early

@@ -1,3 +1,4 @@
+import collections
 import copy
 
 import gymnasium
@@ -129,7 +130,7 @@ def test_beta_adapts_once_a_batch():
 
 
 def test_running_reward_scale_is_the_deviation_of_the_discounted_return():
-    module, batch = a_batch()
+    module, _ = a_batch()
     seen = []
 
     class Spy(GAE):
@@ -140,11 +141,14 @@ def test_running_reward_scale_is_the_deviation_of_the_discounted_return():
     loss = ClipPPOLoss(module.actor_network, module.critic_network)
     estimator = Spy(gamma=0.9, value_network=module.critic_network)
     learner = OnPolicyLearner(loss, estimator, reward_scale="running")
-    returns, latest = [], [0.0] * 4
-    for _ in range(2):
+    workers = [iter(Collector(GymEnv("CartPole-v1", num_envs=4), module, steps=9)) for _ in "ab"]
+    returns, latest = [], collections.defaultdict(float)
+    for worker in (0, 1, 1, 0, 1):
+        batch = next(workers[worker])
+        batch["collector", "traj_ids"] = batch["collector", "traj_ids"] * 2 + worker
         learner.update(batch)
         for row in range(4):
             for step in (x for x in batch[row] if x["mask"]):
-                returns.append(latest[row] * 0.9 + step["next", "reward"].item())
-                latest[row] = 0 if step["next", "done"] else returns[-1]
+                returns.append(latest[worker, row] * 0.9 + step["next", "reward"].item())
+                latest[worker, row] = 0 if step["next", "done"] else returns[-1]
         assert seen[-1] == pytest.approx(1 / np.std(returns), rel=1e-4)

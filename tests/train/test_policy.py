@@ -15,7 +15,7 @@ from runs import TINY, rows
 from torch.testing import assert_close
 
 import rl_train
-from rl_train._build import derive_seed
+from rl_train._randomness import derive_seed
 
 STORED = sorted((Path(__file__).parent / "stored_runs").iterdir())
 NORMALISED = {"module.normalize_observations": True, "learner.learning_rate": 0.03}
@@ -108,7 +108,8 @@ def test_runs_stored_by_earlier_releases_open_whole(cli, stored):
     before = rows(run)
     resumed = rl_train.resume(run, frames=before[-1]["frames"] + 1)
     assert rows(run)[:-1] == before
-    steps = resumed.components["learner"].state_dict()[()]["optimizer"]["steps"]
+    state = resumed.components["learner"].state_dict()
+    steps = state.get((), state)["optimizer"]["steps"]
     assert steps[0] == sum(row["updates"] for row in rows(run))
 
 

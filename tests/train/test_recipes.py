@@ -102,7 +102,10 @@ def test_a_misspelt_recipe(cli):
 def test_every_shipped_recipe_is_valid():
     for plugin in rl_core.list_plugins():
         for name in (c.name for c in plugin.components if c.kind == "recipe"):
-            resolved = Plan(tomllib.loads(rl_core.load("recipe", name).read_text())).resolved()
+            recipe = tomllib.loads(rl_core.load("recipe", name).read_text())
+            if name in ("pendulum-cql", "pendulum-iql"):
+                recipe["learner"]["dataset"] = "steps.safetensors"
+            resolved = Plan(recipe).resolved()
             assert Plan(tomllib.loads(tomli_w.dumps(resolved))).resolved() == resolved
 
 

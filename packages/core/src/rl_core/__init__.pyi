@@ -2,6 +2,8 @@ from ._array_steps import array_stepper as array_stepper
 from ._errors import UsageError as UsageError
 from ._errors import did_you_mean as did_you_mean
 from ._errors import import_extra as import_extra
+from ._files import find_file as find_file
+from ._files import read_text as read_text
 from ._hooks import Component as Component
 from ._hooks import hookimpl as hookimpl
 from ._mdp import reset as reset

@@ -8,13 +8,14 @@ from types import ModuleType
 from typing import Any
 
 from rl_core._errors import UsageError, did_you_mean
+from rl_core._files import find_file
 
 
 def load_user_code(name: str) -> Any:
     source, _, attribute = name.rpartition(":")
     file = Path(source).expanduser()
     if source.endswith(".py"):
-        file = next((x for x in (Path(y, file) for y in ["", *sys.path]) if x.is_file()), file)
+        file = find_file(file) or file
     if source.endswith(".py") and not file.is_file():
         near = [str(other) for other in file.parent.glob("*.py")]
         hint = f" {did_you_mean(source, near)}" if near else ""

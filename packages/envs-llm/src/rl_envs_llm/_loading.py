@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from rl_core import UsageError, import_extra
-from rl_envs_llm._files import locate
+from rl_core import UsageError, find_file, import_extra
 
 
 def load_model(source: str | os.PathLike[str], dtype: str, trust_remote_code: bool) -> Any:
@@ -42,7 +41,7 @@ def load_tokenizer(source: str | os.PathLike[str], trust_remote_code: bool) -> A
 
 def _load(loader: str, source: str | os.PathLike[str], **options: Any) -> Any:
     transformers = import_extra("transformers", "transformers")
-    folder = locate(source)
+    folder = find_file(source)
     if folder is not None and (folder / "model" / "config.json").exists():  # a run's folder
         folder = folder if (folder / "config.json").exists() else folder / "model"
     try:

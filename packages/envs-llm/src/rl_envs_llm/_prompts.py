@@ -1,6 +1,5 @@
 """Reading prompts from JSON Lines, CSV or text, in whichever way the file was saved."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -12,17 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rl_core import UsageError, did_you_mean
-from rl_envs_llm._files import locate
+from rl_core import UsageError, did_you_mean, find_file, read_text
 
 MAX_BYTES, MAX_PROMPTS, MAX_CHARACTERS = 2**30, 1_000_000, 1_000_000
 PromptSource = str | os.PathLike[str] | list[Any]
-_MARKS = {  # UTF-32's marks start with UTF-16's, so they come first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _HEADER_LINES = 20  # how far down a table's header may be
 _Records = Iterator[tuple[str, Any]]
 
@@ -40,7 +32,7 @@ def read_prompts(source: PromptSource, column: str = "prompt") -> list[Prompt]:
     name = "the prompts"
     if isinstance(source, str | os.PathLike):
         name = str(source)
-        path = locate(source)
+        path = find_file(source)
         if path is None:
             near = [str(file) for file in Path(source).parent.glob("*.*")]
             raise UsageError(f"there is no prompts file {name!r}. {did_you_mean(name, near)}")
@@ -87,17 +79,7 @@ def _which_column(names: Iterable[Any]) -> str:
 
 
 def _read_file(path: Path, name: str, column: str) -> _Records:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UsageError(f"{name} is larger than {MAX_BYTES:,} bytes, the limit for prompts")
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES)
-    except OSError as error:
-        raise UsageError(f"cannot read {name}: {error.strerror}") from error
-    text = re.sub("\r+\n?", "\n", _decode(data, name)).rstrip("\x1a\0")
-    text = text.lstrip("\ufeff").replace(
-        "\n\ufeff", "\n"
-    )  # files that were joined keep their marks
+    text = read_text(path, max_bytes=MAX_BYTES)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UsageError(
@@ -113,23 +95,6 @@ def _read_file(path: Path, name: str, column: str) -> _Records:
         return _json(text, name)
     # Nobody sees a space at the end of a line, but to a model it makes another prompt.
     return ((f"line {number}", line.rstrip()) for number, line in _lines(text))
-
-
-def _decode(data: bytes, name: str) -> str:
-    encoding = next((found for mark, found in _MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:  # UTF-16 with no mark, starting in ASCII
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        # What Windows calls ANSI. In its other code pages, whole words lie outside ASCII.
-        western = not re.search(b"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", data)
-        if encoding == "utf-8" and western and data.decode(errors="ignore").isascii():
-            return data.decode("cp1252")
-        line = data[: error.start].decode(encoding, "ignore").count("\n") + 1
-        raise UsageError(
-            f"line {line} of {name} is not valid {encoding}; save the file as UTF-8"
-        ) from None
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:

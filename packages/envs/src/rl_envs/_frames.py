@@ -30,7 +30,8 @@ class _OfObservations(Transform):
     """Transforms each of some observations alone.
 
     Args:
-        in_keys: The entries. By default, those of `observation` that it suits, in each team.
+        in_keys: The entries, such as "observation.camera". By default, those of `observation`
+            that it suits, in each team.
     """
 
     _wants = "observation"
@@ -41,7 +42,7 @@ class _OfObservations(Transform):
 
     def transform_spec(self, spec: Composite, groups: Sequence[Any]) -> Composite:
         default = [(group, "observation") if group else ("observation",) for group in groups]
-        roots = [(x,) if isinstance(x, str) else tuple(x) for x in self.in_keys or default]
+        roots = [tuple(x.split(".") if isinstance(x, str) else x) for x in self.in_keys or default]
         leaves = dict(spec.leaves())
         self._shapes: dict[NestedKey, torch.Size] = {}
         changes: dict[NestedKey, Spec] = {}
@@ -81,7 +82,9 @@ class _OfObservations(Transform):
 
 
 def _channel_axis(shape: torch.Size) -> int:
-    """Of a 3-D image: the last axis, unless the first is shorter."""
+    """Of a 3-D image: the axis beside two equal ones, or else the shorter end."""
+    if (shape[0] == shape[1] >= 8) != (shape[1] == shape[2] >= 8):
+        return -1 if shape[0] == shape[1] else -3
     return -3 if shape[0] < shape[-1] else -1
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
@@ -23,8 +24,9 @@ from rl_core import Options, UsageError, checked, did_you_mean, import_extra
 from rl_envs._copies import Copies
 from rl_envs._gym import GymWrapper
 from rl_envs._gym_wrappers import Wrapper, find_wrapper
-from rl_envs._masks import has_choices
+from rl_envs._masks import has_choices, in_observation
 
+log = logging.getLogger("rl_envs")
 _MAKE_OPTIONS = ("max_episode_steps", "disable_env_checker")
 
 
@@ -93,6 +95,8 @@ class GymEnv(GymWrapper):
 def _probe(make: Callable[..., Any]) -> tuple[Any, bool]:
     """One more copy's observation space, and whether its info has a mask. No real row is reset."""
     with contextlib.closing(make(None, None)) as env:
+        if in_observation(env.unwrapped.observation_space) > in_observation(env.observation_space):
+            log.warning("a wrapper hides the observation's action_mask, so it is not kept to")
         return env.observation_space, "action_mask" in env.reset()[1]
 
 

@@ -1,5 +1,6 @@
 """Action masks, from the three places where Gymnasium envs keep them."""
 
+import logging
 from typing import Any
 
 import gymnasium
@@ -9,6 +10,8 @@ from gymnasium import spaces
 from gymnasium.vector.utils import iterate
 
 from rl_core import Bounded, UsageError
+
+log = logging.getLogger("rl_envs")
 
 
 def has_choices(space: spaces.Space[Any]) -> bool:
@@ -42,9 +45,13 @@ class ActionMasks:
         self.spec = Bounded(0, 1, (*batch, *self.valid.shape), dtype=torch.bool)
         self._in_observation = in_observation(env.single_observation_space)
         self._in_method = in_method(env)
+        self._unseen = not (self._in_observation or self._in_method)
 
     def update(self, env: Any, observations: Any, info: Any, rows: Any = None) -> None:
         """Read the masks of `rows`, or of all. A row that gives none may take any action."""
+        if self._unseen and "action_mask" not in info:
+            log.warning("action_mask is true, but the env gave none at its first reset")
+        self._unseen = False
         masks: Any = info.get("action_mask", [None] * env.num_envs)
         if self._in_observation:
             masks = list(iterate(env.observation_space["action_mask"], observations["action_mask"]))

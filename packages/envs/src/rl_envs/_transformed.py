@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,8 +24,8 @@ class Transform:
     keeps those, picks the rows that restart, and saves them in checkpoints.
     """
 
-    truncates = False
-    """Whether it may end an episode, by setting `truncated` and `done`."""
+    ends_episodes = False
+    """Whether it may end an episode, by setting `done` and `truncated` or `terminated`."""
 
     def transform_spec(self, spec: Composite, groups: Sequence[Any]) -> Composite:
         """The observation spec after this transform. It is called once, before all else."""
@@ -42,6 +43,8 @@ class Transform:
 class TransformedEnv(Env):
     """Any env, with transforms applied to its output in order. Its specs describe the result.
 
+    A reward that they change is also kept as `raw_reward`, from which returns are reported.
+
     Args:
         env: The env.
         transform: One transform, or a list.
@@ -53,7 +56,7 @@ class TransformedEnv(Env):
         for each in self.transforms:
             if not isinstance(each, Transform):
                 raise UsageError(f"{each!r} is not an instance of rl_envs.Transform")
-        if cutters := [type(each).__name__ for each in self.transforms if each.truncates]:
+        if cutters := [type(each).__name__ for each in self.transforms if each.ends_episodes]:
             self._refuse_autoreset(env, cutters[0])
         self.base_env: Any = env
         self.batch_size, self.groups, self.action_spec = env.batch_size, env.groups, env.action_spec
@@ -65,6 +68,8 @@ class TransformedEnv(Env):
         self._written: list[Entries] = []  # by each transform, at the last step or reset
         self._hidden: Entries = {}  # the env's own observations that were written over
         self._raw_keys = [key if key[1:] else key[0] for key, _ in env.observation_spec.leaves()]
+        self._observed = {x if x[1:] else x[0] for x, _ in self.observation_spec.leaves()}
+        self._rewards = {under(x, "reward"): under(x, "raw_reward") for x in env.groups}
         if array_stepper(env) is None:
             self.array_step = None  # type: ignore[assignment]
 
@@ -112,16 +117,32 @@ class TransformedEnv(Env):
         for transform, before in zip(self.transforms, self._written, strict=True):
             stages.append(transform.step(entries, before))
             entries.update(stages[-1])
+        if real is not None and entries["done"] is not raw["done"]:
+            self._refuse_endings(entries["done"] & ~raw["done"] & real)
         if real is not None and not real.all():  # a filler's `next` starts an episode
             fresh = self._started(raw, ~real, stages)
             stages = [stage | start for stage, start in zip(stages, fresh, strict=True)]
-        return self._keep(raw, stages)
+        written = self._keep(raw, stages)
+        for key, original in self._rewards.items():
+            if key in written:
+                written[original] = raw.get(original, raw[key])
+        return written
+
+    @staticmethod
+    def _refuse_endings(ended: Tensor) -> None:
+        if ended.any():
+            raise UsageError(
+                "a transform ended an episode of an env that restarts its own rows; "
+                "give its class ends_episodes = True"
+            )
 
     def _started(self, raw: Entries, rows: Tensor | None, others: list[Entries]) -> list[Entries]:
         """Each transform's entries: a new episode's in `rows`, and `others` in the rest."""
         entries, stages = dict(raw), []
-        for transform in self.transforms:
-            stages.append(transform.reset(entries))
+        for transform, other in zip(self.transforms, others or itertools.repeat({}), strict=False):
+            # What only its `step` writes over starts as it comes.
+            given = {key: entries[key] for key in other if key in self._observed and key in entries}
+            stages.append(given | transform.reset(entries))
             entries.update(stages[-1])
         if rows is None or rows.all():
             return stages
@@ -161,6 +182,10 @@ class TransformedEnv(Env):
 
     def close(self) -> None:
         self.base_env.close()
+
+
+def under(group: Any, name: str) -> NestedKey:
+    return (group, name) if group else name
 
 
 def _flat(td: TensorDictBase) -> Entries:

@@ -5,14 +5,9 @@ from typing import Annotated, Any
 
 import torch
 from annotated_types import Interval
-from tensordict import NestedKey
 
 from rl_core import Bounded, Composite, Spec, Unbounded, UsageError, checked
-from rl_envs._transformed import Entries, Transform
-
-
-def under(group: Any, name: str) -> NestedKey:
-    return (group, name) if group else name
+from rl_envs._transformed import Entries, Transform, under
 
 
 def with_specs(spec: Composite, changes: Mapping[Any, Spec]) -> Composite:
@@ -38,7 +33,7 @@ class StepCounter(Transform):
     @checked
     def __init__(self, max_steps: Annotated[int, Interval(ge=1, le=2**62)] | None = None) -> None:
         self.max_steps = max_steps
-        self.truncates = max_steps is not None
+        self.ends_episodes = max_steps is not None
 
     def transform_spec(self, spec: Composite, groups: Sequence[Any]) -> Composite:
         self._teams = [group for group in groups if group]
@@ -85,7 +80,7 @@ class RewardSum(Transform):
 
 
 class RewardClipping(Transform):
-    """Clips the rewards. They are also kept as `raw_reward`, from which returns are reported.
+    """Clips the rewards that are learnt from.
 
     Args:
         clamp_min: The least reward.
@@ -101,12 +96,8 @@ class RewardClipping(Transform):
         self.clamp_min, self.clamp_max = clamp_min, clamp_max
 
     def transform_spec(self, spec: Composite, groups: Sequence[Any]) -> Composite:
-        self._keys = [(under(group, "reward"), under(group, "raw_reward")) for group in groups]
+        self._keys = [under(group, "reward") for group in groups]
         return spec
 
     def step(self, entries: Entries, before: Entries) -> Entries:
-        written: Entries = {}
-        for key, raw in self._keys:
-            written[raw] = entries.get(raw, entries[key])
-            written[key] = entries[key].clamp(self.clamp_min, self.clamp_max)
-        return written
+        return {key: entries[key].clamp(self.clamp_min, self.clamp_max) for key in self._keys}

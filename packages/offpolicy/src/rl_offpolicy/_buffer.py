@@ -110,6 +110,8 @@ class ReplayBuffer:
         if not len(self):
             raise NothingToSample("the buffer is empty; extend it before sampling")
         layout = self.storage.layout
+        if not isinstance(n_steps, int | np.integer) or not 0 <= (gamma or 0) <= 1:
+            raise UsageError(f"n_steps must be whole and gamma from 0 to 1, not {n_steps}, {gamma}")
         if n_steps != 1 and (n_steps < 1 or gamma is None or not {REWARD, DONE} <= layout.keys()):
             raise UsageError(
                 "n_steps must be 1 or more, and needs gamma and rows with 'next.reward' and "

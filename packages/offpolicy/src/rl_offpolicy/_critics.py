@@ -1,5 +1,6 @@
 """Ensembles of Q-functions. A loss encodes a state once, and then scores actions in it."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from rl_core import UsageError
 from rl_offpolicy._networks import Range
 from rl_offpolicy._stack import Stack
 from rl_offpolicy._transitions import read
+
+log = logging.getLogger("rl_offpolicy")
 
 
 class QEnsemble(nn.Module):
@@ -98,10 +101,17 @@ class QList(nn.Module):
 
 
 def as_ensemble(network: Any, *, several: bool = True) -> Any:
-    if isinstance(network, QEnsemble):
-        return network
+    """The critics, of which the algorithm has `several` or else one."""
     if isinstance(network, Sequence | nn.ModuleList):
-        return QList(list(network))
-    if several:
-        raise UsageError("qvalue_network must be a list of modules, one for each critic")
-    return QList([network])
+        network = QList(list(network))
+    elif not isinstance(network, QEnsemble):
+        if several:
+            raise UsageError("qvalue_network must be a list of modules, one for each critic")
+        network = QList([network])
+    if several != (network.size > 1):
+        log.warning(
+            "this algorithm is meant for %s, but num_qvalue_nets is %d",
+            "two critics or more" if several else "one critic",
+            network.size,
+        )
+    return network

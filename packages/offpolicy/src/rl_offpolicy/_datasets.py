@@ -1,5 +1,6 @@
 """Datasets for offline learning: buffers that runs leave, and Minari's."""
 
+import logging
 import os
 import re
 import zlib
@@ -12,19 +13,35 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rl_core import Categorical, Composite, Run, Spec, Unbounded, UsageError, hookimpl, import_extra
+from rl_core import (
+    Bounded,
+    Categorical,
+    Composite,
+    Run,
+    Spec,
+    Unbounded,
+    UsageError,
+    find_file,
+    hookimpl,
+    import_extra,
+)
 from rl_offpolicy import _file
 from rl_offpolicy._buffer import ReplayBuffer
 from rl_offpolicy._rows import REWARD, TERMINATED, Key, name, to_columns
 
+log = logging.getLogger("rl_offpolicy")
 FILE = "buffer.safetensors"
 
 
 class BufferSaver:
     """Writes the replay buffer to `buffer.safetensors` in the run's folder when the run stops."""
 
-    def __init__(self, buffer: ReplayBuffer) -> None:
-        self._buffer = buffer
+    def __init__(self, learner: Any, *, rank: int = 0) -> None:
+        if not isinstance(getattr(learner, "buffer", None), ReplayBuffer):
+            raise UsageError("the saver needs an off-policy learner, which has a replay buffer")
+        if rank == 1:
+            log.warning("only the first rank's buffer will be saved")
+        self._buffer = learner.buffer
 
     @hookimpl
     def rl_run_end(self, run: Run) -> None:
@@ -41,7 +58,7 @@ def load_dataset(dataset: str | os.PathLike[str], buffer: ReplayBuffer) -> None:
     """
     if len(buffer):
         raise UsageError(f"a dataset needs an empty buffer, and this one has {len(buffer):,} rows")
-    path = Path(dataset).expanduser()
+    path = find_file(dataset) or Path(dataset).expanduser()
     path = path / FILE if (path / FILE).is_file() else path
     folders = [x for x in (path / "data", path) if (x / "metadata.json").is_file()]
     if folders or (not path.exists() and re.fullmatch(r"\w[\w/-]*-v\d+", str(dataset))):
@@ -86,6 +103,13 @@ def _episode(dataset: Any, episode: Any, number: int) -> TensorDict:
     seen = TensorDict(
         {"observation": _tensors(dataset.observation_space, episode.observations)}, (steps + 1,)
     )
+    parts = seen["observation"]
+    if isinstance(parts, TensorDictBase) and "action_mask" in parts:
+        seen["action_mask"] = parts["action_mask"].bool()
+        if {*parts.keys()} == {"observation", "action_mask"}:
+            seen["observation"] = parts["observation"]
+    elif len(masks := (episode.infos or {}).get("action_mask", ())) == steps + 1:
+        seen["action_mask"] = torch.tensor(np.asarray(masks, bool))
     terminated, truncated = (
         torch.tensor(np.asarray(x, bool)).view(steps, 1)
         for x in (episode.terminations, episode.truncations)
@@ -132,19 +156,35 @@ def check_dataset(
     if observations is not None:
         dims = len(observations.shape)
         for key, spec in observations.unbatched(dims).leaves():
-            if key[0] == "observation":
+            if key[0] in ("observation", "action_mask"):
                 specs[key] = specs["next", *key] = spec
         if actions is not None:
             rooted = actions if isinstance(actions, Composite) else Composite(action=actions)
             specs |= {key: spec.unbatched(dims) for key, spec in rooted.leaves()}
-    checksum = 0
+    checksum = outside = 0
     for rows in chunks(buffer):
         columns = to_columns(rows)
         for key, spec in specs.items():
+            if key == ("action_mask",) and key not in columns:
+                raise UsageError("the dataset has no action masks; set env.action_mask = false")
             if fault := _fault(columns.get(key), spec):
                 raise UsageError(f"the dataset's {name(key)} {fault}")
             raw = columns[key].cpu().view(-1).view(torch.uint8)
             checksum = zlib.crc32(raw.numpy().data, checksum)
+        if isinstance(bounds := specs.get(("action",)), Bounded):
+            action, slack = (
+                columns["action",].to(bounds.low.device),
+                (bounds.high - bounds.low) / 1000,
+            )
+            beyond = (action < bounds.low - slack) | (action > bounds.high + slack)
+            outside += int(beyond.reshape(len(rows), -1).any(1).sum())
+    if outside:  # some recordings hold actions as they were before the env clipped them
+        log.warning(
+            "%d of the dataset's %d actions lie outside the env's bounds, where the policy cannot "
+            "follow; is it from another env, or without its wrappers?",
+            outside,
+            len(buffer),
+        )
     return checksum
 
 
@@ -153,7 +193,7 @@ def _fault(values: Tensor | None, spec: Spec) -> str | None:
         return "is missing"
     if values.shape[1:] != spec.shape:
         found = f"has shape {list(values.shape[1:])}, and the env's {list(spec.shape)}"
-        return f"{found}; is it from another env?"
+        return f"{found}; is it from another env? Transforms do not apply to a dataset."
     if isinstance(spec, Categorical) and not spec.is_in(values):
         return f"is not always one of the env's choices, {spec}; is it from another env?"
     return None if values.isfinite().all() else "holds NaN or infinity"

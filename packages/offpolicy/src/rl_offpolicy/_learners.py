@@ -1,6 +1,8 @@
 """Learners that descend a loss on samples from a buffer."""
 
 import collections
+import functools
+import logging
 import math
 import os
 import statistics
@@ -12,13 +14,16 @@ from annotated_types import Interval
 from tensordict import TensorDictBase
 from torch import Tensor
 
+import rl_core
 from rl_core import Composite, Loss, Module, Optimizer, Spec, UsageError, checked
 from rl_offpolicy._buffer import ReplayBuffer
 from rl_offpolicy._datasets import check_dataset, chunks, load_dataset
 from rl_offpolicy._loss import REPLAY_DEFAULTS
-from rl_offpolicy._modules import Frames
+from rl_offpolicy._modules import Explorer, Frames, frames_of
 from rl_offpolicy._rows import DONE, IS_INIT, REWARD, TRAJ_IDS, TRUNCATED
 from rl_offpolicy._samplers import NothingToSample, PrioritizedSampler
+
+log = logging.getLogger("rl_offpolicy")
 
 
 class _ReplayLearner:
@@ -29,7 +34,8 @@ class _ReplayLearner:
         n_steps: How many rewards a target adds up before it bootstraps.
         learning_rate: The optimiser's first step size.
         reward_scale: Multiplies the rewards that are learnt from; stored and reported ones stay.
-        make_optimizer: Makes an optimiser from parameters and a learning rate.
+        make_optimizer: Makes an optimiser from parameters and a learning rate; by default, the
+            component "adam" with no clipping.
         compile: Pass the loss through `torch.compile`.
     """
 
@@ -46,7 +52,7 @@ class _ReplayLearner:
         n_steps: Annotated[int, Interval(ge=1, le=1000)] = 1,
         learning_rate: Annotated[float, Interval(ge=0, le=10)] = 3e-4,
         reward_scale: Annotated[float, Interval(gt=0, le=1e9)] = 1.0,
-        make_optimizer: Callable[..., Optimizer],
+        make_optimizer: Callable[..., Optimizer] | None = None,
         compile: bool = False,
     ) -> None:
         if isinstance(loss, Mapping):
@@ -63,15 +69,19 @@ class _ReplayLearner:
         self.updates_per_frame, self.n_steps = updates_per_frame, n_steps
         self.reward_scale, self.learning_starts = reward_scale, 0
         parameters = [x for x in loss.parameters() if x.requires_grad]
+        make_optimizer = make_optimizer or functools.partial(
+            rl_core.make, "optimizer", "adam", max_grad_norm=None, eps=1e-8
+        )
         self.optimizer: Any = make_optimizer(parameters, learning_rate)
         self._device = parameters[0].device
         self._forward = torch.compile(loss) if compile else loss
+        self._warned = False
         self._seen = 0  # masked steps too, so that every rank takes the same optimiser steps
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
         """Take the optimiser steps that `batch` has earned, and return their mean metrics."""
         before = self._steps_due()
-        self._seen += batch.shape.numel()
+        self._seen += frames_of(batch)
         updates = self._steps_due() - before
         scalars: dict[str, list[Tensor]] = collections.defaultdict(list)
         steps = []
@@ -91,15 +101,21 @@ class _ReplayLearner:
     def _steps_due(self) -> int:
         return math.floor(max(self._seen - self.learning_starts, 0) * self.updates_per_frame + 1e-6)
 
+    def _may_grow(self) -> bool:
+        return len(self.buffer) < self.buffer.storage.max_size
+
     def _backward(self) -> Any:
         try:
             sample = self.buffer.sample(
                 n_steps=self.n_steps, gamma=getattr(self.loss, "gamma", None)
             )
-        except NothingToSample:
-            if len(self.buffer):
+        except NothingToSample as error:
+            if not self._may_grow():
                 raise
-            return {}  # every step so far was masked; other ranks may still wait for ours
+            if len(self.buffer) and not self._warned:
+                self._warned = True
+                log.warning("nothing is learnt yet: %s", error)
+            return {}  # other ranks may still wait for our optimiser step
         index = sample["index"]
         if self._device.type != "cpu" or not sample[REWARD].is_cpu:
             sample = sample.to(self._device)
@@ -156,7 +172,8 @@ class OfflineLearner(_ReplayLearner):
         loss: An off-policy loss.
         dataset: A saved buffer, a run that saved one, or a local Minari dataset's id or folder.
         make_buffer: Makes the buffer to hold it, which checkpoints then leave out.
-        module: If given, its normalisers are set from the dataset and frozen.
+        module: If it is one of ours, it stops exploring, and its normalisers are set from the
+            dataset for good.
         observation_spec: If given, the dataset must fit it.
         action_spec: Likewise.
     """
@@ -176,11 +193,11 @@ class OfflineLearner(_ReplayLearner):
         super().__init__(loss, make_buffer(), **options)
         load_dataset(dataset, self.buffer)
         self._checksum = check_dataset(self.buffer, observation_spec, action_spec)
-        learns: Any = module
-        if hasattr(module, "freeze_statistics"):
-            for rows in chunks(self.buffer):
-                learns.update_statistics(rows.to(self._device))
-            learns.freeze_statistics()
+        if isinstance(module, Explorer):
+            module._learn_offline(rows.to(self._device) for rows in chunks(self.buffer))
+
+    def _may_grow(self) -> bool:
+        return False
 
     def state_dict(self) -> dict[str, Any]:
         sampler = self.buffer.sampler.saved(self.buffer._ring)

@@ -1,12 +1,12 @@
 """Policies that explore, sized from an env's specs. Their networks are what the losses take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
 from annotated_types import Interval, MaxLen
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 import rl_core.nn
 from rl_core import Categorical, Composite, Spec, UsageError, checked
@@ -22,7 +22,13 @@ _Share = Annotated[float, Interval(ge=0, le=1)]
 _FLAT = 0.85  # the tanh of a centred normal with this scale is close to uniform
 
 
-class _Explorer(nn.Module):
+def frames_of(batch: TensorDictBase) -> int:
+    """Its steps, and those of the other ranks. Masked ones count, so that all ranks agree."""
+    joined = distributed.is_available() and distributed.is_initialized()
+    return batch.shape.numel() * (distributed.get_world_size() if joined else 1)
+
+
+class Explorer(nn.Module):
     """What the modules share. Exploration follows the buffer `frames`, and so is in the weights.
 
     Args:
@@ -59,21 +65,23 @@ class _Explorer(nn.Module):
         self._observation = observation_spec["observation"].unbatched(batch_dims)
         self._action = actions["action"].unbatched(batch_dims)
         self._hidden, self._activation = hidden, rl_core.nn.activation(activation)
-        self._normalize, self._frozen = normalize_observations, False
+        self._normalize, self._offline = normalize_observations, False
         self.init_random_frames = init_random_frames
         self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
 
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Move exploration on by the steps of `batch`, and add them to the normalisers."""
-        self.frames += batch.shape.numel()
-        if self._normalize and not self._frozen:
+        self.frames += frames_of(batch)
+        if self._normalize and not self._offline:
             for module in self.modules():
                 if isinstance(module, ObservationEncoder):
                     module.update_statistics(batch)
 
-    def freeze_statistics(self) -> None:
-        """Keep the normalisers as they are from now on."""
-        self._frozen = True
+    def _learn_offline(self, chunks: Iterable[TensorDictBase]) -> None:
+        """Fix the normalisers by a dataset, and stop the exploration that only feeds a buffer."""
+        for rows in chunks:
+            self.update_statistics(rows)
+        self._offline = True
 
     def _encoder(self) -> ObservationEncoder:
         return ObservationEncoder(self._observation, normalize=self._normalize)
@@ -85,11 +93,14 @@ class _Explorer(nn.Module):
     def _critics(self, size: int) -> QEnsemble:
         return QEnsemble(self._encoder(), self._action, self._hidden, self._activation, size)
 
+    def _explores(self) -> bool:
+        return exploring() and not self._offline
+
     def _warming_up(self) -> Tensor:
         return self.frames < self.init_random_frames
 
 
-class QValuePolicy(_Explorer):
+class QValuePolicy(Explorer):
     """Takes the allowed choice of highest value, or with probability epsilon any allowed one.
 
     Args:
@@ -131,13 +142,13 @@ class QValuePolicy(_Explorer):
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         values = self.value_network(td)["action_value"]
-        if exploring():  # random values make every allowed choice equally likely
+        if self._explores():  # random values make every allowed choice equally likely
             random = torch.rand_like(values[..., :1]) < self.epsilon
             values = torch.rand_like(values).where(random, values)
         return td.set("action", best_choice(values, td))
 
 
-class DeterministicActorCritic(_Explorer):
+class DeterministicActorCritic(Explorer):
     """A policy that explores by Gaussian noise, and an ensemble of Q-functions: for DDPG and TD3.
 
     Args:
@@ -173,7 +184,7 @@ class DeterministicActorCritic(_Explorer):
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         action, bounds = self.actor_network(td)["action"], self.actor_network.range
-        if not exploring():
+        if not self._explores():
             return td
         noisy = torch.addcmul(action, bounds.radius, torch.randn_like(action), value=self.sigma)
         uniform = torch.lerp(bounds.low, bounds.high, torch.rand_like(action))
@@ -181,7 +192,7 @@ class DeterministicActorCritic(_Explorer):
         return td.set("action", chosen.clamp(bounds.low, bounds.high))
 
 
-class StochasticActorCritic(_Explorer):
+class StochasticActorCritic(Explorer):
     """A tanh-normal policy and an ensemble of Q-functions: for SAC, REDQ, CQL and IQL.
 
     Args:
@@ -213,7 +224,7 @@ class StochasticActorCritic(_Explorer):
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         actor = self.actor_network
-        if not (self.init_random_frames and exploring()):
+        if not (self.init_random_frames and self._explores()):
             return actor(td)
         normal, trained = actor.get_dist(td).normal, ~self._warming_up()
         dist = actor.dist(normal.loc.where(trained, 0), normal.scale.where(trained, _FLAT), td)

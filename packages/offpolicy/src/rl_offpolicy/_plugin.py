@@ -54,7 +54,10 @@ def _example(kind: str, name: str) -> dict[str, Any]:
         return {}
     example: dict[str, Any] = {"env": {"name": "rl_offpolicy._example:Specs"}}
     if name in ("ddpg", "td3"):
-        example["module"] = {"name": "deterministic-actor-critic"}
+        example["module"] = {
+            "name": "deterministic-actor-critic",
+            "num_qvalue_nets": 1 + (name == "td3"),
+        }
     elif kind == "loss":
         example["module"] = {"name": "stochastic-actor-critic", "state_value": name == "iql"}
     return example

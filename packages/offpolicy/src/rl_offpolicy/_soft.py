@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from rl_core import Module, UsageError, checked
 from rl_offpolicy._critics import as_ensemble
 from rl_offpolicy._loss import OffPolicyLoss, Period, Positive, recipe_defaults
+from rl_offpolicy._networks import Range
 from rl_offpolicy._transitions import Transitions
 
 
@@ -54,7 +55,8 @@ class SACLoss(OffPolicyLoss):
         min_alpha: Its lower limit.
         max_alpha: Its upper limit.
         fixed_alpha: Do not learn it.
-        target_entropy: In nats; "auto" is minus the number of values in an action.
+        target_entropy: In nats; "auto" is minus the number of values in an action, and less where
+            their range is narrower than -1 to 1, in which that much might not fit.
         policy_delay: Give `loss_actor` and `loss_alpha` in one step out of this many.
     """
 
@@ -89,6 +91,10 @@ class SACLoss(OffPolicyLoss):
         start = torch.tensor(math.log(alpha_init), device=device)
         self.log_alpha = nn.Parameter(start, requires_grad=not fixed_alpha)
         self._limits = [x and math.log(x) for x in (min_alpha, max_alpha)]
+        if target_entropy == "auto" and isinstance(
+            bounds := getattr(actor_network, "range", 0), Range
+        ):
+            target_entropy = float((bounds.radius.log().clamp(max=0) - 1).sum())
         self.target_entropy, self.policy_delay = target_entropy, policy_delay
 
     def _terms(self, steps: Transitions) -> dict[str, Tensor]:

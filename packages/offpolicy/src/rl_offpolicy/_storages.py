@@ -165,6 +165,8 @@ class ListStorage(Storage):
 
     def read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
         rows = [self._rows[slot] for slot in index.tolist()]
+        if not rows:
+            return {k: torch.empty(0, *self.layout[k][0], dtype=self.layout[k][1]) for k in keys}
         packed = np.frombuffer(b"".join(rows), np.uint8).reshape(len(rows), -1)
         columns = {}
         for key in keys:

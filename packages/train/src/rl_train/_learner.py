@@ -12,11 +12,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_core import Estimator, Loss, Optimizer, UsageError, checked
-from rl_core.nn import RunningMoments
 from rl_train import _ranks
 from rl_train._groups import Group, group_view, prefixed
 from rl_train._minibatches import Minibatches, coarsest_unit
 from rl_train._optimizer import Adam, NonFiniteError
+from rl_train._scaler import ReturnScaler
 
 log = logging.getLogger("rl_train")
 
@@ -73,7 +73,7 @@ class OnPolicyLearner:
             for group, x in by_group.items()
         }
         self._forward = {group: torch.compile(x) if compile else x for group, x in by_group.items()}
-        self._scalers = {group: _ReturnScaler() for group in by_group}
+        self._scalers = {group: ReturnScaler() for group in by_group}
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
         """Learn from `batch`, which is left as it was, and return the minibatches' mean metrics."""
@@ -97,8 +97,7 @@ class OnPolicyLearner:
         return {
             group: {
                 "optimizer": getattr(self.optimizers[group], "state_dict", dict)(),
-                "moments": dict(scaler.moments.state_dict()),
-                "latest": scaler.latest,
+                "scaler": scaler.state_dict(),
             }
             for group, scaler in self._scalers.items()
         }
@@ -108,8 +107,7 @@ class OnPolicyLearner:
             optimizer: Any = self.optimizers[group]
             if state[group]["optimizer"]:
                 optimizer.load_state_dict(state[group]["optimizer"])
-            scaler.moments.load_state_dict(state[group]["moments"])
-            scaler.latest = state[group]["latest"]
+            scaler.load_state_dict(state[group]["scaler"])
 
     def _scale_rewards(self, group: Group, data: TensorDictBase) -> None:
         scale = self.reward_scale
@@ -182,23 +180,3 @@ def _weighted_means(outputs: list[dict[str, Tensor]]) -> dict[str, float]:
         totals, weights = zip(*(own[key] for own in every if key in own), strict=True)
         means[key] = sum(totals) / max(sum(weights), 1)
     return means
-
-
-class _ReturnScaler:
-    """The running deviation of the discounted return (Engstrom et al. 2020, arXiv:2005.12729)."""
-
-    def __init__(self) -> None:
-        self.moments = RunningMoments()
-        self.latest = torch.zeros(())
-
-    def update(self, data: TensorDictBase, gamma: float) -> float:
-        """Add a batch, and return the factor for its rewards."""
-        reward = data["next", "reward"].cpu()
-        real = data["mask"].cpu() if "mask" in data else torch.ones_like(reward, dtype=torch.bool)
-        returns = reward.float().where(real, 0)
-        decay = gamma * (real & ~data["next", "done"].cpu())
-        for step, rate in zip(returns.unbind(1), decay.unbind(1), strict=True):
-            self.latest = step.add_(self.latest) * rate
-        self.moments.update(returns[real])
-        deviation = float(self.moments.var.sqrt())
-        return 1 / deviation if deviation > 1e-6 else 1.0

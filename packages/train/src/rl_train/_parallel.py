@@ -58,6 +58,11 @@ class ParallelEnv(Env):
         first, own = envs[0], int(self._concatenate)
         if own and not all(len(env.batch_size) for env in envs):
             raise UsageError("concatenate needs envs that have a batch axis")
+        if own and "group_id" in first.observation_spec:
+            raise UsageError(
+                "an env that gives a group_id cannot be split over workers, whose groups would be "
+                'mixed up; take the collector "sync", or torchrun'
+            )
         forms = [
             f"{x.observation_spec.unbatched(own)} and {x.action_spec.unbatched(own)}" for x in envs
         ]

@@ -1,5 +1,6 @@
 """Agreeing with the other processes of a `torchrun`. Alone, each of these does the obvious."""
 
+import atexit
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -24,21 +25,16 @@ def rank() -> int:
 
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
-    """Join the ranks that the environment names, unless the caller has done so already."""
-    if int(os.environ.get("WORLD_SIZE", "1")) < 2 or "RANK" not in os.environ or size() > 1:
-        with _contact():
-            yield
-        return
-    gpus = torch.cuda.is_available() and distributed.is_nccl_available()
-    try:
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
-    except (ValueError, RuntimeError) as error:
-        raise UsageError(f"cannot join the other ranks: {error}") from error
-    try:
-        with _contact():
-            yield
-    finally:
-        distributed.destroy_process_group()
+    """Join the ranks that the environment names, for good: torchrun cannot join them twice."""
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ and size() == 1:
+        gpus = torch.cuda.is_available() and distributed.is_nccl_available()
+        try:
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+        except (ValueError, RuntimeError) as error:
+            raise UsageError(f"cannot join the other ranks: {error}") from error
+        atexit.register(lambda: size() > 1 and distributed.destroy_process_group())
+    with _contact():
+        yield
 
 
 def own_device(device: torch.device) -> torch.device:

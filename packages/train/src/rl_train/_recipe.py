@@ -242,6 +242,11 @@ class Plan:
             elif option.required:
                 self._refuse_strays()
                 others = [x for x in part.values if x not in part.options]
+                if key.endswith("_network"):
+                    raise UsageError(
+                        f"the {kind} {name!r} needs a {key}, which this recipe's module does not "
+                        "provide; leave out module.name to get one that does"
+                    )
                 found = f" (it was given {', '.join(others)})" if others else ""
                 raise UsageError(f"the {kind} {name!r} needs {label}.{key}{found}. {option.doc}")
         return part

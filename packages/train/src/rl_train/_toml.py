@@ -1,6 +1,5 @@
 """Finding and reading recipe files, and applying overrides to them."""
 
-import codecs
 import contextlib
 import copy
 import os
@@ -14,12 +13,6 @@ import rl_core
 from rl_core import UsageError, did_you_mean
 
 MAX_BYTES = 1_000_000
-_MARKS = {  # UTF-32's marks start with UTF-16's, so they come first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def locate(recipe: str | os.PathLike[str]) -> Path:
@@ -45,16 +38,8 @@ def locate(recipe: str | os.PathLike[str]) -> Path:
 
 def read(path: Path) -> dict[str, Any]:
     """Parse a TOML file, in whichever encoding and line endings an editor saved it."""
+    text = rl_core.read_text(path, max_bytes=MAX_BYTES)
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a recipe")
-    text = ""
-    try:
-        text = re.sub("\r+\n?", "\n", _decode(data)).rstrip("\x1a")
         with contextlib.suppress(tomllib.TOMLDecodeError):
             return tomllib.loads(text)
         return tomllib.loads(text.replace("\xa0", " "))  # as pasted from a web page
@@ -67,18 +52,6 @@ def read(path: Path) -> dict[str, Any]:
         message = str(error).replace("end of document", f"line {number}, the end of the file")
         quote = f"\n  {number} | {lines[number - 1][:200]!r}" if "at line" in message else ""
         raise UsageError(f"{path} is not valid TOML: {message}{quote}") from None
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if b"\0" in data[:2]:  # UTF-16 with no mark, whose first character is ASCII
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")  # what Windows editors call ANSI
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:

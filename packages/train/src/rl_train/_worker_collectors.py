@@ -134,7 +134,8 @@ class _WorkerCollector:
                 )
             self._workers.share(index, "attach_batches", self._batches)
         assert self._batches is not None
-        self._batches.tensors["collector", "traj_ids"][slot].mul_(self.num_workers).add_(index)
+        for key in self._batches.tensors.keys() & {("collector", "traj_ids"), ("group_id",)}:
+            self._batches.tensors[key][slot].mul_(self.num_workers).add_(index)
 
     def _batch(self, start: int, stop: int) -> TensorDictBase:
         assert self._batches is not None

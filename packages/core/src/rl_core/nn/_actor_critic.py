@@ -122,7 +122,7 @@ class ActorCritic(nn.Module):
         actions = action_spec if isinstance(action_spec, Composite) else {"action": action_spec}
         for key, spec in (("observation", observation_spec), ("action", actions)):
             if key not in spec:
-                raise UsageError(f"the actor-critic needs an entry {key!r}; the env has {[*spec]}")
+                raise UsageError(f"this module needs one agent's {key!r}; the env has {[*spec]}")
         batch_dims = len(observation_spec.shape)
         observations = ObservationEncoder(
             observation_spec["observation"].unbatched(batch_dims), normalize=normalize_observations

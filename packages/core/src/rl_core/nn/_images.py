@@ -20,8 +20,13 @@ def is_image(spec: Spec) -> bool:
 
 
 def _height_axis(shape: torch.Size) -> int:
-    """Height and width are the two largest axes that are neighbours. The others are channels."""
-    return max(range(len(shape) - 1), key=lambda axis: (math.prod(shape[axis : axis + 2]), axis))
+    """Height and width are neighbours: equal ones, or else the largest. The rest are channels."""
+
+    def merit(axis: int) -> tuple[bool, int, int]:
+        height, width = shape[axis : axis + 2]
+        return height == width >= _SMALLEST, height * width, axis
+
+    return max(range(len(shape) - 1), key=merit)
 
 
 class ImageFeatures(nn.Module):
