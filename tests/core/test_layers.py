@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torchrl.modules
@@ -10,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from rl_core.nn import MLP, ConvNet
+from rl_core.nn._tanh import tanh_in_place
 
 
 def plain(mlp):
@@ -47,14 +49,15 @@ def test_the_fused_mlp_equals_its_layers(batch, sizes, activation, last):
     for network in (mlp, plain(mlp)):
         out = network(x)
         results.append([out, *torch.autograd.grad((out * weights).sum(), [x, *mlp.parameters()])])
-    assert "_Node" in results[0][0].grad_fn.name()
+    assert "Node" in results[0][0].grad_fn.name()
     assert_close(*results, atol=1e-4, rtol=1e-4)
     with torch.no_grad():
         assert_close(mlp(x), results[1][0])
 
 
-def test_the_fused_mlp_has_second_derivatives():
-    mlp, x = MLP(3, 2, num_cells=[8, 8]), torch.randn(4, 5, 3, requires_grad=True)
+@pytest.mark.parametrize("batch", [(4,), (4, 5)])
+def test_the_fused_mlp_has_second_derivatives(batch):
+    mlp, x = MLP(3, 2, num_cells=[8, 8]), torch.randn(*batch, 3, requires_grad=True)
     results = []
     for network in (mlp, plain(mlp)):
         (slope,) = torch.autograd.grad(network(x).square().sum(), x, create_graph=True)
@@ -94,3 +97,12 @@ def test_parameters_that_tensordict_swaps_in():
     mlp, x = MLP(3, 2, num_cells=[8]), torch.randn(4, 3)
     with TensorDict.from_module(mlp).apply(torch.zeros_like).to_module(mlp):
         assert not mlp(x).any()
+
+
+def test_the_compiled_tanh_is_right_to_the_last_bits():
+    x = np.r_[np.linspace(-12, 12, 200_000), np.logspace(-30, 38, 999)].astype(np.float32)
+    x = np.r_[x, np.float32([np.inf, -np.inf, np.nan, 0])]
+    expected = np.tanh(x.astype(np.float64))
+    tanh_in_place(x)
+    np.testing.assert_allclose(x, expected, rtol=4e-7)
+    assert np.nanmax(np.abs(x)) == 1

@@ -51,7 +51,8 @@ def test_values_and_gradients(name, options, kind):
             continue
         value = value.mean() if key == "kl" else value.squeeze()
         assert_close(out[THEIR_NAMES.get(key, key)], value, atol=1e-5, rtol=1e-5, msg=key)
-    assert_close(gradients(out, ours), gradients(expected, theirs), atol=1e-5, rtol=1e-5)
+    atol = 3e-5 if options.get("reduction") == "sum" else 1e-5  # 64 steps' rounding adds up
+    assert_close(gradients(out, ours), gradients(expected, theirs), atol=atol, rtol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["tanh-normal", "mixed"])

@@ -160,7 +160,7 @@ class VTrace(_ValueEstimator):
         actor, keys = self.actor_network, self.tensor_keys
         mask = None if layout["mask"] is None else layout["mask"][..., 0]
         dist = actor.get_dist(blank_inputs(batch, [*actor.in_keys, *actor.out_keys], mask))
-        log_pi = _policies.action_log_prob(dist, batch, keys, mask).unsqueeze(-1)
+        log_pi = _policies.score(dist, batch, keys, mask, False)[0].unsqueeze(-1)
         log_mu = _policies.stored_log_prob(batch, keys, x.reward.shape[:-1]).unsqueeze(-1)
         return functional.vtrace_advantage_estimate(
             self.gamma, log_pi, log_mu, *x, self.rho_thresh, self.c_thresh, **layout

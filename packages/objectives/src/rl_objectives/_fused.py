@@ -66,5 +66,7 @@ class _Node(torch.autograd.Function):
                 loss = plain[ENTRIES[index]]
                 (out[index + 1],) = torch.autograd.grad(loss, x, grad, create_graph=True)
             else:
-                out[index + 1] = torch.from_numpy(ctx.slopes[index].reshape(x.shape)) * grad
+                out[index + 1] = torch.from_numpy(
+                    np.asarray(ctx.slopes[index].reshape(x.shape) * grad.item())
+                )
         return tuple(out)

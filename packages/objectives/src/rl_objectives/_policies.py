@@ -7,11 +7,12 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_core.nn import ActionDistribution
+from rl_objectives._fused_scores import Scores, fused_scores
 from rl_objectives._reading import Keys, blank, constant, listed, read
 
 
-def action_log_prob(dist: Any, td: TensorDictBase, keys: Keys, mask: Tensor | None) -> Tensor:
-    """The log-probability of the stored action, summed over its parts."""
+def score(dist: Any, td: TensorDictBase, keys: Keys, mask: Tensor | None, bonus: bool) -> Scores:
+    """The stored action's log-probability, summed over its parts; with `bonus`, the entropy."""
     composite = hasattr(dist, "dists")  # tensordict's, which finds its parts by key
     action = td.select(*listed(keys.action)) if composite else read(td, keys.action)
     if mask is not None:
@@ -19,7 +20,11 @@ def action_log_prob(dist: Any, td: TensorDictBase, keys: Keys, mask: Tensor | No
         if isinstance(action, Tensor) and not isinstance(dist, ActionDistribution):
             # Zero may lie outside a stranger's support; one of its own samples does not.
             action = action + blank(dist.sample(), ~mask)
-    return _summed(dist.log_prob(action))
+
+    def plain() -> Scores:
+        return _summed(dist.log_prob(action)), entropy(dist) if bonus else None
+
+    return plain() if torch.compiler.is_compiling() else fused_scores(dist, action, bonus, plain)
 
 
 def stored_log_prob(td: TensorDictBase, keys: Keys, steps: torch.Size) -> Tensor:

@@ -138,14 +138,13 @@ class PolicyLoss(Keyed):
         mask = read_mask(td, keys.mask, shape)
         inputs = blank_inputs(td, [key for key in self._network_keys if key != keys.value], mask)
         dist = self.actor_network.get_dist(inputs)
-        log_prob = _policies.action_log_prob(dist, td, keys, mask)
+        log_prob, entropy = _policies.score(dist, td, keys, mask, self.entropy_bonus)
         if log_prob.shape != shape:
             raise UsageError(
                 f"{keys.advantage!r} has shape {list(advantage.shape)}, but the log-probability "
                 f"of {keys.action!r} has {list(log_prob.shape)}; expected {[*log_prob.shape, 1]}"
             )
         old = _policies.stored_log_prob(td, keys, shape) if self._weighs_by_ratio else None
-        entropy = _policies.entropy(dist) if self.entropy_bonus else None
         if entropy is not None and entropy.shape != shape:
             raise UsageError(f"the entropy has shape {list(entropy.shape)}, expected {list(shape)}")
         values = self._values(td, inputs, advantage.shape)

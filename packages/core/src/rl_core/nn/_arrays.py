@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from rl_core.nn._encoder import RunningMoments
-from rl_core.nn._fused import hooked, read_layers
+from rl_core.nn._fused import ONE_THREAD, hooked, read_layers
 from rl_core.nn._heads import ActionHead, Choice, Continuous
 from rl_core.nn._layers import MLP
 
 ArrayPolicy = Callable[[Any], dict[str, Any]]
-_ONE_THREAD = 2**18  # multiply-adds; NumPy gives a larger product threads that torch cannot limit
 
 
 def array_policy(
@@ -53,7 +52,7 @@ def _network(network: nn.Module) -> Callable[[Any], Any]:
         return in_torch
     weights = [_array(weight).T.copy() for weight in parameters[::2]]
     layers = list(zip(weights, map(_array, parameters[1::2]), plan, strict=True))
-    most_rows = _ONE_THREAD // max(weight.size for weight in weights)
+    most_rows = ONE_THREAD // max(weight.size for weight in weights)
 
     def in_numpy(x: Any) -> Any:
         if len(x) > most_rows:

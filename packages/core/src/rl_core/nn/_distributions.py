@@ -65,7 +65,8 @@ class MaskedCategorical(ActionDistribution):
         if mask is not None:  # finite, since -inf times a probability of 0 is NaN
             mask = mask | ~mask.any(-1, keepdim=True)
             logits = logits.where(mask, max(-1e9, torch.finfo(logits.dtype).min / 2))
-        self._scores = logits
+        self.scores = logits
+        """The logits as given, but for the mask."""
         self._logits: Tensor | None = None
         super().__init__(logits.shape[:-1], event_dim)
 
@@ -73,7 +74,7 @@ class MaskedCategorical(ActionDistribution):
     def logits(self) -> Tensor:
         """The log-probabilities."""
         if self._logits is None:
-            self._logits = self._scores.log_softmax(-1)
+            self._logits = self.scores.log_softmax(-1)
         return self._logits
 
     @property
@@ -82,14 +83,14 @@ class MaskedCategorical(ActionDistribution):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         # The first of several exponential clocks to ring; faster than torch.multinomial.
-        scores = self._scores
+        scores = self.scores
         if sample_shape or scores.dtype.itemsize < 4:  # half precision would tie too often
             scores = scores.float().expand(*sample_shape, *scores.shape)
         return (scores - torch.empty_like(scores).exponential_().log_()).argmax(-1)
 
     @property
     def mode(self) -> Tensor:
-        return self._scores.argmax(-1)
+        return self.scores.argmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
         logits = self.logits
@@ -164,17 +165,25 @@ class TanhNormal(ActionDistribution):
         super().__init__(loc.shape, event_dim)
         self.pre_tanh = pre_tanh
         self._latest: Tensor | None = None
-        self._radius = torch.as_tensor((high - low) / 2, dtype=loc.dtype, device=loc.device)
-        self._centre = low + self._radius
+        self.low, self.high = low, high
+        self._range: tuple[Tensor, Tensor] | None = None
+
+    def _centre_and_radius(self) -> tuple[Tensor, Tensor]:
+        if self._range is None:
+            loc = self.normal.loc
+            radius = torch.as_tensor((self.high - self.low) / 2, dtype=loc.dtype, device=loc.device)
+            self._range = self.low + radius, radius
+        return self._range
 
     def _squash(self, pre_tanh: Tensor) -> Tensor:
         self.pre_tanh = pre_tanh
-        self._latest = torch.addcmul(self._centre, self._radius, pre_tanh.tanh())
+        self._latest = torch.addcmul(*self._centre_and_radius(), pre_tanh.tanh())
         return self._latest
 
     def _log_slope(self, pre_tanh: Tensor) -> Tensor:
         """log |d action / d pre_tanh|, in a form that holds for any size of `pre_tanh`."""
-        slope = torch.add((4 * self._radius).log(), pre_tanh - softplus(pre_tanh * 2), alpha=2)
+        _, radius = self._centre_and_radius()
+        slope = torch.add((4 * radius).log(), pre_tanh - softplus(pre_tanh * 2), alpha=2)
         return _sum_last(slope, self.normal.event_dim)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
@@ -191,7 +200,8 @@ class TanhNormal(ActionDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         pre_tanh = self.pre_tanh
         if pre_tanh is None or value is not self._latest:
-            unit = (value - self._centre) / self._radius
+            centre, radius = self._centre_and_radius()
+            unit = (value - centre) / radius
             edge = 1 - torch.finfo(unit.dtype).eps
             inverse = unit.clamp(-edge, edge).atanh()
             if pre_tanh is not None and pre_tanh.shape == unit.shape:

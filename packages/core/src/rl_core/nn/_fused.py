@@ -4,6 +4,7 @@ It is the same arithmetic with fewer, in-place operations. Anything that it migh
 as the layers themselves would (hooks, tracing, vmap, autocast, other layers) is left to them.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -18,20 +19,42 @@ class _Activation(NamedTuple):
     plain: Callable[[Tensor], Tensor]
     in_place: Callable[[Any], object]  # on an array
     backward: Callable[[Tensor, Tensor], Tensor]  # from the gradient and the output
+    slope: Callable[[Any], Any]  # from the output, as an array
+
+
+@functools.cache
+def _compiled_tanh() -> Callable[[Any], None] | None:
+    try:
+        from rl_core.nn._tanh import tanh_in_place
+    except ImportError:  # Numba comes with the losses; the core does not need it
+        return None
+    return tanh_in_place
+
+
+def _tanh(x: Any) -> None:
+    """Acting on a few envs is not worth importing Numba for."""
+    if x.size >= 4096 and x.flags.c_contiguous and (compiled := _compiled_tanh()):
+        compiled(x.ravel())
+    else:
+        np.tanh(x, x)
 
 
 _aten = torch.ops.aten
 _ACTIVATIONS: dict[type, _Activation] = {
-    # NumPy's tanh is ten times as fast as torch's on AMD processors.
-    nn.Tanh: _Activation(torch.tanh, lambda x: np.tanh(x, x), _aten.tanh_backward.default),
+    nn.Tanh: _Activation(torch.tanh, _tanh, _aten.tanh_backward.default, lambda out: 1 - out * out),
     nn.ReLU: _Activation(
         torch.relu,
         lambda x: np.maximum(x, 0, out=x),
         lambda grad, out: _aten.threshold_backward.default(grad, out, 0),
+        lambda out: out > 0,
     ),
 }
+ONE_THREAD = 2**18  # multiply-adds; NumPy gives a larger product threads that torch cannot limit
 _CPU: Any = getattr(torch.cpu, "get_capabilities", dict)()
-_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in _CPU.get("cpu_name", "")
+_WIDE_AMD = (
+    "AMD" in _CPU.get("cpu_name", "") and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
+_ONEDNN = _WIDE_AMD and torch.backends.mkldnn.is_available()
 _Plan = list[_Activation | None]  # what follows each linear layer
 
 
@@ -43,7 +66,9 @@ def fused_mlp(layers: Iterable[nn.Module], x: Tensor) -> Tensor | None:
     if not plan:
         return None
     if torch.is_grad_enabled():
-        return _Node.apply(plan, x, *parameters)
+        small = x.ndim == 2 and len(x) * max(map(Tensor.numel, parameters[::2])) <= ONE_THREAD
+        fits = small and parameters[0].dtype is x.dtype and parameters[0].shape[1] == x.shape[1]
+        return (_SmallNode if fits else _Node).apply(plan, x, *parameters)
     return _forward(plan, x, parameters)[-1]
 
 
@@ -91,7 +116,7 @@ def _ordinary(x: Tensor) -> bool:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """On AMD processors oneDNN multiplies large matrices twice as fast as torch's default."""
+    """On AMD processors with AVX-512, oneDNN multiplies large matrices twice as fast."""
     large = _ONEDNN and x.numel() * weight.shape[0] >= 2**21 and min(weight.shape) >= 32
     if large and not torch.is_grad_enabled():
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
@@ -120,24 +145,66 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        plan, saved = ctx.plan, ctx.saved_tensors
-        parameters, values = saved[: 2 * len(plan)], list(saved[2 * len(plan) :])
-        if torch.is_grad_enabled():  # a second derivative: the outputs need their own graph
+        saved, count = ctx.saved_tensors, 2 * len(ctx.plan)
+        return _backward(ctx, grad, saved[:count], saved[count:])
+
+
+def _backward(ctx: Any, grad: Tensor, parameters: Any, values: Any) -> tuple[Tensor | None, ...]:
+    """`values` has the input, and may have each layer's output."""
+    plan = ctx.plan
+    if torch.is_grad_enabled() or len(values) == 1:  # a second derivative needs their graph
+        values = [values[0]]
+        for index, activation in enumerate(plan):
+            x = linear(values[-1], *parameters[2 * index : 2 * index + 2])
+            values.append(activation.plain(x) if activation else x)
+    shape = values[0].shape
+    if len(shape) != 2:
+        grad = grad.flatten(0, -2) if len(shape) > 1 else grad.unsqueeze(0)
+        values = [x if x is None else x.reshape(-1, x.shape[-1]) for x in values]
+    grads: list[Tensor] = []
+    for index in reversed(range(len(plan))):
+        if plan[index]:
+            grad = plan[index].backward(grad, values[index + 1])
+        x = values[index]
+        # BLAS is several times as fast when the narrow side of the product comes first.
+        narrow = 4 * x.shape[1] <= grad.shape[1]
+        grads += grad.sum(0), x.t().mm(grad).t().contiguous() if narrow else grad.t().mm(x)
+        if index or ctx.needs_input_grad[1]:
+            grad = _linear(grad, parameters[2 * index].t())
+    return None, grad.reshape(shape) if ctx.needs_input_grad[1] else None, *reversed(grads)
+
+
+class _SmallNode(torch.autograd.Function):
+    """The same in NumPy, whose operations start in a third of the time."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: _Plan, x: Tensor, *parameters: Tensor) -> Tensor:
+        arrays, values = [parameter.numpy() for parameter in parameters], [x.numpy()]
+        with np.errstate(all="ignore"):
             for index, activation in enumerate(plan):
-                x = linear(values[index], *parameters[2 * index : 2 * index + 2])
-                values[index + 1] = activation.plain(x) if activation else x
-        shape = values[0].shape
-        if len(shape) != 2:
-            grad = grad.flatten(0, -2) if len(shape) > 1 else grad.unsqueeze(0)
-            values = [x if x is None else x.reshape(-1, x.shape[-1]) for x in values]
-        grads: list[Tensor] = []
-        for index in reversed(range(len(plan))):
-            if plan[index]:
-                grad = plan[index].backward(grad, values[index + 1])
-            x = values[index]
-            # BLAS is several times as fast when the narrow side of the product comes first.
-            narrow = 4 * x.shape[1] <= grad.shape[1]
-            grads += grad.sum(0), x.t().mm(grad).t().contiguous() if narrow else grad.t().mm(x)
-            if index or ctx.needs_input_grad[1]:
-                grad = _linear(grad, parameters[2 * index].t())
-        return None, grad.reshape(shape) if ctx.needs_input_grad[1] else None, *reversed(grads)
+                values.append(values[-1].dot(arrays[2 * index].T))
+                values[-1] += arrays[2 * index + 1]
+                if activation:
+                    activation.in_place(values[-1])
+        out = torch.from_numpy(values[-1])
+        ctx.plan, ctx.weights, ctx.values = plan, arrays[::2], values
+        ctx.save_for_backward(*parameters, x, out if plan[-1] else None)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # which raises if one has changed since
+        if torch.is_grad_enabled() or not _ordinary(output_grad):
+            return _backward(ctx, output_grad, saved[:-2], saved[-2:-1])
+        grad, values = output_grad.numpy(), ctx.values
+        grads: list[Any] = []
+        ones = np.ones(len(grad), np.float32)
+        with np.errstate(all="ignore"):
+            for index in reversed(range(len(ctx.plan))):
+                if ctx.plan[index]:
+                    grad = grad * ctx.plan[index].slope(values[index + 1])
+                grads += ones.dot(grad), grad.T.dot(values[index])
+                if index or ctx.needs_input_grad[1]:
+                    grad = grad.dot(ctx.weights[index])
+        by_input = torch.from_numpy(grad) if ctx.needs_input_grad[1] else None
+        return None, by_input, *map(torch.from_numpy, reversed(grads))
