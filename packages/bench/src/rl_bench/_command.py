@@ -1,133 +1,183 @@
 """The command `bench`."""
 
 import argparse
-import contextlib
-import importlib.metadata
-import json
+import math
 import os
-import platform
-import re
-import statistics
-import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
+from rl_bench import _alternate, _chart, _compare, _installations, _learn, _results, _run
+from rl_bench._tables import Table
+from rl_core import UsageError
 
-import rl_core
-from rl_bench._measure import Row, Rows, measure
-from rl_core import UsageError, did_you_mean
-
-FORMAT = 1
-_LIBRARIES = (
-    *("torch", "tensordict", "numba", "gymnasium", "transformers"),
-    *("torchrl", "stable-baselines3", "trl"),
-)
+_SIDE = "a JSON file of results; or an environment, its Python, a source folder or a git revision"
 
 
 def main(argv: list[str]) -> int:
-    """Time rl-core against its peers, side by side on one thread."""
+    """Measure speed and learning, against peers or against another version."""
     parser = argparse.ArgumentParser("rl-core bench", description=main.__doc__)
-    run = parser.add_subparsers(dest="action", required=True).add_parser("run", help=main.__doc__)
-    run.add_argument(
-        "--filter", "-k", default="", metavar="REGEX", help="only the rows whose name matches"
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+
+    def add(action: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        own = actions.add_parser(action.__name__, help=action.__doc__, description=action.__doc__)
+        own.set_defaults(action=action)
+        own.add_argument("--markdown", action="store_true", help="print the table in Markdown")
+        return own
+
+    running, comparing, learning, showing = map(add, (run, compare, learn, show))
+    comparing.add_argument("base", metavar="BASE", help=_SIDE)
+    comparing.add_argument("new", metavar="NEW", nargs="?", help="likewise (default: this one)")
+    for own in (running, comparing):
+        own.add_argument("--filter", "-k", default="", metavar="REGEX", help="picks rows by name")
+        own.add_argument("--quick", action="store_true", help="take fewer and shorter samples")
+        own.add_argument("--device", default="cpu", help="where to compute (default: cpu)")
+    comparing.add_argument(
+        "--threshold",
+        type=_number(float, 0, 99),
+        default=5.0,
+        metavar="PERCENT",
+        help="the least change that is marked (default: 5)",
     )
-    run.add_argument("--quick", action="store_true", help="take fewer and shorter samples")
-    run.add_argument("--out", type=Path, metavar="FILE", help="also write the results as JSON")
+    comparing.add_argument(
+        "--fail-on-regression", action="store_true", help="exit with 1 if a row worsened or broke"
+    )
+    learning.add_argument(
+        "recipes", nargs="*", metavar="RECIPE", help="default: those shipped that take minutes"
+    )
+    for option, kind, default, text in (
+        ("--seeds", _number(int, 1, 1000), 5, "how many (default: 5)"),
+        ("--jobs", _number(int, 1, 1024), 1, "how many runs at once (default: 1)"),
+        ("--frames", _number(int, 1, 10**12), None, "replaces the recipes' own"),
+        ("--threshold", _number(float, -1e30, 1e30), None, "the return that counts as solved"),
+    ):
+        learning.add_argument(option, type=kind, default=default, metavar="N", help=text)
+    learning.add_argument("--no-peers", action="store_true", help="leave out Stable-Baselines3")
+    for own in (running, learning):
+        own.add_argument("--out", type=_path, metavar="FILE", help="also write the results as JSON")
+    showing.add_argument("files", nargs="+", type=_path, metavar="FILE", help="written by --out")
+    showing.add_argument("--chart", type=_path, metavar="FILE", help="draw into an .svg or .png")
     args = parser.parse_args(argv)
-    if args.out and (args.out.is_dir() or not args.out.parent.is_dir()):
-        raise UsageError(f"cannot write {args.out}: name a file in a folder that exists")
+    return args.action(args)
 
-    import torch
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        results = list(_run(args.filter, args.quick))
-    finally:
-        torch.set_num_threads(threads)
-    _print(results)
-    if args.out:
-        report = {"format": FORMAT, **_machine(), "quick": args.quick, "rows": results}
-        args.out.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text.removesuffix("%"))
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {low:g} to {high:g}")
+        return value
+
+    return parse
+
+
+def run(args: argparse.Namespace) -> int:
+    """Time rl-core and its peers by turns, on one thread."""
+    device = _run.check_device(args.device)
+    rows = _run.run(args.filter, quick=args.quick, device=device)
+    results = _gather(args, rows, _run.table, "rows", device, quick=args.quick)
     return int(any(result["status"] == "failed" for result in results))
 
 
-def _run(pattern: str, quick: bool) -> Iterator[dict[str, Any]]:
+def learn(args: argparse.Namespace) -> int:
+    """Train recipes over seeds, beside Stable-Baselines3 with the same settings."""
+    options = {key: getattr(args, key) for key in ("seeds", "threshold", "frames", "jobs")}
+    runs = _learn.learn(args.recipes, **options, peers=not args.no_peers)
+    results = _gather(args, runs, _learn.table, "learning", "cpu", jobs=args.jobs)
+    return int(not any("ours" in result for result in results))
+
+
+def _gather(
+    args: argparse.Namespace,
+    results: Iterator[dict[str, Any]],
+    table: Callable[[Any], Table],
+    key: str,
+    device: str,
+    **settings: Any,
+) -> list[dict[str, Any]]:
+    """What is done is kept, however the rest ends."""
+    if args.out:
+        _results.check_writable(args.out)
+    done = []
     try:
-        wanted = re.compile(pattern, re.IGNORECASE)
-    except re.error as error:
-        raise UsageError(f"--filter {pattern!r} is not a regular expression: {error}") from None
-    rows: Rows = {}
-    unloadable = {}
-    for plugin in rl_core.list_plugins():
-        for name in (c.name for c in plugin.components if c.kind == "benchmark"):
-            try:
-                found = rl_core.make("benchmark", f"{plugin.name}/{name}")
-                rows |= {f"{name}/{row}": prepare for row, prepare in found.items()}
-            except UsageError as error:
-                unloadable[name] = str(error)
-    names = [name for name in [*rows, *unloadable] if wanted.search(name)]
-    if not names:
-        raise UsageError(f"no row matches {pattern!r}. {did_you_mean(pattern, rows)}")
-    for number, name in enumerate(names, 1):
-        print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
-        if name in unloadable:
-            yield {"name": name, "status": "skipped", "note": unloadable[name]}
-            continue
-        try:
-            with contextlib.closing(Row(**rows[name]())) as row:
-                timing = measure(row, rounds=2 if quick else 9, seconds=0.02 if quick else 0.1)
-            yield {"name": name, "status": "ok", **timing}
-        except (ImportError, UsageError) as error:
-            yield {"name": name, "status": "skipped", "note": str(error)}
-        except Exception as error:
-            yield {"name": name, "status": "failed", "note": f"{type(error).__name__}: {error}"}
+        for result in results:
+            done.append(result)
+            if args.out:
+                _results.write(args.out, device, **settings, **{key: done})
+    finally:
+        if done:
+            table(done).print(markdown=args.markdown)
+    return done
 
 
-def _print(results: list[dict[str, Any]]) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 160
-    table = Table("Row", box=None, pad_edge=False)
-    for heading in ("Ours", "Peer's", "Ratio", "Target"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("Peer")
-    for result in results:
-        cells = [result["name"], "", "", "", "", result.get("peer", result["status"])]
-        if "seconds" in result:
-            cells[1] = _speed(result["seconds"], result["unit"])
-        if "ratio" in result:
-            cells[2] = _speed(result["peer_seconds"][result["peer"]], result["unit"])
-            cells[3] = f"{result['ratio']:.3g}x"
-            if target := result["target"]:
-                cells[4] = f"{'missed ' if result['ratio'] < target else ''}{target:g}x"
-        table.add_row(*cells)
-    console.print(table)
-    for result in results:
-        if "note" in result:
-            console.print(f"{result['name']}: {result['note']}")
+def show(args: argparse.Namespace) -> int:
+    """Print saved results again. Where several files have a row, the last counts."""
+    rows, runs = {}, {}
+    with _results.understood(", ".join(map(str, args.files))):
+        for file in args.files:
+            report = _results.read(file)
+            if "benchmarks" in report:
+                raise UsageError(f"{file} is pytest-benchmark's, which only `bench compare` reads")
+            rows |= {row["name"]: row for row in report.get("rows", ())}
+            runs |= {(x["recipe"], x["seed"]): x for x in report.get("learning", ())}
+        for module, results in ((_run, rows), (_learn, runs)):
+            if results:
+                module.table([*results.values()]).print(markdown=args.markdown)
+    if args.chart:
+        _chart.draw([*rows.values()], args.chart)
+    return 0
 
 
-def _speed(samples: list[float], unit: str) -> str:
-    seconds = statistics.median(samples)
-    if unit != "call":
-        return f"{1 / seconds:,.0f} {unit}s/s"
-    scale, suffix = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
-    return f"{seconds * scale:.3g} {suffix}"
+def compare(args: argparse.Namespace) -> int:
+    """Show what became faster or slower, from two files or by timing two versions by turns."""
+    threshold, names = args.threshold / 100, (args.base, args.new)
+    files = [name is not None and _is_results(name) for name in names]
+    if all(files):
+        sides = [_results.read_timings(_path(name)) for name in names]
+        every = {name: 0 for side in sides[::-1] for name in (*side.timings, *side.failures)}
+        chosen = _run.select(args.filter, every)
+        missing = [
+            {name: side.failures.get(name, "absent") for name in chosen if name not in side.timings}
+            for side in sides
+        ]
+        both = [name for name in chosen if not any(name in own for own in missing)]
+        changes = _compare.between_files(sides[0], sides[1], both)
+    elif any(files):
+        raise UsageError(
+            f"{names[files.index(True)]} is taken for a file of results, which can be compared "
+            "only with another such file"
+        )
+    else:
+        device = _run.check_device(args.device)
+        with tempfile.TemporaryDirectory() as scratch:
+            versions = [
+                _installations.locate(x, Path(scratch, str(i))) for i, x in enumerate(names)
+            ]
+            changes, missing = _alternate.alternate(
+                versions, args.filter, threshold, quick=args.quick, device=device
+            )
+    table = _compare.table(changes, threshold)
+    for side, reasons in zip(("the base", "the new"), missing, strict=True):
+        table.notes += [f"{name} in {side}: {reason}" for name, reason in reasons.items()]
+    table.print(markdown=args.markdown)
+    if not changes:
+        raise UsageError("no row was timed on both sides")
+    broke = any(why != "absent" and name not in missing[0] for name, why in missing[1].items())
+    worsened = any(change.verdict(threshold) == "worsened" for change in changes.values())
+    return int(args.fail_on_regression and (worsened or broke))
 
 
-def _machine() -> dict[str, Any]:
-    import torch
-
-    versions = {"python": platform.python_version()}
-    versions |= {plugin.name: plugin.version for plugin in rl_core.list_plugins()}
-    for name in _LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
-    processor = capabilities.get("cpu_name", platform.processor())
-    hardware = {"processor": processor, "cores": os.cpu_count(), "system": platform.system()}
-    return {"versions": versions, "hardware": hardware}
+def _is_results(name: str) -> bool:
+    if name.lower().endswith(".json"):
+        return True
+    path = _path(name)
+    exists = os.path.exists(path) and not path.is_dir()  # noqa: PTH110 (Path raises on a long name)
+    return exists and not path.name.lower().startswith("python")

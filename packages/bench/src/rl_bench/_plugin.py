@@ -18,7 +18,7 @@ _BENCHMARKS = {
 @hookimpl
 def rl_components() -> list[Component]:
     return [
-        Component("command", "bench", "rl_bench._command:main", "Time rl-core against its peers."),
+        Component("command", "bench", "rl_bench._command:main", "Measure speed and learning."),
         *(
             Component("benchmark", name, f"rl_bench._rows.{name.replace('-', '_')}:rows", summary)
             for name, summary in _BENCHMARKS.items()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rl_bench._measure import Rows, Side
+from rl_bench._side import Rows, Side
 from rl_objectives import functional
 
 _FUNCTIONS = {

@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 import rl_offpolicy
-from rl_bench._measure import Rows, Side
+from rl_bench._side import Rows, Side
 from rl_core import Bounded, Categorical, Composite, Unbounded
 
 LOSSES = ("dqn", "ddpg", "td3", "sac", "redq", "cql", "iql")

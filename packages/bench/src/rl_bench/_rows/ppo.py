@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 import rl_train
-from rl_bench._measure import Rows, Side
+from rl_bench._side import Rows, Side
 
 BATCHES = 32
 EPOCHS = 4

@@ -1,0 +1,90 @@
+"""Comparing timings. A row is marked only if its whole interval clears the threshold."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from rl_bench._results import Measured, Timing
+from rl_bench._statistics import scatter, student
+from rl_bench._tables import Table, duration, figure
+
+
+class Change(NamedTuple):
+    """`gain` is the logarithm of the new speed over the base's, give or take `margin`."""
+
+    base: Timing
+    new: Timing
+    gain: float
+    margin: float
+    confirmed: bool = True
+
+    def verdict(self, threshold: float) -> str:
+        if self.confirmed and self.gain - self.margin > math.log1p(threshold):
+            return "improved"
+        if self.confirmed and self.gain + self.margin < math.log1p(-threshold):
+            return "worsened"
+        return ""
+
+
+def between_files(base: Measured, new: Measured, names: list[str]) -> dict[str, Change]:
+    """The rounds of one run share the machine's mood, so their spread alone would be too sure.
+
+    The interval also takes in how much the rows' changes scatter. Where a peer was timed by turns
+    in both runs, it stretches to hold the change relative to that peer too.
+    """
+    raw = _intervals({name: (base.timings[name], new.timings[name]) for name in names})
+    relative = _intervals(
+        {
+            name: (before, new.relative[name][peer])
+            for name in names
+            for peer, before in base.relative.get(name, {}).items()
+            if peer in new.relative.get(name, {})
+        }
+    )
+    changes = {}
+    for name, (gain, margin) in raw.items():
+        other, its_margin = relative.get(name, (gain, margin))
+        towards_zero = math.copysign(1, gain) * (gain - other) + its_margin
+        changes[name] = Change(
+            base.timings[name], new.timings[name], gain, max(margin, towards_zero)
+        )
+    return changes
+
+
+def _intervals(pairs: Mapping[str, tuple[Timing, Timing]]) -> dict[str, tuple[float, float]]:
+    gains = {name: math.log(base.mean) - math.log(new.mean) for name, (base, new) in pairs.items()}
+    noise = 2.576 * scatter(list(gains.values()))  # at 99%, since there are many rows
+    return {
+        name: (gain, math.hypot(noise, *map(_margin, pairs[name]))) for name, gain in gains.items()
+    }
+
+
+def _margin(timing: Timing) -> float:
+    if timing.rounds < 2:
+        return math.inf
+    return student(timing.rounds - 1) * timing.deviation / timing.mean / math.sqrt(timing.rounds)
+
+
+def table(changes: Mapping[str, Change], threshold: float) -> Table:
+    out = Table(["Name", "Max", "Mean", "Ops", "Ops on base", "Change"])
+    for name, change in changes.items():
+        base, new, verdict = change.base, change.new, change.verdict(threshold)
+        cell = _percent(change.gain)
+        if math.isfinite(change.margin):
+            low, high = (_percent(change.gain + x) for x in (-change.margin, change.margin))
+            cell += f" ({low} to {high})"
+        times = duration(new.longest), duration(new.mean)
+        speeds = figure(1 / new.mean), figure(1 / base.mean)
+        out.rows.append([name, *times, *speeds, f"{verdict} {cell}".strip()])
+        if verdict:
+            out.mark(5, "green" if verdict == "improved" else "red")
+    verdicts = [change.verdict(threshold) for change in changes.values()]
+    out.title = (
+        f"Total Benchmarks: {len(changes)}. Improved: {verdicts.count('improved')}. "
+        f"Worsened: {verdicts.count('worsened')}."
+    )
+    return out
+
+
+def _percent(gain: float) -> str:
+    return f"{math.expm1(min(gain, 50)):+.1%}"
