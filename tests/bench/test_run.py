@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from rl_bench import _measure
-from rl_bench._measure import Row, measure
+from rl_bench import _learn, _measure
+from rl_bench._measure import Row, measure, peak_bytes
+from rl_bench._side import find_rows
 
 PLUGIN = """
     def missing():
@@ -41,8 +42,10 @@ def test_sides_alternate_and_the_fastest_peer_counts(monkeypatch):
 
     peers = {"slow": side("s", 9, 1), "fast": side("f", 6, 2)}
     row = Row(ours=side("o", 1, 1), peer=lambda: peers, work=float)
+    monkeypatch.setattr(_measure, "_PATIENCE", 99)
+    monkeypatch.setattr(_measure, "peak_bytes", lambda side, device: side())
     result = measure(row, rounds=2, seconds=1)
-    assert "".join(calls) == "osf" + "osf" + "fso"
+    assert "".join(calls) == "osf" + "osf" + "fso" + "of"  # the answers, two rounds, the memory
     assert (result["peer"], result["ratio"]) == ("fast", 3)
 
 
@@ -54,12 +57,20 @@ def test_a_plugins_rows_are_checked_and_what_cannot_run_is_listed(install, cli):
     assert result.status == 1
     assert "mine/wrong: AssertionError: they differ" in result.out
     assert "mine/alone [b]: no peer: No module named 'no_such_peer'" in result.out
+    assert "Rows: 4. Not run: 2." in result.out
     assert report["versions"]["torch"]
+    assert report["hardware"]["device"] == "cpu"
+    assert cli("bench", "show", "out.json").out == result.out
 
 
-@pytest.mark.parametrize(
-    "row", ["gae 1x512$", "td-lambda 1x512, per", "a2c, TorchRL", "ppo, shared", "ppo/8 envs$"]
-)
+ROWS = [
+    *("gae 1x512$", "td-lambda 1x512, per", "a2c, TorchRL", "ppo, shared", "ppo/8 envs$"),
+    *("offpolicy/iql$", "populate, tensor", "sample, memmap, slice", "MLP, batch 32"),
+    *("step-mdp/nested, no flag", "rollouts/CartPole-v1, transformed"),
+]
+
+
+@pytest.mark.parametrize("row", ROWS)
 def test_our_rows_give_the_peers_answer(cli, monkeypatch, row):
     monkeypatch.setattr("rl_bench._rows.ppo.BATCHES", 1)
     assert cli("bench", "run", "--quick", "--filter", row, "--out", "out.json").status == 0
@@ -70,3 +81,71 @@ def test_our_rows_give_the_peers_answer(cli, monkeypatch, row):
 def test_a_filter_that_matches_nothing(cli):
     assert "no row matches" in cli("bench", "run", "--filter", "zzzz").err
     assert "not a regular expression" in cli("bench", "run", "--filter", "(").err
+    assert "no such device" in cli("bench", "run", "--device", "meta").err
+    assert "cannot write" in cli("bench", "run", "--out", "absent/out.json").err
+
+
+def test_a_benchmark_gets_the_device_or_is_listed_as_bound_to_the_cpu(install):
+    source = """
+        def anywhere(device="cpu"):
+            return {"row": lambda: {"on": device}}
+
+        def here():
+            return {"row": dict}
+
+        @hookimpl
+        def rl_components():
+            return [Component("benchmark", x, f"mine:{x}") for x in ("anywhere", "here")]
+    """
+    install("mine", source)
+    rows = find_rows("cuda:1", ["anywhere", "here"])
+    assert rows["anywhere/row"]() == {"on": "cuda:1"}
+    with pytest.raises(ValueError, match="only on a CPU"):
+        rows["here/row"]()
+
+
+def test_an_interrupted_run_keeps_its_rows(install, cli):
+    install("mine", PLUGIN.replace("import no_such_peer", "raise KeyboardInterrupt"))
+    result = cli("bench", "run", "--quick", "-k", "^mine/(right|cannot)", "--out", "out.json")
+    assert result.status == 130
+    assert [x["name"] for x in json.loads(Path("out.json").read_text())["rows"]] == ["mine/right"]
+
+
+def test_peak_memory_is_what_a_call_holds_at_once():
+    peak = peak_bytes(lambda: [len(b"x" * 40_000_000) for _ in range(3)], "cpu")
+    if peak is None:
+        pytest.skip("this system does not say")
+    assert peak == pytest.approx(40_000_000, rel=0.1)
+
+
+def test_stored_results_are_shown_and_drawn(cli):
+    """These files are never to be regenerated: add one for each new format."""
+    files = sorted(Path(__file__).with_name("stored_results").iterdir())
+    result = cli("bench", "show", *files, "--markdown", "--chart", "chart.svg")
+    assert "| estimators/gae 1x512 |" in result.out
+    assert "| cartpole-ppo |" in result.out
+    assert "estimators vs TorchRL" in Path("chart.svg").read_text()
+    assert "Worsened: 0." in cli("bench", "compare", files[-1], files[-1]).out
+
+
+def test_the_threshold_is_reached_by_the_latest_ten_episodes():
+    progress = _learn.Progress(100)
+    for frames, (mean, episodes) in enumerate(
+        [(200, 4), (0, 6), (0, 0), (110, 9), (150, 1), (0, 9)]
+    ):
+        progress.add(frames, frames / 2, mean, episodes)
+    assert progress.reached == {"threshold_frames": 4, "threshold_seconds": 2}
+
+
+@pytest.mark.parametrize("recipe", ["cartpole-ppo", "cartpole-dqn"])
+def test_learning_beside_stable_baselines3(cli, monkeypatch, recipe):
+    monkeypatch.setattr(_learn, "EPISODES", 2)
+    options = ["--seeds", 2, "--frames", 1100, "--threshold", 5, "--out", "out.json"]
+    result = cli("bench", "learn", recipe, *options)
+    first, second = json.loads(Path("out.json").read_text())["learning"]
+    assert first["ours"]["threshold_frames"] <= first["ours"]["frames"]
+    assert first["peer"]["threshold_frames"] == first["peer"]["frames"] <= 1100
+    returns = [x["ours"]["return"] for x in (first, second)]
+    half = 12.706 * abs(returns[0] - returns[1]) / 2
+    assert f"{_learn._number(sum(returns) / 2)} ± {_learn._number(half)}" in result.out
+    assert "Did you mean 'cartpole-ppo'" in cli("bench", "learn", "cartpole-pp").err

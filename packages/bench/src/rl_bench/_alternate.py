@@ -19,6 +19,7 @@ from rl_bench._run import select
 from rl_bench._statistics import interval
 
 Rounds = list[tuple[float, float]]  # the base's seconds and the new
+EFFORT = {True: (8, 0.02, 4), False: (16, 0.04, 6)}  # if quick or not: rounds, seconds, pairs
 _PATIENCE = 10  # seconds, after which two rounds will do
 
 
@@ -26,7 +27,7 @@ def alternate(
     sides: list[Installation], pattern: str, threshold: float, *, quick: bool, device: str
 ) -> tuple[dict[str, Change], list[dict[str, str]]]:
     """The changes, and for each side the reason for each row that it has no time for."""
-    rounds, seconds, pairs = (8, 0.02, 4) if quick else (16, 0.04, 6)
+    rounds, seconds, pairs = EFFORT[quick]
     missing: list[dict[str, str]] = [{}, {}]
 
     @contextlib.contextmanager

@@ -31,7 +31,8 @@ def draw(results: Sequence[Mapping[str, Any]], path: Path) -> None:
         ]
         for label, marker, colour, places in (mark for mark in marks if mark[3]):
             size, alpha = (130, 1) if marker == "|" else (30, 0.7)
-            axes.scatter(*zip(*places, strict=True), size, colour, marker, alpha=alpha, label=label)
+            xs, ys = zip(*places, strict=True)
+            axes.scatter(xs, ys, size, colour, marker=marker, alpha=alpha, label=label)
         axes.axvline(1, color="#888888", linewidth=0.8, zorder=0)
         axes.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(groups) - 0.4, -0.6))
         axes.set_yticks(range(len(groups)), list(groups))

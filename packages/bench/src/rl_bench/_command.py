@@ -120,7 +120,8 @@ def _gather(
 
 def show(args: argparse.Namespace) -> int:
     """Print saved results again. Where several files have a row, the last counts."""
-    rows, runs = {}, {}
+    rows: dict[str, Any] = {}
+    runs: dict[tuple[str, int], Any] = {}
     with _results.understood(", ".join(map(str, args.files))):
         for file in args.files:
             report = _results.read(file)

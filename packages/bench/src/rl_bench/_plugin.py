@@ -12,6 +12,7 @@ _BENCHMARKS = {
     "marl": "Multi-agent networks and MAPPO end to end, against TorchRL.",
     "llm": "The hashing env and the prefix forest, against TorchRL.",
     "llm-grpo": "A GRPO step on distilgpt2, against no sharing and against TRL.",
+    "scaling": "Time and memory at ten times the usual size.",
 }
 
 
@@ -23,4 +24,6 @@ def rl_components() -> list[Component]:
             Component("benchmark", name, f"rl_bench._rows.{name.replace('-', '_')}:rows", summary)
             for name, summary in _BENCHMARKS.items()
         ),
+        # Last, since a process cannot fork once it has started JAX.
+        Component("benchmark", "sbx", "rl_bench._rows.ppo:sbx_rows", "PPO, against SBX."),
     ]

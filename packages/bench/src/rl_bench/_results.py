@@ -31,7 +31,7 @@ class Timing(NamedTuple):
     mean: float
     deviation: float
     longest: float
-    rounds: int
+    rounds: float
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Timing":
@@ -124,9 +124,8 @@ def read_timings(path: Path) -> Measured:
 def _pytest_timings(entries: Sequence[Mapping[str, Any]]) -> dict[str, Timing]:
     uses = collections.Counter(entry["name"] for entry in entries)
     return {
-        str(entry["name" if uses[entry["name"]] == 1 else "fullname"]): Timing(
-            *(float(entry["stats"][key]) for key in ("mean", "stddev", "max")),
-            int(entry["stats"]["rounds"]),
+        str(entry["name" if uses[entry["name"]] == 1 else "fullname"]): Timing._make(
+            float(entry["stats"][key]) for key in ("mean", "stddev", "max", "rounds")
         )
         for entry in entries
     }

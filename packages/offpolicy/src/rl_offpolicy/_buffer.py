@@ -53,7 +53,7 @@ class ReplayBuffer:
         vars(self.storage)["_taken"] = vars(self.sampler)["_taken"] = True
         self.batch_size = batch_size
         self._ring = Ring(storage.max_size)
-        self.sampler.restore(self._ring, {}, 0)
+        self.sampler._restore(self._ring, {}, 0)
 
     def __len__(self) -> int:
         return len(self._ring)
@@ -81,18 +81,18 @@ class ReplayBuffer:
         if not len(envs):
             return torch.zeros(0, dtype=torch.int64)
         episodes = _episodes(rows, envs)
-        self.storage.admit(rows)
+        self.storage._admit(rows)
 
         start = ring.written % ring.capacity
         if (room := ring.capacity - start) < len(envs):
-            self.storage.write(start, {key: x[:room] for key, x in rows.items()})
-            self.storage.write(0, {key: x[room:] for key, x in rows.items()})
+            self.storage._write(start, {key: x[:room] for key, x in rows.items()})
+            self.storage._write(0, {key: x[room:] for key, x in rows.items()})
         else:
-            self.storage.write(start, rows)
+            self.storage._write(start, rows)
         slots = ring.advance(len(envs))
         if episodes:
             ring.link(*episodes)
-        self.sampler.on_write(ring, slots)
+        self.sampler._on_write(ring, slots)
         return torch.from_numpy(slots)
 
     def sample(
@@ -117,18 +117,18 @@ class ReplayBuffer:
                 "n_steps must be 1 or more, and needs gamma and rows with 'next.reward' and "
                 "'next.done'"
             )
-        index = self.sampler.draw(self._ring, count)
+        index = self.sampler._draw(self._ring, count)
         if n_steps == 1 or gamma is None:
-            sample = self.storage.read(index, layout)
+            sample = self.storage._read(index, layout)
         else:
             sample = self._look_ahead(index, n_steps, gamma)
         sample["index",] = index
-        self.sampler.annotate(sample, index)
+        self.sampler._annotate(sample, index)
         return to_tensordict(sample, index.shape[0])
 
     def _look_ahead(self, index: Tensor, n_steps: int, gamma: float) -> Columns:
         slots, counts = _kernels.follow(self._ring.gaps, index.numpy(), n_steps)
-        read, layout = self.storage.read, self.storage.layout
+        read, layout = self.storage._read, self.storage.layout
         sample = read(index, [key for key in layout if key[0] != "next"])
         sample |= read(torch.from_numpy(slots[:, -1]), [key for key in layout if key[0] == "next"])
         rewards = read(torch.from_numpy(slots.ravel()), [REWARD])[REWARD]
@@ -142,10 +142,10 @@ class ReplayBuffer:
 
     def __iter__(self) -> Iterator[TensorDict]:
         """Samples without end, or for one whole pass if the sampler makes passes."""
-        self.sampler.start_pass()
+        self.sampler._start_pass()
         while True:
             yield self.sample()
-            if self.sampler.ran_out:
+            if self.sampler._ran_out:
                 return
 
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> TensorDictBase:
@@ -153,7 +153,7 @@ class ReplayBuffer:
         if isinstance(index, int):
             return self[[range(len(self))[index]]][0]
         slots = self._slots(np.arange(*index.indices(len(self))) if type(index) is slice else index)
-        rows = self.storage.read(torch.from_numpy(slots), self.storage.layout)
+        rows = self.storage._read(torch.from_numpy(slots), self.storage.layout)
         return to_tensordict(rows, len(slots))
 
     def update_priority(self, index: Any, priority: Any) -> None:
@@ -166,7 +166,7 @@ class ReplayBuffer:
         if not (valid := (values >= 0) & (values < np.inf)).all():
             raise UsageError(f"a priority must be finite and not negative, not {values[~valid][0]}")
         if len(slots):
-            self.sampler.on_priority(slots, values)
+            self.sampler._on_priority(slots, values)
 
     def _slots(self, index: Any) -> Any:
         slots = _array(index).ravel()
@@ -191,13 +191,13 @@ class ReplayBuffer:
             "format": _file.FORMAT,
             "capacity": ring.capacity,
             "written": ring.written,
-            "rows": self.storage.first(len(ring)) if len(ring) else {},
+            "rows": self.storage._first(len(ring)) if len(ring) else {},
             "episodes": {
                 "gaps": torch.tensor(ring.gaps[: len(ring)]),
                 "open_ids": torch.tensor(ring.open_ids),
                 "open_rows": torch.tensor(ring.open_rows),
             },
-            "sampler": self.sampler.saved(ring),
+            "sampler": self.sampler._saved(ring),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -209,19 +209,19 @@ class ReplayBuffer:
                 f"{ring.capacity:,}; raise it"
             )
         if count:
-            self.storage.admit(state["rows"])
+            self.storage._admit(state["rows"])
         # In a ring of another size the oldest row goes first; in the same, each keeps its slot.
         ring.written = state["written"] if state["capacity"] == ring.capacity else count
         shift = (state["written"] - ring.written) % max(count, 1)
         for slots in torch.arange(count).split(_LOAD_ROWS) if count else ():
             rows = {key: x[(slots + shift) % count] for key, x in state["rows"].items()}
-            self.storage.write(int(slots[0]), rows)
+            self.storage._write(int(slots[0]), rows)
         episodes = {key: x.numpy() for key, x in state["episodes"].items()}
         ring.gaps[:count] = np.roll(episodes["gaps"], -shift)
         ring.open_ids = episodes["open_ids"].copy()
         ring.open_rows = episodes["open_rows"] - (state["written"] - ring.written)
         self._ring = ring
-        self.sampler.restore(ring, state["sampler"], shift)
+        self.sampler._restore(ring, state["sampler"], shift)
 
 
 def _array(values: Any) -> Any:

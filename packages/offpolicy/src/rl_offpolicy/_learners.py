@@ -200,11 +200,11 @@ class OfflineLearner(_ReplayLearner):
         return False
 
     def state_dict(self) -> dict[str, Any]:
-        sampler = self.buffer.sampler.saved(self.buffer._ring)
+        sampler = self.buffer.sampler._saved(self.buffer._ring)
         return super().state_dict() | {"dataset": self._checksum, "sampler": sampler}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["dataset"] != self._checksum:
             raise UsageError("learner.dataset is no longer the one that this run began with")
         super().load_state_dict(state)
-        self.buffer.sampler.restore(self.buffer._ring, state["sampler"], 0)
+        self.buffer.sampler._restore(self.buffer._ring, state["sampler"], 0)

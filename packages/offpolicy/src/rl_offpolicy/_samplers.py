@@ -23,32 +23,32 @@ class NothingToSample(UsageError):
 
 
 class Sampler(ABC):
-    """Only `draw` is required; the rest are events that a sampler may answer."""
+    """Only `_draw` is required; the rest are events that a sampler may answer."""
 
-    ran_out = False
+    _ran_out = False
     """Whether the latest draw ended a pass over the buffer."""
 
     @abstractmethod
-    def draw(self, ring: Ring, count: int) -> Tensor:
+    def _draw(self, ring: Ring, count: int) -> Tensor:
         """The slots of a sample."""
 
-    def annotate(self, sample: Columns, index: Tensor) -> None:
+    def _annotate(self, sample: Columns, index: Tensor) -> None:
         """Add to a sample, or change it."""
         return
 
-    def start_pass(self) -> None:
+    def _start_pass(self) -> None:
         return
 
-    def on_write(self, ring: Ring, slots: Any) -> None:
+    def _on_write(self, ring: Ring, slots: Any) -> None:
         return
 
-    def on_priority(self, slots: Any, priority: Any) -> None:
+    def _on_priority(self, slots: Any, priority: Any) -> None:
         return
 
-    def saved(self, ring: Ring) -> dict[str, Tensor]:
+    def _saved(self, ring: Ring) -> dict[str, Tensor]:
         return {}
 
-    def restore(self, ring: Ring, saved: Mapping[str, Tensor], shift: int) -> None:
+    def _restore(self, ring: Ring, saved: Mapping[str, Tensor], shift: int) -> None:
         """Start afresh on `ring`, whose slot 0 was slot `shift`. `saved` may be another kind's."""
         return
 
@@ -56,7 +56,7 @@ class Sampler(ABC):
 class RandomSampler(Sampler):
     """Every row is equally likely, and may come more than once."""
 
-    def draw(self, ring: Ring, count: int) -> Tensor:
+    def _draw(self, ring: Ring, count: int) -> Tensor:
         return torch.randint(len(ring), (count,))
 
 
@@ -71,12 +71,12 @@ class SamplerWithoutReplacement(Sampler):
     @checked
     def __init__(self, *, drop_last: bool = False, shuffle: bool = True) -> None:
         self.drop_last, self.shuffle = drop_last, shuffle
-        self.start_pass()
+        self._start_pass()
 
-    def start_pass(self) -> None:
+    def _start_pass(self) -> None:
         self._left = torch.zeros(0, dtype=torch.int32)
 
-    def draw(self, ring: Ring, count: int) -> Tensor:
+    def _draw(self, ring: Ring, count: int) -> Tensor:
         least = count if self.drop_last else 1
         if len(ring) < least:
             raise NothingToSample(f"drop_last needs {count} rows, and the buffer has {len(ring)}")
@@ -84,14 +84,14 @@ class SamplerWithoutReplacement(Sampler):
             order = torch.randperm if self.shuffle else torch.arange
             self._left = order(len(ring), dtype=torch.int32)
         index, self._left = self._left[:count], self._left[count:]
-        self.ran_out = self._left.shape[0] < least
+        self._ran_out = self._left.shape[0] < least
         return index.long()
 
-    def saved(self, ring: Ring) -> dict[str, Tensor]:
+    def _saved(self, ring: Ring) -> dict[str, Tensor]:
         return {"left": self._left.clone()}
 
-    def restore(self, ring: Ring, saved: Mapping[str, Tensor], shift: int) -> None:
-        self.start_pass()
+    def _restore(self, ring: Ring, saved: Mapping[str, Tensor], shift: int) -> None:
+        self._start_pass()
         if "left" in saved:
             self._left = (saved["left"] - shift) % max(len(ring), 1)
 
@@ -120,7 +120,7 @@ class SliceSampler(Sampler):
             raise UsageError(f"the batch size, {count}, must be a multiple of {option}, {given}")
         return self.slice_len or count // given
 
-    def draw(self, ring: Ring, count: int) -> Tensor:
+    def _draw(self, ring: Ring, count: int) -> Tensor:
         length = self._length(count)
         wanted = count // length
         # Try random starts, which costs the same in any buffer. Only if few fit, list all that do.
@@ -138,7 +138,7 @@ class SliceSampler(Sampler):
         starts = starts[torch.randint(len(starts), (wanted,)).numpy()]
         return torch.from_numpy(_kernels.follow(ring.gaps, starts, length)[0].ravel())
 
-    def annotate(self, sample: Columns, index: Tensor) -> None:
+    def _annotate(self, sample: Columns, index: Tensor) -> None:
         length = self._length(index.shape[0])
         if IS_INIT in sample:
             sample[IS_INIT][::length] = True
@@ -171,7 +171,7 @@ class PrioritizedSampler(Sampler):
     ) -> None:
         self.alpha, self.beta, self.eps = alpha, beta, eps
 
-    def restore(self, ring: Ring, saved: Mapping[str, Tensor], shift: int) -> None:
+    def _restore(self, ring: Ring, saved: Mapping[str, Tensor], shift: int) -> None:
         sizes = [-(-ring.capacity // _kernels.FAN)]  # the nodes of each level
         while sizes[-1] > 1:
             sizes.append(-(-sizes[-1] // _kernels.FAN))
@@ -185,16 +185,16 @@ class PrioritizedSampler(Sampler):
             self._highest = float(saved["settings"][2])
             self._set(slots, np.roll(saved["masses"].numpy(), -shift))
         elif len(slots):
-            self.on_write(ring, slots)
+            self._on_write(ring, slots)
 
-    def saved(self, ring: Ring) -> dict[str, Tensor]:
+    def _saved(self, ring: Ring) -> dict[str, Tensor]:
         settings = torch.tensor([self.alpha, self.eps, self._highest], dtype=torch.float64)
         return {"masses": torch.tensor(self._masses[: len(ring)]), "settings": settings}
 
-    def on_write(self, ring: Ring, slots: Any) -> None:
+    def _on_write(self, ring: Ring, slots: Any) -> None:
         self._set(slots, self._mass(np.array([self._highest])).repeat(len(slots)))
 
-    def on_priority(self, slots: Any, priority: Any) -> None:
+    def _on_priority(self, slots: Any, priority: Any) -> None:
         self._highest = max(self._highest, float(priority.max()))
         self._set(slots, self._mass(priority))
 
@@ -206,11 +206,11 @@ class PrioritizedSampler(Sampler):
     def _set(self, slots: Any, masses: Any) -> None:
         _kernels.set_masses(self._masses, self._sums, self._least, self._levels, slots, masses)
 
-    def draw(self, ring: Ring, count: int) -> Tensor:
+    def _draw(self, ring: Ring, count: int) -> Tensor:
         fractions = torch.rand(count, dtype=torch.float64).numpy()
         slots = _kernels.find_masses(self._masses, self._sums, self._levels, fractions)
         return torch.from_numpy(slots)
 
-    def annotate(self, sample: Columns, index: Tensor) -> None:
+    def _annotate(self, sample: Columns, index: Tensor) -> None:
         weight = (np.float64(self._least[-1]) / self._masses[index.numpy()]) ** self.beta
         sample["priority_weight",] = torch.from_numpy(weight.astype(np.float32))

@@ -29,7 +29,7 @@ class Storage(ABC):
         self.max_size = max_size
         self.layout: dict[Key, tuple[torch.Size, torch.dtype]] = {}
 
-    def admit(self, rows: Columns) -> None:
+    def _admit(self, rows: Columns) -> None:
         """Make room for rows like these, or refuse them and change nothing."""
         layout = {key: (x.shape[1:], x.dtype) for key, x in rows.items()}
         if not layout:
@@ -49,16 +49,16 @@ class Storage(ABC):
     def _allocate(self, layout: dict[Key, tuple[torch.Size, torch.dtype]]) -> None: ...
 
     @abstractmethod
-    def write(self, start: int, rows: Columns) -> None:
+    def _write(self, start: int, rows: Columns) -> None:
         """Copy admitted rows into the slots from `start` on."""
 
     @abstractmethod
-    def read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
+    def _read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
         """A copy of these entries of these rows."""
 
-    def first(self, count: int) -> Columns:
+    def _first(self, count: int) -> Columns:
         """The first rows, on the CPU and to be read only."""
-        return self.read(torch.arange(count), self.layout)
+        return self._read(torch.arange(count), self.layout)
 
 
 class LazyTensorStorage(Storage):
@@ -94,15 +94,15 @@ class LazyTensorStorage(Storage):
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def write(self, start: int, rows: Columns) -> None:
+    def _write(self, start: int, rows: Columns) -> None:
         for key, value in rows.items():
             self._columns[key][start : start + value.shape[0]] = value
 
-    def read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
+    def _read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
         index = index.to(self.device)
         return {key: self._columns[key].index_select(0, index) for key in keys}
 
-    def first(self, count: int) -> Columns:
+    def _first(self, count: int) -> Columns:
         # Of a plain slice, torch.save would write the empty slots too.
         return {key: from_dlpack(x[:count].cpu()) for key, x in self._columns.items()}
 
@@ -157,13 +157,13 @@ class ListStorage(Storage):
         for key, entry in layout.items():
             self._places[key] = slice(start, start := start + _bytes(*entry))
 
-    def write(self, start: int, rows: Columns) -> None:
+    def _write(self, start: int, rows: Columns) -> None:
         parts = [rows[key].cpu().contiguous() for key in self.layout]
         count = parts[0].shape[0]
         packed = np.hstack([x.view(-1).view(torch.uint8).numpy().reshape(count, -1) for x in parts])
         self._rows[start : start + count] = map(bytes, packed)
 
-    def read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
+    def _read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
         rows = [self._rows[slot] for slot in index.tolist()]
         if not rows:
             return {k: torch.empty(0, *self.layout[k][0], dtype=self.layout[k][1]) for k in keys}

@@ -13,7 +13,8 @@ import rl_core
 from rl_core import Env, Module, SerialEnv, UsageError
 from rl_train import _ranks
 from rl_train._parallel import ParallelEnv
-from rl_train._recipe import Arrangement, Part, Plan
+from rl_train._recipe import Part, Plan
+from rl_train._settings import Arrangement
 
 _ABSENT = object()
 

@@ -16,10 +16,10 @@ _FUNCTIONS = {
 }
 
 
-def rows() -> Rows:
+def rows(device: str = "cpu") -> Rows:
     return {
         f"{kind} {envs}x{steps}{', per-step gamma' * per_step}": functools.partial(
-            _row, kind, envs, steps, per_step
+            _row, kind, envs, steps, per_step, device
         )
         for kind in _FUNCTIONS
         for envs, steps in ((300, 500), (32, 512), (1, 512))
@@ -27,11 +27,11 @@ def rows() -> Rows:
     }
 
 
-def _row(kind: str, envs: int, steps: int, per_step: bool) -> dict[str, Any]:
+def _row(kind: str, envs: int, steps: int, per_step: bool, device: str) -> dict[str, Any]:
     torch.manual_seed(0)
-    value, next_value, reward = (torch.randn(envs, steps, 1) for _ in range(3))
-    done = torch.rand(envs, steps, 1) < 0.1
-    terminated = done & (torch.rand(envs, steps, 1) < 0.5)
+    value, next_value, reward = (torch.randn(envs, steps, 1, device=device) for _ in range(3))
+    done = torch.rand(envs, steps, 1, device=device) < 0.1
+    terminated = done & (torch.rand(envs, steps, 1, device=device) < 0.5)
     gamma = torch.full_like(reward, 0.99) if per_step else 0.99
     arguments = {
         "gae": (gamma, 0.95, value, next_value, reward, done, terminated),

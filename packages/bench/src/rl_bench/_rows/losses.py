@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -23,19 +24,44 @@ _NETS: dict[str, tuple[list[int], list[int], list[int], float]] = {
 }
 
 
-def rows() -> Rows:
-    found: Rows = {}
-    for loss in _LOSSES:
-        found |= {f"{loss}, {nets}": functools.partial(_row, loss, nets) for nets in _NETS}
-    for loss in _LOSSES:
-        for mode in ("default", "reduce-overhead"):
-            for backward in (True, False):
-                name = f"{loss}, compiled, {mode}{'' if backward else ', forward only'}"
-                found[name] = functools.partial(_row, loss, "64x64", mode, backward)
-    return found
+def rows(device: str = "cpu") -> Rows:
+    row = functools.partial(_row, device)
+    eager = {f"{x}, {nets}": functools.partial(row, x, nets) for x in _LOSSES for nets in _NETS}
+    return eager | compiled_rows(_LOSSES, lambda loss, *form: row(loss, "64x64", *form))
 
 
-def _row(kind: str, nets: str, mode: str | None = None, backward: bool = True) -> dict[str, Any]:
+def compiled_rows(losses: Iterable[str], row: Callable[[str, str, bool], dict[str, Any]]) -> Rows:
+    return {
+        f"{loss}, compiled, {mode}{'' if backward else ', forward only'}": functools.partial(
+            row, loss, mode, backward
+        )
+        for loss in losses
+        for mode in ("default", "reduce-overhead")
+        for backward in (True, False)
+    }
+
+
+def timed(loss: nn.Module, data: TensorDictBase, mode: str | None, backward: bool) -> Side:
+    """A loss's call, on the data's device. CQL's `loss_actor_bc` is only a metric in TorchRL."""
+    loss.to(data["action"].device)
+    forward = torch.compile(loss, mode=mode) if mode else loss
+    parameters = list(loss.parameters())
+
+    def run() -> TensorDictBase:
+        out = forward(data.copy())
+        if backward:
+            terms = [x for key, x in out.items() if key[:4] == "loss" and key != "loss_actor_bc"]
+            sum(terms[1:], terms[0]).backward()
+            for parameter in parameters:
+                parameter.grad = None
+        return out
+
+    return run
+
+
+def _row(
+    device: str, kind: str, nets: str, mode: str | None = None, backward: bool = True
+) -> dict[str, Any]:
     shared, hidden, batch, target = _NETS[nets]
     torch.manual_seed(0)
     module = ActorCritic(
@@ -54,20 +80,8 @@ def _row(kind: str, nets: str, mode: str | None = None, backward: bool = True) -
     if mode:
         torch.compiler.reset()
 
-    def side(loss: nn.Module) -> Side:
-        forward = torch.compile(loss, mode=mode) if mode else loss
-        parameters = list(loss.parameters())
-
-        def run() -> TensorDictBase:
-            out = forward(data.copy())
-            if backward:
-                terms = [value for key, value in out.items() if key.startswith("loss_")]
-                sum(terms[1:], terms[0]).backward()
-                for parameter in parameters:
-                    parameter.grad = None
-            return out
-
-        return run
+    data = data.to(device).clear_device_()
+    side = functools.partial(timed, data=data, mode=mode, backward=backward)
 
     def peer() -> dict[str, Side]:
         import torchrl.objectives

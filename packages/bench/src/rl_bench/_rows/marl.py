@@ -11,31 +11,29 @@ import rl_marl
 import rl_train
 from rl_bench._rows.losses import LocScale
 from rl_bench._side import Rows, Side
+from rl_core import UsageError
 
 AGENTS, ENVS, STEPS, EPOCHS, MINIBATCH = 3, 256, 50, 4, 1600
 FRAMES = 4 * ENVS * STEPS
 
 
-def rows() -> Rows:
+def rows(device: str = "cpu") -> Rows:
     return {
-        "unshared MLP, batch 32": functools.partial(_mlp, 8, 32, 2.2),
-        "unshared MLP, batch 1024": functools.partial(_mlp, 8, 1024, 1.1),
-        **{
-            f"unshared MLP, {n} agents": functools.partial(_mlp, n, 256, None)
-            for n in (10, 30, 100)
-        },
-        "MAPPO end to end": _mappo,
+        "unshared MLP, batch 32": functools.partial(_mlp, 32, 2.2, device),
+        "unshared MLP, batch 1024": functools.partial(_mlp, 1024, 1.1, device),
+        "MAPPO end to end": functools.partial(_mappo, device),
     }
 
 
-def _mlp(agents: int, batch: int, target: float | None) -> dict[str, Any]:
+def _mlp(batch: int, target: float, device: str) -> dict[str, Any]:
     options: Any = {"centralized": False, "share_params": False, "num_cells": [64, 64]}
-    ours, x = rl_marl.MultiAgentMLP(18, 5, agents, **options), torch.randn(batch, agents, 18)
+    ours = rl_marl.MultiAgentMLP(18, 5, 8, **options, device=device)
+    x = torch.randn(batch, 8, 18, device=device)
 
     def peer() -> dict[str, Side]:
         from torchrl.modules import MultiAgentMLP
 
-        theirs = MultiAgentMLP(18, 5, agents, **options)
+        theirs = MultiAgentMLP(18, 5, 8, **options, device=device)
         for name, parameter in ours.net.named_parameters():
             theirs.params[tuple(name.split("."))].data.copy_(parameter)
         return {"TorchRL": lambda: theirs(x)}
@@ -44,7 +42,10 @@ def _mlp(agents: int, batch: int, target: float | None) -> dict[str, Any]:
     return {"ours": lambda: ours(x), "peer": peer, "check": check, "target": target}
 
 
-def _mappo() -> dict[str, Any]:
+def _mappo(device: str) -> dict[str, Any]:
+    if device != "cpu":
+        raise UsageError("it runs only on a CPU")
+
     def ours() -> tuple[int, int]:
         with tempfile.TemporaryDirectory() as folder:
             changes = {"frames": FRAMES, "env.num_envs": ENVS, "learner.minibatch_size": MINIBATCH}

@@ -9,6 +9,7 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 import rl_offpolicy
+from rl_bench._rows.losses import compiled_rows, timed
 from rl_bench._side import Rows, Side
 from rl_core import Bounded, Categorical, Composite, Unbounded
 
@@ -16,37 +17,20 @@ LOSSES = ("dqn", "ddpg", "td3", "sac", "redq", "cql", "iql")
 _CRITICS = {"ddpg": 1, "redq": 10}
 
 
-def rows() -> Rows:
-    found: Rows = {kind: functools.partial(_row, kind) for kind in LOSSES}
-    for kind in LOSSES:
-        for mode in ("default", "reduce-overhead"):
-            for backward in (True, False):
-                name = f"{kind}, compiled, {mode}{'' if backward else ', forward only'}"
-                found[name] = functools.partial(_row, kind, mode, backward)
-    return found
+def rows(device: str = "cpu") -> Rows:
+    row = functools.partial(_row, device)
+    return {kind: functools.partial(row, kind) for kind in LOSSES} | compiled_rows(LOSSES, row)
 
 
-def _row(kind: str, mode: str | None = None, backward: bool = True) -> dict[str, Any]:
+def _row(device: str, kind: str, mode: str | None = None, backward: bool = True) -> dict[str, Any]:
     """Neither side takes an optimiser step, so TD3 computes its actor's loss in every call."""
     torch.manual_seed(0)
     module, data = example(kind, width=128, rows=128)
     if mode:
         torch.compiler.reset()
 
-    def side(loss: nn.Module) -> Side:
-        forward = torch.compile(loss, mode=mode) if mode else loss
-        parameters = list(loss.parameters())
-
-        def run() -> TensorDictBase:
-            out = forward(data.copy())
-            if backward:
-                terms = [value for key, value in out.items() if _is_minimised(key)]
-                sum(terms[1:], terms[0]).backward()
-                for parameter in parameters:
-                    parameter.grad = None
-            return out
-
-        return run
+    data = data.to(device).clear_device_()
+    side = functools.partial(timed, data=data, mode=mode, backward=backward)
 
     def peer() -> dict[str, Side]:
         forms: dict[str, Any] = {"TorchRL": {}}
@@ -62,10 +46,6 @@ def _row(kind: str, mode: str | None = None, backward: bool = True) -> dict[str,
 
     ours = side(our_loss(kind, module))
     return {"ours": ours, "peer": peer, "check": check, "target": 1 if mode else 2}
-
-
-def _is_minimised(key: Any) -> bool:
-    return key.startswith("loss") and key != "loss_actor_bc"
 
 
 def example(kind: str, *, width: int, rows: int) -> tuple[Any, TensorDict]:

@@ -1,16 +1,15 @@
 """PPO on CartPole-v1, from building the agent to the end of training, with the same settings."""
 
 import functools
+import os
 import tempfile
 from typing import Any, NamedTuple
-
-import torch
 
 import rl_train
 from rl_bench._side import Rows, Side
 
 BATCHES = 32
-EPOCHS = 4
+_SIZES = ((8, 128, 256, 2.0), (64, 64, 1024, 2.5))  # envs, steps, minibatch, target
 
 
 class _Answer(NamedTuple):
@@ -19,19 +18,29 @@ class _Answer(NamedTuple):
     updates_per_batch: int
 
 
-def rows() -> Rows:
+def rows(device: str = "cpu") -> Rows:
     return {
-        f"{envs} envs{suffix}": functools.partial(_row, envs, steps, minibatch, mode, goal)
-        for envs, steps, minibatch, target in ((8, 128, 256, 2.0), (64, 64, 1024, 2.5))
+        f"{envs} envs{suffix}": functools.partial(
+            _row, settings(envs, steps, minibatch, mode, device), _sb3, goal
+        )
+        for envs, steps, minibatch, target in _SIZES
         for suffix, mode, goal in (("", None, target), (", SB3's simulator", "sync", None))
     }
 
 
-def _row(
-    envs: int, steps: int, minibatch: int, mode: str | None, target: float | None
+def sbx_rows() -> Rows:
+    return {
+        f"{envs} envs": functools.partial(_row, settings(envs, steps, minibatch), _sbx, 1)
+        for envs, steps, minibatch, _ in _SIZES
+    }
+
+
+def settings(
+    envs: int, steps: int, minibatch: int, mode: str | None = None, device: str = "cpu"
 ) -> dict[str, Any]:
-    recipe = {
+    return {
         "frames": BATCHES * envs * steps,
+        "device": device,
         "env": {"id": "CartPole-v1", "num_envs": envs, "vectorization_mode": mode},
         "loss": {
             "normalize_advantage": True,
@@ -40,47 +49,70 @@ def _row(
             "loss_critic_type": "l2",
         },
         "collector": {"steps": steps},
-        "learner": {"epochs": EPOCHS, "minibatch_size": minibatch, "learning_rate": 3e-4},
+        "learner": {"epochs": 4, "minibatch_size": minibatch, "learning_rate": 3e-4},
     }
 
+
+def train(recipe: dict[str, Any]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        return rl_train.train(recipe, out=folder, quiet=True)
+
+
+def _row(recipe: dict[str, Any], peer: Any, target: float | None) -> dict[str, Any]:
     def ours() -> _Answer:
-        with tempfile.TemporaryDirectory() as folder:
-            run = rl_train.train(recipe, out=folder, quiet=True)
+        run = train(recipe)
         size = sum(p.numel() for p in run.components["module"].parameters())
         return _Answer(run.frames, size, int(run.metrics["updates"]))
-
-    def peer() -> dict[str, Side]:
-        import gymnasium
-        from stable_baselines3 import PPO
-        from stable_baselines3.common.vec_env import DummyVecEnv
-
-        def theirs() -> _Answer:
-            # Its fastest form: no Monitor, no argument checks, and a fused optimiser.
-            torch.distributions.Distribution.set_default_validate_args(False)
-            model = PPO(
-                "MlpPolicy",
-                DummyVecEnv([lambda: gymnasium.make("CartPole-v1")] * envs),
-                n_steps=steps,
-                batch_size=minibatch,
-                n_epochs=EPOCHS,
-                policy_kwargs={"optimizer_kwargs": {"fused": True, "eps": 1e-5}},
-                device="cpu",
-                seed=0,
-            ).learn(BATCHES * envs * steps)
-            updates = int(next(iter(model.policy.optimizer.state.values()))["step"])
-            size = sum(p.numel() for p in model.policy.parameters())
-            return _Answer(model.num_timesteps, size, updates * envs * steps // model.num_timesteps)
-
-        return {"Stable-Baselines3": theirs}
 
     def check(mine: _Answer, theirs: _Answer) -> None:
         assert mine[1:] == theirs[1:], f"the work differs: {mine} and {theirs}"
 
     return {
         "ours": ours,
-        "peer": peer,
+        "peer": lambda: peer(train(recipe | {"frames": 1}).recipe | {"frames": recipe["frames"]}),
         "check": check,
         "target": target,
         "work": lambda answer: answer.frames,
         "unit": "frame",
     }
+
+
+def _sb3(recipe: dict[str, Any]) -> dict[str, Side]:
+    from rl_bench._rows import sb3
+
+    def theirs() -> _Answer:
+        env = sb3.make_env(recipe, recipe["env"]["num_envs"])
+        model = sb3.make_agent(recipe, env).learn(recipe["frames"])
+        updates = int(next(iter(model.policy.optimizer.state.values()))["step"])
+        size = sum(p.numel() for p in model.policy.parameters())
+        return _Answer(model.num_timesteps, size, updates // BATCHES)
+
+    return {"Stable-Baselines3": theirs}
+
+
+def _sbx(recipe: dict[str, Any]) -> dict[str, Side]:
+    """One agent goes on from call to call, since each new one is compiled anew."""
+    flags = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+    os.environ.setdefault("XLA_FLAGS", flags)
+    import jax
+    import sbx
+
+    from rl_bench._rows import sb3
+
+    model = sbx.PPO(
+        "MlpPolicy",
+        sb3.make_env(recipe, recipe["env"]["num_envs"]),
+        learning_rate=recipe["learner"]["learning_rate"],
+        policy_kwargs={"net_arch": list(recipe["module"]["hidden"])},
+        seed=0,
+        **sb3.ppo_options(recipe),
+    )
+
+    def theirs() -> _Answer:
+        before = int(model.policy.actor_state.step)
+        policy = model.learn(recipe["frames"]).policy
+        weights = jax.tree.leaves((policy.actor_state.params, policy.vf_state.params))
+        updates = (int(policy.actor_state.step) - before) // BATCHES
+        return _Answer(model.num_timesteps, sum(x.size for x in weights), updates)
+
+    return {"SBX": theirs}

@@ -40,7 +40,7 @@ def rows() -> Rows:
 
 def _draw(use: str, storage: str, sampler: str) -> dict[str, Any]:
     count = 4000 if storage == "list" else 10_000
-    data = _data(count, episodes=sampler == "slice")
+    data = random_rows(count, episodes=sampler == "slice")
 
     def side(make: _Make) -> Side:
         buffer = make()
@@ -56,12 +56,19 @@ def _draw(use: str, storage: str, sampler: str) -> dict[str, Any]:
 
 
 def _populate(storage: str) -> dict[str, Any]:
-    data = _data(400)
-    return _row(lambda make: lambda: make().extend(data), storage, "random", 400, 1.5)
+    data = random_rows(400)
+
+    def fill(make: _Make) -> Any:
+        buffer = make()
+        buffer.extend(data)
+        return buffer
+
+    row = _row(lambda make: functools.partial(fill, make), storage, "random", 400, 1.5)
+    return row | {"check": lambda *buffers: _check(data, *(x.sample() for x in buffers))}
 
 
 def _extend(capacity: int) -> dict[str, Any]:
-    data = _data(10_000)
+    data = random_rows(10_000)
 
     def side(make: _Make) -> Side:
         buffer = make()
@@ -116,7 +123,7 @@ def _row(
     return {"ours": side(ours), "peer": peer, "target": target}
 
 
-def _data(count: int, *, episodes: bool = False) -> TensorDict:
+def random_rows(count: int, *, episodes: bool = False) -> TensorDict:
     torch.manual_seed(0)
     pixels = torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
     data = TensorDict(vector=torch.randn(count, 5), pixels=pixels, batch_size=[count])
