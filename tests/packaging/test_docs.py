@@ -13,7 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("packages/*/README.md")]
-SHORTER = {"train": ["--set", "frames=4000"], "bench": ["--quick", "--filter", "gae 1x512$"]}
+SHORTER = {"train": ["--set", "frames=4000"]}
 
 
 def install_editable(folder, install, monkeypatch):
