@@ -22,7 +22,7 @@ def pytest_file(name, means, deviation=0.01, encoding="utf-8"):
     return name
 
 
-def our_file(name, rows):
+def our_file(name, rows, peer="TorchRL"):
     """Each row has our time and the peer's, or a reason for having failed."""
 
     def row(key, times):
@@ -32,7 +32,7 @@ def our_file(name, rows):
             [x * (1 + 0.01 * (i % step)) for i in range(9)]
             for x, step in zip(times, (2, 3), strict=True)
         )
-        return {"name": key, "seconds": ours, "peer": "P", "peer_seconds": {"P": theirs}}
+        return {"name": key, "seconds": ours, "peer": peer, "peer_seconds": {peer: theirs}}
 
     Path(name).write_text(json.dumps({"format": 1, "rows": [row(*x) for x in rows.items()]}))
     return name
@@ -93,6 +93,22 @@ def test_a_slower_machine_is_told_from_slower_code_by_the_peer(cli):
     assert "Improved: 0." in out
     assert "x in the new: failed: it broke" in out
     assert cli("bench", "compare", base, new, "-k", "^x|peer", "--fail-on-regression").status == 1
+
+
+def test_our_own_code_is_no_control_and_a_group_that_broke_fails(cli):
+    base = our_file("a.json", {"a/row": (1, 1), "b/row": (1, 1)}, "the usual size")
+    new = our_file("b.json", {"a/row": (3, 3), "b": "oops"}, "the usual size")
+    out = cli("bench", "compare", base, new).out
+    assert "Worsened: 1." in out
+    assert "b/row in the new: failed: oops" in out
+
+
+def test_many_real_changes_do_not_hide_each_other(cli):
+    base = pytest_file("a.json", {f"row {i}": 1.0 for i in range(12)})
+    new = pytest_file("b.json", {f"row {i}": max(1.0, 0.9 + i / 10) for i in range(12)})
+    out = cli("bench", "compare", base, new).out
+    assert "Worsened: 8." in out
+    assert "either many rows changed" in out
 
 
 def test_a_name_stays_text(cli):
@@ -205,4 +221,4 @@ def test_a_git_revision_against_the_working_tree(cli, monkeypatch):
     assert result.status == 1
 
     result = cli("bench", "compare", sys.prefix, ".", "--quick")
-    assert "mine/steady in the base: absent" in result.out
+    assert "mine/steady in the base: absent, with its whole group" in result.out

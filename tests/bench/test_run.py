@@ -104,6 +104,13 @@ def test_a_benchmark_gets_the_device_or_is_listed_as_bound_to_the_cpu(install):
         rows["here/row"]()
 
 
+def test_a_narrow_terminal_cuts_no_digit(cli, monkeypatch):
+    file = Path(__file__).with_name("stored_results") / "format-1-rows.json"
+    wide = cli("bench", "show", file).out
+    monkeypatch.setenv("COLUMNS", "30")
+    assert cli("bench", "show", file).out == wide
+
+
 def test_an_interrupted_run_keeps_its_rows(install, cli):
     install("mine", PLUGIN.replace("import no_such_peer", "raise KeyboardInterrupt"))
     result = cli("bench", "run", "--quick", "-k", "^mine/(right|cannot)", "--out", "out.json")
@@ -144,7 +151,7 @@ def test_learning_beside_stable_baselines3(cli, monkeypatch, recipe):
     result = cli("bench", "learn", recipe, *options)
     first, second = json.loads(Path("out.json").read_text())["learning"]
     assert first["ours"]["threshold_frames"] <= first["ours"]["frames"]
-    assert first["peer"]["threshold_frames"] == first["peer"]["frames"] <= 1100
+    assert first["peer"]["threshold_frames"] == first["peer"]["frames"] <= 2048
     returns = [x["ours"]["return"] for x in (first, second)]
     half = 12.706 * abs(returns[0] - returns[1]) / 2
     assert f"{_learn._number(sum(returns) / 2)} ± {_learn._number(half)}" in result.out

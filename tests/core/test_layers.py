@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from rl_core.nn import MLP, ConvNet
@@ -75,6 +76,12 @@ def test_what_watches_the_layers_still_sees_them():
     assert_close(copy.deepcopy(mlp).double()(other.double()).float(), expected)
     with torch.autocast("cpu", torch.bfloat16):
         assert mlp(x).dtype == torch.bfloat16
+    with torch.no_grad(), forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, other)
+        assert_close(*(forward_ad.unpack_dual(net(dual)).tangent for net in (mlp, plain(mlp))))
+    patched = copy.deepcopy(mlp)
+    patched[1].forward = torch.zeros_like
+    assert_close(patched(x), mlp[2].bias.expand(4, 2))
     mlp[1].register_forward_hook(lambda *_: torch.zeros(4, 8))
     assert_close(mlp(x), mlp[2].bias.expand(4, 2))
 

@@ -16,7 +16,7 @@ def agree(make, parameters, action, *, entropy=True):
     parameters = [x.detach().requires_grad_() for x in parameters]
     results, weights = [], torch.randn(2, *make(*parameters).batch_shape)
     for fused in (True, False):
-        dist = make(*parameters)
+        dist = make(*(x + 0.01 * parameters[0].sin() for x in parameters))  # they may be related
 
         def plain(dist=dist):
             torch.manual_seed(1)
@@ -29,7 +29,7 @@ def agree(make, parameters, action, *, entropy=True):
         first = torch.autograd.grad(total, parameters, retain_graph=True)
         again = torch.autograd.grad(total, parameters, create_graph=True)
         second = torch.autograd.grad(sum(x.square().sum() for x in again), parameters)
-        results.append((scores, first, second))
+        results.append((scores, first, again, second))
     assert_close(*results, atol=2e-4, rtol=2e-4)
 
 
@@ -42,6 +42,15 @@ def test_choices(batch, shape, masked, spread):
         return MaskedCategorical(x, mask=mask, event_dim=len(shape) - 1)
 
     agree(make, [logits], make(logits).sample())
+
+
+def test_a_logit_of_minus_infinity_rules_a_choice_out():
+    logits = torch.tensor([[0.0, -torch.inf, 1.0]], requires_grad=True)
+    dist, action = MaskedCategorical(logits), torch.tensor([2])
+    expected = torch.distributions.Categorical(logits=logits).entropy()
+    for entropy in (dist.entropy(), fused_scores(dist, action, True, None)[1]):
+        assert_close(entropy, expected)
+        assert torch.autograd.grad(entropy, logits)[0].isfinite().all()
 
 
 def test_a_choice_that_does_not_exist_is_an_error():

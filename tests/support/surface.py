@@ -57,6 +57,8 @@ def present():
             target, path = getattr(module, name), f"{module.__name__}.{name}"
             found[path] = parameters(target) if name != "hookimpl" else set()
             ours = [x for x in getattr(target, "__mro__", ()) if x.__module__.startswith("rl_")]
+            if getattr(target, "_is_protocol", False):
+                found[path] |= {f".{x}" for x in target.__annotations__}
             for member in {key for owner in ours for key in vars(owner) if key[0] != "_"}:
                 found[path].add(f".{member}")
                 value = getattr(target, member)

@@ -58,7 +58,7 @@ def alternate(
         offered = [process.ask("find") for process in processes]
         names = select(pattern, dict.fromkeys([*offered[1], *offered[0]]))
         for side, own in enumerate(offered):
-            missing[side] = {name: "absent" for name in names if name not in own}
+            missing[side] = {x: _why_not(processes[side], own, x) for x in names if x not in own}
         names = [name for name in names if all(name in own for own in offered)]
         first = time_rows(processes, names, "")
     changes = {name: _change([rows], confirmed=False) for name, rows in first.items()}
@@ -74,6 +74,18 @@ def alternate(
                 again[name].append(rows)
     changes |= {name: _change(x, confirmed=len(x) > 1) for name, x in again.items() if x}
     return changes, missing
+
+
+def _why_not(process: Process, offered: list[str], name: str) -> str:
+    """A group that cannot be loaded stands for all its rows. A broken plugin offers none."""
+    group = name.partition("/")[0]
+    if group in offered:
+        try:
+            process.ask("prepare", group)
+        except RowError as error:
+            return str(error)
+    known = any(row.partition("/")[0] == group for row in offered)
+    return "absent" if known else "absent, with its whole group"
 
 
 def _time_row(ask: Callable[..., float], name: str, rounds: int, seconds: float) -> Rounds:

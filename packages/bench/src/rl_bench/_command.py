@@ -141,16 +141,14 @@ def compare(args: argparse.Namespace) -> int:
     """Show what became faster or slower, from two files or by timing two versions by turns."""
     threshold, names = args.threshold / 100, (args.base, args.new)
     files = [name is not None and _is_results(name) for name in names]
+    doubts: list[str] = []
     if all(files):
         sides = [_results.read_timings(_path(name)) for name in names]
         every = {name: 0 for side in sides[::-1] for name in (*side.timings, *side.failures)}
         chosen = _run.select(args.filter, every)
-        missing = [
-            {name: side.failures.get(name, "absent") for name in chosen if name not in side.timings}
-            for side in sides
-        ]
-        both = [name for name in chosen if not any(name in own for own in missing)]
-        changes = _compare.between_files(sides[0], sides[1], both)
+        missing = [{x: side.why_not(x) for x in chosen if x not in side.timings} for side in sides]
+        changes, doubts = _compare.between_files(sides[0], sides[1])
+        changes = {name: changes[name] for name in chosen if name in changes}
     elif any(files):
         raise UsageError(
             f"{names[files.index(True)]} is taken for a file of results, which can be compared "
@@ -166,6 +164,7 @@ def compare(args: argparse.Namespace) -> int:
                 versions, args.filter, threshold, quick=args.quick, device=device
             )
     table = _compare.table(changes, threshold)
+    table.notes += doubts
     for side, reasons in zip(("the base", "the new"), missing, strict=True):
         table.notes += [f"{name} in {side}: {reason}" for name, reason in reasons.items()]
     table.print(markdown=args.markdown)

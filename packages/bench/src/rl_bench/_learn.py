@@ -29,6 +29,8 @@ THRESHOLDS: dict[str, float | None] = {
 _DATASETS = {"pendulum-cql": "pendulum-sac", "pendulum-iql": "pendulum-sac"}
 _PEER_LOSSES = ("ppo-clip", "dqn", "sac", "td3", "ddpg")
 WINDOW, EPISODES = 10, 100
+_WARM_UP = 1100  # frames, which is past the off-policy learners' first update
+_warm: set[str] = set()
 
 
 class Progress:
@@ -105,6 +107,10 @@ def _one(task: tuple[str, int, float | None, int | None, bool, Path]) -> dict[st
         changes["learner.dataset"] = str(folder / f"{_DATASETS[name]}-{seed}")
     rl_train = rl_core.import_extra("rl_train", "./packages/train")
     try:
+        if name not in _warm:  # a process's first run loads or compiles the kernels
+            _warm.add(name)
+            brief = changes | {"frames": min(frames or _WARM_UP, _WARM_UP)}
+            rl_train.train(name, out=tempfile.mkdtemp(dir=folder), overrides=brief, quiet=True)
         run = rl_train.train(name, out=out, seed=seed, overrides=changes, quiet=True)
     except rl_core.UsageError as error:
         return result | {"note": str(error)}
@@ -117,7 +123,7 @@ def _one(task: tuple[str, int, float | None, int | None, bool, Path]) -> dict[st
         "seconds": run.metrics["seconds"],
         "return": rl_train.evaluate(run, episodes=EPISODES)["return_mean"],
     }
-    return result | (_peer(run.recipe, threshold) if peers else {})
+    return result | (_peer(run.recipe | {"frames": run.frames}, threshold) if peers else {})
 
 
 def _peer(recipe: Mapping[str, Any], threshold: float | None) -> dict[str, Any]:

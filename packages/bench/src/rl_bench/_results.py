@@ -19,6 +19,7 @@ from rl_core import UsageError
 
 FORMAT = 1
 MAX_BYTES = 200_000_000
+_FOREIGN = ("TorchRL", "Stable-Baselines3", "SBX", "TRL")  # other peers may be our own code
 _LIBRARIES = (
     *("torch", "tensordict", "numpy", "numba", "gymnasium", "transformers"),
     *("torchrl", "stable-baselines3", "sbx-rl", "trl"),
@@ -45,6 +46,11 @@ class Measured(NamedTuple):
     timings: dict[str, Timing]
     relative: dict[str, dict[str, Timing]]
     failures: dict[str, str]
+    machine: str
+
+    def why_not(self, name: str) -> str:
+        """A group that cannot be loaded stands for all its rows."""
+        return self.failures.get(name) or self.failures.get(name.partition("/")[0], "absent")
 
 
 def check_writable(path: Path) -> None:
@@ -98,8 +104,11 @@ def understood(source: object) -> Iterator[None]:
 
 
 def read_timings(path: Path) -> Measured:
-    report, found = read(path), Measured({}, {}, {})
+    report = read(path)
     with understood(path):
+        hardware = report.get("hardware") or report.get("machine_info", {}).get("cpu") or {}
+        named = (hardware.get(key) for key in ("processor", "brand_raw", "vectors", "device"))
+        found = Measured({}, {}, {}, ", ".join(filter(None, named)))
         if "benchmarks" in report:
             found.timings.update(_pytest_timings(report["benchmarks"]))
         for row in report.get("rows", ()):
@@ -111,7 +120,7 @@ def read_timings(path: Path) -> Measured:
             found.relative[name] = {
                 peer: Timing.of([a / b for a, b in zip(row["seconds"], seconds, strict=True)])
                 for peer, seconds in row.get("peer_seconds", {}).items()
-                if peer == row["peer"]
+                if peer == row["peer"] and peer.startswith(_FOREIGN)
             }
         for name, timing in found.timings.items():
             if not (timing.mean > 0 and all(0 <= x < math.inf for x in timing)):

@@ -27,20 +27,19 @@ class Table:
             print(self._markdown())
             return
         console = Console(markup=False, emoji=False, highlight=False)
-        if not console.is_terminal:
-            console.width = 240
         table = rich.table.Table(box=None, pad_edge=False)
-        for index, heading in enumerate(self.headings):
-            side: rich.console.JustifyMethod = "left" if index in self.left else "right"
-            table.add_column(heading, justify=side, overflow="fold", no_wrap=side == "right")
+        used = [x for x in range(len(self.headings)) if any(row[x] for row in self.rows)]
+        for x in used:
+            table.add_column(self.headings[x], justify="left" if x in self.left else "right")
         for y, row in enumerate(self.rows):
-            table.add_row(*(Text(_plain(c), self.marks.get((y, x), "")) for x, c in enumerate(row)))
+            table.add_row(*(Text(_plain(row[x]), self.marks.get((y, x), "")) for x in used))
+        console.width = 10_000  # a narrow terminal may wrap a line, but no digit is ever cut
         if self.title:
             console.print(self.title, end="\n\n")
         if self.rows:
             console.print(table)
         for index, note in enumerate(self.notes):
-            console.print("\n" * (not index and bool(self.rows)) + _plain(note), soft_wrap=True)
+            console.print("\n" * (not index and bool(self.rows)) + _plain(note))
 
     def _markdown(self) -> str:
         rule = ["---" if index in self.left else "--:" for index in range(len(self.headings))]

@@ -73,7 +73,8 @@ class Options(Mapping[str, Option]):
             if isinstance(target, type):
                 del parameters[0]
             kinds = {p.kind for p in parameters}
-            if depth and all(p.kind is not p.KEYWORD_ONLY or p.name in self for p in parameters):
+            adds = any(p.kind is p.KEYWORD_ONLY and p.name not in self for p in parameters)
+            if depth and not adds and inspect.Parameter.VAR_KEYWORD not in kinds:
                 break
             docs = _argument_docs(doc)
             for p in parameters:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 ENTRIES = (
     *("loss_objective", "loss_critic", "loss_entropy", "entropy", "clip_fraction"),
@@ -19,7 +20,9 @@ def can_fuse(numbers: list[Tensor | None]) -> bool:
     """Whether these are ordinary float32 CPU tensors, outside any tracing or transform."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False
-    return not torch._C._get_tracing_state() and all(
+    if torch._C._get_tracing_state() or forward_ad._current_level >= 0:
+        return False
+    return all(
         x is None or (type(x) is Tensor and x.dtype is torch.float32 and x.is_cpu) for x in numbers
     )
 

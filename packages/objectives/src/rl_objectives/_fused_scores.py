@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from rl_core.nn import IndependentNormal, MaskedCategorical, TanhNormal
 from rl_objectives._fused import can_fuse
@@ -34,9 +35,9 @@ def fused_scores(dist: Any, action: Any, entropy: bool, plain: Callable[[], Scor
         found = _normal(dist.root_dist, action, entropy, dist.low, dist.high, None, edge, dist)
     if found is None:
         return plain()
-    parameters, out, slopes = found
+    parameters, out, slopes, again = found
     out = out.astype(np.float32).reshape(2, *dist.batch_shape)
-    scores = _Node.apply((out, slopes, plain), *parameters)
+    scores = _Node.apply((out, slopes, again), *parameters)
     return scores[0], scores[1] if entropy else None
 
 
@@ -44,10 +45,15 @@ def _categorical(dist: MaskedCategorical, action: Any) -> Any:
     scores = dist.scores
     if not (_small(scores, []) and type(action) is Tensor and action.dtype is torch.int64):
         return None
+
+    def again(scores: Tensor) -> Scores:
+        fresh = MaskedCategorical(scores)
+        return fresh.log_prob(action), fresh.entropy()
+
     out, slopes = _outputs(dist, scores, 1)
     fits = action.shape == scores.shape[:-1] and action.is_cpu
     if fits and _kernels().categorical(_flat(scores), _flat(action), out, slopes):
-        return [scores], out, slopes
+        return [scores], out, slopes, again
     return None
 
 
@@ -77,7 +83,16 @@ def _normal(
     ]
     out, slopes = _outputs(theirs or normal, loc, 2)
     _kernels().normal(*arrays, edge, theirs is not None, out, slopes)
-    return [loc, scale], out, slopes
+
+    def again(loc: Tensor, scale: Tensor) -> Scores:
+        drawn = (loc + torch.from_numpy(slopes[0, 0]).view(shape) * scale * scale).detach()
+        spread = scale.log()
+        if noise is not None:
+            x = loc + scale * noise
+            spread = spread + 2 * (x - softplus(2 * x))
+        return -((drawn - loc) / scale).square() / 2 - scale.log(), spread
+
+    return [loc, scale], out, slopes, again
 
 
 def _small(parameter: Tensor, others: list[Any]) -> bool:
@@ -94,11 +109,14 @@ def _flat(x: Tensor | float) -> Any:
 
 
 class _Node(torch.autograd.Function):
-    """Two scores that are already computed, with their slopes by each parameter."""
+    """Two scores that are already computed, with their slopes by each parameter.
+
+    For a second derivative, `again` gives each score's terms, but for constants, from torch.
+    """
 
     @staticmethod
     def forward(ctx: Any, computed: Any, *parameters: Tensor) -> tuple[Tensor, Tensor]:
-        out, ctx.slopes, ctx.plain = computed
+        out, ctx.slopes, ctx.again = computed
         ctx.save_for_backward(*parameters)
         ctx.set_materialize_grads(False)
         return torch.from_numpy(out[0, ...]), torch.from_numpy(out[1, ...])
@@ -110,13 +128,17 @@ class _Node(torch.autograd.Function):
         if not given:
             return (None,) * (1 + len(inputs))
         if torch.is_grad_enabled():  # a second derivative
-            scores, live = ctx.plain(), [x for x, on in zip(inputs, wanted, strict=True) if on]
-            outputs, weights = [scores[index] for index in given], [*given.values()]
+            own = [
+                x.view_as(x) if on else x.detach().requires_grad_()
+                for x, on in zip(inputs, wanted, strict=True)
+            ]
+            terms = ctx.again(*own)
+            weighted = [terms[i].reshape(x.numel(), -1).sum(1) for i, x in given.items()]
+            weights = [x.flatten() for x in given.values()]
             found = torch.autograd.grad(
-                outputs, live, weights, create_graph=True, allow_unused=True
+                weighted, own, weights, create_graph=True, allow_unused=True
             )
-            each = iter(found)
-            return None, *(next(each) if on else None for on in wanted)
+            return None, *found
         total: Any = 0
         for index, grad in given.items():
             slopes = ctx.slopes[index].reshape(len(inputs), grad.numel(), -1)

@@ -72,6 +72,7 @@ def normal(
 @compiled
 def categorical(scores: Any, action: Any, out: Any, slopes: Any) -> bool:
     """Return whether every action is among the choices."""
+    scores = np.maximum(scores, np.float32(-1e9))  # as the distribution does
     choices, width = scores.size // action.size, action.size // out.shape[1]
     for i in range(action.size):
         if not 0 <= action[i] < choices:

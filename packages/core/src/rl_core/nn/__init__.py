@@ -9,7 +9,7 @@ from rl_core.nn._distributions import (
 )
 from rl_core.nn._encoder import ObservationEncoder, RunningMoments
 from rl_core.nn._heads import ActionHead
-from rl_core.nn._layers import MLP, ConvNet, SquashDims, activation, init_orthogonal
+from rl_core.nn._layers import MLP, ConvNet, activation, init_orthogonal
 from rl_core.nn._recurrent import RecurrentActorCritic
 
 __all__ = [
@@ -25,7 +25,6 @@ __all__ = [
     "ObservationEncoder",
     "RecurrentActorCritic",
     "RunningMoments",
-    "SquashDims",
     "TanhNormal",
     "activation",
     "init_orthogonal",

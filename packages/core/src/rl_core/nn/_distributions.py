@@ -52,6 +52,11 @@ def _sum_last(x: Tensor, count: int) -> Tensor:
     return x.sum(tuple(range(-count, 0))) if count else x
 
 
+def _never(logits: Tensor) -> float:
+    """The logit of a choice that is ruled out: finite, since -inf times 0 is NaN."""
+    return max(-1e9, torch.finfo(logits.dtype).min / 2)
+
+
 class MaskedCategorical(ActionDistribution):
     """A choice along the last axis of `logits`.
 
@@ -62,9 +67,9 @@ class MaskedCategorical(ActionDistribution):
     """
 
     def __init__(self, logits: Tensor, *, mask: Tensor | None = None, event_dim: int = 0) -> None:
-        if mask is not None:  # finite, since -inf times a probability of 0 is NaN
+        if mask is not None:
             mask = mask | ~mask.any(-1, keepdim=True)
-            logits = logits.where(mask, max(-1e9, torch.finfo(logits.dtype).min / 2))
+            logits = logits.where(mask, _never(logits))
         self.scores = logits
         """The logits as given, but for the mask."""
         self._logits: Tensor | None = None
@@ -74,7 +79,7 @@ class MaskedCategorical(ActionDistribution):
     def logits(self) -> Tensor:
         """The log-probabilities."""
         if self._logits is None:
-            self._logits = self.scores.log_softmax(-1)
+            self._logits = self.scores.clamp(min=_never(self.scores)).log_softmax(-1)
         return self._logits
 
     @property

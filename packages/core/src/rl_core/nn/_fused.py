@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.functional import linear
 from torch.nn.modules import module as _module
 
@@ -99,6 +100,7 @@ def hooked(layer: nn.Module) -> bool:
         or layer._forward_pre_hooks
         or layer._backward_hooks
         or layer._backward_pre_hooks
+        or "forward" in vars(layer)
     )
 
 
@@ -111,7 +113,9 @@ def _ordinary(x: Tensor) -> bool:
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._get_tracing_state()
         and not torch._C._len_torch_dispatch_stack()
-        and not _module._global_forward_hooks
+        and not (_module._global_forward_hooks or _module._global_forward_pre_hooks)
+        and not (_module._global_backward_hooks or _module._global_backward_pre_hooks)
+        and forward_ad._current_level < 0
     )
 
 
