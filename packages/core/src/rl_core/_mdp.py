@@ -39,22 +39,31 @@ def step_mdp(
         done_keys: Likewise.
         action_keys: Likewise.
     """
-    dropped = (
-        _hashable(reward_keys) if exclude_reward else (),
-        _hashable(done_keys) if exclude_done else (),
-        _hashable(action_keys) if exclude_action else (),
+    rewards = (*reward_keys,) if isinstance(reward_keys, list) else (reward_keys,)
+    flags = (*done_keys,) if isinstance(done_keys, list) else (done_keys,)
+    actions = (*action_keys,) if isinstance(action_keys, list) else (action_keys,)
+    kept, dropped = _plan(
+        keep_other,
+        exclude_action,
+        rewards if exclude_reward else (),
+        flags if exclude_done else (),
+        actions,
     )
-    kept: _Tree | bool = keep_other or (not exclude_action and _tree(_hashable(action_keys)))
-    old = tensordict if kept else None
-    result = _merge(old, kept, tensordict["next"], _tree(*dropped, ("next",)))
+    new = tensordict["next"]
+    entries = _merge(tensordict if kept else None, kept, new, dropped)
+    result = TensorDict(entries, new.batch_size, device=new.device)
     return result if next_tensordict is None else next_tensordict.update(result)
 
 
-def _hashable(keys: _Keys) -> tuple[NestedKey, ...]:
-    return tuple(keys) if type(keys) is list else (keys,)  # type: ignore[return-value]
-
-
 @functools.lru_cache(maxsize=256)
+def _plan(
+    keep_other: bool, exclude_action: bool, rewards: Any, flags: Any, actions: Any
+) -> tuple[_Tree | bool, _Tree]:
+    """What to keep of the root, and what to drop from the result."""
+    kept = bool(keep_other) or (not exclude_action and _tree(actions))
+    return kept, _tree(rewards, flags, actions if exclude_action else (), ("next",))
+
+
 def _tree(*lists: tuple[NestedKey, ...]) -> _Tree:
     """Keys as nested dicts, whose leaves are true."""
     tree: _Tree = {}
@@ -68,30 +77,29 @@ def _tree(*lists: tuple[NestedKey, ...]) -> _Tree:
     return tree
 
 
-def _merge(old: Any, kept: Any, new: TensorDictBase, dropped: _Tree) -> TensorDictBase:
+def _merge(old: Any, kept: Any, new: Any, dropped: _Tree) -> dict[str, Any]:
     """`new` over what is `kept` of `old`, at every depth, less `dropped` and emptied nodes."""
-    entries: Any = new.items()
-    before = {}
-    if old is not None:
-        before = dict(old.items()) if kept is True else {key: old[key] for key in kept}
-        entries = {**before, **dict(entries)}.items()
-    merged = {}
-    for key, value in entries:
+    before: dict[str, Any] = {} if old is None else dict(old.items())
+    merged = before.copy() if kept is True else {key: before[key] for key in kept or ()}
+    merged.update(() if new is None else new.items())
+    for key, value in list(merged.items()):
         inner = dropped.get(key, _NOTHING)
         if inner is True:
-            continue
-        if type(value) is not torch.Tensor and _is_node(value):
-            under: Any = before.get(key)
+            del merged[key]
+        elif type(value) is not torch.Tensor and _is_node(value):
+            under: Any = before.get(key) if kept is True or key in (kept or ()) else None
             under = under if under is not None and _is_node(under) else None
             own = under is not None and (kept is True or kept[key])
-            value = _merge(under, own, value.empty() if under is value else value, inner)
-            if value.is_empty():
-                continue
-        merged[key] = value
-    return TensorDict(merged, new.batch_size, device=new.device)
+            if entries := _merge(under, own, None if under is value else value, inner):
+                merged[key] = TensorDict(entries, value.batch_size, device=value.device)
+            else:
+                del merged[key]
+    return merged
 
 
 def _is_node(value: Any) -> bool:
+    if type(value) is TensorDict:  # much faster than asking an abstract class
+        return True
     return isinstance(value, TensorDictBase) and not isinstance(value, NonTensorStack)
 
 

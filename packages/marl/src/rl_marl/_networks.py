@@ -70,11 +70,14 @@ class MultiAgentMLP(MultiAgentNetBase):
         else:
             x = x.reshape(-1, *x.shape[-2:]).transpose(0, 1)
         layers: Any = self.net
+        product = None
         for layer in layers:
             if isinstance(layer, nn.Linear):
-                x = torch.baddbmm(layer.bias.unsqueeze(1), x, layer.weight.mT)
+                x = product = torch.baddbmm(layer.bias.unsqueeze(1), x, layer.weight.mT)
+            elif x is product and type(layer) is nn.Tanh and not layer._forward_hooks:
+                x, product = x.tanh_(), None  # nothing else needs the product
             else:
-                x = layer(x)
+                x, product = layer(x), None
         return x.transpose(0, 1).reshape(*batch, self.n_agents, self.n_agent_outputs)
 
 
