@@ -84,7 +84,7 @@ def read(path: Path) -> dict[str, Any]:
     if not isinstance(report, dict) or not report.keys() & {"rows", "learning", "benchmarks"}:
         raise UsageError(f"{path} holds no results of `rl-core bench` or of pytest-benchmark")
     with understood(path):
-        if "benchmarks" not in report and report["format"] > FORMAT:
+        if "benchmarks" not in report and int(report["format"]) > FORMAT:
             raise UsageError(
                 f"{path} has format {report['format']}, and this rl-bench reads up to {FORMAT}; "
                 "upgrade it"

@@ -1,6 +1,7 @@
 """The `rl-core` command: a shell that hands its arguments to a `command` component."""
 
 import importlib.metadata
+import io
 import logging
 import os
 import pkgutil
@@ -15,6 +16,8 @@ from rl_core._registry import list_plugins, load
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
     logging.basicConfig(format="warning: %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper) and "utf" not in sys.stdout.encoding.lower():
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _dispatch(*(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
