@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from rl_core.nn import MLP, ConvNet
-from rl_core.nn._tanh import tanh_in_place
+from rl_core.nn._tanh import _compiled
 
 
 def plain(mlp):
@@ -110,6 +110,6 @@ def test_the_compiled_tanh_is_right_to_the_last_bits():
     x = np.r_[np.linspace(-12, 12, 200_000), np.logspace(-30, 38, 999)].astype(np.float32)
     x = np.r_[x, np.float32([np.inf, -np.inf, np.nan, 0])]
     expected = np.tanh(x.astype(np.float64))
-    tanh_in_place(x)
+    _compiled()(x)
     np.testing.assert_allclose(x, expected, rtol=4e-7)
     assert np.nanmax(np.abs(x)) == 1

@@ -36,7 +36,7 @@ def test_examples_run_and_links_lead_somewhere(page, cli, install, monkeypatch):
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
 
     for language, code in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text):
-        if named := re.match(r"# (\w+\.(py|toml))\n", code):
+        if named := re.match(r"# ([\w-]+\.(py|toml))\n", code):
             Path(named[1]).write_text(code, encoding="utf-8")
         elif language == "python":
             exec(compile(code, page, "exec"), namespace)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from toys import Counter, GymCounter
 
 from rl_core import SerialEnv, Unbounded, UsageError, rollout
-from rl_core.nn import ActorCritic
+from rl_core.nn import Actor, ActorCritic
 from rl_envs import GymEnv, GymWrapper
 from rl_train import Collector, EpisodeCollector
 from rl_train._returns import Returns
@@ -61,18 +61,18 @@ def test_batches_equal_a_plain_rollout_of_the_same_actions(name, steps, arrays):
     assert len(ids.unique()) == data["is_init"].sum()
 
 
-def test_the_numpy_path_is_taken_unless_a_subclass_changes_the_step():
+def test_the_numpy_path_is_taken_unless_a_subclass_changes_the_step(monkeypatch):
     class Doubled(GymWrapper):
         def step(self, td):
             td = super().step(td)
             return td.set(("next", "reward"), td["next", "reward"] * 0 + 2)
 
+    calls, act = [], Actor.forward
+    monkeypatch.setattr(Actor, "forward", lambda self, td: calls.append(1) or act(self, td))
     for wrapper, forwards in ((GymWrapper, 1), (Doubled, 10)):
         env = wrapper(SyncVectorEnv([GymCounter] * 2))
-        module, calls = policy_for(env), []
-        act = module.actor_network.forward
-        module.actor_network.forward = lambda td, act=act, calls=calls: calls.append(1) or act(td)
-        batch = next(iter(Collector(env, module, steps=10)))
+        calls.clear()
+        batch = next(iter(Collector(env, policy_for(env), steps=10)))
         assert len(calls) == forwards
     assert (batch["next", "reward"] == 2).all()
 

@@ -4,7 +4,6 @@ It is the same arithmetic with fewer, in-place operations. Anything that it migh
 as the layers themselves would (hooks, tracing, vmap, autocast, other layers) is left to them.
 """
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -15,6 +14,8 @@ from torch.autograd import forward_ad
 from torch.nn.functional import linear
 from torch.nn.modules import module as _module
 
+from rl_core.nn._tanh import tanh_in_place
+
 
 class _Activation(NamedTuple):
     plain: Callable[[Tensor], Tensor]
@@ -23,26 +24,11 @@ class _Activation(NamedTuple):
     slope: Callable[[Any], Any]  # from the output, as an array
 
 
-@functools.cache
-def _compiled_tanh() -> Callable[[Any], None] | None:
-    try:
-        from rl_core.nn._tanh import tanh_in_place
-    except ImportError:  # Numba comes with the losses; the core does not need it
-        return None
-    return tanh_in_place
-
-
-def _tanh(x: Any) -> None:
-    """Acting on a few envs is not worth importing Numba for."""
-    if x.size >= 4096 and x.flags.c_contiguous and (compiled := _compiled_tanh()):
-        compiled(x.ravel())
-    else:
-        np.tanh(x, x)
-
-
 _aten = torch.ops.aten
 _ACTIVATIONS: dict[type, _Activation] = {
-    nn.Tanh: _Activation(torch.tanh, _tanh, _aten.tanh_backward.default, lambda out: 1 - out * out),
+    nn.Tanh: _Activation(
+        torch.tanh, tanh_in_place, _aten.tanh_backward.default, lambda out: 1 - out * out
+    ),
     nn.ReLU: _Activation(
         torch.relu,
         lambda x: np.maximum(x, 0, out=x),

@@ -1,8 +1,8 @@
 """tanh as a loop that vectorises: with AVX2, eight times as fast as NumPy's or torch's."""
 
+import functools
 from typing import Any
 
-import numba
 import numpy as np
 
 # tanh(x) / x as a quotient of polynomials in x², highest power first, fitted for the least
@@ -24,8 +24,22 @@ def _in_place(values: Any) -> None:
         values[i] = _ONE if y > _ONE else -_ONE if y < -_ONE else y
 
 
-_OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
-try:
-    tanh_in_place = numba.njit(cache=True, **_OPTIONS)(_in_place)
-except RuntimeError:  # there is nowhere to write the cache
-    tanh_in_place = numba.njit(**_OPTIONS)(_in_place)
+@functools.cache
+def _compiled() -> Any:
+    try:
+        import numba
+    except ImportError:  # it comes with the losses; the core does not need it
+        return None
+    options = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
+    try:
+        return numba.njit(cache=True, **options)(_in_place)
+    except RuntimeError:  # there is nowhere to write the cache
+        return numba.njit(**options)(_in_place)
+
+
+def tanh_in_place(x: Any) -> None:
+    """Of a float32 array. Acting on a few envs is not worth importing Numba for."""
+    if x.size >= 4096 and x.flags.c_contiguous and _compiled():
+        _compiled()(x.ravel())
+    else:
+        np.tanh(x, x)
