@@ -1,4 +1,5 @@
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -124,6 +125,16 @@ def test_a_wrong_file_is_refused(tmp_path, change, message):
     safetensors.torch.save_file(parts, tmp_path / "changed", metadata)
     with pytest.raises(UsageError, match=message):
         PrefixForest.load(tmp_path / "changed")
+
+
+def test_forests_stored_by_earlier_releases_open_whole():
+    """These files are never to be regenerated: add one for each new format."""
+    files = sorted(Path(__file__).with_name("stored_forests").iterdir())
+    assert files
+    for forest in map(PrefixForest.load, files):
+        nodes = forest.lookup([forest.insert(chain) for chain in ([1, 2], [1, 2, 3], [1, 2, 4])])
+        assert len(forest) == 4
+        assert (nodes["visits"].tolist(), nodes["value"].tolist()) == ([2, 1, 1], [2, 1, 3])
 
 
 def test_other_mistakes_are_named(tmp_path):
