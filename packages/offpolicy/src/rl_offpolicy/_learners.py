@@ -70,7 +70,7 @@ class _ReplayLearner:
         self.reward_scale, self.learning_starts = reward_scale, 0
         parameters = [x for x in loss.parameters() if x.requires_grad]
         make_optimizer = make_optimizer or functools.partial(
-            rl_core.make, "optimizer", "adam", max_grad_norm=None, eps=1e-8
+            rl_core.make, "optimizer", "adam", **REPLAY_DEFAULTS["optimizer"]
         )
         self.optimizer: Any = make_optimizer(parameters, learning_rate)
         self._device = parameters[0].device

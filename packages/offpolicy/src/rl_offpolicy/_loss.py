@@ -28,7 +28,7 @@ REPLAY_DEFAULTS: dict[str, dict[str, Any]] = {
     "storage": {"name": "tensor", "max_size": 1_000_000},
     "sampler": {"name": "random"},
     # One norm over actor and critics would let the critics' large errors stall the actor.
-    "optimizer": {"max_grad_norm": "none", "eps": 1e-8},
+    "optimizer": {"max_grad_norm": None, "eps": 1e-8},
 }
 
 
