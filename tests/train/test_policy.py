@@ -1,6 +1,5 @@
 import json
 import pickle
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,13 +10,11 @@ import numpy as np
 import pytest
 import torch
 import toys  # noqa: F401
-from runs import TINY, rows
-from torch.testing import assert_close
+from runs import TINY
 
 import rl_train
 from rl_train._randomness import derive_seed
 
-STORED = sorted((Path(__file__).parent / "stored_runs").iterdir())
 NORMALISED = {"module.normalize_observations": True, "learner.learning_rate": 0.03}
 RUNS = {
     "discrete": {},
@@ -94,23 +91,6 @@ def test_a_newer_format_is_refused(cli, file):
     path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
     for command in (["eval"], ["resume"], ["export", "--out", "policy.pt2"]):
         assert "has format 2, and this rl-train reads up to 1" in cli(*command, run).err
-
-
-@pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
-def test_runs_stored_by_earlier_releases_open_whole(cli, stored):
-    """These folders are never to be regenerated: add one for each new format."""
-    run = shutil.copytree(stored, Path("run"))
-    expected = json.loads((stored / "expected.json").read_text())
-    actions = rl_train.load_policy(run)(torch.tensor(expected["observations"]))
-    assert_close(actions, torch.tensor(expected["actions"]), atol=1e-5, rtol=1e-4)
-    assert cli("eval", run, "--episodes", 1).status == cli("report", run).status == 0
-    assert cli("export", run, "--out", "policy.pt2").status == 0
-    before = rows(run)
-    resumed = rl_train.resume(run, frames=before[-1]["frames"] + 1)
-    assert rows(run)[:-1] == before
-    state = resumed.components["learner"].state_dict()
-    steps = state.get((), state)["optimizer"]["steps"]
-    assert steps[0] == sum(row["updates"] for row in rows(run))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,57 @@
+"""Runs that earlier releases stored. Never regenerate one: add folders for each new format.
+
+Each was trained by its release, in its own folder. `expected.json` is what that release's policy
+answered, and `a-batch-later.safetensors` is where that release took the weights in one more batch.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from runs import rows
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import rl_train
+
+STORED = sorted((Path(__file__).parent / "stored_runs").iterdir())
+UNSAVED_ENVS = {"format-1-teams"}
+
+
+@pytest.fixture(params=STORED, ids=lambda path: path.name)
+def run(request, monkeypatch):
+    folder = shutil.copytree(request.param, Path(request.param.name)).resolve()
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def tensors(tree):
+    if isinstance(tree, dict):
+        return {key: tensors(value) for key, value in tree.items()}
+    return torch.tensor(tree)
+
+
+def test_its_policy_answers_as_it_did(run, cli):
+    expected = tensors(json.loads((run / "expected.json").read_text()))
+    policy = rl_train.load_policy(run)
+    if "logits" in expected:
+        assert_close(policy.model(expected["tokens"]).logits, expected["logits"])
+    else:
+        actions = policy(expected["observations"])
+        if isinstance(actions, tuple):
+            actions = {"action": actions[0], "state": actions[1]}
+        assert_close(actions, expected["actions"], atol=1e-5, rtol=1e-4)
+    assert cli("eval", run, "--episodes", 1).status == cli("report", run).status == 0
+    assert cli("export", run, "--out", "policy.pt2").status == 0
+
+
+def test_it_resumes_whole_and_learns_what_its_release_would_have(run, caplog):
+    before = rows(run)
+    resumed = rl_train.resume(run, frames=before[-1]["frames"] + 1)
+    restart = ["this env's state was not saved, so its episodes start afresh"]
+    assert caplog.messages == (restart if run.name in UNSAVED_ENVS else [])
+    assert rows(run)[:-1] == before
+    weights = load_file(run / f"checkpoints/{resumed.frames:012}/weights.safetensors")
+    assert_close(weights, load_file(run / "a-batch-later.safetensors"), atol=2e-4, rtol=1e-3)
