@@ -9,7 +9,8 @@ import pytest
 from scipy import stats
 
 import rl_core
-from rl_bench import _alternate, _statistics
+from rl_bench._harness import alternate
+from rl_bench._results import intervals
 
 
 def pytest_file(name, means, deviation=0.01, encoding="utf-8"):
@@ -40,10 +41,10 @@ def our_file(name, rows, peer="TorchRL"):
 
 def test_students_t_and_the_scatter():
     for freedom in (1, 2, 10, 11, 30, 1000):
-        assert _statistics.student(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), abs=2e-3)
+        assert intervals.student(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), abs=2e-3)
     values = stats.norm.rvs(0, 2, 400, random_state=0).tolist()
-    assert _statistics.scatter(values) == pytest.approx(2, rel=0.1)
-    assert _statistics.scatter([x + 1000 * (i % 2) for i, x in enumerate(values)]) < 20
+    assert intervals.scatter(values) == pytest.approx(2, rel=0.1)
+    assert intervals.scatter([x + 1000 * (i % 2) for i, x in enumerate(values)]) < 20
 
 
 def test_a_table_from_pytest_benchmarks_files(cli):
@@ -166,9 +167,9 @@ class Noisy:
 def test_noise_is_not_marked_and_a_slowdown_is(monkeypatch, factor, least, most):
     rng, machine = random.Random(0), [1.0]
     monkeypatch.setattr(
-        _alternate, "started", lambda side, _: contextlib.nullcontext(Noisy(side, rng, machine))
+        alternate, "started", lambda side, _: contextlib.nullcontext(Noisy(side, rng, machine))
     )
-    changes, _ = _alternate.alternate([1, factor], "", 0.05, quick=False, device="cpu")
+    changes, _ = alternate.alternate([1, factor], "", 0.05, quick=False, device="cpu")
     verdicts = [change.verdict(0.05) for change in changes.values()]
     assert least <= sum(map(bool, verdicts)) / 200 <= most
     assert factor == 1 or "improved" not in verdicts
@@ -205,7 +206,7 @@ def rl_components():
 def test_a_git_revision_against_the_working_tree(cli, monkeypatch):
     rl_core.list_plugins()  # they are now cached, so only the sides lack rl-bench's slow imports
     monkeypatch.setenv("RL_CORE_DISABLE_PLUGINS", "rl-bench")
-    monkeypatch.setitem(_alternate.EFFORT, True, (2, 0.02, 2))
+    monkeypatch.setitem(alternate.EFFORT, True, (2, 0.02, 2))
     Path("src").mkdir()
     Path("pyproject.toml").write_text(PROJECT)
     Path("src/mine.py").write_text(SOURCE)

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from rl_bench import _learn, _measure
-from rl_bench._measure import Row, measure, peak_bytes
-from rl_bench._side import find_rows
+from rl_bench._harness import over_seeds, timing
+from rl_bench._harness.side import find_rows
+from rl_bench._harness.timing import Row, measure, peak_bytes
 
 PLUGIN = """
     def missing():
@@ -30,7 +30,7 @@ PLUGIN = """
 
 def test_sides_alternate_and_the_fastest_peer_counts(monkeypatch):
     calls, clock = [], [0.0]
-    monkeypatch.setattr(_measure.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
 
     def side(name, seconds, work):
         def run():
@@ -42,8 +42,8 @@ def test_sides_alternate_and_the_fastest_peer_counts(monkeypatch):
 
     peers = {"slow": side("s", 9, 1), "fast": side("f", 6, 2)}
     row = Row(ours=side("o", 1, 1), peer=lambda: peers, work=float)
-    monkeypatch.setattr(_measure, "_PATIENCE", 99)
-    monkeypatch.setattr(_measure, "peak_bytes", lambda side, device: side())
+    monkeypatch.setattr(timing, "_PATIENCE", 99)
+    monkeypatch.setattr(timing, "peak_bytes", lambda side, device: side())
     result = measure(row, rounds=2, seconds=1)
     assert "".join(calls) == "osf" + "osf" + "fso" + "of"  # the answers, two rounds, the memory
     assert (result["peer"], result["ratio"]) == ("fast", 3)
@@ -136,7 +136,7 @@ def test_stored_results_are_shown_and_drawn(cli):
 
 
 def test_the_threshold_is_reached_by_the_latest_ten_episodes():
-    progress = _learn.Progress(100)
+    progress = over_seeds.Progress(100)
     for frames, (mean, episodes) in enumerate(
         [(200, 4), (0, 6), (0, 0), (110, 9), (150, 1), (0, 9)]
     ):
@@ -146,7 +146,7 @@ def test_the_threshold_is_reached_by_the_latest_ten_episodes():
 
 @pytest.mark.parametrize("recipe", ["cartpole-ppo", "cartpole-dqn"])
 def test_learning_beside_stable_baselines3(cli, monkeypatch, recipe):
-    monkeypatch.setattr(_learn, "EPISODES", 2)
+    monkeypatch.setattr(over_seeds, "EPISODES", 2)
     options = ["--seeds", 2, "--frames", 1100, "--threshold", 5, "--out", "out.json"]
     result = cli("bench", "learn", recipe, *options)
     first, second = json.loads(Path("out.json").read_text())["learning"]
@@ -154,5 +154,5 @@ def test_learning_beside_stable_baselines3(cli, monkeypatch, recipe):
     assert first["peer"]["threshold_frames"] == first["peer"]["frames"] <= 2048
     returns = [x["ours"]["return"] for x in (first, second)]
     half = 12.706 * abs(returns[0] - returns[1]) / 2
-    assert f"{_learn._number(sum(returns) / 2)} ± {_learn._number(half)}" in result.out
+    assert f"{over_seeds._number(sum(returns) / 2)} ± {over_seeds._number(half)}" in result.out
     assert "Did you mean 'cartpole-ppo'" in cli("bench", "learn", "cartpole-pp").err

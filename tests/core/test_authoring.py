@@ -7,7 +7,7 @@ from runs import TINY
 import rl_core
 import rl_train
 from rl_core import UsageError
-from rl_core._catalogue import CATALOGUE
+from rl_core._plugins.catalogue import CATALOGUE
 
 
 def test_new_plugin_never_overwrites(cli):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 from rl_core import UsageError, step_mdp
-from rl_envs_llm import ChainHash, LLMHashingEnv, PrefixForest, _hashing
+from rl_envs_llm import ChainHash, LLMHashingEnv, PrefixForest
+from rl_envs_llm._env import hashing
 
 VECTORS = {
     (0,): -2152535657050944081,
@@ -58,7 +59,7 @@ def test_every_route_and_backend_gives_the_documented_id(chain, data):
     assert play(LLMHashingEnv(2**32), chain[:cut], chain[cut:]) == reference(chain)
     assert PrefixForest().insert(chain).item() == reference(chain)
     before = torch.tensor([reference(chain[: cut - 1])]), torch.tensor([cut - 1])
-    on_accelerators = _hashing._with_torch(*before, torch.tensor(chain[cut - 1 :]))
+    on_accelerators = hashing._with_torch(*before, torch.tensor(chain[cut - 1 :]))
     assert on_accelerators[-1].item() == reference(chain)
 
 

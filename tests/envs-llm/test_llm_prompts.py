@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl_core import UsageError
-from rl_envs_llm import _prompts
-from rl_envs_llm._prompts import read_prompts
+from rl_envs_llm._finetune import prompt_files
+from rl_envs_llm._finetune.prompt_files import read_prompts
 
 ROWS = [("Café, or tea?", {"answer": "tea"}), ('Say "hi"\nnow', {"answer": "hi"})]
 CSV = 'prompt,answer\n"Café, or tea?",tea\n"Say ""hi""\nnow",hi\n'
@@ -88,8 +88,8 @@ def test_a_bad_row_is_named(name, data, message):
 
 
 def test_limits_and_a_missing_file(monkeypatch):
-    monkeypatch.setattr(_prompts, "MAX_PROMPTS", 2)
-    monkeypatch.setattr(_prompts, "MAX_BYTES", 10)
+    monkeypatch.setattr(prompt_files, "MAX_PROMPTS", 2)
+    monkeypatch.setattr(prompt_files, "MAX_BYTES", 10)
     with pytest.raises(UsageError, match="more than 2 rows"):
         read("mine.txt", "a\nb\nc")
     with pytest.raises(UsageError, match="larger than 10 bytes"):

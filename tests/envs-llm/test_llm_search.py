@@ -11,7 +11,7 @@ from llm_models import distilgpt2, plain_log_prob, save_tiny, tiny_lm
 from rl_core import UsageError
 from rl_core._cli import main
 from rl_envs_llm import PrefixForest, beam_search, best_of_n, mcts
-from rl_envs_llm._prefix_cache import PrefixCache
+from rl_envs_llm._model.prefix_cache import PrefixCache
 
 
 @pytest.fixture(scope="module")

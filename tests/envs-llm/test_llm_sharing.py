@@ -17,7 +17,7 @@ from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 
 from rl_envs_llm import CausalLM, CompletionCollector, PromptEnv, beam_search
-from rl_envs_llm._chains import pad_left, unpad
+from rl_envs_llm._env.token_chains import pad_left, unpad
 from rl_objectives import GRPOLoss
 
 PROMPTS = [[3, 4, 5, 6, 7, 8, 9], [2], [3, 4, 5, 6, 7, 8, 9], [5, 0, 2], [2], [2]]

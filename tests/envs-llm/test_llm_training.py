@@ -14,9 +14,9 @@ import rl_core
 import rl_train
 from rl_core import UsageError
 from rl_envs_llm import CausalLM, CompletionCollector, PromptEnv
-from rl_envs_llm._chains import unpad
-from rl_train._recipe import Plan
-from rl_train._toml import read
+from rl_envs_llm._env.token_chains import unpad
+from rl_train._recipe.files import read
+from rl_train._recipe.plan import Plan
 
 RECIPE = """
 frames = 2500

@@ -10,7 +10,7 @@ from toy_teams import Skirmish
 
 from rl_core import Env, UsageError, rollout
 from rl_marl import MultiAgentActorCritic, PettingZooEnv, PettingZooWrapper, VmasEnv
-from rl_marl._teams import teams
+from rl_marl._envs.teams import teams
 
 
 def policy_for(env):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from rl_core.nn import IndependentNormal, MaskedCategorical, TanhNormal
-from rl_objectives._fused_scores import fused_scores
+from rl_objectives._losses.fused_scores import fused_scores
 
 BATCHES = st.sampled_from([(), (1,), (7,), (3, 2)])
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import rl_core
 from rl_core._cli import main
-from rl_core._hooks import Specs
-from rl_train._settings import Arrangement, Settings
+from rl_core._plugins.hooks import Specs
+from rl_train._recipe.settings import Arrangement, Settings
 
 RECORD = Path(__file__).with_name("surface.txt")
 MODULES = """rl_core rl_core.nn rl_core.testing rl_envs rl_envs_llm rl_marl rl_objectives

@@ -11,7 +11,7 @@ from rl_core import SerialEnv, Unbounded, UsageError, rollout
 from rl_core.nn import Actor, ActorCritic
 from rl_envs import GymEnv, GymWrapper
 from rl_train import Collector, EpisodeCollector
-from rl_train._returns import Returns
+from rl_train._collect.returns import Returns
 
 
 def policy_for(env, **options):

@@ -18,7 +18,7 @@ from rl_core.nn import ActorCritic
 from rl_envs import GymEnv
 from rl_objectives import GAE, A2CLoss, ClipPPOLoss, KLPENPPOLoss
 from rl_train import Collector, OnPolicyLearner
-from rl_train._minibatches import Minibatches
+from rl_train._learn.minibatches import Minibatches
 
 
 def a_batch(id="CartPole-v1", **options):

@@ -13,7 +13,7 @@ import toys  # noqa: F401
 from runs import TINY
 
 import rl_train
-from rl_train._randomness import derive_seed
+from rl_train._runs.randomness import derive_seed
 
 NORMALISED = {"module.normalize_observations": True, "learner.learning_rate": 0.03}
 RUNS = {

@@ -9,7 +9,7 @@ from toys import Counter
 
 import rl_core
 import rl_train
-from rl_train._recipe import Plan
+from rl_train._recipe.plan import Plan
 
 TEXT = "# café\n" + tomli_w.dumps({**TINY, "frames": 32})
 

@@ -15,7 +15,8 @@ from toys import Counter
 
 from rl_core import SerialEnv, rollout
 from rl_core.nn import ActorCritic
-from rl_train import MultiAsyncCollector, MultiSyncCollector, ParallelEnv, _workers
+from rl_train import MultiAsyncCollector, MultiSyncCollector, ParallelEnv
+from rl_train._processes import pool
 
 CAUSES = {
     "raises": r"(?s)worker \d failed:.*in go_wrong.*KeyError: 'no such joint'",
@@ -66,7 +67,7 @@ def test_a_fault_is_an_error_with_its_cause(kind, fault):
 
 @pytest.mark.parametrize("fault", ["raises", "exits", "hangs"])
 def test_so_is_a_fault_in_making_the_env(fault, monkeypatch):
-    monkeypatch.setattr(_workers, "TIMEOUT", 2)
+    monkeypatch.setattr(pool, "TIMEOUT", 2)
     with pytest.raises(RuntimeError, match=CAUSES[fault]):
         use(ParallelEnv, fault, after=0)
 

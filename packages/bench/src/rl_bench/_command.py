@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rl_bench import _alternate, _chart, _compare, _installations, _learn, _results, _run
-from rl_bench._tables import Table
+from rl_bench._harness import alternate, installations, over_seeds, run_rows
+from rl_bench._results import comparison, ratio_chart, result_files
+from rl_bench._results.tables import Table
 from rl_core import UsageError
 
 _SIDE = "a JSON file of results; or an environment, its Python, a source folder or a git revision"
@@ -81,17 +82,17 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 
 def run(args: argparse.Namespace) -> int:
     """Time rl-core and its peers by turns, on one thread."""
-    device = _run.check_device(args.device)
-    rows = _run.run(args.filter, quick=args.quick, device=device)
-    results = _gather(args, rows, _run.table, "rows", device, quick=args.quick)
+    device = run_rows.check_device(args.device)
+    rows = run_rows.run(args.filter, quick=args.quick, device=device)
+    results = _gather(args, rows, run_rows.table, "rows", device, quick=args.quick)
     return int(any(result["status"] == "failed" for result in results))
 
 
 def learn(args: argparse.Namespace) -> int:
     """Train recipes over seeds, beside Stable-Baselines3 with the same settings."""
     options = {key: getattr(args, key) for key in ("seeds", "threshold", "frames", "jobs")}
-    runs = _learn.learn(args.recipes, **options, peers=not args.no_peers)
-    results = _gather(args, runs, _learn.table, "learning", "cpu", jobs=args.jobs)
+    runs = over_seeds.learn(args.recipes, **options, peers=not args.no_peers)
+    results = _gather(args, runs, over_seeds.table, "learning", "cpu", jobs=args.jobs)
     return int(not any("ours" in result for result in results))
 
 
@@ -105,13 +106,13 @@ def _gather(
 ) -> list[dict[str, Any]]:
     """What is done is kept, however the rest ends."""
     if args.out:
-        _results.check_writable(args.out)
+        result_files.check_writable(args.out)
     done = []
     try:
         for result in results:
             done.append(result)
             if args.out:
-                _results.write(args.out, device, **settings, **{key: done})
+                result_files.write(args.out, device, **settings, **{key: done})
     finally:
         if done:
             table(done).print(markdown=args.markdown)
@@ -122,18 +123,18 @@ def show(args: argparse.Namespace) -> int:
     """Print saved results again. Where several files have a row, the last counts."""
     rows: dict[str, Any] = {}
     runs: dict[tuple[str, int], Any] = {}
-    with _results.understood(", ".join(map(str, args.files))):
+    with result_files.understood(", ".join(map(str, args.files))):
         for file in args.files:
-            report = _results.read(file)
+            report = result_files.read(file)
             if "benchmarks" in report:
                 raise UsageError(f"{file} is pytest-benchmark's, which only `bench compare` reads")
             rows |= {row["name"]: row for row in report.get("rows", ())}
             runs |= {(x["recipe"], x["seed"]): x for x in report.get("learning", ())}
-        for module, results in ((_run, rows), (_learn, runs)):
+        for module, results in ((run_rows, rows), (over_seeds, runs)):
             if results:
                 module.table([*results.values()]).print(markdown=args.markdown)
     if args.chart:
-        _chart.draw([*rows.values()], args.chart)
+        ratio_chart.draw([*rows.values()], args.chart)
     return 0
 
 
@@ -143,11 +144,11 @@ def compare(args: argparse.Namespace) -> int:
     files = [name is not None and _is_results(name) for name in names]
     doubts: list[str] = []
     if all(files):
-        sides = [_results.read_timings(_path(name)) for name in names]
+        sides = [result_files.read_timings(_path(name)) for name in names]
         every = {name: 0 for side in sides[::-1] for name in (*side.timings, *side.failures)}
-        chosen = _run.select(args.filter, every)
+        chosen = run_rows.select(args.filter, every)
         missing = [{x: side.why_not(x) for x in chosen if x not in side.timings} for side in sides]
-        changes, doubts = _compare.between_files(sides[0], sides[1])
+        changes, doubts = comparison.between_files(sides[0], sides[1])
         changes = {name: changes[name] for name in chosen if name in changes}
     elif any(files):
         raise UsageError(
@@ -155,15 +156,13 @@ def compare(args: argparse.Namespace) -> int:
             "only with another such file"
         )
     else:
-        device = _run.check_device(args.device)
+        device = run_rows.check_device(args.device)
         with tempfile.TemporaryDirectory() as scratch:
-            versions = [
-                _installations.locate(x, Path(scratch, str(i))) for i, x in enumerate(names)
-            ]
-            changes, missing = _alternate.alternate(
+            versions = [installations.locate(x, Path(scratch, str(i))) for i, x in enumerate(names)]
+            changes, missing = alternate.alternate(
                 versions, args.filter, threshold, quick=args.quick, device=device
             )
-    table = _compare.table(changes, threshold)
+    table = comparison.table(changes, threshold)
     table.notes += doubts
     for side, reasons in zip(("the base", "the new"), missing, strict=True):
         table.notes += [f"{name} in {side}: {reason}" for name, reason in reasons.items()]

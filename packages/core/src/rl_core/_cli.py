@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from rl_core._errors import UsageError
 from rl_core._plugin import COMMANDS
-from rl_core._registry import list_plugins, load
+from rl_core._plugins.registry import list_plugins, load
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,24 +1,30 @@
 """The core's own components, offered as any plugin's are."""
 
-from rl_core._hooks import Component, hookimpl
+from rl_core._plugins.hooks import Component, hookimpl
 
 COMMANDS = [
     Component(
         "command",
         "list-plugins",
-        "rl_core._commands:list_plugins",
+        "rl_core._commands.describe:list_plugins",
         "List the installed plugins and their components.",
     ),
     Component(
-        "command", "describe", "rl_core._commands:describe", "Show a component's docs and options."
+        "command",
+        "describe",
+        "rl_core._commands.describe:describe",
+        "Show a component's docs and options.",
     ),
     Component(
-        "command", "new-plugin", "rl_core._scaffold:new_plugin", "Start a plugin of your own."
+        "command",
+        "new-plugin",
+        "rl_core._commands.new_plugin:new_plugin",
+        "Start a plugin of your own.",
     ),
     Component(
         "command",
         "check-plugin",
-        "rl_core._check_plugin:check_plugin",
+        "rl_core._commands.check_plugin:check_plugin",
         "Check a plugin's components.",
     ),
 ]

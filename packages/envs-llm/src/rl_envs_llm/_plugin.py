@@ -4,13 +4,23 @@ from typing import Any
 from rl_core import Component, Run, hookimpl
 
 _COMPONENTS = [
-    ("command", "search", "._command:main", "Search a language model's tree of continuations."),
+    (
+        "command",
+        "search",
+        "._search.command:main",
+        "Search a language model's tree of continuations.",
+    ),
     ("env", "llm-hashing", ":LLMHashingEnv", "Token chains, each with an id of its own."),
     ("env", "prompts", ":PromptEnv", "Your prompts, with a reward for each completion."),
     ("module", "causal-lm", ":CausalLM", "A Hugging Face causal language model."),
     ("collector", "completions", ":CompletionCollector", "A group of completions of each prompt."),
-    ("reward", "match", "._tasks:Match", "1 if the completion gives the expected answer."),
-    ("prompts", "lastword", "._tasks:lastword", "Lists of words, whose last is the answer."),
+    ("reward", "match", "._finetune.tasks:Match", "1 if the completion gives the expected answer."),
+    (
+        "prompts",
+        "lastword",
+        "._finetune.tasks:lastword",
+        "Lists of words, whose last is the answer.",
+    ),
 ]
 _RECIPES = {
     "lastword-grpo": "GRPO teaches distilgpt2 to name a list's last word, in minutes on a CPU.",

@@ -25,6 +25,9 @@ def rl_components() -> list[Component]:
             "adapter", "transformed", "rl_envs:TransformedEnv", "Applies a recipe's env.transforms."
         ),
         Component(
-            "converter", "gym-space", "rl_envs._spaces:codec", "Gymnasium spaces, for env authors."
+            "converter",
+            "gym-space",
+            "rl_envs._gym.spaces:codec",
+            "Gymnasium spaces, for env authors.",
         ),
     ]

@@ -14,7 +14,7 @@ Plain CPU tensors run a compiled loop; GPUs, autograd and `torch.compile` get a 
 import torch
 from torch import Tensor
 
-from rl_objectives._trace import Rate, ahead, trace
+from rl_objectives._estimators.trace import Rate, ahead, trace
 
 __all__ = [
     "generalized_advantage_estimate",

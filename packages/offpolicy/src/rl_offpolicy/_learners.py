@@ -16,12 +16,12 @@ from torch import Tensor
 
 import rl_core
 from rl_core import Composite, Loss, Module, Optimizer, Spec, UsageError, checked
-from rl_offpolicy._buffer import ReplayBuffer
-from rl_offpolicy._datasets import check_dataset, chunks, load_dataset
-from rl_offpolicy._loss import REPLAY_DEFAULTS
-from rl_offpolicy._modules import Explorer, Frames, frames_of
-from rl_offpolicy._rows import DONE, IS_INIT, REWARD, TRAJ_IDS, TRUNCATED
-from rl_offpolicy._samplers import NothingToSample, PrioritizedSampler
+from rl_offpolicy._losses.base import REPLAY_DEFAULTS
+from rl_offpolicy._modules.policies import Explorer, Frames, frames_of
+from rl_offpolicy._replay.buffer import ReplayBuffer
+from rl_offpolicy._replay.datasets import check_dataset, chunks, load_dataset
+from rl_offpolicy._replay.rows import DONE, IS_INIT, REWARD, TRAJ_IDS, TRUNCATED
+from rl_offpolicy._replay.samplers import NothingToSample, PrioritizedSampler
 
 log = logging.getLogger("rl_offpolicy")
 

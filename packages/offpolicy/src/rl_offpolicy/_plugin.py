@@ -33,7 +33,12 @@ _COMPONENTS = [
     ("sampler", "without-replacement", ":SamplerWithoutReplacement", "Each row once a pass."),
     ("sampler", "slice", ":SliceSampler", "Runs of consecutive steps from one episode."),
     ("sampler", "prioritized", ":PrioritizedSampler", "Rows in proportion to their priority."),
-    ("saver", "buffer", "._datasets:BufferSaver", "Leave the replay buffer in the run's folder."),
+    (
+        "saver",
+        "buffer",
+        "._replay.datasets:BufferSaver",
+        "Leave the replay buffer in the run's folder.",
+    ),
 ]
 _RECIPES = {
     "cartpole-dqn": "Double DQN balances CartPole-v1.",

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import rl_train
-from rl_train._toml import parse_assignment
+from rl_train._recipe.files import parse_assignment
 
 
 def _parser(

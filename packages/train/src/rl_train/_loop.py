@@ -12,15 +12,16 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from rl_core import Hooks, UsageError
-from rl_train import _checkpoints, _randomness, _rank_states, _ranks, _run, _state
-from rl_train._build import Builder
-from rl_train._evaluate import Evaluator
-from rl_train._guards import deferred_signals, first_non_finite
-from rl_train._optimizer import NonFiniteError
-from rl_train._progress import progress
-from rl_train._recipe import ROOTS
-from rl_train._returns import Returns
-from rl_train._run import Run
+from rl_train._collect.returns import Returns
+from rl_train._deploy.evaluate import Evaluator
+from rl_train._learn.optimizer import NonFiniteError
+from rl_train._processes import rank_states, torchrun
+from rl_train._recipe.build import Builder
+from rl_train._recipe.plan import ROOTS
+from rl_train._runs import checkpoints, component_state, randomness, run_folder
+from rl_train._runs.guards import deferred_signals, first_non_finite
+from rl_train._runs.progress import progress
+from rl_train._runs.run_folder import Run
 
 log = logging.getLogger("rl_train")
 _WORK_PER_SAVE = 50  # train at least this many times as long as a checkpoint takes to write
@@ -45,16 +46,16 @@ class Loop:
 
     def train(self, *, quiet: bool) -> None:
         run, total = self.run, self.settings.frames
-        _ranks.lead(lambda: _run.keep_metrics(run.directory, self.rows))
+        torchrun.lead(lambda: run_folder.keep_metrics(run.directory, self.rows))
         stop = 0
         with deferred_signals() as signals:
             self._tell("rl_run_start", run=run)
             try:
-                with progress(total, quiet=quiet or _ranks.rank() > 0) as report:
+                with progress(total, quiet=quiet or torchrun.rank() > 0) as report:
                     batches = iter(self.collector)
                     self._origin = time.perf_counter() - run.metrics.get("seconds", 0)
                     saving = 0.0
-                    while run.frames < total and not (stop := max(_ranks.gather(sum(signals)))):
+                    while run.frames < total and not (stop := max(torchrun.gather(sum(signals)))):
                         before = run.frames
                         metrics = self._iterate(batches, saving)
                         self._record(metrics)
@@ -71,16 +72,18 @@ class Loop:
             finally:
                 self._tell("rl_run_end", run=run)
         if stop:
-            command = "torchrun ... -m rl_core" if _ranks.size() > 1 else "rl-core"
+            command = "torchrun ... -m rl_core" if torchrun.size() > 1 else "rl-core"
             advice = f"Next: {command} resume {shlex.quote(str(run.directory))}"
-            _ranks.lead(lambda: print(f"Saved at {run.frames:,} frames. {advice}", file=sys.stderr))
+            torchrun.lead(
+                lambda: print(f"Saved at {run.frames:,} frames. {advice}", file=sys.stderr)
+            )
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
 
     def _iterate(self, batches: Iterator[TensorDictBase], saving: float) -> dict[str, float]:
         start = time.perf_counter()
         batch = next(batches)
         collected = time.perf_counter()
-        faults = _ranks.gather(first_non_finite(batch, self.env))
+        faults = torchrun.gather(first_non_finite(batch, self.env))
         for rank, fault in enumerate(faults):
             if fault:
                 raise NonFiniteError(f"{fault} of rank {rank}" if faults[1:] else fault)
@@ -88,13 +91,13 @@ class Loop:
         learnt = self.learner.update(batch, self.run.frames / self.settings.frames)
         if hasattr(self.module, "update_statistics"):
             self.module.update_statistics(batch)
-            if _ranks.size() > 1:  # for statistics that do not pool the ranks themselves
-                _ranks.follow(list(self.module.buffers()))
+            if torchrun.size() > 1:  # for statistics that do not pool the ranks themselves
+                torchrun.follow(list(self.module.buffers()))
         updated = time.perf_counter()
         before, self.run.frames = self.run.frames, self.run.frames + frames
         scores = {}
         if self._passed(before, self.settings.eval_frames):
-            results: Any = _ranks.lead(self.evaluator or dict)
+            results: Any = torchrun.lead(self.evaluator or dict)
             scores = {f"eval/{key}": value for key, value in results.items()}
         self._score = scores.get("eval/return_mean")
         now = time.perf_counter()
@@ -116,16 +119,16 @@ class Loop:
         return every is not None and self.run.frames // every > before // every
 
     def _record(self, metrics: Mapping[str, float]) -> None:
-        _ranks.lead(lambda: self._write(metrics))
+        torchrun.lead(lambda: self._write(metrics))
         self.rows += 1
         self.run.metrics = {**self.run.metrics, **metrics}
         self._tell("rl_iteration_end", run=self.run, metrics=metrics)
 
     def _write(self, metrics: Mapping[str, float]) -> None:
-        path = self.run.directory / _run.METRICS
+        path = self.run.directory / run_folder.METRICS
         try:
             with path.open("ab") as file:
-                file.write(_run.metrics_line(metrics))
+                file.write(run_folder.metrics_line(metrics))
         except OSError as error:
             raise UsageError(
                 f"cannot write {path}: {error.strerror}. Once that is mended, rl-core resume goes "
@@ -135,18 +138,18 @@ class Loop:
     def _is_due(self, before: int, metrics: Mapping[str, float]) -> bool:
         due = metrics["seconds"] >= self._next_save
         if self._score is not None:
-            best = _checkpoints.best_score(self.run.directory)
+            best = checkpoints.best_score(self.run.directory)
             due = due or best is None or self._score > best
         return due or self._passed(before, self.settings.checkpoint_frames)
 
     def _save_if_due(self, before: int, metrics: Mapping[str, float]) -> float:
         """The seconds that it took. A failure is a warning, since the next try may succeed."""
-        if not _ranks.lead(lambda: self._is_due(before, metrics)):
+        if not torchrun.lead(lambda: self._is_due(before, metrics)):
             return 0.0
         start = time.perf_counter()
         try:
             self._save()
-        except _checkpoints.WriteError as error:
+        except checkpoints.WriteError as error:
             log.warning("%s; training goes on", error)
         took = time.perf_counter() - start
         wait = max(self.settings.checkpoint_seconds, _WORK_PER_SAVE * took)
@@ -159,26 +162,28 @@ class Loop:
             "rows": self.rows,
             "metrics": dict(run.metrics),
             "returns": self.returns.state_dict(),
-            "random": _randomness.random_state(self.device),
-            "components": _state.gather(run.components),
+            "random": randomness.random_state(self.device),
+            "components": component_state.gather(run.components),
         }
-        if others := _rank_states.collect(state):
+        if others := rank_states.collect(state):
             state["ranks"] = others
-        _ranks.lead(lambda: self._write_checkpoint(state))
+        torchrun.lead(lambda: self._write_checkpoint(state))
 
     def _write_checkpoint(self, state: dict[str, Any]) -> None:
         run, keep = self.run, self.settings.keep_checkpoints
-        _run.sync(run.directory / _run.METRICS)  # its rows must outlast a crash as it will
+        run_folder.sync(
+            run.directory / run_folder.METRICS
+        )  # its rows must outlast a crash as it will
         score = self._score if self.evaluator else run.metrics.get("return_mean")
         score = score if score is not None and math.isfinite(score) else None
-        _checkpoints.save(run.directory, run.frames, self.module, state, score=score, keep=keep)
+        checkpoints.save(run.directory, run.frames, self.module, state, score=score, keep=keep)
 
     def _keep_weights(self) -> None:
         """The optimiser took no bad step. Mid-batch, though, the rest is no place to go on from."""
         place = self.run.directory, self.run.frames
-        _ranks.lead(lambda: _checkpoints.save(*place, self.module, None, score=None, keep=0))
+        torchrun.lead(lambda: checkpoints.save(*place, self.module, None, score=None, keep=0))
 
-    def restore(self, checkpoint: _checkpoints.Checkpoint) -> None:
+    def restore(self, checkpoint: checkpoints.Checkpoint) -> None:
         """Go on from a checkpoint, which only rank 0 need be able to read."""
         run, states = self.run, []
 
@@ -186,33 +191,35 @@ class Loop:
             states.append(checkpoint.load_state())
             states.extend(states[0].pop("ranks", []))
             checkpoint.load_weights(self.module)
-            weights = _state.on_cpu(self.module.state_dict()) if _ranks.size() > 1 else None
+            weights = (
+                component_state.on_cpu(self.module.state_dict()) if torchrun.size() > 1 else None
+            )
             return len(states), weights
 
-        count, weights = _ranks.lead(load)
-        if weights and _ranks.rank():
+        count, weights = torchrun.lead(load)
+        if weights and torchrun.rank():
             self.module.load_state_dict(weights)
-        same_ranks = count == _ranks.size()
-        state = _rank_states.hand_out(states if same_ranks else states[:1] * _ranks.size())
+        same_ranks = count == torchrun.size()
+        state = rank_states.hand_out(states if same_ranks else states[:1] * torchrun.size())
         run.frames, run.metrics, self.rows = checkpoint.frames, state["metrics"], state["rows"]
         self._next_save += run.metrics["seconds"]
-        if _state.restore(run.components, state["components"], episodes=same_ranks):
+        if component_state.restore(run.components, state["components"], episodes=same_ranks):
             self.returns.load_state_dict(state["returns"])
         else:
             cause = "this env's state was not saved" if same_ranks else f"the run had {count} ranks"
-            if not _ranks.rank():
+            if not torchrun.rank():
                 log.warning(
                     "%s, so its episodes start afresh", cause.replace(" 1 ranks", " one rank")
                 )
             seed_envs(run.components, self.settings.seed, f"env after {run.frames}")
-        _randomness.set_random_state(state["random"], self.device)
+        randomness.set_random_state(state["random"], self.device)
         if not same_ranks:
-            _randomness.seed_globals(_own_seed(self.settings.seed, f"after {run.frames}"))
+            randomness.seed_globals(_own_seed(self.settings.seed, f"after {run.frames}"))
 
 
 def _own_seed(seed: int, purpose: str) -> int:
-    return _randomness.derive_seed(
-        seed, f"{purpose}, rank {_ranks.rank()}" if _ranks.rank() else purpose
+    return randomness.derive_seed(
+        seed, f"{purpose}, rank {torchrun.rank()}" if torchrun.rank() else purpose
     )
 
 

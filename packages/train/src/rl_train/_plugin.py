@@ -6,7 +6,7 @@ _COMPONENTS = [
     ("command", "resume", "._commands:resume", "Go on with a run."),
     ("command", "report", "._commands:report", "Compare runs on one HTML page."),
     ("command", "export", "._commands:export", "Write a run's policy to run with torch alone."),
-    ("logger", "tensorboard", "._tensorboard:TensorBoard", "Log the metrics for TensorBoard."),
+    ("logger", "tensorboard", "._runs.tensorboard:TensorBoard", "Log the metrics for TensorBoard."),
     ("collector", "steps", ":Collector", "A fixed number of steps from each env."),
     ("collector", "episodes", ":EpisodeCollector", "One whole episode from each env."),
     (

@@ -9,13 +9,15 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 
 from rl_core import UsageError
-from rl_train import _checkpoints, _ranks, _run, _toml
-from rl_train._build import Builder, building
-from rl_train._evaluate import Evaluator
+from rl_train._deploy.evaluate import Evaluator
 from rl_train._loop import Loop, seed_envs
-from rl_train._randomness import derive_seed, seed_globals
-from rl_train._recipe import ROOTS, without_stale_options
-from rl_train._run import Run, RunPath
+from rl_train._processes import torchrun
+from rl_train._recipe import files
+from rl_train._recipe.build import Builder, building
+from rl_train._recipe.plan import ROOTS, without_stale_options
+from rl_train._runs import checkpoints, run_folder
+from rl_train._runs.randomness import derive_seed, seed_globals
+from rl_train._runs.run_folder import Run, RunPath
 
 
 def train(
@@ -39,32 +41,32 @@ def train(
     """
     name, folders = "run", [str(Path.cwd())]
     if not isinstance(recipe, Mapping):
-        file = _toml.locate(recipe)
+        file = files.locate(recipe)
         name, folders = (
             Path(recipe).stem,
             list(dict.fromkeys([str(file.resolve().parent), *folders])),
         )
-        recipe = _toml.read(file)
+        recipe = files.read(file)
     changes = {**(overrides or {}), **({} if seed is None else {"seed": seed})}
     directory = None if out is None else Path(out).expanduser()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_ranks.joined())
+        stack.enter_context(torchrun.joined())
         if directory is not None:
-            _ranks.lead(lambda: _run.refuse_taken(directory))
-        recipe = _toml.override(without_stale_options(recipe, changes), changes)
+            torchrun.lead(lambda: run_folder.refuse_taken(directory))
+        recipe = files.override(without_stale_options(recipe, changes), changes)
         builder = stack.enter_context(building(recipe, folders))
         resolved = builder.plan.resolved()
-        if len(set(_ranks.gather(_run.recipe_text(resolved)))) > 1:
+        if len(set(torchrun.gather(run_folder.recipe_text(resolved)))) > 1:
             raise UsageError("the ranks were given different recipes")
         evaluator = _build(builder, stack)
-        folder = _ranks.lead(lambda: _run.create(directory, name, resolved, folders))
+        folder = torchrun.lead(lambda: run_folder.create(directory, name, resolved, folders))
         run = Run(folder, resolved, builder.built)
         try:
-            with contextlib.nullcontext() if builder.rank else _run.locked(folder):
+            with contextlib.nullcontext() if builder.rank else run_folder.locked(folder):
                 Loop(run, builder, evaluator).train(quiet=quiet)
         except Exception:
             if not builder.rank:
-                _run.discard_if_empty(folder)  # so that the mended command can use the folder
+                run_folder.discard_if_empty(folder)  # so that the mended command can use the folder
             raise
     return run
 
@@ -85,22 +87,22 @@ def resume(
     directory = Path(run).expanduser()
     changes = {key: x for key, x in (("frames", frames), ("device", device)) if x is not None}
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_ranks.joined())
-        recipe, folders = _ranks.lead(lambda: _run.read(directory))
-        _ranks.lead(lambda: stack.enter_context(_run.locked(directory)))
+        stack.enter_context(torchrun.joined())
+        recipe, folders = torchrun.lead(lambda: run_folder.read(directory))
+        torchrun.lead(lambda: stack.enter_context(run_folder.locked(directory)))
         builder = stack.enter_context(building(recipe | changes, folders))
         evaluator = _build(builder, stack)
         resumed = Run(directory, builder.plan.resolved(), builder.built)
         loop = Loop(resumed, builder, evaluator)
-        if checkpoint := _ranks.lead(lambda: _checkpoints.for_resuming(directory)):
+        if checkpoint := torchrun.lead(lambda: checkpoints.for_resuming(directory)):
             if frames is not None and frames < min(checkpoint.frames, recipe["frames"]):
                 raise UsageError(
                     f"the run has {checkpoint.frames:,} frames already; --frames is the new total"
                 )
             loop.restore(checkpoint)
         if changes:
-            text = _run.recipe_text(resumed.recipe)
-            _ranks.lead(lambda: _run.write_whole(directory / _run.RECIPE, text))
+            text = run_folder.recipe_text(resumed.recipe)
+            torchrun.lead(lambda: run_folder.write_whole(directory / run_folder.RECIPE, text))
         loop.train(quiet=quiet)
     return resumed
 
@@ -111,8 +113,8 @@ def _build(builder: Builder, stack: contextlib.ExitStack) -> Evaluator | None:
     seed_globals(settings.seed)
     for table in (*ROOTS, *builder.plan.listeners):
         builder[table]
-    if _ranks.size() > 1:  # they start from the same weights, and then each draws its own numbers
-        _ranks.follow([x for x in builder["module"].parameters() if not is_lazy(x)])
+    if torchrun.size() > 1:  # they start from the same weights, and then each draws its own numbers
+        torchrun.follow([x for x in builder["module"].parameters() if not is_lazy(x)])
         seed_globals(derive_seed(settings.seed, f"rank {builder.rank}"))
     seed_envs(builder.built, settings.seed, "env")
     if settings.eval_frames is None or builder.rank:

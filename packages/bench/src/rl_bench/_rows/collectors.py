@@ -9,8 +9,8 @@ from torch import nn
 
 import rl_envs
 import rl_train
+from rl_bench._harness.side import Rows, Side
 from rl_bench._rows.rollouts import peer_options, replay
-from rl_bench._side import Rows, Side
 from rl_core import Spec
 
 FRAMES = 100

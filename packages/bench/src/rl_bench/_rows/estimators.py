@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rl_bench._side import Rows, Side
+from rl_bench._harness.side import Rows, Side
 from rl_objectives import functional
 
 _FUNCTIONS = {

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from rl_bench._side import Rows, Side
+from rl_bench._harness.side import Rows, Side
 from rl_envs_llm import ChainHash, LLMHashingEnv, PrefixForest
 
 MODEL, VOCAB = "distilbert/distilgpt2", 50_257

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rl_bench._harness.side import Rows, Side
 from rl_bench._rows.llm import MODEL
-from rl_bench._side import Rows, Side
 from rl_envs_llm import CausalLM, CompletionCollector, PromptEnv
 from rl_objectives import GroupRelativeEstimator, GRPOLoss
 from rl_train import OnPolicyLearner

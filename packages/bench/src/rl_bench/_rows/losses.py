@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 import rl_objectives
-from rl_bench._side import Rows, Side
+from rl_bench._harness.side import Rows, Side
 from rl_core import Bounded, Composite, Unbounded
 from rl_core.nn import ActorCritic
 

@@ -9,8 +9,8 @@ from tensordict.nn import TensorDictModule
 
 import rl_marl
 import rl_train
+from rl_bench._harness.side import Rows, Side
 from rl_bench._rows.losses import LocScale
-from rl_bench._side import Rows, Side
 from rl_core import UsageError
 
 AGENTS, ENVS, STEPS, EPOCHS, MINIBATCH = 3, 256, 50, 4, 1600

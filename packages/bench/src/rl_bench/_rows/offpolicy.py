@@ -9,8 +9,8 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 import rl_offpolicy
+from rl_bench._harness.side import Rows, Side
 from rl_bench._rows.losses import compiled_rows, timed
-from rl_bench._side import Rows, Side
 from rl_core import Bounded, Categorical, Composite, Unbounded
 
 LOSSES = ("dqn", "ddpg", "td3", "sac", "redq", "cql", "iql")

@@ -6,7 +6,7 @@ import tempfile
 from typing import Any, NamedTuple
 
 import rl_train
-from rl_bench._side import Rows, Side
+from rl_bench._harness.side import Rows, Side
 
 BATCHES = 32
 _SIZES = ((8, 128, 256, 2.0), (64, 64, 1024, 2.5))  # envs, steps, minibatch, target

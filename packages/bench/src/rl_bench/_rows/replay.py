@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 import rl_offpolicy
-from rl_bench._side import Rows, Side
+from rl_bench._harness.side import Rows, Side
 
 _STORAGES = {"tensor": "LazyTensorStorage", "memmap": "LazyMemmapStorage", "list": "ListStorage"}
 _SAMPLERS = {

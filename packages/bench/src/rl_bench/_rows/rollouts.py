@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 import rl_core
 import rl_envs
 import rl_train
-from rl_bench._side import Rows, Side
+from rl_bench._harness.side import Rows, Side
 
 STEPS, ENVS, LIMIT = 1000, 3, 50
 _FORMS = ("single", "transformed", "serial", "parallel")

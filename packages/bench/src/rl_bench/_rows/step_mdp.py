@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 import rl_core
-from rl_bench._side import Rows, Side
+from rl_bench._harness.side import Rows, Side
 
 
 def rows() -> Rows:

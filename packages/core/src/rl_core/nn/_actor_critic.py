@@ -10,7 +10,7 @@ from tensordict.nn import InteractionType, interaction_type
 from torch import Tensor, nn
 
 from rl_core._errors import UsageError
-from rl_core._options import checked
+from rl_core._plugins.options import checked
 from rl_core._specs import Composite, Spec
 from rl_core.nn import _layers
 from rl_core.nn._arrays import ArrayPolicy, array_policy

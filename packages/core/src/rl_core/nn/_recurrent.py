@@ -7,7 +7,7 @@ from annotated_types import Interval
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rl_core._options import checked
+from rl_core._plugins.options import checked
 from rl_core._specs import Composite, Spec
 from rl_core.nn._actor_critic import Actor, ActorCritic
 from rl_core.nn._distributions import ActionDistribution

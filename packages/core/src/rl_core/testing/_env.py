@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from tensordict import TensorDictBase
 
-from rl_core._mdp import advance, reset
 from rl_core._protocols import Env
-from rl_core._rollout import act_at_random
 from rl_core._specs import Composite
+from rl_core._stepping.mdp import advance, reset
+from rl_core._stepping.rollout import act_at_random
 from rl_core.testing._common import (
     as_key,
     covers,

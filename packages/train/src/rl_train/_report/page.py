@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rl_core import UsageError
-from rl_train import _run
 from rl_train._report import advice, charts, runs
 from rl_train._report.runs import Variant
-from rl_train._run import RunPath
+from rl_train._runs import run_folder
+from rl_train._runs.run_folder import RunPath
 
 _MARK = '<meta name="generator" content="rl-core report">'
 _RETURNS = {"return_mean": "Return in training", "eval/return_mean": "Return in evaluation"}
@@ -52,7 +52,7 @@ def report(paths: RunPath | Iterable[RunPath], out: RunPath) -> Path:
             raise UsageError(f"{file} exists and is not a report; choose another --out")
         text = "\n".join(_page(variants))
         file.parent.mkdir(parents=True, exist_ok=True)
-        _run.write_whole(file, text + "\n")
+        run_folder.write_whole(file, text + "\n")
     except OSError as error:
         raise UsageError(f"cannot write {file}: {error.strerror}") from error
     return file

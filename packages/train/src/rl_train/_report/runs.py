@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_train import _run
+from rl_train._runs import run_folder
 
 # Settings that do not change what is learnt.
 _INCIDENTAL = ("seed", "threads", "checkpoint_", "keep_checkpoints", "eval_", "logger.")
@@ -47,15 +47,17 @@ class Variant:
     runs: list[Logged]
 
 
-def load(paths: Iterable[_run.RunPath]) -> list[Variant]:
+def load(paths: Iterable[run_folder.RunPath]) -> list[Variant]:
     """Read run folders, or folders of them."""
     folders: dict[Path, Path] = {}
     for path in (Path(path).expanduser() for path in paths):
-        inside = [] if (path / _run.INFO).exists() else sorted(path.glob(f"*/{_run.INFO}"))
+        inside = (
+            [] if (path / run_folder.INFO).exists() else sorted(path.glob(f"*/{run_folder.INFO}"))
+        )
         folders |= {x.resolve(): x for x in [file.parent for file in inside] or [path]}
     alike = collections.defaultdict(list)
     for folder in folders.values():
-        run = Logged(folder, _flat(_run.read(folder)[0]), _curves(folder))
+        run = Logged(folder, _flat(run_folder.read(folder)[0]), _curves(folder))
         learnt = {key: x for key, x in run.recipe.items() if not key.startswith(_INCIDENTAL)}
         alike[json.dumps(learnt, sort_keys=True, default=str)].append(run)
     variants = [Variant("", json.loads(recipe), runs) for recipe, runs in alike.items()]
@@ -89,7 +91,7 @@ def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _curves(folder: Path) -> dict[str, Any]:
     points = collections.defaultdict(list)
-    for row in _run.read_metrics(folder):
+    for row in run_folder.read_metrics(folder):
         for key, value in row.items():
             if isinstance(value, int | float) and np.isfinite(value):
                 points[key].append((row["frames"], value))

@@ -1,0 +1,1 @@
+"""Running benchmarks: timing rows, comparing installations, and learning over seeds."""

@@ -1,0 +1,1 @@
+"""Results: their files, statistics, comparisons, tables and charts."""

@@ -1,0 +1,1 @@
+"""The core's own commands, which work with no plugin installed."""

@@ -1,0 +1,1 @@
+"""Finding plugins, loading their components, and filling and checking those components' options."""

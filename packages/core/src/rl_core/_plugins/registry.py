@@ -1,0 +1,104 @@
+"""Components by name, and the hooks of a run."""
+
+import functools
+import importlib.resources
+import logging
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import canonicalize_name
+
+from rl_core._errors import UsageError, did_you_mean
+from rl_core._plugins.catalogue import install_hint, supplier
+from rl_core._plugins.discovery import Plugin, discover, explain, manage
+from rl_core._plugins.hooks import Component
+from rl_core._plugins.options import Options
+from rl_core._plugins.user_code import load_user_code
+
+log = logging.getLogger("rl_core")
+
+
+@functools.cache
+def list_plugins() -> tuple[Plugin, ...]:
+    """Every installed plugin, with its `name`, `version`, `status`, `reason` and `components`."""
+    return tuple(discover())
+
+
+def find(kind: str, name: str) -> tuple[Plugin, Component]:
+    """The one component of this kind called `name` or `plugin/name`, and its plugin."""
+    owner, _, short = name.rpartition("/")
+    offered = [(p, c) for p in list_plugins() for c in p.components if c.kind == kind]
+    matches = [
+        (p, c) for p, c in offered if c.name == short and canonicalize_name(owner) in ("", p.name)
+    ]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        choices = " or ".join(repr(f"{p.name}/{short}") for p, _ in matches)
+        raise UsageError(f"more than one plugin offers the {kind} {short!r}. Choose {choices}.")
+    missing = canonicalize_name(owner) or supplier(kind, short)
+    if missing and missing not in [plugin.name for plugin in list_plugins()]:
+        hint = install_hint(missing)
+    elif offered:
+        hint = did_you_mean(name, [f"{p.name}/{c.name}" if owner else c.name for p, c in offered])
+    else:
+        kinds = {c.kind for p in list_plugins() for c in p.components}
+        hint = f"No plugin offers the kind {kind!r}. {did_you_mean(kind, kinds)}"
+    faults = [f"\n  {p.name} is {p.status}: {p.reason}" for p in list_plugins() if p.reason]
+    raise UsageError(f"there is no {kind} {name!r}. {hint}{''.join(faults)}")
+
+
+def load(kind: str, name: str) -> Any:
+    """Import a component without calling it. A file, such as a recipe, gives its `Path`.
+
+    `name` may also be `file.py:Name` or `module:Name`, for code that is in no plugin.
+    """
+    if ":" in name:
+        return load_user_code(name)
+    plugin, component = find(kind, name)
+    module, _, attribute = component.target.partition(":")
+    try:
+        if attribute.endswith(".toml"):
+            return Path(str(importlib.resources.files(module) / attribute)).resolve(strict=True)
+        return pkgutil.resolve_name(component.target)
+    except (Exception, SystemExit) as error:
+        raise UsageError(
+            f"the {kind} {name!r} of {plugin.name} cannot be loaded from {component.target}: "
+            f"{explain(error)}"
+        ) from error
+
+
+def make(kind: str, name: str, /, *args: Any, **options: Any) -> Any:
+    """Import a component, check `options` against its signature, and call it.
+
+    `make("env", "gym", id="CartPole-v1", num_envs=8)`. Where two plugins offer one name,
+    `plugin/name` picks one.
+    """
+    target = load(kind, name)
+    if isinstance(target, Path):
+        return target
+    return target(*args, **Options(target).check(options, owner=f"the {kind} {name!r}"))
+
+
+class Hooks:
+    """Calls the hooks of every plugin, and of any `listeners`, over one run.
+
+    A hook that raises is logged and not called again; the run and the other plugins go on.
+    """
+
+    def __init__(self, *listeners: object) -> None:
+        self._managers = [(p.name, p.manager) for p in list_plugins() if p.manager]
+        self._managers += [(type(x).__name__, manage([x])) for x in listeners]
+        self._failed: set[tuple[int, str]] = set()
+
+    def call(self, hook: str, /, **arguments: Any) -> None:
+        for index, (name, manager) in enumerate(self._managers):
+            caller = getattr(manager.hook, hook)
+            if (index, hook) in self._failed:
+                continue
+            try:
+                caller(**arguments)
+            except (Exception, SystemExit) as error:
+                self._failed.add((index, hook))
+                log.warning("%s of %s failed and is now off: %s", hook, name, explain(error))

@@ -1,0 +1,52 @@
+"""Stepping in NumPy alone. With a few envs, making tensors and TensorDicts is most of the cost."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from rl_core._protocols import Env
+from rl_core._specs import Composite
+from rl_core._stepping.mdp import OUTCOME
+
+Arrays = dict[str, Any]
+
+
+def array_stepper(env: Env) -> Callable[[Any], tuple[Arrays, Arrays]] | None:
+    """`step_and_maybe_reset` on NumPy arrays, or None if `env.array_step` may not stand in.
+
+    The function takes an action. It returns what `array_step` does, and the following input.
+    """
+    specs: list[Any] = [env.action_spec, *(spec for _, spec in env.observation_spec.items())]
+    flat = not any(isinstance(x, Composite) or x.device.type != "cpu" for x in specs)
+    if not flat or getattr(env, "array_step", None) is None:
+        return None
+    for owner in (env, *type(env).__mro__):
+        names = getattr(owner, "__dict__", {})
+        if "array_step" in names:
+            return functools.partial(_step_and_maybe_reset, env)
+        if "step" in names:  # a subclass or a patch does more than the shortcut knows of
+            break
+    return None
+
+
+def _step_and_maybe_reset(env: Any, action: Any) -> tuple[Arrays, Arrays]:
+    outcome = env.array_step(action)
+    return outcome, advance_arrays(env, outcome)
+
+
+def advance_arrays(env: Env, outcome: Arrays) -> Arrays:
+    following = {key: outcome[key] for key in env.observation_spec}
+    if getattr(env, "autoreset", False):
+        following["is_init"] = ~outcome["mask"]
+        return following
+    done = outcome["done"]
+    if np.count_nonzero(done):
+        td = {key: torch.from_numpy(x) for key, x in (*following.items(), ("_reset", done))}
+        restarted = env.reset(TensorDict(td, env.batch_size))
+        following = {key: x.numpy() for key, x in restarted.items() if key not in OUTCOME}
+    following["is_init"] = done
+    return following

@@ -1,0 +1,1 @@
+"""Fine-tuning: prompts, and collecting groups of completions."""

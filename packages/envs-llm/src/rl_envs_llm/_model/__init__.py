@@ -1,0 +1,1 @@
+"""A Hugging Face language model as a policy: loading, sampling and scoring."""

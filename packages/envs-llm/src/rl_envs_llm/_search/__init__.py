@@ -1,0 +1,1 @@
+"""Searching a language model's tree of continuations."""

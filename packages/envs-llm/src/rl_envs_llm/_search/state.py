@@ -1,0 +1,144 @@
+"""What the three searches share: the model behind a cache, the scoring, and the result."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from annotated_types import Interval
+from torch import Tensor, nn
+
+from rl_core import UsageError, checked
+from rl_envs_llm._env import token_chains
+from rl_envs_llm._env.reward import BUILT_IN, Reward, RewardSource, describe
+from rl_envs_llm._finetune.prompt_files import to_prompt
+from rl_envs_llm._forest.forest import PrefixForest
+from rl_envs_llm._model import sampling
+from rl_envs_llm._model.causal_lm import CausalLM
+from rl_envs_llm._model.prefix_cache import MAX_ROWS, PrefixCache
+from rl_envs_llm._model.probe import is_exact
+
+Model = str | os.PathLike[str] | nn.Module
+Tokens = tuple[int, ...]
+
+
+class Chain(NamedTuple):
+    """One completion. `id` is that of the prompt and the completion together."""
+
+    text: str
+    tokens: list[int]
+    score: float
+    log_prob: float
+    id: int
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    """What a search found.
+
+    Attributes:
+        chains: The distinct completions, best first, with `text`, `tokens`, `score`, `log_prob`
+            and `id`.
+        forest: Every chain that was tried. Each completion's score is backed up along its path.
+        root: The prompt's id.
+        tokens_computed: How many tokens went through the model.
+        peak_cache_bytes: The most keys and values held at once.
+    """
+
+    chains: list[Chain]
+    forest: PrefixForest = field(repr=False)
+    root: int
+    tokens_computed: int
+    peak_cache_bytes: int
+
+
+class Search:
+    """A search under way. Its options are those of every search; `beam_search` explains them."""
+
+    @checked
+    def __init__(
+        self,
+        model: Model,
+        prompt: Any,
+        *,
+        max_new_tokens: Annotated[int, Interval(ge=1, le=100_000)] = 16,
+        reward: RewardSource | None = None,
+        length_penalty: Annotated[float, Interval(ge=-10, le=10)] = 1.0,
+        eos_token_id: int | Sequence[int] | None = None,
+        chat: bool | None = None,
+        cache_mb: Annotated[float, Interval(gt=0, le=2**20)] = 1024,
+    ) -> None:
+        self._content = to_prompt({"prompt": prompt}, "prompt", "the search").content
+        self.reward = None if reward is None else Reward(reward)
+        if self.reward:
+            self.reward.check(BUILT_IN, "a search")
+        lm = model if isinstance(model, CausalLM) else CausalLM(model)
+        self._tokenizer, self._backbone = lm.tokenizer, lm._backbone
+        self.prompt = tuple(lm._encode([self._content], ["the prompt"], chat=chat)[0])
+        lm._check_fits(len(self.prompt), max_new_tokens, "the prompt")
+        self.max_new_tokens, self.length_penalty = max_new_tokens, length_penalty
+        ends = torch.tensor(lm.eos_token_ids if eos_token_id is None else eos_token_id).flatten()
+        token_chains.check_range(ends, lm.vocab_size, "eos_token_id")
+        self.ends = set(ends.tolist())
+
+        self._cache, self.batch_size = None, MAX_ROWS
+        if is_exact(self._backbone, "search"):
+            self._cache = PrefixCache(self._backbone, int(cache_mb * 2**20))
+            longest = len(self.prompt) + max_new_tokens - 1
+            self._cache.check_fits(longest)
+            # So many chains can grow side by side, and none pushes another out of the cache.
+            self.batch_size = min(self._cache.capacity // longest, MAX_ROWS)
+        self._computed_before = self._backbone.tokens_computed
+        self._forest = PrefixForest()
+        self._root = int(self._forest.insert(self.prompt))
+        self._rewards: dict[Tokens, float] = {}
+        self._found: dict[Tokens, Chain] = {}
+
+    @torch.no_grad()
+    def log_probs(self, completions: Sequence[Tokens]) -> Tensor:
+        """Of the token after each completion, `[completions, vocabulary]`."""
+        chains = [[*self.prompt, *tokens] for tokens in completions]
+        output = self._cache(chains) if self._cache else sampling.uncached(self._backbone, chains)
+        result = sampling.log_probs(output.logits, 1.0)
+        if result[:, 0].isnan().any():
+            raise UsageError("the model's logits are NaN")
+        return result
+
+    def is_over(self, tokens: Tokens) -> bool:
+        return len(tokens) >= self.max_new_tokens or (bool(tokens) and tokens[-1] in self.ends)
+
+    def scores(self, completions: Sequence[Tokens], log_probs: Sequence[float]) -> list[float]:
+        if self.reward is None:
+            pairs = zip(completions, log_probs, strict=True)
+            return [total / len(tokens) ** self.length_penalty for tokens, total in pairs]
+        new = [tokens for tokens in dict.fromkeys(completions) if tokens not in self._rewards]
+        samples = [describe([*self.prompt], [*x], self._tokenizer) for x in new]
+        samples = [{**sample, "prompt": self._content} for sample in samples]
+        values = self.reward(samples, ["the prompt"] * len(new))
+        self._rewards.update(zip(new, values, strict=True))
+        return [self._rewards[tokens] for tokens in completions]
+
+    def record(self, completions: Iterable[Tokens]) -> Tensor:
+        """Put chains in the forest, and return their ids."""
+        return self._forest.insert(*token_chains.pad_left([self.prompt + x for x in completions]))
+
+    def finish(self, completions: Sequence[Tokens], log_probs: Sequence[float]) -> list[float]:
+        """Count whole completions among those found, and return their scores."""
+        scores, ids = self.scores(completions, log_probs), self.record(completions)
+        self._forest.backup(ids, scores)
+        for tokens, score, total, key in zip(
+            completions, scores, log_probs, ids.tolist(), strict=True
+        ):
+            text = self._tokenizer.decode(list(tokens), skip_special_tokens=True)
+            self._found.setdefault(tokens, Chain(text, list(tokens), score, total, key))
+        return scores
+
+    def result(self) -> SearchResult:
+        return SearchResult(
+            sorted(self._found.values(), key=lambda x: (x.score, x.log_prob), reverse=True),
+            self._forest,
+            self._root,
+            self._backbone.tokens_computed - self._computed_before,
+            self._cache.peak_bytes if self._cache else 0,
+        )

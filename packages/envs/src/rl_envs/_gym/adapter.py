@@ -1,0 +1,205 @@
+"""A Gymnasium env or vector env, behind the env protocol."""
+
+import pickle
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.utils import EzPickle
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from tensordict import TensorDict, TensorDictBase
+
+from rl_core import Composite, Env, UsageError
+from rl_envs._gym import action_masks
+from rl_envs._gym.copies import Copies
+from rl_envs._gym.spaces import codec
+
+_MASKED_OBSERVATION = {"observation", "action_mask"}
+
+
+class GymWrapper(Env):
+    """Wraps a `gymnasium.Env` (batch size `[]`) or a `VectorEnv` (batch size `[num_envs]`).
+
+    Floats become float32, and choices count from 0. Continuous actions are clipped to the space
+    on their way in, and stay as they were in the TensorDict. In each of Gymnasium's autoreset
+    modes, `next.observation` at an episode's end is the true last one:
+
+    - next-step: the env declares `autoreset`, and the step after an ending has `mask` false.
+    - same-step: the row has already restarted, and a partial reset returns its new observation.
+    - disabled: a partial reset restarts the marked rows.
+
+    Args:
+        env: The env.
+        action_mask: Whether to give an `action_mask`. By default, if the env has that key in a
+            Dict observation or has a method `action_masks()`. True also looks in the info.
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any],
+        *,
+        action_mask: bool | None = None,
+    ) -> None:
+        batched = isinstance(env, VectorEnv)
+        self.gym_env = vector = env if isinstance(env, VectorEnv) else Copies([env])
+        self.batch_size = batch = torch.Size([vector.num_envs] if batched else [])
+        self._mode = AutoresetMode(vector.metadata.get("autoreset_mode", "NextStep"))
+        self.autoreset = self._mode is AutoresetMode.NEXT_STEP
+        space: Any = vector.single_observation_space
+        if action_mask is None and action_masks.has_choices(vector.single_action_space):
+            action_mask = action_masks.in_observation(space) or action_masks.in_method(vector)
+        self._masks = action_masks.ActionMasks(vector, batch) if action_mask else None
+        self._unwrap = bool(
+            action_mask and action_masks.in_observation(space) and {*space} == _MASKED_OBSERVATION
+        )
+        self._observations = codec(space["observation"] if self._unwrap else space, batch)
+        self._actions = codec(vector.single_action_space, batch)
+        masks = {"action_mask": self._masks.spec} if self._masks else {}
+        self.observation_spec = Composite(masks, observation=self._observations.spec, shape=batch)
+        self.action_spec = self._actions.spec
+        if isinstance(self.action_spec, Composite):
+            self.action_spec = Composite(action=self.action_spec, shape=batch)
+        self.render_fps = vector.metadata.get("render_fps") or 30
+        self._column = (*batch, 1)
+        self._seed: int | None = None
+        self._ended = np.zeros(vector.num_envs, bool)
+        self._latest: Any = None
+
+    def set_seed(self, seed: int) -> None:
+        self._seed = seed
+
+    def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
+        marked = np.ones_like(self._ended)
+        if td is not None and "_reset" in td and self._latest is not None:
+            marked = td["_reset"].numpy(force=True).reshape(-1)
+            same_step = self._mode is AutoresetMode.SAME_STEP
+            self._restart(marked & ~self._ended if same_step else marked.copy(), None)
+        else:
+            self._restart(marked, self._seed)
+            self._seed = None
+        self._ended = self._ended & ~marked
+        entries = {"observation": self._observations.to_torch(self._own(self._latest))}
+        if self._masks:
+            entries["action_mask"] = torch.from_numpy(self._allowed(self._masks))
+        return TensorDict(entries, self.batch_size)
+
+    def _restart(self, rows: Any, seed: int | None) -> None:
+        count = np.count_nonzero(rows)
+        if not count:
+            return
+        if count == len(rows):
+            self._latest, info = self.gym_env.reset(seed=seed)
+        else:
+            # An env's own vector form may ignore `reset_mask` and silently restart every row.
+            if self._mode is not AutoresetMode.DISABLED and not type(
+                self.gym_env.unwrapped
+            ).__module__.startswith("gymnasium.vector"):
+                raise UsageError(
+                    f"{self.gym_env} restarts its own rows and cannot reset only some of them; "
+                    "make it with vectorization_mode='sync'"
+                )
+            self._latest, info = self.gym_env.reset(options={"reset_mask": rows})
+        if self._masks:
+            self._masks.update(self.gym_env, self._latest, info, rows)
+
+    def step(self, td: TensorDictBase) -> TensorDictBase:
+        observation, outcome = self._step(td["action"])
+        following = {key: torch.from_numpy(value) for key, value in outcome.items()}
+        if self.autoreset:
+            td.set("mask", following.pop("mask"))
+        following["observation"] = self._observations.to_torch(observation)
+        return td.set("next", TensorDict(following, self.batch_size))
+
+    def array_step(self, action: Any) -> dict[str, Any]:
+        """`step` on NumPy arrays, for an env whose observation and action are in one part."""
+        observation, outcome = self._step(action)
+        outcome["observation"] = self._observations.to_array(observation)
+        return outcome
+
+    def _step(self, action: Any) -> tuple[Any, dict[str, Any]]:
+        if self._latest is None:
+            raise UsageError("reset the env before its first step")
+        column, outcome = self._column, {}
+        if self.autoreset:
+            outcome["mask"] = ~self._ended.reshape(column)
+        elif self._mode is AutoresetMode.DISABLED and np.count_nonzero(self._ended):
+            raise UsageError("an episode has ended; reset its row before the next step")
+        observation, reward, terminated, truncated, info = self.gym_env.step(
+            self._actions.to_gym(action)
+        )
+        self._latest = observation
+        outcome["reward"] = _column(reward, np.float32, column)
+        outcome["terminated"] = terminated = _column(terminated, bool, column)
+        outcome["truncated"] = truncated = _column(truncated, bool, column)
+        outcome["done"] = done = terminated | truncated
+        self._ended = done.flatten()
+        if self._masks:
+            self._masks.update(self.gym_env, observation, info)
+            outcome["action_mask"] = self._allowed(self._masks)
+        if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
+            observation = self._with_final(info["final_obs"])
+            if self._masks:  # what it has read is of the new episode
+                outcome["action_mask"][self._ended] = self._masks.valid
+        return self._own(observation), outcome
+
+    def _own(self, observation: Any) -> Any:
+        return observation["observation"] if self._unwrap else observation
+
+    def _allowed(self, masks: action_masks.ActionMasks) -> Any:
+        return masks.allowed.reshape(masks.spec.shape).copy()
+
+    def _with_final(self, final: Any) -> Any:
+        """The latest observations, with the last of the old episode in each row that ended."""
+        env = self.gym_env
+        rows = list(iterate(env.observation_space, self._latest))
+        if not (isinstance(final, np.ndarray) and final.dtype == object):
+            final = list(iterate(env.observation_space, final))  # batched like the observations
+        for index in np.flatnonzero(self._ended):
+            rows[index] = final[index]
+        space = env.single_observation_space
+        out: Any = create_empty_array(space, env.num_envs)
+        return concatenate(space, rows, out)
+
+    def render(self) -> Any:
+        """An image of the first row, if the env was made with `render_mode="rgb_array"`."""
+        try:
+            images = self.gym_env.render()
+        except (gymnasium.error.Error, NotImplementedError) as error:
+            raise UsageError(f"the env cannot render: {error}") from error
+        return images[0] if images else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The simulator, pickled; empty where that would fail or lose its state."""
+        vector: Any = self.gym_env.unwrapped
+        # EzPickle keeps only the constructor's arguments, and would restart without a word.
+        lossy = (EzPickle, AsyncVectorEnv)
+        if any(isinstance(env.unwrapped, lossy) for env in getattr(vector, "envs", [vector])):
+            return {}
+        makers = vars(vector).pop("env_fns", None)  # closures, and no longer needed
+        try:
+            state = {"pickle": pickle.dumps((self.gym_env, self._latest, self._ended, self._seed))}
+        except Exception:  # whatever the user's env holds may refuse in its own way
+            return {}
+        finally:
+            if makers is not None:
+                vector.env_fns = makers
+        return state | ({"allowed": self._masks.allowed.tolist()} if self._masks else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        loaded = pickle.loads(state["pickle"])
+        self.close()
+        self.gym_env, self._latest, self._ended, self._seed = loaded
+        if self._masks:
+            self._masks.allowed[:] = state["allowed"]
+
+    def close(self) -> None:
+        self.gym_env.close()
+
+
+def _column(values: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    try:
+        return np.array(values, dtype).reshape(shape)
+    except ValueError:  # some rows gave a number and others an array of one
+        return np.array([np.asarray(x).item() for x in values], dtype).reshape(shape)

@@ -1,0 +1,204 @@
+"""An env seen through transforms."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor
+
+from rl_core import Composite, Env, UsageError, array_stepper
+from rl_envs._gym.make import GymEnv
+
+Entries = dict[NestedKey, Tensor]
+
+
+class Transform:
+    """Changes or adds entries of an env's output. Subclass it for one of your own.
+
+    `reset` and `step` are pure functions of all the rows. They take a dict of tensors by key
+    (a tuple, where it is nested) and return one of the entries that they write. `TransformedEnv`
+    keeps those, picks the rows that restart, and saves them in checkpoints.
+    """
+
+    ends_episodes = False
+    """Whether it may end an episode, by setting `done` and `truncated` or `terminated`."""
+
+    def transform_spec(self, spec: Composite, groups: Sequence[Any]) -> Composite:
+        """The observation spec after this transform. It is called once, before all else."""
+        return spec
+
+    def reset(self, entries: Entries) -> Entries:
+        """What to write at the start of an episode, given its first observation."""
+        return {}
+
+    def step(self, entries: Entries, before: Entries) -> Entries:
+        """What to write into `next`, given its entries and what this transform wrote last."""
+        return self.reset(entries)
+
+
+class TransformedEnv(Env):
+    """Any env, with transforms applied to its output in order. Its specs describe the result.
+
+    A reward that they change is also kept as `raw_reward`, from which returns are reported.
+
+    Args:
+        env: The env.
+        transform: One transform, or a list.
+    """
+
+    def __init__(self, env: Env, transform: Transform | Sequence[Transform] = ()) -> None:
+        given = transform if isinstance(transform, Sequence) else [transform]
+        self.transforms = [copy.copy(each) for each in given]  # each learns this env's specs
+        for each in self.transforms:
+            if not isinstance(each, Transform):
+                raise UsageError(f"{each!r} is not an instance of rl_envs.Transform")
+        if cutters := [type(each).__name__ for each in self.transforms if each.ends_episodes]:
+            self._refuse_autoreset(env, cutters[0])
+        self.base_env: Any = env
+        self.batch_size, self.groups, self.action_spec = env.batch_size, env.groups, env.action_spec
+        self.autoreset = getattr(env, "autoreset", False)
+        self.render_fps = getattr(env, "render_fps", 30)
+        self.observation_spec = env.observation_spec
+        for each in self.transforms:
+            self.observation_spec = each.transform_spec(self.observation_spec, env.groups)
+        self._written: list[Entries] = []  # by each transform, at the last step or reset
+        self._hidden: Entries = {}  # the env's own observations that were written over
+        self._raw_keys = [key if key[1:] else key[0] for key, _ in env.observation_spec.leaves()]
+        self._observed = {x if x[1:] else x[0] for x, _ in self.observation_spec.leaves()}
+        self._rewards = {under(x, "reward"): under(x, "raw_reward") for x in env.groups}
+        if array_stepper(env) is None:
+            self.array_step = None  # type: ignore[assignment]
+
+    @staticmethod
+    def _refuse_autoreset(env: Any, cutter: str) -> None:
+        if isinstance(env, GymEnv) and env.autoreset:
+            env._give_up_autoreset()
+        if getattr(env, "autoreset", False):
+            raise UsageError(
+                f"{cutter} cannot end the episodes of an env that restarts its own rows; for a "
+                'Gymnasium env, set max_episode_steps or vectorization_mode = "sync"'
+            )
+
+    def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
+        rows = td["_reset"] if td is not None and "_reset" in td and self._written else None
+        if td is None:
+            out = self.base_env.reset()
+        else:
+            out = self.base_env.reset(td if rows is None else self._as_the_env_knows(td))
+        raw = _flat(out)
+        return _overlaid(out, self._keep(raw, self._started(raw, rows, self._written)))
+
+    def step(self, td: TensorDictBase) -> TensorDictBase:
+        inner = self.base_env.step(self._as_the_env_knows(td))
+        real = inner["mask"] if self.autoreset else None
+        written = self._stepped(_flat(inner["next"]), real)
+        if real is not None:
+            td.set("mask", real)
+        return td.set("next", _overlaid(inner["next"], written))
+
+    def array_step(self, action: Any) -> dict[str, Any]:
+        """`step` on NumPy arrays, where the env has this."""
+        outcome = self.base_env.array_step(action)
+        raw: Entries = {key: torch.from_numpy(value) for key, value in outcome.items()}
+        written = self._stepped(raw, raw.pop("mask") if self.autoreset else None)
+        return outcome | {key: value.numpy() for key, value in written.items()}
+
+    def _as_the_env_knows(self, td: TensorDictBase) -> TensorDictBase:
+        return _overlaid(td, self._hidden)
+
+    def _stepped(self, raw: Entries, real: Tensor | None) -> Entries:
+        if self.transforms and not self._written:
+            raise UsageError("reset the env before its first step")
+        entries, stages = dict(raw), []
+        for transform, before in zip(self.transforms, self._written, strict=True):
+            stages.append(transform.step(entries, before))
+            entries.update(stages[-1])
+        if real is not None and entries["done"] is not raw["done"]:
+            self._refuse_endings(entries["done"] & ~raw["done"] & real)
+        if real is not None and not real.all():  # a filler's `next` starts an episode
+            fresh = self._started(raw, ~real, stages)
+            stages = [stage | start for stage, start in zip(stages, fresh, strict=True)]
+        written = self._keep(raw, stages)
+        for key, original in self._rewards.items():
+            if key in written:
+                written[original] = raw.get(original, raw[key])
+        return written
+
+    @staticmethod
+    def _refuse_endings(ended: Tensor) -> None:
+        if ended.any():
+            raise UsageError(
+                "a transform ended an episode of an env that restarts its own rows; "
+                "give its class ends_episodes = True"
+            )
+
+    def _started(self, raw: Entries, rows: Tensor | None, others: list[Entries]) -> list[Entries]:
+        """Each transform's entries: a new episode's in `rows`, and `others` in the rest."""
+        entries, stages = dict(raw), []
+        for transform, other in zip(self.transforms, others or itertools.repeat({}), strict=False):
+            # What only its `step` writes over starts as it comes.
+            given = {key: entries[key] for key in other if key in self._observed and key in entries}
+            stages.append(given | transform.reset(entries))
+            entries.update(stages[-1])
+        if rows is None or rows.all():
+            return stages
+        pick = functools.partial(_pick, rows)
+        return [
+            {key: pick(value, other[key]) if key in other else value for key, value in new.items()}
+            for new, other in zip(stages, others, strict=True)
+        ]
+
+    def _keep(self, raw: Entries, stages: list[Entries]) -> Entries:
+        written = {key: value for stage in stages for key, value in stage.items()}
+        self._written = stages
+        self._hidden = {key: raw[key] for key in self._raw_keys if key in written}
+        return written
+
+    def set_seed(self, seed: int) -> None:
+        self.base_env.set_seed(seed)
+
+    def render(self) -> Any:
+        """The env's own image."""
+        return self.base_env.render()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The env's state and the transforms'; empty if the env's cannot be saved."""
+        save: Callable[[], Any] = getattr(self.base_env, "state_dict", dict)
+        own = save()
+        return {"env": own, "written": self._written, "hidden": self._hidden} if own else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.base_env.load_state_dict(state["env"])
+        specs: Any = [spec for _, spec in self.observation_spec.leaves()]
+
+        def placed(entries: Entries) -> Entries:
+            return {key: value.to(specs[0].device) for key, value in entries.items()}
+
+        self._written, self._hidden = [*map(placed, state["written"])], placed(state["hidden"])
+
+    def close(self) -> None:
+        self.base_env.close()
+
+
+def under(group: Any, name: str) -> NestedKey:
+    return (group, name) if group else name
+
+
+def _flat(td: TensorDictBase) -> Entries:
+    return {key: x for key, x in td.items(True, True) if isinstance(x, Tensor)}
+
+
+def _overlaid(td: TensorDictBase, entries: Entries) -> TensorDictBase:
+    """A copy of `td` with these entries. An env may keep the TensorDicts that it returns."""
+    if all(isinstance(key, str) for key in entries):
+        return TensorDict({**dict(td.items()), **entries}, td.batch_size)
+    return td.copy().update(entries)
+
+
+def _pick(rows: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    shape = (*rows.shape[:-1], *[1] * (chosen.ndim - rows.ndim + 1))
+    return chosen.where(rows.reshape(shape), other)

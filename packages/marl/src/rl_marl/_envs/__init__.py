@@ -1,0 +1,1 @@
+"""Multi-agent simulators, behind the env protocol."""

@@ -1,0 +1,210 @@
+"""VMAS, the vectorised multi-agent simulator, behind the env protocol."""
+
+import contextlib
+import io
+import random
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from annotated_types import Interval
+from tensordict import TensorDict, TensorDictBase
+
+from rl_core import (
+    Bounded,
+    Categorical,
+    Composite,
+    Env,
+    Options,
+    Spec,
+    Unbounded,
+    UsageError,
+    checked,
+    did_you_mean,
+    import_extra,
+)
+from rl_marl._envs.teams import GroupMap, teams
+
+
+class VmasEnv(Env):
+    """Any VMAS scenario, with an entry for each team. Other options go to the scenario.
+
+    Args:
+        scenario: A scenario's name, or a `BaseScenario` of your own.
+        num_envs: How many worlds to simulate at once.
+        max_steps: Truncate episodes after this many steps.
+        continuous_actions: Forces, which are clipped to their range; or else discrete moves.
+        group_map: Each team's agents. By default, agents whose names differ only in their number
+            are a team, and a lone team of `agent_N` is called `agents`.
+        device: Where to simulate.
+    """
+
+    recipe_defaults: ClassVar[Mapping[str, Any]] = {"module": {"name": "multi-agent"}}
+
+    @checked
+    def __init__(
+        self,
+        scenario: Any,
+        *,
+        num_envs: Annotated[int, Interval(ge=1, le=10**6)] = 64,
+        max_steps: Annotated[int, Interval(ge=1, le=10**7)] | None = 100,
+        continuous_actions: bool = True,
+        group_map: GroupMap | None = None,
+        device: torch.device | str = "cpu",
+        **kwargs: Any,
+    ) -> None:
+        with contextlib.redirect_stderr(io.StringIO()):  # its import of gym prints a notice
+            vmas = import_extra("vmas", "vmas")
+        self._shared_state = vmas.simulator.environment.Environment.vmas_random_state
+        self.set_seed(int(torch.randint(2**31, ())))
+        with self._own_randomness(), _refusing_unused_options(vmas, scenario, kwargs):
+            self.vmas_env = vmas.make_env(
+                scenario,
+                num_envs,
+                device,
+                continuous_actions,
+                max_steps=max_steps,
+                clamp_actions=True,
+                terminated_truncated=True,
+                **kwargs,
+            )
+        env = self.vmas_env
+        names = [agent.name for agent in env.agents]
+        spaces = dict(
+            zip(names, zip(env.observation_space, env.action_space, strict=True), strict=True)
+        )
+        self.group_map = teams(spaces, group_map)
+        if group_map is None and list(self.group_map) == ["agent"]:
+            self.group_map = {"agents": self.group_map["agent"]}
+        self._members = {
+            t: [names.index(x) for x in agents] for t, agents in self.group_map.items()
+        }
+        self.groups, self.batch_size = list(self.group_map), torch.Size([num_envs])
+        self.observation_spec, self.action_spec = (
+            Composite(
+                {
+                    team: Composite({key: _spec(spaces[agents[0]][side], device)}).batched(
+                        len(agents)
+                    )
+                    for team, agents in self.group_map.items()
+                }
+            ).batched(num_envs)
+            for side, key in enumerate(("observation", "action"))
+        )
+        self._latest: TensorDictBase | None = None
+
+    def set_seed(self, seed: int) -> None:
+        self._random_state = [
+            torch.Generator().manual_seed(seed).get_state(),
+            np.random.RandomState(seed % 2**32).get_state(),
+            random.Random(seed).getstate(),
+        ]
+
+    @contextlib.contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """All VMAS envs draw from one state, so evaluating would change the training."""
+        others, self._shared_state[:] = list(self._shared_state), self._random_state
+        try:
+            yield
+        finally:
+            self._random_state, self._shared_state[:] = list(self._shared_state), others
+
+    def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
+        marked = None if td is None else td.get("_reset", None)
+        with self._own_randomness():
+            if marked is None or self._latest is None or marked.all():
+                self._latest = self._by_team(observation=self.vmas_env.reset())
+            else:
+                for row in marked.flatten().nonzero().flatten().tolist():
+                    self.vmas_env.reset_at(row, return_observations=False)
+                # This observes every row again, and a scenario's observations may be noisy.
+                (observations,) = self.vmas_env.get_from_scenario(True, False, False, False)
+                fresh = self._by_team(observation=observations)
+                old = self._latest.select(*fresh.keys(True, True))
+                self._latest = fresh.where(marked.flatten(), old)
+        return self._latest.copy()
+
+    def step(self, td: TensorDictBase) -> TensorDictBase:
+        actions: dict[int, torch.Tensor] = {}
+        for team, members in self._members.items():
+            action, shape = td[team, "action"], self.action_spec[team, "action"].shape
+            if action.shape != shape:
+                raise UsageError(
+                    f"'{team}.action' has shape {list(action.shape)}, expected {list(shape)}"
+                )
+            actions.update(zip(members, action.reshape(*shape[:2], -1).unbind(1), strict=True))
+        with self._own_randomness():
+            observations, rewards, terminated, truncated, _ = self.vmas_env.step(
+                [actions[index] for index in sorted(actions)]
+            )
+        following = self._by_team(observation=observations, reward=[x[:, None] for x in rewards])
+        flags = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
+        for key, flag in flags.items():
+            following.set(key, flag[:, None])
+            for team, members in self._members.items():
+                following[team].set(key, flag[:, None, None].repeat(1, len(members), 1))
+        self._latest = following.copy()
+        return td.set("next", following)
+
+    def render(self) -> Any:
+        """An image of the first world. VMAS draws with OpenGL, which needs a display."""
+        try:
+            return self.vmas_env.render(mode="rgb_array")
+        except Exception as error:  # pyglet has no one error for a missing display or library
+            raise UsageError(
+                f"VMAS cannot render: {error}. It needs OpenGL and a display, which xvfb-run gives."
+            ) from error
+
+    def _by_team(self, **entries: list[Any]) -> TensorDictBase:
+        found = {
+            team: TensorDict(
+                {key: _stack([values[i] for i in members]) for key, values in entries.items()},
+                [*self.batch_size, len(members)],
+            )
+            for team, members in self._members.items()
+        }
+        return TensorDict(found, self.batch_size)
+
+
+def _stack(values: list[Any]) -> Any:
+    if isinstance(values[0], Mapping):
+        return {key: _stack([value[key] for value in values]) for key in values[0]}
+    return torch.stack(values, 1).float()
+
+
+def _spec(space: Any, device: torch.device | str) -> Spec:
+    """VMAS's spaces are the old gym's, so they are told apart by what they have."""
+    if hasattr(space, "spaces"):
+        return Composite({key: _spec(part, device) for key, part in space.spaces.items()})
+    if hasattr(space, "n") or hasattr(space, "nvec"):
+        return Categorical(space.nvec.tolist() if space.shape else int(space.n), device=device)
+    if np.isinf(space.low).all():
+        return Unbounded(space.shape, device=device)
+    return Bounded(space.low, space.high, device=device)
+
+
+@contextlib.contextmanager
+def _refusing_unused_options(
+    vmas: Any, scenario: Any, options: Mapping[str, Any]
+) -> Iterator[None]:
+    """VMAS only warns of an option that its scenario does not take."""
+    known = list(Options(VmasEnv))
+    if isinstance(scenario, str):
+        files = {x.stem: x for x in Path(vmas.__file__).with_name("scenarios").rglob("[a-z]*.py")}
+        if scenario not in files:
+            raise UsageError(f"VMAS has no scenario {scenario!r}. {did_you_mean(scenario, files)}")
+        source = files[scenario].read_text(encoding="utf-8")
+        known += re.findall(r"kwargs\.(?:pop|get)\(\s*\"(\w+)", source)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Scenario kwargs")
+            yield
+    except UserWarning as warning:
+        name = next((name for name in options if repr(name) in str(warning)), str(warning))
+        raise UsageError(
+            f"the scenario has no option {name!r}. {did_you_mean(name, known)}"
+        ) from None

@@ -1,0 +1,258 @@
+"""What every policy-gradient loss does around its own objective."""
+
+import math
+from typing import Annotated, Any, Literal, NamedTuple
+
+import torch
+from annotated_types import Interval
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor
+
+from rl_core import Module, Policy, UsageError, checked
+from rl_objectives._losses import scoring, terms
+from rl_objectives._losses.fused_loss import can_fuse, fused_loss
+from rl_objectives._reading import (
+    Keyed,
+    KeyMap,
+    blank,
+    blank_inputs,
+    constant,
+    listed,
+    read,
+    read_mask,
+)
+
+Coefficient = Annotated[float, Interval(ge=0, le=1e6)]
+Entries = dict[str, Tensor]
+
+
+class Steps(NamedTuple):
+    """A minibatch's numbers, which share one shape. What does not apply is None.
+
+    Until `tidied`, they are as the batch had them, and the critic's have a last axis of size 1.
+    """
+
+    log_prob: Tensor
+    old_log_prob: Any
+    advantage: Tensor
+    value: Any
+    old_value: Any
+    target: Any
+    entropy: Any
+    mask: Tensor | None
+    td: TensorDictBase
+    dist: Any
+
+    def tidied(self) -> "Steps":
+        numbers = [x if x is None else self.real(x.view_as(self.log_prob)) for x in self[:7]]
+        return Steps._make([*numbers, *self[7:]])
+
+    def real(self, x: Any, fill: int = 0) -> Any:
+        return x if self.mask is None else blank(x, self.mask, fill)
+
+    def mean(self, x: Tensor) -> Tensor:
+        """A metric: the detached mean over the real steps."""
+        x = x.detach()
+        return terms.mean(x if x.is_floating_point() else x.float(), self.mask)
+
+
+class PolicyLoss(Keyed):
+    """A policy objective with an entropy bonus.
+
+    Args:
+        actor_network: The policy.
+        entropy_bonus: Measure the entropy, and reward it.
+        entropy_coeff: The weight of that reward.
+        normalize_advantage: Standardise the advantages of each minibatch.
+        normalize_advantage_exclude_dims: Axes of `advantage` whose entries are standardised
+            apart; -2 is the agent axis.
+        reduction: How the `loss_*` entries are reduced over steps.
+        keys: Other keys for the entries, as `set_keys` takes them.
+    """
+
+    _weighs_by_ratio = True
+
+    @checked
+    def __init__(
+        self,
+        actor_network: Policy,
+        *,
+        entropy_bonus: bool = True,
+        entropy_coeff: Coefficient = 0.01,
+        normalize_advantage: bool = False,
+        normalize_advantage_exclude_dims: tuple[int, ...] = (),
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        keys: KeyMap | None = None,
+    ) -> None:
+        super().__init__(actor_network, keys)
+        self.actor_network = actor_network
+        self.entropy_bonus = entropy_bonus
+        self.entropy_coeff = entropy_coeff
+        self.normalize_advantage = normalize_advantage
+        self.normalize_advantage_exclude_dims = normalize_advantage_exclude_dims
+        self.reduction = reduction
+        # With what the policy stored as it acted, such as an action's value before a tanh.
+        self._network_keys: list[NestedKey] = [*actor_network.in_keys, *actor_network.out_keys]
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        """Every entry that the loss may read. Some, such as `mask`, may be absent."""
+        keys = self.tensor_keys
+        own = [*listed(keys.action), *listed(keys.sample_log_prob), keys.ref_log_prob]
+        own += [keys.advantage, keys.value, keys.value_target, keys.mask, ("collector", "mask")]
+        return list(dict.fromkeys([*self._network_keys, *own]))
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        steps = self._evaluate(td)
+        normalize, apart = self.normalize_advantage, self.normalize_advantage_exclude_dims
+        numbers = list(steps[:7])
+        if self._bounds is None or self.reduction != "mean" or not can_fuse(numbers):
+            return TensorDict(self._plain(steps))
+        if normalize and apart:
+            numbers[2] = terms.standardize(steps.advantage.squeeze(-1), steps.mask, apart)
+        settings = (normalize and not apart, *self._bounds, *self._critic_settings())
+        out = fused_loss(
+            numbers, steps.mask, (*settings, float(self.entropy_coeff)), lambda: self._plain(steps)
+        )
+        needs = {
+            "loss_critic explained_variance": steps.value,
+            "loss_entropy entropy": steps.entropy,
+            "kl_approx kl ESS": steps.old_log_prob,
+            "value_clip_fraction": steps.old_value,
+            "clip_fraction": None if self._bounds[1] == math.inf else True,
+        }
+        for name in " ".join(names for names, x in needs.items() if x is None).split():
+            del out[name]
+        return TensorDict(out)
+
+    def _evaluate(self, td: TensorDictBase) -> Steps:
+        """Run the networks, and check that every entry has the shape that it should."""
+        keys = self.tensor_keys
+        advantage = self._read_advantage(td)
+        shape = advantage.shape[:-1]
+        if advantage.ndim <= td.ndim or advantage.shape[-1] != 1:
+            raise UsageError(
+                f"{keys.advantage!r} has shape {list(advantage.shape)}, "
+                f"expected {[*advantage.shape[: max(td.ndim, len(shape))], 1]}"
+            )
+        mask = read_mask(td, keys.mask, shape)
+        inputs = blank_inputs(td, [key for key in self._network_keys if key != keys.value], mask)
+        dist = self.actor_network.get_dist(inputs)
+        log_prob, entropy = scoring.score(dist, td, keys, mask, self.entropy_bonus)
+        if log_prob.shape != shape:
+            raise UsageError(
+                f"{keys.advantage!r} has shape {list(advantage.shape)}, but the log-probability "
+                f"of {keys.action!r} has {list(log_prob.shape)}; expected {[*log_prob.shape, 1]}"
+            )
+        old = scoring.stored_log_prob(td, keys, shape) if self._weighs_by_ratio else None
+        if entropy is not None and entropy.shape != shape:
+            raise UsageError(f"the entropy has shape {list(entropy.shape)}, expected {list(shape)}")
+        values = self._values(td, inputs, advantage.shape)
+        return Steps(log_prob, old, advantage, *values, entropy, mask, td, dist)
+
+    def _plain(self, steps: Steps) -> Entries:
+        steps = steps.tidied()
+        if self.normalize_advantage:
+            apart = self.normalize_advantage_exclude_dims
+            steps = steps._replace(advantage=terms.standardize(steps.advantage, steps.mask, apart))
+        out = {}
+        if steps.old_log_prob is not None:
+            out.update(terms.ratio_metrics(steps.log_prob - steps.old_log_prob, steps.mask))
+        if steps.entropy is not None:
+            out["loss_entropy"] = self._reduce(steps.entropy, steps) * -self.entropy_coeff
+            out["entropy"] = steps.mean(steps.entropy)
+        return {**out, **self._objective(steps), **self._critic(steps), "count": self._count(steps)}
+
+    def _objective(self, steps: Steps) -> Entries:
+        """`loss_objective`, and the metrics that go with it."""
+        raise NotImplementedError
+
+    @property
+    def _bounds(self) -> tuple[float, float] | None:
+        """If the compiled kernel has this objective, the range to which it clips the log-ratio."""
+        return None
+
+    def _values(self, td: Any, inputs: Any, shape: torch.Size) -> tuple[Any, Any, Any]:
+        return None, None, None
+
+    def _critic(self, steps: Steps) -> Entries:
+        return {}
+
+    def _critic_settings(self) -> tuple[int, float, float]:
+        return 0, 0.0, 0.0
+
+    def _read_advantage(self, td: TensorDictBase) -> Tensor:
+        if self.tensor_keys.advantage not in td:
+            raise UsageError(
+                f"the batch has no entry {self.tensor_keys.advantage!r}; "
+                "run an estimator such as GAE on it first"
+            )
+        return constant(td[self.tensor_keys.advantage])
+
+    def _reduce(self, loss: Tensor, steps: Steps) -> Tensor:
+        if self.reduction == "mean":
+            return terms.mean(loss, steps.mask)
+        return steps.real(loss).sum() if self.reduction == "sum" else steps.real(loss)
+
+    def _count(self, steps: Steps) -> Tensor:
+        if steps.mask is not None:
+            return steps.mask.sum()
+        return steps.log_prob.new_full((), steps.log_prob.numel(), dtype=torch.int64)
+
+
+class ActorCriticLoss(PolicyLoss):
+    """The same, with a critic that learns `value_target`.
+
+    Args:
+        critic_network: Writes `state_value`. Without one there is no `loss_critic`.
+        critic_coeff: The weight of the critic's loss.
+        loss_critic_type: The distance from value to target.
+        clip_value: How far a value may move from the stored `state_value` before the loss stops
+            rewarding the move.
+    """
+
+    @checked
+    def __init__(
+        self,
+        actor_network: Policy,
+        critic_network: Module | None = None,
+        *,
+        critic_coeff: Coefficient = 1.0,
+        loss_critic_type: Literal["l1", "l2", "smooth_l1"] = "smooth_l1",
+        clip_value: Annotated[float, Interval(gt=0)] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(actor_network, **options)
+        self.critic_network = critic_network
+        self.critic_coeff = critic_coeff
+        self.loss_critic_type = loss_critic_type
+        self.clip_value = clip_value
+        if critic_network is not None:
+            self._network_keys = list(dict.fromkeys([*self._network_keys, *critic_network.in_keys]))
+
+    def _values(self, td: Any, inputs: Any, shape: torch.Size) -> tuple[Any, Any, Any]:
+        critic, keys = self.critic_network, self.tensor_keys
+        if critic is None:
+            return None, None, None
+        if keys.value not in inputs:  # else a trunk shared with the actor has just written it
+            inputs = critic(inputs)
+        old = None if self.clip_value is None else constant(read(td, keys.value, shape))
+        return read(inputs, keys.value, shape), old, constant(read(td, keys.value_target, shape))
+
+    def _critic(self, steps: Steps) -> Entries:
+        if steps.value is None:
+            return {}
+        value, target, kind = steps.value, steps.target, self.loss_critic_type
+        out = {"explained_variance": terms.explained_variance(value, target, steps.mask)}
+        if self.clip_value is None:
+            loss = terms.value_loss(value, target, kind)
+        else:
+            loss, clipped = terms.clipped_value_loss(
+                value, steps.old_value, target, kind, self.clip_value
+            )
+            out["value_clip_fraction"] = steps.mean(clipped)
+        return {"loss_critic": self._reduce(loss, steps) * self.critic_coeff, **out}
+
+    def _critic_settings(self) -> tuple[int, float, float]:
+        kind = list(terms.DISTANCES).index(self.loss_critic_type)
+        return kind, float(self.clip_value or 0), float(self.critic_coeff)

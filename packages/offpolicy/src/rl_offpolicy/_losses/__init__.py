@@ -1,0 +1,1 @@
+"""Off-policy losses: a file for each algorithm, on the class in `base`."""

@@ -1,0 +1,141 @@
+"""What the losses share: the temporal-difference error, target networks and the step count."""
+
+import copy
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from annotated_types import Interval
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rl_core import UsageError, checked
+from rl_offpolicy._losses.transitions import Transitions
+
+Distance = Literal["l1", "l2", "smooth_l1"]
+Period = Annotated[int, Interval(ge=1, le=10**9)]
+Tau = Annotated[float, Interval(gt=0, le=1)]
+Positive = Annotated[float, Interval(gt=0, le=1e6)]
+NotNegative = Annotated[float, Interval(ge=0, le=1e6)]
+_DISTANCES: dict[str, Any] = {
+    "l1": functional.l1_loss,
+    "l2": functional.mse_loss,
+    "smooth_l1": functional.smooth_l1_loss,
+}
+REPLAY_DEFAULTS: dict[str, dict[str, Any]] = {
+    "collector": {"steps": 8},
+    "buffer": {"name": "replay", "batch_size": 256},
+    "storage": {"name": "tensor", "max_size": 1_000_000},
+    "sampler": {"name": "random"},
+    # One norm over actor and critics would let the critics' large errors stall the actor.
+    "optimizer": {"max_grad_norm": None, "eps": 1e-8},
+}
+
+
+def recipe_defaults(module: str, learner: str = "off-policy", **options: Any) -> dict[str, Any]:
+    """The other tables' defaults, so that naming a loss is enough in a recipe."""
+    if learner == "off-policy":
+        options["init_random_frames"] = 1000
+    return {**REPLAY_DEFAULTS, "module": {"name": module, **options}, "learner": {"name": learner}}
+
+
+class OffPolicyLoss(nn.Module):
+    """A loss on single transitions, whose targets come from slow copies of its networks.
+
+    Args:
+        gamma: The discount.
+        loss_function: The distance from a Q-value to its target.
+        tau: The share of the way that a target network moves to its source in an update.
+        target_update_interval: How many optimiser steps pass between those updates.
+    """
+
+    recipe_defaults: ClassVar[dict[str, Any]]
+
+    @checked
+    def __init__(
+        self,
+        *,
+        gamma: Annotated[float, Interval(ge=0, le=1)] = 0.99,
+        loss_function: Distance = "smooth_l1",
+        tau: Tau = 0.005,
+        target_update_interval: Period = 1,
+    ) -> None:
+        super().__init__()
+        self.gamma, self.loss_function = gamma, loss_function
+        self.tau, self.target_update_interval = tau, target_update_interval
+        self.policy_delay = 1
+        self._inputs: list[NestedKey] = []
+        self._weights: tuple[list[Any], list[Any]] = [], []  # the targets', and their sources'
+        self._statistics: list[tuple[nn.Module, nn.Module, str]] = []
+        self._count_steps(0)
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        """All that it may read."""
+        inputs = [(key,) if isinstance(key, str) else key for key in self._inputs]
+        return [
+            *self._inputs,
+            *("action", "mask", ("collector", "mask"), "priority_weight", "steps_to_next_obs"),
+            *(("next", *key) for key in [*inputs, ("reward",), ("terminated",)]),
+        ]
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        steps = Transitions(td, self._inputs, self.gamma)
+        return TensorDict({**self._terms(steps), "count": steps.count})
+
+    def _terms(self, steps: Transitions) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def _regress(self, steps: Transitions, values: Tensor, target: Tensor) -> dict[str, Tensor]:
+        """The distance from `[steps]` values to their target; of `[critics, steps]`, the sum."""
+        seen, distance = values.detach(), _DISTANCES[self.loss_function]
+        error, wanted = (seen - target).abs_(), target
+        if values.ndim > 1:
+            seen, error, wanted = seen[0], error.amax(0), target.expand_as(values)
+        if values.ndim > 1 or steps.weighted:
+            loss = steps.mean(distance(values, wanted, reduction="none"))
+        else:
+            loss = distance(values, wanted)
+        return {
+            "loss_qvalue": loss,
+            "td_error": steps.per_step(error),
+            "pred_value": steps.mean(seen),
+        }
+
+    def _reads(self, *networks: Any) -> None:
+        keys = (key for network in networks for key in network.in_keys)
+        self._inputs = [key for key in dict.fromkeys([*self._inputs, *keys]) if key != "action"]
+
+    def _target_of(self, source: Any) -> Any:
+        """A copy of `source` that `after_step` moves towards it."""
+        if any(map(nn.parameter.is_lazy, source.parameters())):
+            raise UsageError("a network still has lazy layers; call it once before making the loss")
+        target = copy.deepcopy(source).requires_grad_(False)
+        self._weights[0].extend(target.parameters())
+        self._weights[1].extend(source.parameters())
+        saved = source.state_dict().keys()
+        for path, _ in source.named_buffers():
+            if path in saved:  # by name, since `.to()` replaces buffers
+                owner, _, key = path.rpartition(".")
+                pair = target.get_submodule(owner), source.get_submodule(owner)
+                self._statistics.append((*pair, key))
+        return target
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        """Call this after each optimiser step: it moves the targets, and times a delayed actor."""
+        self._count_steps(self._steps + 1)
+        if self._steps % self.target_update_interval == 0:
+            torch._foreach_lerp_(*self._weights, self.tau)
+            for target, source, key in self._statistics:
+                getattr(target, key).copy_(getattr(source, key))
+
+    def _count_steps(self, steps: int) -> None:
+        # A compiled loss reads only the flag, and so has two forms and not one for each count.
+        self._steps, self._actor_due = steps, steps % self.policy_delay == 0
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self._steps)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._count_steps(int(state))

@@ -1,0 +1,71 @@
+"""Deep Q-learning."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_core import Module, UsageError, checked
+from rl_offpolicy._losses.base import Distance, OffPolicyLoss, Period, Tau, recipe_defaults
+from rl_offpolicy._losses.transitions import Transitions, read
+from rl_offpolicy._modules.networks import best_choice
+
+
+class DQNLoss(OffPolicyLoss):
+    """Regresses `Q(s, a)` on `r + gamma * Q'(s', a')`, where `a'` is the best allowed choice.
+
+    Mnih et al. 2015; double Q-learning is van Hasselt et al. 2016, arXiv:1509.06461.
+
+    Args:
+        value_network: Writes `action_value`, with one value for each choice.
+        double_dqn: Let the trained network pick `a'`, and the target network only value it.
+        loss_function: The distance from a Q-value to its target.
+        tau: The share of the way that the target network moves in an update; 1 copies.
+        target_update_interval: How many optimiser steps pass between those updates.
+    """
+
+    recipe_defaults = recipe_defaults("q-value", annealing_num_steps=10_000, eps_end=0.05)
+
+    @checked
+    def __init__(
+        self,
+        value_network: Module,
+        *,
+        double_dqn: bool = False,
+        loss_function: Distance = "l2",
+        tau: Tau = 1.0,
+        target_update_interval: Period = 250,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            loss_function=loss_function,
+            tau=tau,
+            target_update_interval=target_update_interval,
+            **options,
+        )
+        if "action_value" not in value_network.out_keys:
+            raise UsageError("DQN needs a network that writes 'action_value', as \"q-value\" has")
+        self.double_dqn = double_dqn
+        self.value_network = value_network
+        self.target_value_network = self._target_of(value_network)
+        self._inputs = ["action_mask"]
+        self._reads(value_network)
+
+    def _terms(self, steps: Transitions) -> dict[str, Tensor]:
+        if steps.action.ndim != 1 or steps.action.is_floating_point():
+            raise UsageError(
+                f"'action' must be one index for each step, not {steps.action.dtype} of shape "
+                f"{[*steps.shape, *steps.action.shape[1:]]}"
+            )
+        if "action_mask" in steps.now:
+            read(steps.next, "action_mask", at="next.")
+        with torch.no_grad():
+            ahead = judge = self.target_value_network(steps.next)["action_value"]
+            if self.double_dqn:
+                judge = self.value_network(steps.next)["action_value"]
+            if self.double_dqn or "action_mask" in steps.next:
+                ahead = ahead.gather(1, best_choice(judge, steps.next).unsqueeze(1))
+            target = steps.target(ahead.amax(1))
+        values = self.value_network(steps.now)["action_value"]
+        taken = values.gather(1, steps.action.long().unsqueeze(1)).squeeze(1)
+        return self._regress(steps, taken, target)

@@ -1,0 +1,196 @@
+"""Losses that reward entropy: SAC and REDQ."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from rl_core import Module, UsageError, checked
+from rl_offpolicy._losses.base import OffPolicyLoss, Period, Positive, recipe_defaults
+from rl_offpolicy._losses.transitions import Transitions
+from rl_offpolicy._modules.critics import as_ensemble
+from rl_offpolicy._modules.networks import Range
+
+
+def stochastic(actor: Any, loss: object) -> Any:
+    if not hasattr(actor, "build_dist_from_params"):
+        raise UsageError(
+            f"{type(loss).__name__} needs a stochastic actor, as the module "
+            '"stochastic-actor-critic" has'
+        )
+    return actor
+
+
+def log_density(dist: Any, action: Tensor, shape: tuple[int, ...]) -> Tensor:
+    log_prob = dist.log_prob(action)
+    if log_prob.shape != shape:
+        raise UsageError(
+            f"the policy's log-probability has shape {list(log_prob.shape)}, expected "
+            f"{list(shape)}: one for a whole action"
+        )
+    return log_prob
+
+
+class Pass(NamedTuple):
+    """What SAC has computed on a batch."""
+
+    terms: dict[str, Tensor]
+    state: Any  # as the critics encode it
+    values: Tensor  # of the batch's actions
+    policy: Any  # None in a step that skips the actor
+    next_policy: Any
+
+
+class SACLoss(OffPolicyLoss):
+    """Soft actor-critic with a learnt temperature (Haarnoja et al. 2018, arXiv:1812.05905).
+
+    The critics regress on `r + gamma * (min Q'(s', a') - alpha * log p(a'))`, the actor minimises
+    `alpha * log p(a) - min Q(s, a)`, and `alpha` moves to hold the entropy at its target.
+
+    Args:
+        actor_network: A policy whose distribution has `rsample`.
+        qvalue_network: A module's ensemble, or a list of modules that write `state_action_value`.
+        alpha_init: The first temperature.
+        min_alpha: Its lower limit.
+        max_alpha: Its upper limit.
+        fixed_alpha: Do not learn it.
+        target_entropy: In nats; "auto" is minus the number of values in an action, and less where
+            their range is narrower than -1 to 1, in which that much might not fit.
+        policy_delay: Give `loss_actor` and `loss_alpha` in one step out of this many.
+    """
+
+    recipe_defaults = recipe_defaults("stochastic-actor-critic")
+    log_alpha: Tensor
+
+    @checked
+    def __init__(
+        self,
+        actor_network: Module,
+        qvalue_network: nn.Module | list[Module],
+        *,
+        alpha_init: Positive = 1.0,
+        min_alpha: Positive | None = None,
+        max_alpha: Positive | None = None,
+        fixed_alpha: bool = False,
+        target_entropy: float | Literal["auto"] = "auto",
+        policy_delay: Period = 1,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if not (min_alpha or 0) <= alpha_init <= (max_alpha or math.inf):
+            raise UsageError(
+                f"alpha_init = {alpha_init} must lie from min_alpha = {min_alpha} to "
+                f"max_alpha = {max_alpha}"
+            )
+        self.actor_network = stochastic(actor_network, self)
+        self.qvalue_network = as_ensemble(qvalue_network)
+        self.target_qvalue_network = self._target_of(self.qvalue_network)
+        self._reads(actor_network, self.qvalue_network)
+        device = next(self.qvalue_network.parameters()).device
+        start = torch.tensor(math.log(alpha_init), device=device)
+        self.log_alpha = nn.Parameter(start, requires_grad=not fixed_alpha)
+        self._limits = [x and math.log(x) for x in (min_alpha, max_alpha)]
+        if target_entropy == "auto" and isinstance(
+            bounds := getattr(actor_network, "range", 0), Range
+        ):
+            target_entropy = float((bounds.radius.log().clamp(max=0) - 1).sum())
+        self.target_entropy, self.policy_delay = target_entropy, policy_delay
+
+    def _terms(self, steps: Transitions) -> dict[str, Tensor]:
+        critics, rows = self.qvalue_network, steps.reward.shape
+        with torch.no_grad():
+            alpha = self.log_alpha.exp()
+            ahead = self.actor_network.get_dist(steps.next)
+            action = ahead.rsample()
+            next_log_prob = log_density(ahead, action, rows)
+            target = steps.target(self._next_value(steps, action, alpha * next_log_prob))
+        state = critics.encode(steps.now)
+        values = critics.score(state, steps.action)
+        terms = self._regress(steps, values, target) | {"alpha": alpha}
+        dist = None
+        if self._actor_due:
+            dist = self.actor_network.get_dist(steps.now)
+            action = dist.rsample()
+            log_prob = log_density(dist, action, rows)
+            value = self._pool(critics.score(state, action, frozen=True))
+            terms["loss_actor"] = steps.mean(alpha * log_prob - value)
+            factor, log_prob = self._temperature_parts(log_prob.detach(), next_log_prob)
+            terms["entropy"] = -steps.mean(log_prob)
+            if self.log_alpha.requires_grad:
+                wanted: Any = self.target_entropy
+                wanted = -action.shape[1:].numel() if wanted == "auto" else wanted
+                terms["loss_alpha"] = factor * steps.mean(-wanted - log_prob)
+        return terms | self._amend(steps, Pass(terms, state, values, dist, ahead))
+
+    def _next_value(self, steps: Transitions, action: Tensor, penalty: Tensor | float) -> Tensor:
+        slow = self.target_qvalue_network
+        return slow.score(slow.encode(steps.next), action, members=self._subset()).amin(0) - penalty
+
+    def _subset(self) -> Tensor | None:
+        return None
+
+    def _pool(self, values: Tensor) -> Tensor:
+        return values.min(0).values
+
+    def _temperature_parts(self, log_prob: Tensor, next_log_prob: Tensor) -> tuple[Tensor, Tensor]:
+        """What multiplies the excess entropy in `loss_alpha`, and what that is measured on."""
+        return self.log_alpha, log_prob
+
+    def _amend(self, steps: Transitions, found: Pass) -> dict[str, Tensor]:
+        """The terms that a variant adds or replaces."""
+        return {}
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        super().after_step()
+        if self._limits != [None, None]:
+            self.log_alpha.clamp_(*self._limits)
+
+
+class REDQLoss(SACLoss):
+    """Randomised ensembled double Q-learning (Chen et al. 2021, arXiv:2101.05982).
+
+    It is SAC in which the target takes the least of a random few critics, and the actor climbs the
+    mean of all. `loss_qvalue` is their mean too.
+
+    Args:
+        actor_network: A policy whose distribution has `rsample`.
+        qvalue_network: A module's ensemble, or a list of modules that write `state_action_value`.
+        sub_sample_len: How many critics make a target.
+        min_alpha: The temperature's lower limit.
+        max_alpha: Its upper limit.
+    """
+
+    recipe_defaults = recipe_defaults("stochastic-actor-critic", num_qvalue_nets=10)
+
+    @checked
+    def __init__(
+        self,
+        actor_network: Module,
+        qvalue_network: nn.Module | list[Module],
+        *,
+        sub_sample_len: Period = 2,
+        min_alpha: Positive | None = 0.1,
+        max_alpha: Positive | None = 10.0,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            actor_network, qvalue_network, min_alpha=min_alpha, max_alpha=max_alpha, **options
+        )
+        if sub_sample_len > (size := self.qvalue_network.size):
+            raise UsageError(f"sub_sample_len = {sub_sample_len}, but there are {size} critics")
+        self.sub_sample_len = sub_sample_len
+
+    def _subset(self) -> Tensor:
+        order = torch.randperm(self.qvalue_network.size, device=self.log_alpha.device)
+        return order[: self.sub_sample_len]
+
+    def _pool(self, values: Tensor) -> Tensor:
+        return values.mean(0)
+
+    def _temperature_parts(self, log_prob: Tensor, next_log_prob: Tensor) -> tuple[Tensor, Tensor]:
+        return self.log_alpha.exp(), (log_prob + next_log_prob) / 2  # as TorchRL has it
+
+    def _amend(self, steps: Transitions, found: Pass) -> dict[str, Tensor]:
+        return {"loss_qvalue": found.terms["loss_qvalue"] / self.qvalue_network.size}

@@ -1,0 +1,117 @@
+"""Ensembles of Q-functions. A loss encodes a state once, and then scores actions in it."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from torch import Tensor, nn
+
+from rl_core import UsageError
+from rl_offpolicy._losses.transitions import read
+from rl_offpolicy._modules.networks import Range
+from rl_offpolicy._modules.stack import Stack
+
+log = logging.getLogger("rl_offpolicy")
+
+
+class QEnsemble(nn.Module):
+    """Several Q-functions on one encoder, each layer of which is one batched product.
+
+    Calling it writes the least of their values as `state_action_value`.
+    """
+
+    def __init__(
+        self,
+        encoder: Any,
+        spec: Any,
+        hidden: Sequence[int],
+        activation: Callable[[], nn.Module],
+        size: int,
+    ) -> None:
+        super().__init__()
+        self.encoder, self.range, self.size = encoder, Range(spec), size
+        self.in_keys: list[NestedKey] = [*encoder.in_keys, "action"]
+        self.out_keys: list[NestedKey] = ["state_action_value"]
+        widths = [encoder.out_features + self.range.shape.numel(), *hidden, 1]
+        self.network = Stack(widths, activation, size if size > 1 else None)
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        values = self.score(self.encode(td), td["action"])
+        return td.set("state_action_value", values.amin(0).unsqueeze(-1))
+
+    def encode(self, td: TensorDictBase) -> Tensor:
+        return self.encoder(td)
+
+    def repeat(self, state: Tensor, times: int) -> Tensor:
+        """An encoded state with a new first axis, to score several actions in it."""
+        return state.expand(times, *state.shape)
+
+    def score(
+        self,
+        state: Tensor,
+        action: Tensor,
+        *,
+        members: slice | Tensor | None = None,
+        frozen: bool = False,
+    ) -> Tensor:
+        """`[members, *batch]` values of the actions in an encoded state.
+
+        When `frozen`, the gradient reaches the action alone.
+        """
+        bounds, state = self.range, state.detach() if frozen else state
+        batch = state.shape[:-1]
+        if action.shape != (expected := batch + bounds.shape):
+            raise UsageError(f"'action' has shape {list(action.shape)}, expected {list(expected)}")
+        x = bounds.to_unit(action)
+        x = torch.cat([state, x if x.ndim == state.ndim else x.reshape(*batch, -1)], -1)
+        return self.network(x, members if self.size > 1 else None, frozen).view(-1, *batch)
+
+
+class QList(nn.Module):
+    """Gives any modules that write `state_action_value` the methods of a `QEnsemble`."""
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        super().__init__()
+        self.members, self.size = nn.ModuleList(members), len(members)
+        self.in_keys = list(dict.fromkeys(key for member in members for key in member.in_keys))
+
+    def encode(self, td: TensorDictBase) -> TensorDictBase:
+        return td.select(*self.in_keys, strict=False).exclude("action")
+
+    def score(
+        self,
+        state: TensorDictBase,
+        action: Tensor,
+        *,
+        members: slice | Tensor | None = None,
+        frozen: bool = False,
+    ) -> Tensor:
+        values = []
+        for member in self.members:
+            td = state.copy().set("action", action)
+            weights = {key: x.detach() for key, x in member.named_parameters()} if frozen else {}
+            td = torch.func.functional_call(member, weights, (td,))
+            values.append(read(td, "state_action_value", (*td.shape, 1)).squeeze(-1))
+        return torch.stack(values)[slice(None) if members is None else members]
+
+    def repeat(self, state: TensorDictBase, times: int) -> TensorDictBase:
+        return state.expand(times, *state.shape)
+
+
+def as_ensemble(network: Any, *, several: bool = True) -> Any:
+    """The critics, of which the algorithm has `several` or else one."""
+    if isinstance(network, Sequence | nn.ModuleList):
+        network = QList(list(network))
+    elif not isinstance(network, QEnsemble):
+        if several:
+            raise UsageError("qvalue_network must be a list of modules, one for each critic")
+        network = QList([network])
+    if several != (network.size > 1):
+        log.warning(
+            "this algorithm is meant for %s, but num_qvalue_nets is %d",
+            "two critics or more" if several else "one critic",
+            network.size,
+        )
+    return network

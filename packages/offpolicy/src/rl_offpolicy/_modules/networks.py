@@ -1,0 +1,131 @@
+"""The networks that the modules are made of. Each has an observation encoder of its own."""
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import InteractionType, interaction_type
+from torch import Tensor, nn
+
+from rl_core import UsageError
+from rl_core.nn import TanhNormal
+from rl_offpolicy._losses.transitions import read
+
+
+def action_bounds(spec: Any) -> tuple[Tensor, Tensor]:
+    """The lowest and highest continuous action of a spec of ours or of TorchRL's."""
+    if hasattr(spec, "keys") and list(spec.keys()) == ["action"]:
+        spec = spec["action"]
+    if not (
+        hasattr(spec, "low")
+        and spec.dtype.is_floating_point
+        and (spec.high - spec.low).isfinite().all()
+        and (spec.low < spec.high).all()
+    ):
+        raise UsageError(
+            f"this algorithm needs one continuous action with finite bounds, not {spec}; "
+            'for a choice among actions, take the loss "dqn"'
+        )
+    return spec.low.float().cpu().clone(), spec.high.float().cpu().clone()
+
+
+class Range(nn.Module):
+    """An action's bounds, which follow `.to()` and are not saved."""
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(self, spec: Any) -> None:
+        super().__init__()
+        low, high = action_bounds(spec)
+        values = {"low": low, "high": high, "centre": (low + high) / 2, "radius": (high - low) / 2}
+        for key, value in values.items():
+            self.register_buffer(key, value, persistent=False)
+        self.shape, self._unit = low.shape, bool((low == -1).all() and (high == 1).all())
+
+    def to_unit(self, action: Tensor) -> Tensor:
+        return action if self._unit else (action - self.centre) / self.radius
+
+    def from_unit(self, unit: Tensor) -> Tensor:
+        return unit if self._unit else torch.addcmul(self.centre, self.radius, unit)
+
+    def of(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The bounds of one of `actions`, though the spec may have an env's batch axes."""
+        one = (0,) * (len(self.shape) - (actions.ndim - 1))
+        return (self.low[one], self.high[one]) if one else (self.low, self.high)
+
+
+class Head(nn.Module):
+    """Writes `network(encoder(td))` as its one output."""
+
+    def __init__(self, encoder: Any, network: nn.Module, out_key: str) -> None:
+        super().__init__()
+        self.encoder, self.network, self.out_key = encoder, network, out_key
+        self.in_keys: list[NestedKey] = list(encoder.in_keys)
+        self.out_keys: list[NestedKey] = [out_key]
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        return td.set(self.out_key, self.network(self.encoder(td)))
+
+
+class _Actor(Head):
+    def __init__(self, encoder: Any, network: nn.Module, spec: Any) -> None:
+        super().__init__(encoder, network, "action")
+        self.range = Range(spec)
+
+    def _shaped(self, output: Tensor) -> Tensor:
+        shape = self.range.shape
+        return output if len(shape) == 1 else output.reshape((*output.shape[:-1], *shape))
+
+
+class DeterministicActor(_Actor):
+    """Squashes the network's output into the action's range."""
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        unit = self._shaped(self.network(self.encoder(td))).tanh()
+        return td.set("action", self.range.from_unit(unit))
+
+
+class GaussianActor(_Actor):
+    """A tanh-normal policy. The network gives its `loc` and then the logarithm of its `scale`."""
+
+    def __init__(self, encoder: Any, network: nn.Module, spec: Any) -> None:
+        super().__init__(encoder, network, spec)
+        self.out_keys = ["loc", "scale", "pre_tanh", "action", "action_log_prob"]
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        return self.act(td, self.get_dist(td), exploring())
+
+    def act(self, td: TensorDictBase, dist: Any, explore: bool) -> TensorDictBase:
+        action = dist.sample() if explore else dist.mode
+        td.set("action", action).set("action_log_prob", dist.log_prob(action))
+        td.set("loc", dist.normal.loc).set("scale", dist.normal.scale)
+        return td.set("pre_tanh", dist.pre_tanh)
+
+    def get_dist(self, td: TensorDictBase) -> TanhNormal:
+        loc, log_scale = self.network(self.encoder(td)).chunk(2, -1)
+        return self.dist(self._shaped(loc), self._shaped(log_scale).clamp(-10, 2).exp(), td)
+
+    def build_dist_from_params(self, td: TensorDictBase) -> TanhNormal:
+        return self.dist(td["loc"], td["scale"], td)
+
+    def dist(self, loc: Tensor, scale: Tensor, td: TensorDictBase) -> TanhNormal:
+        bounds, stored = self.range, td.get("pre_tanh", None)
+        dims = len(bounds.shape)
+        return TanhNormal(
+            loc, scale, low=bounds.low, high=bounds.high, event_dim=dims, pre_tanh=stored
+        )
+
+
+def exploring() -> bool:
+    return interaction_type() in (None, InteractionType.RANDOM)
+
+
+def best_choice(values: Tensor, td: TensorDictBase) -> Tensor:
+    """The choice of highest value among those that `action_mask` allows, or all if none is."""
+    if "action_mask" not in td:
+        return values.argmax(-1)
+    allowed = read(td, "action_mask", values.shape).bool()
+    return values.where(allowed | ~allowed.any(-1, keepdim=True), -torch.inf).argmax(-1)

@@ -1,0 +1,1 @@
+"""The replay buffer, with its storages, samplers, files and datasets."""

@@ -1,0 +1,268 @@
+"""The replay buffer."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from rl_core import UsageError, checked
+from rl_offpolicy._replay import buffer_file, kernels
+from rl_offpolicy._replay.ring import Ring
+from rl_offpolicy._replay.rows import (
+    DONE,
+    IS_INIT,
+    REWARD,
+    TRAJ_IDS,
+    Columns,
+    Key,
+    name,
+    to_columns,
+    to_tensordict,
+)
+from rl_offpolicy._replay.samplers import Count, NothingToSample, RandomSampler, Sampler
+from rl_offpolicy._replay.storages import Storage
+
+_MASKS: list[Key] = [("mask",), ("collector", "mask")]
+_RESERVED: list[Key] = [("index",), ("priority_weight",)]
+_LOAD_ROWS = 4096  # copied at a time, so that loading needs little memory
+
+
+class ReplayBuffer:
+    """Keeps the newest rows that it was given, and samples them. A refusal changes nothing.
+
+    Args:
+        storage: Where the rows are kept, and how many.
+        sampler: Which are given; by default, any at random.
+        batch_size: The rows in a sample.
+    """
+
+    @checked
+    def __init__(
+        self, *, storage: Storage, sampler: Sampler | None = None, batch_size: Count | None = None
+    ) -> None:
+        self.storage, self.sampler = storage, sampler or RandomSampler()
+        for part, kind in ((self.storage, Storage), (self.sampler, Sampler)):
+            if not isinstance(part, kind):
+                raise UsageError(f"{part!r} is not a {kind.__name__.lower()} of rl_offpolicy")
+            if getattr(part, "_taken", False):
+                raise UsageError(f"each buffer needs a {kind.__name__.lower()} of its own")
+        vars(self.storage)["_taken"] = vars(self.sampler)["_taken"] = True
+        self.batch_size = batch_size
+        self._ring = Ring(storage.max_size)
+        self.sampler._restore(self._ring, {}, 0)
+
+    def __len__(self) -> int:
+        return len(self._ring)
+
+    def extend(self, data: TensorDictBase | Sequence[TensorDictBase]) -> Tensor:
+        """Copy in the real steps of `data`, earliest first, and return the slots that they took.
+
+        `data` is `[rows]` or `[envs, time]`. Episodes are told apart by `collector.traj_ids`,
+        `next.done` and `is_init`. Without ids, each env goes on from the call before, and
+        `[rows]` counts as one env.
+        """
+        if isinstance(data, list | tuple) and data and isinstance(data[0], TensorDictBase):
+            try:
+                data = torch.stack(data)  # type: ignore[assignment]
+            except (RuntimeError, KeyError) as error:
+                raise UsageError(f"the rows are not all alike: {error}") from error
+        if not isinstance(data, TensorDictBase) or data.ndim not in (1, 2):
+            what = f"{list(data.shape)}" if isinstance(data, TensorDictBase) else type(data)
+            raise UsageError(f"expected a TensorDict of shape [rows] or [envs, time], not {what}")
+        rows, envs = _real_rows(data)
+        ring = self._ring
+        if len(envs) > ring.capacity:
+            # An open episode must not go on across the steps that are dropped; none outlives this.
+            rows, envs = {k: x[-ring.capacity :] for k, x in rows.items()}, envs[-ring.capacity :]
+        if not len(envs):
+            return torch.zeros(0, dtype=torch.int64)
+        episodes = _episodes(rows, envs)
+        self.storage._admit(rows)
+
+        start = ring.written % ring.capacity
+        if (room := ring.capacity - start) < len(envs):
+            self.storage._write(start, {key: x[:room] for key, x in rows.items()})
+            self.storage._write(0, {key: x[room:] for key, x in rows.items()})
+        else:
+            self.storage._write(start, rows)
+        slots = ring.advance(len(envs))
+        if episodes:
+            ring.link(*episodes)
+        self.sampler._on_write(ring, slots)
+        return torch.from_numpy(slots)
+
+    def sample(
+        self, batch_size: int | None = None, *, n_steps: int = 1, gamma: float | None = None
+    ) -> TensorDict:
+        """A copy of some rows, with their slots as `index`.
+
+        With `n_steps`, `next` is that many steps on, or as far as the episode is stored.
+        `next.reward` is then the sum of the rewards between, discounted by `gamma`, and
+        `steps_to_next_obs` says how many there were.
+        """
+        count = self.batch_size if batch_size is None else batch_size
+        if not isinstance(count, int | np.integer) or count < 1:
+            raise UsageError(f"give the buffer or sample() a batch_size from 1 up, not {count}")
+        if not len(self):
+            raise NothingToSample("the buffer is empty; extend it before sampling")
+        layout = self.storage.layout
+        if not isinstance(n_steps, int | np.integer) or not 0 <= (gamma or 0) <= 1:
+            raise UsageError(f"n_steps must be whole and gamma from 0 to 1, not {n_steps}, {gamma}")
+        if n_steps != 1 and (n_steps < 1 or gamma is None or not {REWARD, DONE} <= layout.keys()):
+            raise UsageError(
+                "n_steps must be 1 or more, and needs gamma and rows with 'next.reward' and "
+                "'next.done'"
+            )
+        index = self.sampler._draw(self._ring, count)
+        if n_steps == 1 or gamma is None:
+            sample = self.storage._read(index, layout)
+        else:
+            sample = self._look_ahead(index, n_steps, gamma)
+        sample["index",] = index
+        self.sampler._annotate(sample, index)
+        return to_tensordict(sample, index.shape[0])
+
+    def _look_ahead(self, index: Tensor, n_steps: int, gamma: float) -> Columns:
+        slots, counts = kernels.follow(self._ring.gaps, index.numpy(), n_steps)
+        read, layout = self.storage._read, self.storage.layout
+        sample = read(index, [key for key in layout if key[0] != "next"])
+        sample |= read(torch.from_numpy(slots[:, -1]), [key for key in layout if key[0] == "next"])
+        rewards = read(torch.from_numpy(slots.ravel()), [REWARD])[REWARD]
+        rewards = rewards if rewards.is_floating_point() else rewards.float()
+        ahead = np.arange(n_steps)
+        weights = torch.from_numpy((ahead < counts[:, None]) * float(gamma) ** ahead).to(rewards)
+        total = weights.unsqueeze(1).bmm(rewards.view(*slots.shape, -1))
+        sample[REWARD] = total.view(sample[REWARD].shape)
+        sample["steps_to_next_obs",] = torch.from_numpy(counts[:, None]).to(rewards.device)
+        return sample
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        """Samples without end, or for one whole pass if the sampler makes passes."""
+        self.sampler._start_pass()
+        while True:
+            yield self.sample()
+            if self.sampler._ran_out:
+                return
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> TensorDictBase:
+        """A copy of the rows in these slots."""
+        if isinstance(index, int):
+            return self[[range(len(self))[index]]][0]
+        slots = self._slots(np.arange(*index.indices(len(self))) if type(index) is slice else index)
+        rows = self.storage._read(torch.from_numpy(slots), self.storage.layout)
+        return to_tensordict(rows, len(slots))
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Give the rows in these slots a priority each, or all the same one."""
+        slots, values = self._slots(index), _array(priority).astype(np.float64).ravel()
+        if len(values) == 1:
+            values = values.repeat(len(slots))
+        if len(values) != len(slots):
+            raise UsageError(f"there are {len(values)} priorities for {len(slots)} indices")
+        if not (valid := (values >= 0) & (values < np.inf)).all():
+            raise UsageError(f"a priority must be finite and not negative, not {values[~valid][0]}")
+        if len(slots):
+            self.sampler._on_priority(slots, values)
+
+    def _slots(self, index: Any) -> Any:
+        slots = _array(index).ravel()
+        if len(slots) and slots.dtype.kind not in "iu":
+            raise UsageError(f"an index must be a whole number, not {slots.dtype}")
+        if (outside := (slots < 0) | (slots >= len(self))).any():
+            raise UsageError(f"index {slots[outside][0]} is not among the {len(self):,} rows")
+        return slots.astype(np.int64)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the rows and the sampler's state to one safetensors file, whole or not at all."""
+        buffer_file.write(path, self.state_dict())
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Replace the contents by a saved buffer's, which may have had other parts."""
+        self.load_state_dict(buffer_file.read(path))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The contents. The rows may share memory with the buffer."""
+        ring = self._ring
+        return {
+            "format": buffer_file.FORMAT,
+            "capacity": ring.capacity,
+            "written": ring.written,
+            "rows": self.storage._first(len(ring)) if len(ring) else {},
+            "episodes": {
+                "gaps": torch.tensor(ring.gaps[: len(ring)]),
+                "open_ids": torch.tensor(ring.open_ids),
+                "open_rows": torch.tensor(ring.open_rows),
+            },
+            "sampler": self.sampler._saved(ring),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        buffer_file.refuse_newer(state["format"], "the buffer")
+        ring, count = Ring(self._ring.capacity), min(state["written"], state["capacity"])
+        if count > ring.capacity:
+            raise UsageError(
+                f"the saved buffer has {count:,} rows, and the storage's max_size is "
+                f"{ring.capacity:,}; raise it"
+            )
+        if count:
+            self.storage._admit(state["rows"])
+        # In a ring of another size the oldest row goes first; in the same, each keeps its slot.
+        ring.written = state["written"] if state["capacity"] == ring.capacity else count
+        shift = (state["written"] - ring.written) % max(count, 1)
+        for slots in torch.arange(count).split(_LOAD_ROWS) if count else ():
+            rows = {key: x[(slots + shift) % count] for key, x in state["rows"].items()}
+            self.storage._write(int(slots[0]), rows)
+        episodes = {key: x.numpy() for key, x in state["episodes"].items()}
+        ring.gaps[:count] = np.roll(episodes["gaps"], -shift)
+        ring.open_ids = episodes["open_ids"].copy()
+        ring.open_rows = episodes["open_rows"] - (state["written"] - ring.written)
+        self._ring = ring
+        self.sampler._restore(ring, state["sampler"], shift)
+
+
+def _array(values: Any) -> Any:
+    return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
+
+
+def _one_a_step(columns: Columns, key: Key, steps: int) -> Any:
+    if columns[key].numel() != steps:
+        raise UsageError(f"{name(key)} has {columns[key].numel()} values for {steps} steps")
+    return _array(columns[key]).ravel()
+
+
+def _real_rows(data: TensorDictBase) -> tuple[Columns, Any]:
+    """The steps that no mask leaves out, in order of time, and the env of each."""
+    columns, steps = to_columns(data), data.shape.numel()
+    for key in columns.keys() & _RESERVED:
+        raise UsageError(f"{name(key)} is the buffer's to write; rename or exclude that entry")
+    if data.ndim == 1 and columns.keys().isdisjoint(_MASKS):
+        return columns, np.zeros(steps, np.int64)
+    real = np.ones(steps, bool)
+    for key in columns.keys() & _MASKS:
+        real &= _one_a_step(columns, key, steps).astype(bool)
+        del columns[key]
+    length = data.shape[-1]
+    times, envs = np.nonzero(real.reshape(data.shape[:-1].numel(), length).T)
+    order = torch.from_numpy(envs * length + times)
+    rows = {
+        key: x.flatten(0, data.ndim - 1).index_select(0, order.to(x.device))
+        for key, x in columns.items()
+    }
+    return rows, envs
+
+
+def _episodes(rows: Columns, envs: Any) -> tuple[Any, Any, Any] | None:
+    """Each row's episode, and whether it is its first and its last; None if the rows do not say."""
+    if TRAJ_IDS not in rows and DONE not in rows:
+        return None
+    count = len(envs)
+    ids = _one_a_step(rows, TRAJ_IDS, count).astype(np.int64) if TRAJ_IDS in rows else envs
+    first, last = (
+        _one_a_step(rows, key, count).astype(bool) if key in rows else np.zeros(count, bool)
+        for key in (IS_INIT, DONE)
+    )
+    return ids, first, last

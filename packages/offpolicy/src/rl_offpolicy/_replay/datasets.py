@@ -1,0 +1,199 @@
+"""Datasets for offline learning: buffers that runs leave, and Minari's."""
+
+import logging
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from rl_core import (
+    Bounded,
+    Categorical,
+    Composite,
+    Run,
+    Spec,
+    Unbounded,
+    UsageError,
+    find_file,
+    hookimpl,
+    import_extra,
+)
+from rl_offpolicy._replay import buffer_file
+from rl_offpolicy._replay.buffer import ReplayBuffer
+from rl_offpolicy._replay.rows import REWARD, TERMINATED, Key, name, to_columns
+
+log = logging.getLogger("rl_offpolicy")
+FILE = "buffer.safetensors"
+
+
+class BufferSaver:
+    """Writes the replay buffer to `buffer.safetensors` in the run's folder when the run stops."""
+
+    def __init__(self, learner: Any, *, rank: int = 0) -> None:
+        if not isinstance(getattr(learner, "buffer", None), ReplayBuffer):
+            raise UsageError("the saver needs an off-policy learner, which has a replay buffer")
+        if rank == 1:
+            log.warning("only the first rank's buffer will be saved")
+        self._buffer = learner.buffer
+
+    @hookimpl
+    def rl_run_end(self, run: Run) -> None:
+        if len(self._buffer):
+            self._buffer.save(run.directory / FILE)
+
+
+def load_dataset(dataset: str | os.PathLike[str], buffer: ReplayBuffer) -> None:
+    """Fill an empty buffer with all of a dataset's steps. Nothing is downloaded.
+
+    Args:
+        dataset: A saved buffer, a run that saved one, or a local Minari dataset's id or folder.
+        buffer: It must have room for them all.
+    """
+    if len(buffer):
+        raise UsageError(f"a dataset needs an empty buffer, and this one has {len(buffer):,} rows")
+    path = find_file(dataset) or Path(dataset).expanduser()
+    path = path / FILE if (path / FILE).is_file() else path
+    folders = [x for x in (path / "data", path) if (x / "metadata.json").is_file()]
+    if folders or (not path.exists() and re.fullmatch(r"\w[\w/-]*-v\d+", str(dataset))):
+        _load_minari(folders[0] if folders else str(dataset), buffer)
+    elif path.is_dir():
+        raise UsageError(
+            f"{path} holds neither {FILE} nor a Minari dataset. A run leaves its buffer there if "
+            "it is trained with --set saver.name=buffer."
+        )
+    else:  # priorities belong to the critic that gave them
+        buffer.load_state_dict(buffer_file.read(path) | {"sampler": {}})
+    if not len(buffer):
+        raise UsageError(f"the dataset {dataset} has no steps")
+
+
+def _load_minari(source: Path | str, buffer: ReplayBuffer) -> None:
+    minari = import_extra("minari", "'minari[hdf5]'")
+    try:
+        opener = minari.MinariDataset if isinstance(source, Path) else minari.load_dataset
+        dataset = opener(source)
+        if dataset.total_steps > buffer.storage.max_size:
+            raise UsageError(
+                f"the dataset has {dataset.total_steps:,} rows, and the storage's max_size is "
+                f"{buffer.storage.max_size:,}; raise it"
+            )
+        for number, episode in enumerate(dataset.iterate_episodes()):
+            if len(episode):
+                buffer.extend(_episode(dataset, episode, number))
+    except UsageError:
+        raise
+    except (OSError, ValueError, KeyError, AssertionError, ImportError) as error:
+        if isinstance(source, str) and isinstance(error, FileNotFoundError):
+            raise UsageError(
+                f"there is no file or local Minari dataset {source!r}. "
+                f"To fetch one, run: minari download {source}"
+            ) from error
+        raise UsageError(f"cannot read the Minari dataset {source}: {error}") from error
+
+
+def _episode(dataset: Any, episode: Any, number: int) -> TensorDict:
+    steps = len(episode)
+    seen = TensorDict(
+        {"observation": _tensors(dataset.observation_space, episode.observations)}, (steps + 1,)
+    )
+    parts = seen["observation"]
+    if isinstance(parts, TensorDictBase) and "action_mask" in parts:
+        seen["action_mask"] = parts["action_mask"].bool()
+        if {*parts.keys()} == {"observation", "action_mask"}:
+            seen["observation"] = parts["observation"]
+    elif len(masks := (episode.infos or {}).get("action_mask", ())) == steps + 1:
+        seen["action_mask"] = torch.tensor(np.asarray(masks, bool))
+    terminated, truncated = (
+        torch.tensor(np.asarray(x, bool)).view(steps, 1)
+        for x in (episode.terminations, episode.truncations)
+    )
+    truncated[-1] |= ~terminated[-1]  # the recording stopped there
+    outcome = {
+        "reward": torch.tensor(np.asarray(episode.rewards, np.float32)).view(steps, 1),
+        "terminated": terminated,
+        "truncated": truncated,
+        "done": terminated | truncated,
+    }
+    return seen[:-1].update(
+        {
+            "action": _tensors(dataset.action_space, episode.actions),
+            "is_init": (torch.arange(steps) == 0).view(steps, 1),
+            "collector": {"traj_ids": torch.full((steps,), number)},
+            "next": seen[1:].update(outcome),
+        }
+    )
+
+
+def _tensors(space: Any, values: Any) -> Any:
+    """Values of a Gymnasium space as our envs give them: float32, and choices counted from 0."""
+    if hasattr(space, "spaces"):
+        keys = space.spaces if isinstance(space.spaces, dict) else range(len(space.spaces))
+        return {str(key): _tensors(space[key], values[key]) for key in keys}
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"the dataset has a space that is not of numbers: {space}")
+    if hasattr(space, "n") or hasattr(space, "nvec"):
+        return torch.tensor(array.astype(np.int64) - getattr(space, "start", 0))
+    return torch.tensor(array.astype(np.float32) if array.dtype.kind == "f" else array)
+
+
+def chunks(buffer: ReplayBuffer) -> Iterator[TensorDictBase]:
+    return (buffer[start : start + 4096] for start in range(0, len(buffer), 4096))
+
+
+def check_dataset(
+    buffer: ReplayBuffer, observations: Composite | None, actions: Spec | None
+) -> int:
+    """Refuse steps that do not fit the env's specs or are not finite, and return a checksum."""
+    specs: dict[Key, Any] = {REWARD: Unbounded(1), TERMINATED: Unbounded(1)}
+    if observations is not None:
+        dims = len(observations.shape)
+        for key, spec in observations.unbatched(dims).leaves():
+            if key[0] in ("observation", "action_mask"):
+                specs[key] = specs["next", *key] = spec
+        if actions is not None:
+            rooted = actions if isinstance(actions, Composite) else Composite(action=actions)
+            specs |= {key: spec.unbatched(dims) for key, spec in rooted.leaves()}
+    checksum = outside = 0
+    for rows in chunks(buffer):
+        columns = to_columns(rows)
+        for key, spec in specs.items():
+            if key == ("action_mask",) and key not in columns:
+                raise UsageError("the dataset has no action masks; set env.action_mask = false")
+            if fault := _fault(columns.get(key), spec):
+                raise UsageError(f"the dataset's {name(key)} {fault}")
+            raw = columns[key].cpu().view(-1).view(torch.uint8)
+            checksum = zlib.crc32(raw.numpy().data, checksum)
+        if isinstance(bounds := specs.get(("action",)), Bounded):
+            action, slack = (
+                columns["action",].to(bounds.low.device),
+                (bounds.high - bounds.low) / 1000,
+            )
+            beyond = (action < bounds.low - slack) | (action > bounds.high + slack)
+            outside += int(beyond.reshape(len(rows), -1).any(1).sum())
+    if outside:  # some recordings hold actions as they were before the env clipped them
+        log.warning(
+            "%d of the dataset's %d actions lie outside the env's bounds, where the policy cannot "
+            "follow; is it from another env, or without its wrappers?",
+            outside,
+            len(buffer),
+        )
+    return checksum
+
+
+def _fault(values: Tensor | None, spec: Spec) -> str | None:
+    if values is None:
+        return "is missing"
+    if values.shape[1:] != spec.shape:
+        found = f"has shape {list(values.shape[1:])}, and the env's {list(spec.shape)}"
+        return f"{found}; is it from another env? Transforms do not apply to a dataset."
+    if isinstance(spec, Categorical) and not spec.is_in(values):
+        return f"is not always one of the env's choices, {spec}; is it from another env?"
+    return None if values.isfinite().all() else "holds NaN or infinity"

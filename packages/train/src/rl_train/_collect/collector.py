@@ -1,0 +1,224 @@
+"""Collectors: act in an env and keep the steps in buffers that are allocated once."""
+
+import os
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import torch
+from annotated_types import Interval
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import InteractionType, set_interaction_type
+from torch import Tensor
+
+import rl_core
+from rl_core import Env, Module, UsageError, checked
+from rl_train._collect.arrays import collect_arrays
+
+Steps = Annotated[int, Interval(ge=1, le=100_000)]
+
+
+def act(module: Module, td: TensorDictBase, device: torch.device) -> TensorDictBase:
+    """Run `module`, which is on `device`, and leave the result where the env keeps its data."""
+    home = td["is_init"].device
+    return module(td) if home == device else module(td.to(device)).to(home).clear_device_()
+
+
+class Collector:
+    """Yields `[envs, steps]` batches without end. Episodes run on from one batch to the next.
+
+    Every batch is written into the same memory, so clone one to keep it.
+
+    Args:
+        env: An env with one batch axis.
+        module: The policy.
+        steps: How many steps of each env make a batch.
+        device: Where the module is, and the batches will be.
+    """
+
+    @checked
+    def __init__(
+        self, env: Env, module: Module, *, steps: Steps = 128, device: torch.device | str = "cpu"
+    ) -> None:
+        if len(env.batch_size) != 1:
+            raise UsageError(
+                f"a collector needs an env with one batch axis, not {list(env.batch_size)}; "
+                "give it num_envs, or wrap it in a SerialEnv"
+            )
+        self.env, self.module, self.steps = env, module, steps
+        self.device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
+        _check_memory(env, steps, self.device)
+        self._storage: _Storage | None = None
+        self._td: TensorDictBase | None = None
+        self._episodes = torch.full(env.batch_size, -1, device=self.device)
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        while True:
+            with torch.no_grad(), set_interaction_type(InteractionType.RANDOM):
+                batch = self._collect()
+                self._number_episodes(batch)
+            following = batch["next"]
+            if not torch.equal(following["done"], following["terminated"] | following["truncated"]):
+                raise UsageError("the env's 'next.done' must be 'terminated' or 'truncated'")
+            yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the episodes stand. It holds only together with the env's own state."""
+        layout = None if self._storage is None else self._storage.data[:, 0].clone()
+        return {"input": self._td, "episodes": self._episodes, "layout": layout}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._td, self._episodes = state["input"], state["episodes"].to(self.device)
+        if state["layout"] is not None:
+            self._storage = _Storage(state["layout"], self.steps, self.device)
+            home = next(spec.device for _, spec in self.env.observation_spec.leaves())
+            self._td = state["input"].to(home).clear_device_()
+
+    def _collect(self) -> TensorDictBase:
+        start = 0
+        if self._storage is None:  # the first step shows what there is to store
+            self._step(0)
+            start = 1
+        assert self._storage is not None
+        assert self._td is not None
+        following = collect_arrays(self.env, self.module, self._td, self._storage.data, start)
+        if following is None:
+            for time in range(start, self.steps):
+                self._step(time)
+        else:
+            self._td = following
+        return self._batch(self.steps)
+
+    def _step(self, time: int) -> TensorDictBase:
+        td = rl_core.reset(self.env) if self._td is None else self._td
+        before = td.clone() if self._storage is None else None
+        step, self._td = rl_core.step_and_maybe_reset(self.env, act(self.module, td, self.device))
+        if before is not None:
+            _check_step(self.env, before, step)
+            self._storage = _Storage(step, self.steps, self.device)
+        assert self._storage is not None
+        self._storage.write(time, step)
+        return step
+
+    def _batch(self, length: int) -> TensorDictBase:
+        assert self._storage is not None
+        data = self._storage.data
+        return data.copy() if length == self.steps else data[:, :length]
+
+    def _number_episodes(self, batch: TensorDictBase) -> None:
+        starts = batch["is_init"].squeeze(-1)
+        fresh = self._episodes.max() + starts.flatten().cumsum(0).view_as(starts)
+        ids = fresh.where(starts, self._episodes.unsqueeze(1)).cummax(1).values
+        self._episodes = ids[:, -1].clone()
+        batch.set(("collector", "traj_ids"), ids)
+
+
+class EpisodeCollector(Collector):
+    """Yields batches in which each row is one whole episode, padded with `mask` false.
+
+    Unless the env gives a `group_id`, all the rows of a batch are one group.
+
+    Args:
+        env: An env with one batch axis.
+        module: The policy.
+        steps: The longest episode. One that is still going then is truncated.
+    """
+
+    @checked
+    def __init__(self, env: Env, module: Module, *, steps: Steps = 1000, **options: Any) -> None:
+        super().__init__(env, module, steps=steps, **options)
+
+    def _collect(self) -> TensorDictBase:
+        self._td = None
+        ended = self._step(0)["next", "done"]
+        length = 1
+        while length < self.steps and not ended.all():
+            ended = ended | self._step(length)["next", "done"]
+            length += 1
+        batch = self._batch(length)
+        done = batch["next", "done"]
+        cut = ~done.any(1)
+        batch["next", "truncated"][:, -1] |= cut
+        done[:, -1] |= cut
+        batch["mask"] = done.cumsum(1) == done  # no ending before this step
+        if "group_id" not in batch:
+            batch["group_id"] = torch.zeros(batch.batch_size, dtype=torch.int64, device=self.device)
+        return batch
+
+
+class _Storage:
+    """A `[envs, steps]` TensorDict laid out like one step, with a view of each step's place."""
+
+    def __init__(self, step: TensorDictBase, steps: int, device: torch.device) -> None:
+        def allocate(td: TensorDictBase) -> TensorDict:
+            entries: dict[str, Any] = {}
+            for key, value in td.items():
+                if isinstance(value, TensorDictBase):
+                    entries[key] = allocate(value)
+                elif isinstance(value, Tensor):
+                    shape = (len(value), steps, *value.shape[1:])
+                    entries[key] = torch.zeros(shape, dtype=value.dtype, device=device)
+            return TensorDict(entries, (td.shape[0], steps, *td.shape[1:]))
+
+        self.data = allocate(step)
+        keys = [(key,) if isinstance(key, str) else key for key in self.data.keys(True, True)]
+        self._nodes: dict[tuple[str, ...], list[str]] = {}
+        for *path, name in keys:
+            self._nodes.setdefault(tuple(path), []).append(name)
+        self._views = list(zip(*(x.unbind(1) for x in self._leaves(self.data)), strict=True))
+
+    def _leaves(self, td: TensorDictBase) -> list[Tensor]:
+        leaves = []
+        for path, names in self._nodes.items():
+            node = td
+            for key in path:  # much faster than a nested key
+                node = node[key]
+            leaves += [node[name] for name in names]
+        return leaves
+
+    def write(self, time: int, step: TensorDictBase) -> None:
+        torch._foreach_copy_(self._views[time], self._leaves(step))
+
+
+def _check_step(env: Env, before: TensorDictBase, step: TensorDictBase) -> None:
+    """Later steps are copied into this one's layout, which would hide a wrong shape or dtype."""
+    wanted = {}
+    for key, spec in env.observation_spec.leaves():
+        wanted[key] = wanted["next", *key] = (spec.shape, spec.dtype)
+    for group in dict.fromkeys([(), *env.groups]):
+        shape = torch.Size([*env.observation_spec[group].shape, 1])
+        path = ("next", group) if group else ("next",)
+        wanted |= {
+            (*path, flag): (shape, torch.bool) for flag in ("done", "terminated", "truncated")
+        }
+        if group in env.groups:
+            wanted[*path, "reward"] = (shape, None)
+    for key, (shape, dtype) in wanted.items():
+        value = step.get(key, None)
+        if value is None:
+            raise UsageError(f"the env's step has no entry {'.'.join(key)!r}")
+        if value.shape != shape or not (
+            value.dtype == dtype if dtype else value.is_floating_point()
+        ):
+            raise UsageError(
+                f"the env's {'.'.join(key)!r} is {value.dtype} of shape {list(value.shape)}, "
+                f"expected {dtype or 'floating point'} of shape {list(shape)}"
+            )
+    for key, _ in env.observation_spec.leaves():
+        if not torch.allclose(before[key], step[key], 0, 0, equal_nan=True):
+            raise UsageError(
+                f"{'.'.join(key)!r} was changed in place during a step, so the batch would hold "
+                "the wrong one; the env must return a new tensor each time"
+            )
+
+
+def _check_memory(env: Env, steps: int, device: torch.device) -> None:
+    if device.type != "cpu" or not hasattr(os, "sysconf"):
+        return
+    observation = sum(x.shape.numel() * x.dtype.itemsize for _, x in env.observation_spec.leaves())
+    needed = steps * (2 * observation + 64 * env.batch_size.numel())
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > memory:
+        raise UsageError(
+            f"a batch of {env.batch_size[0]:,} envs by {steps:,} steps needs {needed / 1e9:,.0f} "
+            f"GB and this machine has {memory / 1e9:,.0f} GB; lower env.num_envs or collector.steps"
+        )

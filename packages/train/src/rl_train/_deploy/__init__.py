@@ -1,0 +1,1 @@
+"""Using a trained run: evaluating, loading, exporting and filming its policy."""

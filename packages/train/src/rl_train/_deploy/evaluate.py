@@ -1,0 +1,143 @@
+"""Measuring a policy."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from annotated_types import Interval
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType, set_interaction_type
+
+import rl_core
+from rl_core import UsageError, checked
+from rl_train._collect.collector import act
+from rl_train._collect.returns import summarise
+from rl_train._deploy.video import recording
+from rl_train._groups import agent_rewards, real_steps
+from rl_train._recipe.build import Builder, building
+from rl_train._runs import checkpoints, run_folder
+from rl_train._runs.randomness import derive_seed, own_randomness, seed_globals
+from rl_train._runs.run_folder import RunPath
+
+log = logging.getLogger("rl_train")
+MAX_ENVS, MAX_STEPS = 25, 100_000
+
+
+@checked
+def evaluate(
+    run: RunPath,
+    *,
+    episodes: Annotated[int, Interval(ge=1, le=10**6)] = 100,
+    seed: Annotated[int, Interval(ge=0, lt=2**63)] = 0,
+    checkpoint: str | int = "last",
+    max_steps: Annotated[int, Interval(ge=1, le=10**9)] = MAX_STEPS,
+    video: RunPath | None = None,
+    device: str = "cpu",
+) -> dict[str, float]:
+    """Play a run's policy with deterministic actions, on episodes that training did not see.
+
+    Returns `return_mean`, `return_std`, `episodes` and `length_mean`.
+
+    Args:
+        run: A run's folder, or what `train` returned.
+        episodes: How many to play.
+        seed: Picks the episodes.
+        checkpoint: "last", "best", or the frames at which one was taken.
+        max_steps: Cut an episode that is still going after this many steps, with a warning.
+        video: Also film one episode into this `.mp4` or `.gif` file.
+        device: Where to run the policy.
+    """
+    with trained(run, checkpoint, device) as builder:
+        if video is not None:
+            _film(builder, Path(video).expanduser(), seed, max_steps)
+        evaluator = Evaluator(builder, episodes=episodes, seed=seed, max_steps=max_steps)
+        with contextlib.closing(evaluator):
+            return evaluator()
+
+
+@contextlib.contextmanager
+def trained(run: RunPath, checkpoint: str | int, device: str) -> Iterator[Builder]:
+    """A builder whose module holds a checkpoint's weights. Nothing is unpickled."""
+    directory = Path(run).expanduser()
+    recipe, folders = run_folder.read(directory)
+    found = checkpoints.for_weights(directory, checkpoint)
+    with building(recipe | {"device": device}, folders) as builder, own_randomness(builder.device):
+        builder.built["env"] = builder.make("env", num_envs=1, evaluation=True)
+        found.load_weights(builder["module"].eval())
+        yield builder
+
+
+class Evaluator:
+    """Plays the same episodes at each call, in an env of its own, and disturbs nothing."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        *,
+        episodes: int,
+        seed: int,
+        max_steps: int = MAX_STEPS,
+        **changes: Any,
+    ) -> None:
+        self.module, self.device = builder["module"], builder.device
+        self.episodes, self.max_steps = episodes, max_steps
+        self.seed = derive_seed(seed, "evaluation")
+        with own_randomness(self.device):
+            rows = min(episodes, MAX_ENVS)
+            self.env: Any = builder.make("env", num_envs=rows, evaluation=True, **changes)
+
+    def __call__(self, watch: Any = lambda: None) -> dict[str, float]:
+        modes = {part: part.training for part in self.module.modules()}
+        self.module.eval()
+        try:
+            with own_randomness(self.device), set_interaction_type(InteractionType.DETERMINISTIC):
+                seed_globals(self.seed)
+                self.env.set_seed(self.seed)
+                return self._play(watch)
+        finally:
+            for part, training in modes.items():
+                part.training = training
+
+    @torch.no_grad()
+    def _play(self, watch: Any) -> dict[str, float]:
+        """Play in rounds of one episode a row: taking the first to end would favour short ones."""
+        env, finished, cut = self.env, [], 0
+        rows = env.batch_size[0]
+        for played in range(0, self.episodes, rows):
+            going = np.arange(rows) < self.episodes - played
+            sums = np.zeros((rows, len(env.groups) + 1))
+            td: TensorDictBase = rl_core.reset(env)
+            for _ in range(self.max_steps):
+                watch()
+                step, td = rl_core.step_and_maybe_reset(env, act(self.module, td, self.device))
+                rewards, sizes = agent_rewards(step, env.groups)
+                sums[going, :-1] += rewards.numpy(force=True)[going]
+                sums[going, -1] += real_steps(step).numpy(force=True)[going]
+                going &= ~step["next", "done"].numpy(force=True)[:, 0]
+                if not going.any():
+                    break
+            cut += going.sum()
+            finished.append(sums[: self.episodes - played])
+        if cut:
+            log.warning(
+                "%d of %d episodes were cut after %d steps", cut, self.episodes, self.max_steps
+            )
+        return summarise(np.concatenate(finished), env.groups, sizes)
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _film(builder: Builder, path: Path, seed: int, max_steps: int) -> None:
+    part = builder.plan.parts["env"]
+    if not hasattr(part.target, "render"):
+        raise UsageError(f"the env {part.name!r} has no render method, so it cannot be filmed")
+    changes: Any = {"render_mode": "rgb_array"} if "render_mode" in part.options else {}
+    evaluator = Evaluator(builder, episodes=1, seed=seed, max_steps=max_steps, **changes)
+    env = evaluator.env
+    with contextlib.closing(evaluator), recording(path, getattr(env, "render_fps", 30)) as add:
+        evaluator(lambda: add(env.render()))

@@ -1,0 +1,1 @@
+"""The on-policy learner, and the optimisers that every learner uses."""

@@ -1,0 +1,1 @@
+"""Other processes: workers that hold envs, and the ranks of a `torchrun`."""

@@ -1,0 +1,39 @@
+"""The keys of a recipe that belong to no component."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from annotated_types import Interval
+
+from rl_train._processes.pool import TIMEOUT, StartMethod, Timeout
+
+DEFAULT_NUM_ENVS = 8
+_Frames = Annotated[int, Interval(ge=1, le=10**12)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A recipe's top-level keys."""
+
+    seed: Annotated[int, Interval(ge=0, lt=2**63)] = 0
+    frames: _Frames = 100_000
+    device: str = "cpu"
+    compile: bool = False
+    threads: Annotated[int, Interval(ge=1, le=1024)] | None = None
+    checkpoint_seconds: Annotated[float, Interval(gt=0)] = 60.0
+    checkpoint_frames: _Frames | None = None
+    keep_checkpoints: Annotated[int, Interval(ge=1, le=10**6)] = 3
+    eval_frames: _Frames | None = None
+    eval_episodes: Annotated[int, Interval(ge=1, le=10**6)] = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arrangement:
+    """The keys of `[env]` that we serve for any env. One that has `num_envs` serves that itself."""
+
+    num_envs: Annotated[int, Interval(ge=1, le=65_536)] = DEFAULT_NUM_ENVS
+    transforms: Sequence[Any] = ()
+    num_workers: Annotated[int, Interval(ge=0, le=1024)] = 0
+    worker_timeout: Timeout = TIMEOUT
+    mp_start_method: StartMethod = None
