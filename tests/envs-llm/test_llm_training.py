@@ -251,7 +251,7 @@ def test_match(completion, answer, matches):
 
 @pytest.mark.parametrize("name", ["lastword-grpo", "lastword-ppo", "chat-grpo"])
 def test_a_shipped_recipe_runs(name, tmp_path):
-    assert "/" in Plan(read(rl_core.load("recipe", name))).resolved()["module"]["model"]
+    assert "/" in Plan(read(rl_core.load("recipe", name))).record()[0]["module"]["model"]
     overrides = {"module.model": save_tiny(tmp_path / "tiny", "llama"), "frames": 1}
     assert rl_train.train(name, overrides=overrides, quiet=True).metrics["episodes"] == 64
 

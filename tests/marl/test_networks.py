@@ -224,3 +224,9 @@ def test_the_two_spellings():
         mlp(centralised=True, centralized=False, share_params=True)
     with pytest.raises(TypeError, match="needs both centralized and share_params"):
         mlp(share_params=True)
+
+
+def test_a_hook_on_an_unshared_layer_acts():
+    network = MultiAgentMLP(3, 2, 4, centralized=False, share_params=False)
+    network.net[-1].register_forward_hook(lambda layer, inputs, out: out * 0 + 7)
+    assert network(torch.randn(5, 4, 3)).unique().tolist() == [7]

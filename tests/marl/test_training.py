@@ -6,9 +6,9 @@ from toy_teams import Skirmish
 
 import rl_train
 from rl_core import SerialEnv
+from rl_core.batch import team_view
 from rl_marl import MultiAgentActorCritic, PettingZooWrapper
 from rl_objectives import GAE
-from rl_train._groups import group_view
 
 SKIRMISH = {
     "frames": 2400,
@@ -57,7 +57,7 @@ def test_what_a_critic_sees(shared, sees):
 def test_each_agents_return_ends_with_its_own_life():
     env = SerialEnv(2, lambda: PettingZooWrapper(Skirmish()))
     module = MultiAgentActorCritic(env.observation_spec, env.action_spec, env.groups)
-    view = group_view(next(iter(rl_train.Collector(env, module, steps=4))), "red", env.groups)
+    view = team_view(next(iter(rl_train.Collector(env, module, steps=4))), "red", env.groups)
     view["next", "reward"] = torch.ones(2, 4, 3, 1)
     view["state_value"], view["next", "state_value"] = torch.zeros(2, 2, 4, 3, 1)
     view["next", "state_value"][:, [1, 3]] = 10.0
@@ -84,6 +84,6 @@ def test_teams_train_on_whole_episodes_too():
 def test_a_teams_next_value_is_the_value_of_its_next_step():
     env = SerialEnv(2, lambda: PettingZooWrapper(Skirmish(has_state=False)))
     module = MultiAgentActorCritic(env.observation_spec, env.action_spec, env.groups)
-    view = group_view(next(iter(rl_train.Collector(env, module, steps=4))), "red", env.groups)
+    view = team_view(next(iter(rl_train.Collector(env, module, steps=4))), "red", env.groups)
     GAE(value_network=module.critic_network["red"])(view)
     assert_close(view["next", "state_value"][:, :-1, 1], view["state_value"][:, 1:, 1])

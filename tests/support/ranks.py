@@ -32,6 +32,7 @@ RECIPES = {
         # Fillers leave one rank with 60 steps or fewer, and the other with more.
         "learner": {"minibatch_size": 20, "target_kl": 2e-4, "reward_scale": "running"},
     },
+    "rmsprop": TINY | {"optimizer": {"name": "torch.optim:RMSprop"}},
     "lazy": TINY | {"module": {"name": "ranks:lazy"}},
     "workers": TINY | {"collector": {"name": "sync", "steps": 8}},
     "teams": {
@@ -111,6 +112,20 @@ def outcome(run):
     }
 
 
+class OnEachRank:
+    """Logs its rank, and rank 1 alone stops the run."""
+
+    batches = 0
+
+    def rl_batch_collected(self, run):
+        self.batches += 1
+        run.log("rank", distributed.get_rank())
+
+    def rl_iteration_end(self, run):
+        if distributed.get_rank() and self.batches == 3:
+            run.stop()
+
+
 def refusal(*arguments, **options):
     try:
         rl_train.train(*arguments, **options, quiet=True)
@@ -132,6 +147,12 @@ def main():
         found[name] = one_update([batch(rank, shares[rank])])
     offpolicy = rl_train.train(DQN, out="dqn", quiet=True)
     found["dqn"] = outcome(offpolicy), offpolicy.components["module"].epsilon.item()
+    found["pooled"] = dict(offpolicy.metrics)
+    hook = OnEachRank()
+    found["hooked"] = (
+        outcome(rl_train.train(TINY | {"frames": 10**6}, out="hooked", hooks=[hook], quiet=True)),
+        hook.batches,
+    )
     found["taken"] = refusal(TINY, out="lazy")
     found["different"] = refusal(TINY, seed=rank)
     found["nan"] = refusal(copy.deepcopy(TINY) | {"env": {"id": "ranks:NanOnRank1"}})

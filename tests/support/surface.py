@@ -16,8 +16,8 @@ from rl_core._plugins.hooks import Specs
 from rl_train._recipe.settings import Arrangement, Settings
 
 RECORD = Path(__file__).with_name("surface.txt")
-MODULES = """rl_core rl_core.nn rl_core.testing rl_envs rl_envs_llm rl_marl rl_objectives
-rl_objectives.functional rl_offpolicy rl_train"""
+MODULES = """rl_core rl_core.batch rl_core.distributed rl_core.nn rl_core.optional rl_core.testing
+rl_envs rl_envs_llm rl_marl rl_objectives rl_objectives.functional rl_offpolicy rl_train"""
 
 
 def _plain(value):
@@ -55,7 +55,7 @@ def present():
     for module in map(importlib.import_module, MODULES.split()):
         for name in module.__all__:
             target, path = getattr(module, name), f"{module.__name__}.{name}"
-            found[path] = parameters(target) if name != "hookimpl" else set()
+            found[path] = set() if name in ("hookimpl", "Encoder") else parameters(target)
             ours = [x for x in getattr(target, "__mro__", ()) if x.__module__.startswith("rl_")]
             if getattr(target, "_is_protocol", False):
                 found[path] |= {f".{x}" for x in target.__annotations__}

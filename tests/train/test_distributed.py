@@ -65,6 +65,9 @@ def test_ranks_agree(pair):
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     assert epsilon == pytest.approx(0.525)  # the frames of both ranks count
     assert sum(row["updates"] for row in rows(home / "dqn")) == (512 - 300) // 8
+    assert found[0]["pooled"]["loss_qvalue"] == found[1]["pooled"]["loss_qvalue"]
+    assert [own["hooked"][1] for own in found] == [3, 3]
+    assert [row["rank"] for row in rows(home / "hooked")] == [0.5] * 3
     assert rows(home / "teams")[0]["frames"] == 2 * 2 * 10
     updates = {row["updates"] for row in rows(home / "normalised")}
     assert min(updates) < 12 <= max(updates)  # some batches were left early

@@ -13,11 +13,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from tensordict import TensorDict
 from torch.testing import assert_close
 
-from rl_core import UsageError
+from rl_core import UpdateStep, UsageError
 from rl_core.nn import ActorCritic
 from rl_envs import GymEnv
 from rl_objectives import GAE, A2CLoss, ClipPPOLoss, KLPENPPOLoss
-from rl_train import Collector, OnPolicyLearner
+from rl_train import Adam, Collector, OnPolicyLearner
 from rl_train._learn.minibatches import Minibatches
 
 
@@ -73,6 +73,16 @@ def test_an_update_equals_stable_baselines3s(id):
     assert metrics["entropy"] == pytest.approx(-logged["train/entropy_loss"], rel=1e-4)
 
 
+class Recorder(torch.nn.Linear):
+    def __init__(self, unit):
+        super().__init__(1, 1)
+        self.minibatch_unit = unit
+
+    def forward(self, td):
+        self.pieces.append(td)
+        return TensorDict(loss_x=self.weight.sum())
+
+
 @given(
     unit=st.sampled_from(["step", "sequence", "group"]),
     size=st.none() | st.integers(1, 40),
@@ -84,7 +94,11 @@ def test_a_pass_visits_each_real_step_once_and_keeps_units_whole(unit, size, mic
     mask = torch.rand(6, 5, 1) < real
     batch = TensorDict(number=number, mask=mask, group_id=number // 10, batch_size=[6, 5])
     width, seen = {"step": 1, "sequence": 5, "group": 10}[unit], []
-    for minibatch in Minibatches(batch, unit, size, micro):
+    recorder = Recorder(unit)
+    step = UpdateStep(recorder, Adam(recorder.parameters(), 0), micro_batch_size=micro)
+    for rows in Minibatches(batch, unit, size):
+        minibatch = recorder.pieces = []
+        step(rows)
         assert sum(piece.numel() for piece in minibatch) <= max(size or 30, width)
         earlier = {x // width for x in seen}
         for piece in minibatch:
@@ -98,7 +112,7 @@ def test_a_pass_visits_each_real_step_once_and_keeps_units_whole(unit, size, mic
 
 def test_there_is_no_tiny_last_minibatch():
     batch = TensorDict(x=torch.zeros(5, 13), batch_size=[5, 13])
-    assert [len(piece) for (piece,) in Minibatches(batch, "step", 64)] == [33, 32]
+    assert [len(piece) for piece in Minibatches(batch, "step", 64)] == [33, 32]
 
 
 def test_micro_batches_give_the_same_update_and_the_batch_is_left_alone():

@@ -30,7 +30,7 @@ TEXT = "# café\n" + tomli_w.dumps({**TINY, "frames": 32})
 )
 def test_a_recipe_reads_the_same_however_it_was_saved(data):
     Path("saved.toml").write_bytes(data)
-    assert rl_train.train("saved.toml").recipe == Plan(tomllib.loads(TEXT)).resolved()
+    assert rl_train.train("saved.toml").recipe == Plan(tomllib.loads(TEXT)).record()[0]
 
 
 @pytest.mark.parametrize(
@@ -105,8 +105,8 @@ def test_every_shipped_recipe_is_valid():
             recipe = tomllib.loads(rl_core.load("recipe", name).read_text())
             if name in ("pendulum-cql", "pendulum-iql"):
                 recipe["learner"]["dataset"] = "steps.safetensors"
-            resolved = Plan(recipe).resolved()
-            assert Plan(tomllib.loads(tomli_w.dumps(resolved))).resolved() == resolved
+            resolved = Plan(recipe).record()[0]
+            assert Plan(tomllib.loads(tomli_w.dumps(resolved))).record()[0] == resolved
 
 
 def test_the_resolved_recipe_repeats_the_run():
@@ -123,7 +123,7 @@ def test_the_resolved_recipe_repeats_the_run():
 def test_a_component_sets_the_defaults_of_other_tables():
     resolved = Plan(
         {"env": {"id": "x"}, "loss": {"name": "reinforce"}, "learner": {"epochs": 2}}
-    ).resolved()
+    ).record()[0]
     assert resolved["estimator"]["name"] == "td1"
     assert (resolved["learner"]["epochs"], resolved["learner"]["minibatch_size"]) == (2, "none")
 

@@ -57,7 +57,7 @@ def test_seeds_are_drawn_as_a_mean_and_a_t_interval():
     (variant,) = runs.load([*folders, folders[0]])
     _, mean, half = charts.band([run.curves["return_mean"] for run in variant.runs])
     assert mean == pytest.approx(3)
-    assert half == pytest.approx(4.303 * (7 / 3) ** 0.5)
+    assert half == pytest.approx(4.302653 * (7 / 3) ** 0.5)
     assert "3 ± 6.6" in rl_train.report(folders, "report.html").read_text(encoding="utf-8")
     samples = np.random.default_rng(0).normal(size=21)
     assert charts.interval(samples)[1] == pytest.approx(2.086 * samples.std(ddof=1) / 21**0.5, 1e-3)

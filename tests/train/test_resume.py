@@ -11,11 +11,10 @@ from pathlib import Path
 
 import gymnasium
 import pytest
-import safetensors.torch
 import tomli_w
 import torch
 import toys
-from runs import TINY, rows, untimed
+from runs import TINY, assert_same_run, checkpoints, rows, untimed, weights
 
 import rl_train
 from rl_core import UsageError
@@ -29,19 +28,6 @@ RECIPE = {
     "learner": {"minibatch_size": 32, "reward_scale": "running"},
     "optimizer": {"schedule": "linear"},
 }
-
-
-def checkpoints(run):
-    return sorted(path for path in Path(run, "checkpoints").iterdir() if path.name.isdigit())
-
-
-def weights(run):
-    return safetensors.torch.load_file(checkpoints(run)[-1] / "weights.safetensors")
-
-
-def assert_same_run(one, other):
-    assert untimed(Path(one)) == untimed(Path(other))
-    torch.testing.assert_close(weights(one), weights(other), atol=0, rtol=0)
 
 
 def in_a_process(function):
@@ -76,7 +62,7 @@ def test_a_kill_at_any_file_operation_loses_nothing():
             break
         assert status == -signal.SIGKILL
         if folder.exists():
-            mid_write += (folder / "checkpoints/.partial/weights.safetensors").exists()
+            mid_write += any(folder.glob("checkpoints/.partial-*/*/weights.safetensors"))
             rl_train.resume(folder, quiet=True)
             assert_same_run(folder, "unbroken")
     assert moment > 30

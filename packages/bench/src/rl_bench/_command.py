@@ -29,7 +29,12 @@ def main(argv: list[str]) -> int:
 
     running, comparing, learning, showing = map(add, (run, compare, learn, show))
     comparing.add_argument("base", metavar="BASE", help=_SIDE)
-    comparing.add_argument("new", metavar="NEW", nargs="?", help="likewise (default: this one)")
+    comparing.add_argument(
+        "new",
+        metavar="NEW",
+        nargs="?",
+        help="the version to judge, named as OLD is (default: this one)",
+    )
     for own in (running, comparing):
         own.add_argument("--filter", "-k", default="", metavar="REGEX", help="picks rows by name")
         own.add_argument("--quick", action="store_true", help="take fewer and shorter samples")

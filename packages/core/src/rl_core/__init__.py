@@ -13,7 +13,7 @@ keep_old_paths(
     {
         "_hooks": "_plugins.hooks",
         "_options": "_plugins.options",
-        "_registry": "_plugins.registry",
+        "_registry": "_plugins.registry _plugins.run_hooks",
         "_serial": "_stepping.serial",
     },
 )

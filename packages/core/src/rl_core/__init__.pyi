@@ -1,6 +1,11 @@
+from . import batch as batch
+from . import distributed as distributed
+from . import optional as optional
+from ._errors import NonFiniteError as NonFiniteError
 from ._errors import UsageError as UsageError
 from ._errors import did_you_mean as did_you_mean
 from ._errors import import_extra as import_extra
+from ._files import atomic_write as atomic_write
 from ._files import find_file as find_file
 from ._files import read_text as read_text
 from ._plugins.hooks import Component as Component
@@ -8,10 +13,11 @@ from ._plugins.hooks import hookimpl as hookimpl
 from ._plugins.old_paths import keep_old_paths as keep_old_paths
 from ._plugins.options import Options as Options
 from ._plugins.options import checked as checked
-from ._plugins.registry import Hooks as Hooks
 from ._plugins.registry import list_plugins as list_plugins
 from ._plugins.registry import load as load
 from ._plugins.registry import make as make
+from ._plugins.resolver import Resolver as Resolver
+from ._plugins.run_hooks import Hooks as Hooks
 from ._protocols import Collector as Collector
 from ._protocols import Env as Env
 from ._protocols import Estimator as Estimator
@@ -32,3 +38,5 @@ from ._stepping.mdp import step_and_maybe_reset as step_and_maybe_reset
 from ._stepping.mdp import step_mdp as step_mdp
 from ._stepping.rollout import rollout as rollout
 from ._stepping.serial import SerialEnv as SerialEnv
+from ._updating.param_groups import parameter_groups as parameter_groups
+from ._updating.step import UpdateStep as UpdateStep

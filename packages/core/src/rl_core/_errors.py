@@ -10,6 +10,10 @@ class UsageError(ValueError):
     """A mistake that the user can mend. The command line prints it without a traceback."""
 
 
+class NonFiniteError(UsageError):
+    """A number was NaN or infinite, and training stopped before it reached the weights."""
+
+
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     """A sentence that names the candidate nearest to `name`, or lists them if none is near."""
     known = {candidate.lower(): candidate for candidate in sorted(candidates)}

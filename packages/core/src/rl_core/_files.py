@@ -1,19 +1,15 @@
-"""Finding and reading the files that users name."""
+"""Finding and reading the files that users name, and writing files whole."""
 
-import codecs
+import contextlib
+import json
 import os
 import re
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from rl_core._errors import UsageError
-
-_MARKS = {  # UTF-32's marks start with UTF-16's, so they come first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def find_file(name: str | os.PathLike[str]) -> Path | None:
@@ -43,13 +39,12 @@ def read_text(path: str | os.PathLike[str], *, max_bytes: int) -> str:
 
 
 def _decode(data: bytes, name: object) -> str:
-    encoding = next((found for mark, found in _MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:  # UTF-16 with no mark, starting in ASCII
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, with or without a byte order mark
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
-        # What Windows calls ANSI. In its other code pages, whole words lie outside ASCII.
+        # Windows-1252 decodes almost anything. Damaged UTF-8 must not pass for it, and nor must
+        # other code pages, in which whole words lie outside ASCII.
         western = not re.search(b"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", data)
         if encoding == "utf-8" and western and data.decode(errors="ignore").isascii():
             return data.decode("cp1252")
@@ -57,3 +52,34 @@ def _decode(data: bytes, name: object) -> str:
         raise UsageError(
             f"line {line} of {name} is not valid {encoding}; save the file as UTF-8"
         ) from None
+
+
+@contextlib.contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a path at which to write a file or a folder, and then move that to `path`.
+
+    A reader, or whoever comes after a crash, finds what was there before or all of the new. A
+    file is replaced, but a folder only if it is empty. An `OSError` becomes a `UsageError`.
+    """
+    path = Path(path)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            yield draft
+            for written in [*draft.rglob("*"), draft]:
+                _sync(written)
+            draft.replace(path)
+        _sync(path.parent)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

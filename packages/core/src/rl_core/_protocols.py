@@ -1,10 +1,13 @@
-"""The parts that plugins supply. All are structural: subclassing one is optional."""
+"""The parts that plugins supply. All are structural, so a part need not subclass its protocol.
+
+These are the members that a part must have. `rl_core.optional` declares those that it may have.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat, runtime_checkable
 
 if TYPE_CHECKING:
     import torch
@@ -20,15 +23,6 @@ class Env(Protocol):
     Specs include the batch axes. A `Composite` spec describes entries from the root of the
     TensorDict; any other `action_spec` describes the entry `action`. Each call returns new
     tensors, which the caller may keep.
-
-    An env that restarts its own rows sets `autoreset = True`. It then gets no partial reset,
-    and its `step` writes a `mask` that is false for the filler step that follows an ending.
-
-    Optional: `state_dict()` (empty if it cannot be saved) and `load_state_dict(state)`, with which
-    episodes go on across a resume; `render()`, an RGB image of the first row, and `render_fps`.
-
-    Optional, for speed: `array_step(action)` is `step` on NumPy arrays, for an env with no nested
-    entry. It returns a dict of `mask` (if any) and the entries of `next`.
     """
 
     observation_spec: Composite
@@ -60,11 +54,7 @@ class Env(Protocol):
 
 @runtime_checkable
 class Module(Protocol):
-    """Reads `in_keys` of a TensorDict, writes `out_keys` and returns it.
-
-    Optional: `update_statistics(batch)`, which the loop calls between an update and the next
-    collection, so that a normaliser is the same when acting and when learning.
-    """
+    """Reads `in_keys` of a TensorDict, writes `out_keys` and returns it."""
 
     @property
     def in_keys(self) -> Sequence[NestedKey]: ...
@@ -80,10 +70,6 @@ class Policy(Module, Protocol):
     """A module that writes `action`, `action_log_prob` and its distribution's parameters.
 
     What it writes under `next`, such as a recurrent state, comes back in the following input.
-
-    Optional: `minibatch_unit`, which is "step" (the default), "sequence" or "group"; and
-    `array_policy()`, which returns None or a function from a NumPy observation to a dict of the
-    sampled `action` and the parameters. It need only hold until the weights next change.
     """
 
     def get_dist(self, td: TensorDictBase, /) -> Any:
@@ -102,10 +88,8 @@ class Policy(Module, Protocol):
 class Loss(Protocol):
     """Turns a minibatch into a TensorDict, and leaves the minibatch as it was.
 
-    The `loss_*` entries are summed and minimised, `count` is how many units they average over,
-    and other scalars are detached metrics. Optional: `in_keys` (all that it may read),
-    `minibatch_unit`, `one_update` (true if a second update on a batch would be wrong),
-    `after_step()` and `after_batch(metrics)`.
+    The `loss_*` entries are summed and minimised. `count` is how many units they average over, or
+    in a weighted mean the sum of the weights. Other scalars are detached metrics.
     """
 
     def __call__(self, td: TensorDictBase, /) -> TensorDictBase: ...
@@ -120,11 +104,7 @@ class Estimator(Protocol):
 
 
 class Collector(Protocol):
-    """Yields batches of shape `[envs, time]`. Each is valid until the next is asked for.
-
-    Optional: `metrics`, a mapping that is logged with the latest batch; and `set_seed(seed)`, for
-    one that makes envs of its own.
-    """
+    """Yields batches of shape `[envs, time]`. Each is valid until the next is asked for."""
 
     def __iter__(self) -> Iterator[TensorDictBase]: ...
 
@@ -145,7 +125,10 @@ class Optimizer(Protocol):
         ...
 
     def step(self, progress: float = 0.0) -> Mapping[str, float]:
-        """Apply the weighted mean of the added gradients, clear them and return metrics."""
+        """Apply the weighted mean of the added gradients, clear them and return metrics.
+
+        If a loss or a gradient is not finite, change nothing and raise `NonFiniteError`.
+        """
         ...
 
     def zero_grad(self) -> None:
@@ -163,3 +146,13 @@ class Run(Protocol):
     """What was built from the recipe, by table."""
     frames: int
     """How many have been collected so far."""
+    metrics: Mapping[str, float]
+    """The latest value of each metric."""
+
+    def stop(self) -> None:
+        """End the run normally after this batch. It is checkpointed, and can be resumed."""
+        ...
+
+    def log(self, name: str, value: SupportsFloat) -> None:
+        """Add a number to this batch's row of metrics; before the first batch, to its row."""
+        ...

@@ -5,9 +5,9 @@ from ._estimators.modules import TD0Estimator as TD0Estimator
 from ._estimators.modules import TD1Estimator as TD1Estimator
 from ._estimators.modules import TDLambdaEstimator as TDLambdaEstimator
 from ._estimators.modules import VTrace as VTrace
-from ._losses.ppo import A2CLoss as A2CLoss
+from ._losses.a2c import A2CLoss as A2CLoss
+from ._losses.a2c import ReinforceLoss as ReinforceLoss
+from ._losses.grpo import GRPOLoss as GRPOLoss
 from ._losses.ppo import ClipPPOLoss as ClipPPOLoss
-from ._losses.ppo import GRPOLoss as GRPOLoss
 from ._losses.ppo import KLPENPPOLoss as KLPENPPOLoss
 from ._losses.ppo import PPOLoss as PPOLoss
-from ._losses.ppo import ReinforceLoss as ReinforceLoss

@@ -9,6 +9,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from rl_core import UsageError, did_you_mean
+from rl_core.batch import blank, real_steps
 
 KeyMap = Mapping[str, str | tuple[str, ...]]
 
@@ -75,30 +76,11 @@ def constant(x: Tensor) -> Tensor:
 
 
 def read_mask(td: TensorDictBase, key: NestedKey, steps: torch.Size) -> Tensor | None:
-    """Which of `steps` are real, from `key` and TorchRL's `collector.mask`; None if all are."""
-    mask = None
-    if key in td or key != "mask":  # a remapped key must exist
-        mask = read(td, key, (*steps, 1)).squeeze(-1)
-        if mask.dtype != torch.bool:
-            raise UsageError(f"{key!r} must have dtype torch.bool, not {mask.dtype}")
-    if "collector" in td and "mask" in td["collector"]:
-        padding = read(td, ("collector", "mask"), td.batch_size)
-        padding = _align(padding, len(steps)).expand(steps)
-        mask = padding if mask is None else mask & padding
-    return mask
-
-
-def _align(mask: Tensor, ndim: int) -> Tensor:
-    return mask if mask.ndim == ndim else mask.reshape(*mask.shape, *[1] * (ndim - mask.ndim))
-
-
-def blank(value: Any, mask: Tensor, fill: int = 0) -> Any:
-    """A per-step entry with its masked steps replaced by `fill`, or by true if it is boolean."""
-    if isinstance(value, TensorDictBase):
-        return value.apply(lambda leaf: blank(leaf, mask, fill))
-    if not isinstance(value, Tensor) or value.shape[: mask.ndim] != mask.shape:
-        return value
-    return value.where(_align(mask, value.ndim), True if value.dtype == torch.bool else fill)
+    """Which of `steps` are real, or None if all are. A mask of weights is refused."""
+    real = real_steps(td, steps, key=key)
+    if real is not None and key in td and td[key].dtype != torch.bool:
+        raise UsageError(f"{key!r} must have dtype torch.bool, not {td[key].dtype}")
+    return real
 
 
 def blank_inputs(td: TensorDictBase, keys: Iterable[NestedKey], mask: Tensor | None) -> Any:

@@ -1,29 +1,41 @@
 """Learners that descend a loss on samples from a buffer."""
 
-import collections
 import functools
 import logging
 import math
 import os
-import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import torch
 from annotated_types import Interval
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 import rl_core
-from rl_core import Composite, Loss, Module, Optimizer, Spec, UsageError, checked
+from rl_core import (
+    Composite,
+    Loss,
+    Module,
+    Optimizer,
+    Spec,
+    UpdateStep,
+    UsageError,
+    checked,
+    optional,
+    parameter_groups,
+)
+from rl_core.batch import MASK_KEYS, team_view
 from rl_offpolicy._losses.base import REPLAY_DEFAULTS
 from rl_offpolicy._modules.policies import Explorer, Frames, frames_of
 from rl_offpolicy._replay.buffer import ReplayBuffer
 from rl_offpolicy._replay.datasets import check_dataset, chunks, load_dataset
 from rl_offpolicy._replay.rows import DONE, IS_INIT, REWARD, TRAJ_IDS, TRUNCATED
-from rl_offpolicy._replay.samplers import NothingToSample, PrioritizedSampler
+from rl_offpolicy._replay.samplers import NothingToSample, Sampler
 
 log = logging.getLogger("rl_offpolicy")
+Team = str | tuple[()]
+_ALWAYS_STORED = (*MASK_KEYS, DONE, TRUNCATED, IS_INIT, TRAJ_IDS)
 
 
 class _ReplayLearner:
@@ -31,8 +43,13 @@ class _ReplayLearner:
 
     Args:
         updates_per_frame: Optimiser steps for each frame that is collected; it may be a fraction.
-        n_steps: How many rewards a target adds up before it bootstraps.
+            More learns from fewer frames, and takes longer.
+        n_steps: How many rewards a target adds up before it bootstraps. More spreads a reward
+            faster, but is biased by the older policies that took those steps.
+        micro_batch_size: The most rows in one forward pass, to bound memory.
         learning_rate: The optimiser's first step size.
+        param_groups: Other settings of the optimiser for parts of the loss, by name, as in
+            `{ qvalue_network = { lr = 1e-3 } }`.
         reward_scale: Multiplies the rewards that are learnt from; stored and reported ones stay.
         make_optimizer: Makes an optimiser from parameters and a learning rate; by default, the
             component "adam" with no clipping.
@@ -44,59 +61,64 @@ class _ReplayLearner:
     @checked
     def __init__(
         self,
-        loss: Any,
+        loss: Loss | Mapping[str, Loss],
         buffer: ReplayBuffer,
         /,
         *,
         updates_per_frame: Annotated[float, Interval(gt=0, le=10_000)] = 1.0,
         n_steps: Annotated[int, Interval(ge=1, le=1000)] = 1,
+        micro_batch_size: Annotated[int, Interval(ge=1, le=10**8)] | None = None,
         learning_rate: Annotated[float, Interval(ge=0, le=10)] = 3e-4,
+        param_groups: dict[str, dict[str, Any]] | None = None,
         reward_scale: Annotated[float, Interval(gt=0, le=1e9)] = 1.0,
         make_optimizer: Callable[..., Optimizer] | None = None,
         compile: bool = False,
     ) -> None:
-        if isinstance(loss, Mapping):
-            raise UsageError("off-policy learning is for one agent, and this env has teams")
-        if "advantage" in getattr(loss, "in_keys", ()):
-            raise UsageError(
-                f'{type(loss).__name__} needs fresh steps: take the learner "on-policy"'
-            )
-        if n_steps > 1 and not hasattr(loss, "gamma"):
-            raise UsageError("n_steps needs a loss with a gamma, to discount the rewards by")
+        self._losses: dict[Team, Loss] = (
+            dict(loss.items()) if isinstance(loss, Mapping) else {(): loss}
+        )
+        for each in self._losses.values():
+            _check(each, n_steps, in_team=isinstance(loss, Mapping))
         if buffer.batch_size is None:
             raise UsageError("the learner's buffer needs a batch_size")
         self.loss, self.buffer = loss, buffer
         self.updates_per_frame, self.n_steps = updates_per_frame, n_steps
+        self.micro_batch_size = micro_batch_size
         self.reward_scale, self.learning_starts = reward_scale, 0
-        parameters = [x for x in loss.parameters() if x.requires_grad]
         make_optimizer = make_optimizer or functools.partial(
             rl_core.make, "optimizer", "adam", **REPLAY_DEFAULTS["optimizer"]
         )
-        self.optimizer: Any = make_optimizer(parameters, learning_rate)
-        self._device = parameters[0].device
-        self._forward = torch.compile(loss) if compile else loss
+        self._steps: dict[Team, UpdateStep] = {}
+        for team, each in self._losses.items():
+            trained = [x for x in each.parameters() if x.requires_grad]
+            groups = parameter_groups(each, param_groups) if param_groups else trained
+            optimizer = make_optimizer(groups, learning_rate)
+            self._steps[team] = step = UpdateStep(
+                each, optimizer, team=team, micro_batch_size=micro_batch_size, compile=compile
+            )
+            if micro_batch_size and step.minibatch_unit != "step":
+                raise UsageError("micro_batch_size would cut the sequences that this loss needs")
+        self._device = trained[0].device
         self._warned = False
         self._seen = 0  # masked steps too, so that every rank takes the same optimiser steps
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The optimiser; with teams, the first team's."""
+        return next(iter(self._steps.values())).optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        next(iter(self._steps.values())).optimizer = optimizer
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
         """Take the optimiser steps that `batch` has earned, and return their mean metrics."""
         before = self._steps_due()
         self._seen += frames_of(batch)
-        updates = self._steps_due() - before
-        scalars: dict[str, list[Tensor]] = collections.defaultdict(list)
-        steps = []
-        for _ in range(updates):
-            for key, value in self._backward().items():
-                if not value.ndim and key != "count":
-                    scalars[key].append(value.detach())
-            steps.append(self.optimizer.step(progress))
-            if hasattr(self.loss, "after_step"):
-                self.loss.after_step()
-        metrics = {key: torch.stack(x).float().mean().item() for key, x in scalars.items()}
-        if metrics and hasattr(self.loss, "after_batch"):
-            self.loss.after_batch(metrics)
-        metrics |= {key: statistics.fmean(x[key] for x in steps) for key in (steps or [{}])[0]}
-        return metrics | {"updates": updates, "buffer_size": len(self.buffer)}
+        for _ in range(self._steps_due() - before):
+            self._learn(self._sample(), progress)
+        metrics = {key: x for step in self._steps.values() for key, x in step.end_batch().items()}
+        return metrics | {"buffer_size": len(self.buffer)}
 
     def _steps_due(self) -> int:
         return math.floor(max(self._seen - self.learning_starts, 0) * self.updates_per_frame + 1e-6)
@@ -104,64 +126,81 @@ class _ReplayLearner:
     def _may_grow(self) -> bool:
         return len(self.buffer) < self.buffer.storage.max_size
 
-    def _backward(self) -> Any:
+    def _sample(self) -> TensorDictBase | None:
+        """None while the sampler has nothing to give. Other ranks still wait for our step."""
+        gamma = optional.Loss(self.loss).gamma
         try:
-            sample = self.buffer.sample(
-                n_steps=self.n_steps, gamma=getattr(self.loss, "gamma", None)
-            )
+            return self.buffer.sample(n_steps=self.n_steps, gamma=gamma)
         except NothingToSample as error:
             if not self._may_grow():
                 raise
             if len(self.buffer) and not self._warned:
                 self._warned = True
                 log.warning("nothing is learnt yet: %s", error)
-            return {}  # other ranks may still wait for our optimiser step
-        index = sample["index"]
-        if self._device.type != "cpu" or not sample[REWARD].is_cpu:
-            sample = sample.to(self._device)
+            return None
+
+    def _learn(self, sample: TensorDictBase | None, progress: float) -> None:
+        outputs = []
+        for team, step in self._steps.items():
+            step.micro_batch_size = self.micro_batch_size
+            outputs.append(
+                step(None if sample is None else self._rows(sample, team), progress) or []
+            )
+        takes_priorities = type(self.buffer.sampler).update_priority is not Sampler.update_priority
+        if takes_priorities and sample is not None:
+            errors = functools.reduce(torch.maximum, map(_td_errors, outputs))
+            self.buffer.update_priority(sample["index"], errors)
+
+    def _rows(self, sample: TensorDictBase, team: Team) -> TensorDictBase:
+        rows = team_view(sample, team, list(self._steps)) if team else sample
+        if self._device.type != "cpu" or not rows[REWARD].is_cpu:
+            rows = rows.to(self._device)
         if self.reward_scale != 1:
-            sample[REWARD] = sample[REWARD] * self.reward_scale
-        out = self._forward(sample)
-        self.optimizer.backward(out)
-        if isinstance(self.buffer.sampler, PrioritizedSampler):
-            if "td_error" not in out:
-                raise UsageError("a prioritized sampler needs a loss that gives 'td_error'")
-            # The optimiser's guard reports a NaN, and better than the buffer would.
-            self.buffer.update_priority(index, out["td_error"].nan_to_num())
-        return out
+            rows[REWARD] = rows[REWARD] * self.reward_scale
+        return rows
 
     def state_dict(self) -> dict[str, Any]:
-        """The count of steps and the optimiser's state. The loss and the buffer keep their own."""
-        return {"seen": self._seen, "optimizer": getattr(self.optimizer, "state_dict", dict)()}
+        """The count of steps and the optimisers' state. The loss and the buffer keep their own."""
+        states = {team: optional.Part(x.optimizer).state_dict() for team, x in self._steps.items()}
+        return {"seen": self._seen, "optimizer": states.get((), states)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._seen = state["seen"]
-        if state["optimizer"]:
-            self.optimizer.load_state_dict(state["optimizer"])
+        for team, step in self._steps.items():
+            own = state["optimizer"][team] if team else state["optimizer"]
+            if own and (load := optional.Part(step.optimizer).load_state_dict):
+                load(own)
 
 
 class OffPolicyLearner(_ReplayLearner):
     """Stores each batch in a buffer, and then descends the loss on samples from that.
 
     Args:
-        loss: An off-policy loss. Its `td_error` becomes the sampled rows' priority.
+        loss: An off-policy loss, or one for each team by name. Its `td_error` becomes the sampled
+            rows' priority; in a team, the largest of any agent does.
         buffer: Keeps the entries that the loss reads, and those that tell episodes apart.
         learning_starts: How many frames to collect before the first update.
     """
 
     @checked
     def __init__(
-        self, loss: Loss, buffer: ReplayBuffer, *, learning_starts: Frames = 1000, **options: Any
+        self,
+        loss: Loss | Mapping[str, Loss],
+        buffer: ReplayBuffer,
+        *,
+        learning_starts: Frames = 1000,
+        **options: Any,
     ) -> None:
         super().__init__(loss, buffer, **options)
         self.learning_starts = learning_starts
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
-        kept = batch
-        if hasattr(self.loss, "in_keys"):
-            always = ("mask", ("collector", "mask"), DONE, TRUNCATED, IS_INIT, TRAJ_IDS)
-            kept = batch.select(*self.loss.in_keys, *always, strict=False)
-        self.buffer.extend(kept)
+        losses = {team: optional.Loss(loss).in_keys for team, loss in self._losses.items()}
+        if None in losses.values():
+            self.buffer.extend(batch)
+        else:
+            read = (key for team, keys in losses.items() for key in _places(keys or (), team))
+            self.buffer.extend(batch.select(*read, *_ALWAYS_STORED, strict=False))
         return super().update(batch, progress)
 
 
@@ -175,7 +214,7 @@ class OfflineLearner(_ReplayLearner):
         module: If it is one of ours, it stops exploring, and its normalisers are set from the
             dataset for good.
         observation_spec: If given, the dataset must fit it.
-        action_spec: Likewise.
+        action_spec: If given, the dataset's actions must fit it.
     """
 
     @checked
@@ -190,6 +229,8 @@ class OfflineLearner(_ReplayLearner):
         action_spec: Spec | None = None,
         **options: Any,
     ) -> None:
+        if isinstance(loss, Mapping):
+            raise UsageError("offline learning is for one agent, and this env has teams")
         super().__init__(loss, make_buffer(), **options)
         load_dataset(dataset, self.buffer)
         self._checksum = check_dataset(self.buffer, observation_spec, action_spec)
@@ -200,11 +241,37 @@ class OfflineLearner(_ReplayLearner):
         return False
 
     def state_dict(self) -> dict[str, Any]:
-        sampler = self.buffer.sampler._saved(self.buffer._ring)
+        sampler = self.buffer.sampler.get_state(self.buffer)
         return super().state_dict() | {"dataset": self._checksum, "sampler": sampler}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["dataset"] != self._checksum:
             raise UsageError("learner.dataset is no longer the one that this run began with")
         super().load_state_dict(state)
-        self.buffer.sampler._restore(self.buffer._ring, state["sampler"], 0)
+        self.buffer.sampler.set_state(self.buffer, state["sampler"], 0)
+
+
+def _check(loss: Loss, n_steps: int, *, in_team: bool) -> None:
+    declared = optional.Loss(loss)
+    if "advantage" in (declared.in_keys or ()):
+        raise UsageError(f'{type(loss).__name__} needs fresh steps: take the learner "on-policy"')
+    if n_steps > 1 and in_team:
+        raise UsageError("n_steps is for one agent, and this env has teams")
+    if n_steps > 1 and declared.gamma is None:
+        raise UsageError("n_steps needs a loss with a gamma, to discount the rewards by")
+
+
+def _places(keys: Sequence[NestedKey], team: Team) -> Iterator[NestedKey]:
+    """Where a batch may have what a team's loss reads: shared at the root, or under the team."""
+    yield from keys
+    for key in [*keys, "mask"] if team else ():
+        path = (key,) if isinstance(key, str) else key
+        yield ("next", team, *path[1:]) if path[0] == "next" else (team, *path)
+
+
+def _td_errors(micro_batches: list[TensorDictBase]) -> Tensor:
+    """Each row's largest error."""
+    if "td_error" not in micro_batches[0]:
+        raise UsageError("a sampler that takes priorities needs a loss that gives 'td_error'")
+    errors = torch.cat([out["td_error"] for out in micro_batches]).nan_to_num()
+    return errors if errors.ndim == 1 else errors.flatten(1).amax(1)

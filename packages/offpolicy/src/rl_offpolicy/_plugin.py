@@ -36,7 +36,7 @@ _COMPONENTS = [
     (
         "saver",
         "buffer",
-        "._replay.datasets:BufferSaver",
+        "._replay.saver:BufferSaver",
         "Leave the replay buffer in the run's folder.",
     ),
 ]

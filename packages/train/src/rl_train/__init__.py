@@ -13,10 +13,10 @@ keep_old_paths(
     {
         "_collector": "_collect.collector",
         "_learner": "_learn.on_policy",
-        "_optimizer": "_learn.optimizer",
+        "_optimizer": "_learn.adam",
         "_parallel": "_processes.parallel_env",
         "_policy": "_deploy.policy",
-        "_run": "_runs.run_folder",
+        "_run": "_runs.run",
         "_scaler": "_learn.reward_scale",
         "_worker_collectors": "_collect.multi",
     },

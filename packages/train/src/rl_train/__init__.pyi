@@ -5,9 +5,11 @@ from ._collect.multi import MultiSyncCollector as MultiSyncCollector
 from ._deploy.evaluate import evaluate as evaluate
 from ._deploy.policy import export as export
 from ._deploy.policy import load_policy as load_policy
+from ._learn.adam import Adam as Adam
 from ._learn.on_policy import OnPolicyLearner as OnPolicyLearner
-from ._learn.optimizer import Adam as Adam
+from ._learn.torch_optimizer import TorchOptimizer as TorchOptimizer
 from ._processes.parallel_env import ParallelEnv as ParallelEnv
 from ._report.page import report as report
-from ._start import resume as resume
-from ._start import train as train
+from ._trainer import Trainer as Trainer
+from ._trainer import resume as resume
+from ._trainer import train as train

@@ -56,7 +56,7 @@ def _conclude(run: Any) -> None:
     if "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0":
         return
     folder = shlex.quote(str(run.directory))
-    summary = f"Trained for {run.frames:,} frames in {run.metrics['seconds']:.1f} s"
+    summary = f"Trained for {run.frames:,} frames in {run.metrics.get('seconds', 0):.1f} s"
     if "return_mean" in run.metrics:
         summary += f"; the last episodes returned {run.metrics['return_mean']:.4g}"
     print(f"{summary}.\nThe run is in {run.directory}\nNext:\n  rl-core eval {folder}")

@@ -18,6 +18,12 @@ _COMPONENTS = [
     ("collector", "async", ":MultiAsyncCollector", "Worker processes that go on during updates."),
     ("learner", "on-policy", ":OnPolicyLearner", "Epochs of minibatches over each fresh batch."),
     ("optimizer", "adam", ":Adam", "Adam, with gradient clipping and a schedule."),
+    (
+        "adapter",
+        "torch-optimizer",
+        ":TorchOptimizer",
+        "Lets any of torch.optim's optimisers train.",
+    ),
 ]
 _RECIPES = {
     "cartpole-ppo": "PPO balances CartPole-v1 in seconds.",

@@ -5,13 +5,12 @@ import math
 import statistics
 from collections.abc import Sequence
 
-_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)  # Student's, at 97.5%
+from scipy.special import stdtrit
 
 
 def student(freedom: float) -> float:
-    if freedom < 1:
-        return math.inf
-    return _T[int(freedom) - 1] if freedom < 11 else 1.96 + 2.37 / freedom + 3.1 / freedom**2
+    """Student's t at 97.5%."""
+    return float(stdtrit(freedom, 0.975)) if freedom >= 1 else math.inf
 
 
 def interval(values: Sequence[float]) -> tuple[float, float]:

@@ -66,13 +66,8 @@ def check_writable(path: Path) -> None:
 def write(path: Path, device: str, **contents: Any) -> None:
     """Whole or not at all."""
     report = {"format": FORMAT, **_machine(device), **contents}
-    draft = path.with_name(f".{os.getpid()}.partial")
-    try:
+    with rl_core.atomic_write(path) as draft:
         draft.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-        draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise UsageError(f"cannot write {path}: {error.strerror}") from error
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -4,17 +4,21 @@ import argparse
 import contextlib
 import tomllib
 import traceback
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
 import rl_core
+from rl_core import optional
 from rl_core._errors import UsageError, did_you_mean
 from rl_core._plugins.hooks import Component
 from rl_core._plugins.options import Options
+from rl_core._plugins.resolver import Resolver
 
-_FROM_ENV = ("observation_spec", "action_spec", "groups")
+_SETTINGS = {"seed": 0, "device": "cpu", "compile": False, "rank": 0, "evaluation": False}
 
 
 class _Unchecked(Exception):
@@ -71,52 +75,75 @@ def _verdict(plugin: str, component: Component) -> tuple[str, str]:
     return "ok", ""
 
 
-def _check(component: Component, target: Any) -> None:
+def _check(component: Component, target: Callable[..., Any]) -> None:
     from tensordict import TensorDict
 
-    from rl_core import nn, testing
+    from rl_core import testing
 
-    example = dict(component.example)
-    on_offer: dict[str, Any] = {
-        "seed": 0,
-        "device": "cpu",
-        "rank": 0,
-        "observation_spec": rl_core.Composite(observation=rl_core.Unbounded(4)),
-        "action_spec": rl_core.Categorical(3),
-        "groups": [()],
-    }
+    options = dict(component.example)
+    start = options.pop("reset", None) if component.kind == "env" else None
     with contextlib.ExitStack() as stack:
-        if "env" in example:
-            env = stack.enter_context(contextlib.closing(_table("env", example, on_offer)))
-            on_offer |= {name: getattr(env, name) for name in _FROM_ENV} | {"env": env}
-        specs = on_offer["observation_spec"], on_offer["action_spec"]
-        if "module" in example:
-            on_offer["module"] = _table("module", example, on_offer)
+        parts = _Parts({x: options.pop(x) for x in ("env", "module") if x in options}, stack)
+        built = parts.build(component.kind, target, options)
         if component.kind == "env":
-            start = example.pop("reset", None)
-            env = stack.enter_context(contextlib.closing(_build(target, example, on_offer)))
             td = None if start is None else TensorDict(start).auto_batch_size_(1)
-            return testing.check_env(env, tensordict=td)
+            return testing.check_env(built, tensordict=td)
+        env = parts["env"]
         if component.kind == "module":
-            return testing.check_module(_build(target, example, on_offer), *specs)
-        module = on_offer.get("module") or nn.ActorCritic(*specs)
-        networks = [x for x in Options(target) if x.endswith("_network") and hasattr(module, x)]
-        on_offer |= {"module": module, "actor_network": module}
-        on_offer |= {name: getattr(module, name) for name in networks}
-        loss = _build(target, example, on_offer)
-        return testing.check_loss(loss, testing.example_batch(module, specs[0]))
+            return testing.check_module(built, env.observation_spec, env.action_spec)
+        if isinstance(built, dict):
+            raise _Unchecked("its example has teams; a loss is checked on one agent")
+        return testing.check_loss(
+            built, testing.example_batch(parts["module"], env.observation_spec)
+        )
 
 
-def _table(kind: str, example: dict[str, Any], on_offer: dict[str, Any]) -> Any:
-    options = dict(example.pop(kind))
-    return _build(rl_core.load(kind, options.pop("name")), options, on_offer)
+class _Parts:
+    """What a component is built on: the tables of its example, or else small stand-ins."""
 
+    def __init__(
+        self, tables: Mapping[str, Mapping[str, Any]], stack: contextlib.ExitStack
+    ) -> None:
+        self._stack, self._built = stack, dict[str, Any](_SETTINGS)
+        self._resolver = Resolver(["env", "module"])
+        self._tables = {}
+        for kind, table in tables.items():
+            options = dict(table)
+            self._tables[kind] = rl_core.load(kind, options.pop("name")), options
+            self._resolver.add(kind, self._tables[kind][0])
 
-def _build(target: Any, example: dict[str, Any], on_offer: dict[str, Any]) -> Any:
-    options = Options(target)
-    values = {name: value for name, value in on_offer.items() if name in options} | example
-    if missing := [
-        name for name, option in options.items() if option.required and name not in values
-    ]:
-        raise _Unchecked(f"it needs {', '.join(missing)}; give its Component an `example` of them")
-    return target(**values)
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._built:
+            made = name in self._tables
+            self._built[name] = (
+                self.build(name, *self._tables[name]) if made else self._stand_in(name)
+            )
+        return self._built[name]
+
+    def build(self, kind: str, target: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+        options = Options(target)
+        # The stand-in env has only specs, and the stand-in module is only for losses.
+        whole = {*self._tables, *["module"] * (kind == "loss")}
+        needs = {
+            name: options[name].required
+            for name, table in self._resolver.needs(options, kind, values).items()
+            if name.removeprefix("make_") != table or name in whole
+        }
+        required = [name for name, option in options.items() if option.required]
+        if missing := [name for name in required if name not in values and name not in needs]:
+            raise _Unchecked(
+                f"it needs {', '.join(missing)}; give its Component an `example` of them"
+            )
+        built = self._resolver.call(target, values, needs, self.__getitem__, owner=f"the {kind}")
+        self._stack.callback(optional.Part(built).close)
+        return built
+
+    def _stand_in(self, table: str) -> object:
+        if table == "module":
+            from rl_core.nn import ActorCritic
+
+            return ActorCritic(self["env"].observation_spec, self["env"].action_spec)
+        observations = rl_core.Composite(observation=rl_core.Unbounded(4))
+        return SimpleNamespace(
+            observation_spec=observations, action_spec=rl_core.Categorical(3), groups=[()]
+        )

@@ -42,14 +42,13 @@ def new_plugin(argv: list[str]) -> None:
         raise UsageError(f"a keyword, module or component is already called {name!r}")
 
     core = Version(importlib.metadata.version("rl-core"))
-    limit = core.major + 1 if core.major else f"0.{core.minor + 1}"
     values = {
         "name": name,
         "plugin": canonicalize_name(name),
         "package": package,
         "kind": kind,
         "class": {"env": "Corridor", "module": "ActorCritic", "loss": "PenaltyLoss"}[kind],
-        "core": f">={core.major}.{core.minor},<{limit}",
+        "core": f">={core.base_version}",
     }
     values["tables"] = Template(_RECIPE_TABLES[kind]).substitute(values)
     files = {

@@ -48,6 +48,7 @@ CATALOGUE = {
         "collector": "steps episodes sync async",
         "learner": "on-policy",
         "optimizer": "adam",
+        "adapter": "torch-optimizer",
         "logger": "tensorboard",
         "recipe": "cartpole-ppo pendulum-ppo halfcheetah-ppo pong-ppo",
     },

@@ -7,16 +7,19 @@ So each plugin gets a manager of its own, and whatever goes wrong is kept as its
 import contextlib
 import importlib.machinery
 import importlib.metadata
+import inspect
 import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import pluggy
 from packaging.requirements import Requirement
+from packaging.specifiers import Specifier
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from rl_core._errors import did_you_mean
 from rl_core._plugins.hooks import PROJECT, Component, Specs
@@ -59,9 +62,18 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def manage(implementations: Iterable[object]) -> pluggy.PluginManager:
+class _ByName(pluggy.PluginManager):
+    """Takes a method for a hook if it has a hook's name, even without `@hookimpl`."""
+
+    def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
+        marked = super().parse_hookimpl_opts(plugin, name)
+        named = name in HOOKS and inspect.isroutine(getattr(plugin, name))
+        return {} if marked is None and named else marked
+
+
+def manage(implementations: Iterable[object], *, unmarked: bool = False) -> pluggy.PluginManager:
     """A manager of the hooks that these modules or objects implement."""
-    manager = pluggy.PluginManager(PROJECT)
+    manager = (_ByName if unmarked else pluggy.PluginManager)(PROJECT)
     manager.add_hookspecs(Specs)
     for implementation in implementations:
         if not manager.is_registered(implementation):
@@ -89,6 +101,7 @@ def _load(name: str, version: str, dist: importlib.metadata.Distribution) -> Plu
 
 
 def _incompatibility(dist: importlib.metadata.Distribution) -> str | None:
+    """Only a core that is too old counts: what is public keeps working in every later one."""
     for text in dist.requires or ():
         if not canonicalize_name(text[:7]).startswith("rl-core"):
             continue
@@ -96,9 +109,18 @@ def _incompatibility(dist: importlib.metadata.Distribution) -> str | None:
         applies = wanted.marker is None or wanted.marker.evaluate({"extra": ""})
         if canonicalize_name(wanted.name) == "rl-core" and applies:
             core = importlib.metadata.version("rl-core")
-            if not wanted.specifier.contains(core, prereleases=True):
+            floors = [x for x in wanted.specifier if x.operator in (">", ">=", "~=", "==")]
+            if not all(_at_least(x).contains(core, prereleases=True) for x in floors):
                 return f"it needs rl-core{wanted.specifier}, and {core} is installed"
     return None
+
+
+def _at_least(bound: Specifier) -> Specifier:
+    return (
+        bound
+        if bound.operator == ">"
+        else Specifier(f">={Version(bound.version.removesuffix('.*')).public}")
+    )
 
 
 def _check(components: tuple[Component, ...], packages: set[str]) -> None:

@@ -1,4 +1,4 @@
-"""What a plugin implements: four hooks, and the components that one of them lists."""
+"""What a plugin implements: the hooks, and the components that one of them lists."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from tensordict import TensorDictBase
+
     from rl_core._protocols import Run
 
 PROJECT = "rl_core"
@@ -60,6 +62,13 @@ class Specs:
     @hookspec
     def rl_run_start(self, run: Run) -> None:
         """The run's components and folder exist, and the first batch is not yet collected."""
+
+    @hookspec
+    def rl_batch_collected(self, run: Run, batch: TensorDictBase) -> TensorDictBase | None:
+        """The learner is about to get `batch`. Change it, or return another in its place.
+
+        Its frames and returns have been counted already, so changed rewards are only learnt from.
+        """
 
     @hookspec
     def rl_iteration_end(self, run: Run, metrics: Mapping[str, float]) -> None:

@@ -5,7 +5,7 @@ import inspect
 import re
 import reprlib
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,6 +13,7 @@ from rl_core._errors import UsageError, did_you_mean
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_SEQUENCES = (list, tuple, Sequence)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Option:
 
     def check(self, value: Any, label: str) -> Any:
         """`value` as the annotation's type. Only plain data is checked; objects pass as given."""
+        if self.annotation is not Any:
+            value = _from_numpy(
+                value, whole_arrays=typing.get_origin(_bare(self.annotation)) in _SEQUENCES
+            )
         if not _is_plain(value) or self._adapter is None:
             return value
         import pydantic
@@ -62,25 +67,37 @@ class Options(Mapping[str, Option]):
     """The parameters of a class or function that can be passed by name.
 
     A class that takes `**kwargs` inherits the keyword-only parameters of its base class. Where
-    it leaves none to inherit, it is `open` and takes any name.
+    it leaves none to inherit, it is `open` and takes any name. If it takes `*args` too, it
+    inherits the other parameters as optional ones, since it may supply them itself.
+
+    Args:
+        target: The class or function.
+        skip: How many of its first parameters to leave out, as its caller passes them by position.
     """
 
-    def __init__(self, target: Callable[..., Any]) -> None:
+    def __init__(self, target: Callable[..., Any], *, skip: int = 0) -> None:
         self._options: dict[str, Option] = {}
-        self.open = False
+        self.open = passes_all = False
         for depth, (function, doc) in enumerate(_constructors(target)):
             parameters = list(inspect.signature(function).parameters.values())
             if isinstance(target, type):
                 del parameters[0]
             kinds = {p.kind for p in parameters}
+            passed = [p for p in parameters[:skip] if p.kind <= p.POSITIONAL_OR_KEYWORD]
+            parameters = parameters[len(passed) :]
             adds = any(p.kind is p.KEYWORD_ONLY and p.name not in self for p in parameters)
             if depth and not adds and inspect.Parameter.VAR_KEYWORD not in kinds:
                 break
             docs = _argument_docs(doc)
             for p in parameters:
-                if p.kind is p.KEYWORD_ONLY or (p.kind is p.POSITIONAL_OR_KEYWORD and not depth):
-                    option = Option(p.name, _hint(p, function), p.default, docs.get(p.name, ""))
+                inherited = depth and p.kind is p.POSITIONAL_OR_KEYWORD
+                if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD) and (
+                    passes_all or not inherited
+                ):
+                    default = None if inherited and p.default is p.empty else p.default
+                    option = Option(p.name, _hint(p, function), default, docs.get(p.name, ""))
                     self._options.setdefault(p.name, option)
+            passes_all = inspect.Parameter.VAR_POSITIONAL in kinds and (passes_all or not depth)
             self.open = inspect.Parameter.VAR_KEYWORD in kinds
             if not self.open:
                 break
@@ -164,6 +181,23 @@ def _argument_docs(doc: str) -> dict[str, str]:
         r"^ {4}(\w+)(?: \(.*?\))?: (.*(?:\n {5,}.*)*)", section[1] if section else "", re.MULTILINE
     )
     return {name: " ".join(text.split()) for name, text in entries}
+
+
+def _bare(annotation: Any) -> Any:
+    return (
+        typing.get_args(annotation)[0]
+        if typing.get_origin(annotation) is typing.Annotated
+        else annotation
+    )
+
+
+def _from_numpy(value: Any, *, whole_arrays: bool) -> Any:
+    """NumPy's numbers as Python's, so that they are checked as those are."""
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return value.tolist() if whole_arrays or not value.ndim else value
+    if type(value) in (list, tuple) and any(type(x).__module__ == "numpy" for x in value):
+        return type(value)(_from_numpy(item, whole_arrays=False) for item in value)
+    return value
 
 
 def _is_plain(value: Any) -> bool:

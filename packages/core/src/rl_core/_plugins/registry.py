@@ -1,8 +1,7 @@
-"""Components by name, and the hooks of a run."""
+"""Components by name."""
 
 import functools
 import importlib.resources
-import logging
 import pkgutil
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,10 @@ from packaging.utils import canonicalize_name
 
 from rl_core._errors import UsageError, did_you_mean
 from rl_core._plugins.catalogue import install_hint, supplier
-from rl_core._plugins.discovery import Plugin, discover, explain, manage
+from rl_core._plugins.discovery import Plugin, discover, explain
 from rl_core._plugins.hooks import Component
 from rl_core._plugins.options import Options
 from rl_core._plugins.user_code import load_user_code
-
-log = logging.getLogger("rl_core")
 
 
 @functools.cache
@@ -79,26 +76,3 @@ def make(kind: str, name: str, /, *args: Any, **options: Any) -> Any:
     if isinstance(target, Path):
         return target
     return target(*args, **Options(target).check(options, owner=f"the {kind} {name!r}"))
-
-
-class Hooks:
-    """Calls the hooks of every plugin, and of any `listeners`, over one run.
-
-    A hook that raises is logged and not called again; the run and the other plugins go on.
-    """
-
-    def __init__(self, *listeners: object) -> None:
-        self._managers = [(p.name, p.manager) for p in list_plugins() if p.manager]
-        self._managers += [(type(x).__name__, manage([x])) for x in listeners]
-        self._failed: set[tuple[int, str]] = set()
-
-    def call(self, hook: str, /, **arguments: Any) -> None:
-        for index, (name, manager) in enumerate(self._managers):
-            caller = getattr(manager.hook, hook)
-            if (index, hook) in self._failed:
-                continue
-            try:
-                caller(**arguments)
-            except (Exception, SystemExit) as error:
-                self._failed.add((index, hook))
-                log.warning("%s of %s failed and is now off: %s", hook, name, explain(error))

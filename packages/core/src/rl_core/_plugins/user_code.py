@@ -1,6 +1,7 @@
 """Components in a user's own file or module, named as `file.py:Name` or `module:Name`."""
 
 import importlib
+import operator
 import sys
 import traceback
 from pathlib import Path
@@ -28,12 +29,13 @@ def load_user_code(name: str) -> Any:
         raise UsageError(
             f"cannot import {source}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
         ) from error
-    if not hasattr(module, attribute):
+    try:
+        return operator.attrgetter(attribute)(module)
+    except AttributeError:
         own = [
             k for k, x in vars(module).items() if getattr(x, "__module__", "") == module.__name__
         ]
-        raise UsageError(f"{source} has no {attribute!r}. {did_you_mean(attribute, own)}")
-    return getattr(module, attribute)
+        raise UsageError(f"{source} has no {attribute!r}. {did_you_mean(attribute, own)}") from None
 
 
 def _import_file(file: Path) -> ModuleType:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from rl_core import optional
 from rl_core._protocols import Env
 from rl_core._specs import Composite
 from rl_core._stepping.mdp import OUTCOME
@@ -22,25 +23,25 @@ def array_stepper(env: Env) -> Callable[[Any], tuple[Arrays, Arrays]] | None:
     """
     specs: list[Any] = [env.action_spec, *(spec for _, spec in env.observation_spec.items())]
     flat = not any(isinstance(x, Composite) or x.device.type != "cpu" for x in specs)
-    if not flat or getattr(env, "array_step", None) is None:
+    if not flat or optional.Env(env).array_step is None:
         return None
     for owner in (env, *type(env).__mro__):
         names = getattr(owner, "__dict__", {})
         if "array_step" in names:
-            return functools.partial(_step_and_maybe_reset, env)
+            return functools.partial(_step_and_maybe_reset, env, optional.Env(env).autoreset)
         if "step" in names:  # a subclass or a patch does more than the shortcut knows of
             break
     return None
 
 
-def _step_and_maybe_reset(env: Any, action: Any) -> tuple[Arrays, Arrays]:
+def _step_and_maybe_reset(env: Any, autoreset: bool, action: Any) -> tuple[Arrays, Arrays]:
     outcome = env.array_step(action)
-    return outcome, advance_arrays(env, outcome)
+    return outcome, advance_arrays(env, outcome, autoreset)
 
 
-def advance_arrays(env: Env, outcome: Arrays) -> Arrays:
+def advance_arrays(env: Env, outcome: Arrays, autoreset: bool) -> Arrays:
     following = {key: outcome[key] for key in env.observation_spec}
-    if getattr(env, "autoreset", False):
+    if autoreset:
         following["is_init"] = ~outcome["mask"]
         return following
     done = outcome["done"]

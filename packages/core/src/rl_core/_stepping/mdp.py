@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict import NestedKey, NonTensorStack, TensorDict, TensorDictBase, unravel_key
 
+from rl_core import optional
 from rl_core._protocols import Env
 
 _Keys = NestedKey | list[NestedKey]
@@ -35,9 +36,9 @@ def step_mdp(
         exclude_reward: Drop `reward_keys`.
         exclude_done: Drop `done_keys`.
         exclude_action: Drop `action_keys`.
-        reward_keys: A key, or a list of keys; they may be nested.
-        done_keys: Likewise.
-        action_keys: Likewise.
+        reward_keys: The rewards, as a key or a list of keys; they may be nested.
+        done_keys: The flags that end an episode, given in the same way.
+        action_keys: The actions, given in the same way.
     """
     rewards = (*reward_keys,) if isinstance(reward_keys, list) else (reward_keys,)
     flags = (*done_keys,) if isinstance(done_keys, list) else (done_keys,)
@@ -131,7 +132,7 @@ def step(env: Env, td: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase |
 
 def advance(env: Env, td: TensorDictBase, carried: TensorDictBase | None = None) -> TensorDictBase:
     following = _observations(env, td["next"])
-    if getattr(env, "autoreset", False):
+    if optional.Env(env).autoreset:
         return following.set("is_init", ~td["mask"])
     done = td["next"]["done"]
     if done.any():

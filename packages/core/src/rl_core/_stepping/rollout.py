@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from rl_core import optional
 from rl_core._protocols import Env
 from rl_core._specs import Categorical, Composite
 from rl_core._stepping.arrays import Arrays, advance_arrays, array_stepper
@@ -64,7 +65,7 @@ def act_at_random(env: Env, td: TensorDictBase) -> TensorDictBase:
 
 def _random_arrays(env: Any, td: TensorDictBase, max_steps: int, stop: bool) -> TensorDictBase:
     now: Arrays = {str(key): value.numpy() for key, value in td.items()}
-    inputs, outcomes = [], []
+    inputs, outcomes, autoreset = [], [], optional.Env(env).autoreset
     for time in range(max_steps):
         if time % _DRAWN_AT_ONCE == 0:
             actions = env.action_spec.rand(min(_DRAWN_AT_ONCE, max_steps - time)).numpy()
@@ -73,7 +74,7 @@ def _random_arrays(env: Any, td: TensorDictBase, max_steps: int, stop: bool) -> 
         outcomes.append(env.array_step(now["action"]))
         if time + 1 == max_steps or (stop and outcomes[-1]["done"].any()):
             break
-        now = advance_arrays(env, outcomes[-1])
+        now = advance_arrays(env, outcomes[-1], autoreset)
 
     def stacked(rows: list[Arrays]) -> TensorDict:
         columns = {

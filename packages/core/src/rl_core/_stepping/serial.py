@@ -8,6 +8,7 @@ import torch
 from annotated_types import Interval
 from tensordict import TensorDict, TensorDictBase
 
+from rl_core import optional
 from rl_core._errors import UsageError
 from rl_core._plugins.options import checked
 from rl_core._protocols import Env
@@ -40,8 +41,8 @@ class SerialEnv(Env):
         self.observation_spec = first.observation_spec.batched(num_workers)
         self.action_spec = first.action_spec.batched(num_workers)
         self.groups = first.groups
-        self.autoreset = getattr(first, "autoreset", False)
-        self.render_fps = getattr(first, "render_fps", 30)
+        self.autoreset = optional.Env(first).autoreset
+        self.render_fps = optional.Env(first).render_fps
         self._latest: list[Any] = []  # each env's last output, as a TensorDict or as arrays
         if not all(map(array_stepper, self.envs)):
             self.array_step = None  # type: ignore[assignment]
@@ -101,7 +102,7 @@ class SerialEnv(Env):
 
     def state_dict(self) -> dict[str, Any]:
         """Every env's state; empty unless all can be saved."""
-        states: list[Any] = [getattr(env, "state_dict", dict)() for env in self.envs]
+        states = [optional.Env(env).state_dict() for env in self.envs]
         return {"envs": states, "latest": self._latest} if all(states) else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -8,9 +8,11 @@ from rl_core.nn._distributions import (
     TanhNormal,
 )
 from rl_core.nn._encoder import ObservationEncoder, RunningMoments
+from rl_core.nn._extractor import Encoder
 from rl_core.nn._heads import ActionHead
 from rl_core.nn._layers import MLP, ConvNet, activation, init_orthogonal
 from rl_core.nn._recurrent import RecurrentActorCritic
+from rl_core.nn._torch import is_unmodified
 
 __all__ = [
     "MLP",
@@ -20,6 +22,7 @@ __all__ = [
     "ActorCritic",
     "ConvNet",
     "Critic",
+    "Encoder",
     "IndependentNormal",
     "MaskedCategorical",
     "ObservationEncoder",
@@ -28,4 +31,5 @@ __all__ = [
     "TanhNormal",
     "activation",
     "init_orthogonal",
+    "is_unmodified",
 ]

@@ -15,9 +15,10 @@ from rl_core._specs import Composite, Spec
 from rl_core.nn import _layers
 from rl_core.nn._arrays import ArrayPolicy, array_policy
 from rl_core.nn._distributions import ActionDistribution
-from rl_core.nn._encoder import ObservationEncoder
-from rl_core.nn._fused import hooked
+from rl_core.nn._encoder import STOCK_PARTS, ObservationEncoder
+from rl_core.nn._extractor import Encoder
 from rl_core.nn._heads import ActionHead
+from rl_core.nn._torch import is_unmodified
 
 Sizes = Annotated[Sequence[Annotated[int, Interval(ge=1, le=16_384)]], MaxLen(64)]
 
@@ -53,7 +54,8 @@ class Actor(nn.Module):
     def _act(self, features: Tensor, td: TensorDictBase) -> TensorDictBase:
         head = self.head
         params = head(self.network(features))
-        dist = head.dist(params, td)
+        # Whoever overrides `get_dist` must act with the distribution that the loss will score.
+        dist = self.get_dist(td.copy()) if self._has_own_dist() else head.dist(params, td)
         explore = interaction_type() in (None, InteractionType.RANDOM)
         action = dist.sample() if explore else dist.mode
         td.set("action", action).set("action_log_prob", dist.log_prob(action))
@@ -61,13 +63,17 @@ class Actor(nn.Module):
             td.set(key, value)
         return td
 
-    def get_dist(self, td: TensorDictBase) -> ActionDistribution:
-        return self._dist(self.encoder(td), td)
+    def _has_own_dist(self) -> bool:
+        return type(self).get_dist is not Actor.get_dist or "get_dist" in vars(self)
 
-    def _dist(self, features: Tensor, td: TensorDictBase) -> ActionDistribution:
+    def get_dist(self, td: TensorDictBase) -> ActionDistribution:
+        features = self._features(td)
         if self.value_head is not None:
             td.set("state_value", self.value_head(features))
         return self.head.dist(self.head(self.network(features)), td)
+
+    def _features(self, td: TensorDictBase) -> Tensor:
+        return self.encoder(td)
 
     def build_dist_from_params(self, td: TensorDictBase) -> ActionDistribution:
         return self.head.dist(td, td)
@@ -95,6 +101,8 @@ class ActorCritic(nn.Module):
     Args:
         observation_spec: The env's; the networks read its entry `observation`.
         action_spec: The env's.
+        encoder: A feature extractor of your own, which the actor and the critic share. It maps
+            `[batch, *shape]` observations to `[batch, features]`.
         hidden: The layer sizes of the actor, and of the critic.
         shared: The layer sizes of a trunk that comes before both.
         activation: What follows each hidden layer.
@@ -111,6 +119,7 @@ class ActorCritic(nn.Module):
         observation_spec: Composite,
         action_spec: Spec,
         *,
+        encoder: Encoder | None = None,
         hidden: Sizes = (64, 64),
         shared: Sizes = (),
         activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "tanh",
@@ -125,7 +134,9 @@ class ActorCritic(nn.Module):
                 raise UsageError(f"this module needs one agent's {key!r}; the env has {[*spec]}")
         batch_dims = len(observation_spec.shape)
         observations = ObservationEncoder(
-            observation_spec["observation"].unbatched(batch_dims), normalize=normalize_observations
+            observation_spec["observation"].unbatched(batch_dims),
+            normalize=normalize_observations,
+            encoder=encoder,
         )
         head = ActionHead(
             actions["action"].unbatched(batch_dims),
@@ -143,21 +154,27 @@ class ActorCritic(nn.Module):
             )
             return _layers.init_orthogonal(network, gain)
 
-        encoder: nn.Module = observations
+        trunk: nn.Module = observations
         width = observations.out_features
         if shared:
-            encoder = _Trunk(observations, mlp(width, *shared, gain=math.sqrt(2), activate=True))
+            trunk = _Trunk(observations, mlp(width, *shared, gain=math.sqrt(2), activate=True))
             width = shared[-1]
-        encoder, width, actor = self._remember(encoder, width)
+        trunk, width, actor = self._add_memory(trunk, width)
         policy = mlp(width, *hidden, head.in_features, gain=0.01)
         value = mlp(width, *hidden, 1, gain=1.0)
-        learnt = any(True for _ in encoder.parameters())
-        self.actor_network = actor(encoder, policy, head, value_head=value if learnt else None)
-        self.critic_network = Critic(encoder, value)
+        learnt = any(True for _ in trunk.parameters())
+        self.actor_network = actor(trunk, policy, head, value_head=value if learnt else None)
+        self.critic_network = Critic(trunk, value)
         self.in_keys = self.actor_network.in_keys
         self.out_keys = self.actor_network.out_keys
+        for name in ("get_dist", "build_dist_from_params"):
+            if getattr(type(self), name) is not getattr(ActorCritic, name):
+                # Losses are given the actor alone, and would otherwise never see the override.
+                override = _Override(self, name)
+                setattr(self, name, override)
+                setattr(self.actor_network, name, override)
 
-    def _remember(self, encoder: nn.Module, width: int) -> tuple[nn.Module, int, type[Actor]]:
+    def _add_memory(self, encoder: nn.Module, width: int) -> tuple[nn.Module, int, type[Actor]]:
         """Where a subclass adds memory to the trunk, with the actor that knows of it."""
         return encoder, width, Actor
 
@@ -169,8 +186,10 @@ class ActorCritic(nn.Module):
         actor = self.actor_network
         encoder: Any
         encoder, *trunk = actor.encoder if isinstance(actor.encoder, _Trunk) else [actor.encoder]
-        stock = type(actor) is Actor and type(encoder) is ObservationEncoder
-        if not stock or not encoder.is_vector or any(map(hooked, (actor, actor.encoder, encoder))):
+        if not is_unmodified(actor, Actor) or not is_unmodified(encoder, ObservationEncoder):
+            return None
+        before = [actor.encoder, *encoder.modules()]
+        if not encoder.is_vector or not all(is_unmodified(x, _Trunk, *STOCK_PARTS) for x in before):
             return None
         return array_policy(encoder.parts[0].moments, [*trunk, actor.network], actor.head)
 
@@ -191,3 +210,20 @@ class _Trunk(nn.Sequential):
     def __init__(self, encoder: ObservationEncoder, network: nn.Module) -> None:
         super().__init__(encoder, network)
         self.in_keys = encoder.in_keys
+
+
+class _Override:
+    """A method that a subclass of `ActorCritic` overrides, for both the module and its actor."""
+
+    def __init__(self, owner: ActorCritic, name: str) -> None:
+        self.owner, self.name, self.inside = owner, name, False
+
+    def __call__(self, td: TensorDictBase) -> ActionDistribution:
+        actor = self.owner.actor_network
+        if self.inside:  # the override is calling the method that it extends
+            return getattr(type(actor), self.name)(actor, td)
+        self.inside = True
+        try:
+            return getattr(type(self.owner), self.name)(self.owner, td)
+        finally:
+            self.inside = False

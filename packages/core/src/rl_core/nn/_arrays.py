@@ -1,16 +1,17 @@
 """A small policy in NumPy, which acts on a few envs in a fraction of the time that torch takes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rl_core.nn._encoder import RunningMoments
-from rl_core.nn._fused import ONE_THREAD, hooked, read_layers
+from rl_core.nn._fused import ONE_THREAD, read_layers
 from rl_core.nn._heads import ActionHead, Choice, Continuous
 from rl_core.nn._layers import MLP
+from rl_core.nn._torch import is_unmodified
 
 ArrayPolicy = Callable[[Any], dict[str, Any]]
 
@@ -22,9 +23,11 @@ def array_policy(
 
     It holds for the present weights only. Its noise is seeded from torch's generator.
     """
+    if not is_unmodified(head, ActionHead) or not is_unmodified(head.part, Choice, Continuous):
+        return None
     sample = _sampler(head.part, np.random.default_rng(int(torch.randint(2**62, ()))))
     single = all(p.dtype is torch.float32 for network in networks for p in network.parameters())
-    if sample is None or hooked(head) or not single:
+    if sample is None or not single:
         return None
     stages = [_network(network) for network in networks]
     if moments is not None:
@@ -47,8 +50,9 @@ def _network(network: nn.Module) -> Callable[[Any], Any]:
     def in_torch(x: Any) -> Any:
         return _array(network(torch.from_numpy(x)))
 
-    plan, parameters = read_layers(network) if type(network) is MLP else ([], [])
-    if not plan or hooked(network):
+    stock = is_unmodified(network, MLP)
+    plan, parameters = read_layers(cast(MLP, network)) if stock else ([], [])
+    if not plan:
         return in_torch
     weights = [_array(weight).T.copy() for weight in parameters[::2]]
     layers = list(zip(weights, map(_array, parameters[1::2]), plan, strict=True))

@@ -1,12 +1,13 @@
 """From an observation of any structure to one vector of floats."""
 
-from typing import Any
-
 import torch
-from tensordict import NestedKey, TensorDictBase
-from torch import Tensor, distributed, nn
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor, nn
 
+from rl_core import distributed
 from rl_core._specs import Bounded, Categorical, Composite, Spec, Unbounded
+from rl_core.batch import real_steps
+from rl_core.nn._extractor import Encoder, make_extractor, output_size
 from rl_core.nn._images import ImageFeatures, is_image
 
 
@@ -29,14 +30,11 @@ class RunningMoments(nn.Module):
 
         Under torch.distributed every rank must call this, and each gets the samples of all.
         """
-        parts: list[Any] = [None]
+        own = None
         if len(samples):
-            parts = [(len(samples), *torch.var_mean(samples.to(self.mean), 0, correction=0))]
-        if distributed.is_available() and distributed.is_initialized():
-            own = parts[0] and (parts[0][0], parts[0][1].cpu(), parts[0][2].cpu())
-            parts = [None] * distributed.get_world_size()
-            distributed.all_gather_object(parts, own)
-        for count, var, mean in filter(None, parts):
+            var, mean = torch.var_mean(samples.to(self.mean), 0, correction=0)
+            own = len(samples), var.cpu(), mean.cpu()
+        for count, var, mean in filter(None, distributed.all_gather(own)):
             self.count += count
             share = count / self.count
             delta = mean.to(self.mean) - self.mean
@@ -59,21 +57,60 @@ class ObservationEncoder(nn.Module):
         spec: The entry's spec, without batch axes.
         key: Where the entry is.
         normalize: Standardise the numbers by running moments, which `update_statistics` feeds.
+        encoder: A feature extractor of your own, in place of the flattening and the convolutions:
+            an `nn.Module`, a class or function that makes one, or its name as "file.py:Class".
+            A parameter `spec` of that class is given this one. The module is called with one
+            batch axis, on a tensor, or a TensorDict if the observation has parts. Numbers keep
+            their shape, and are floats scaled as above; choices are indices.
     """
 
-    def __init__(self, spec: Spec, key: str = "observation", *, normalize: bool = False) -> None:
+    _extracts = False  # on the class, for encoders that were pickled before it existed
+
+    def __init__(
+        self,
+        spec: Spec,
+        key: str = "observation",
+        *,
+        normalize: bool = False,
+        encoder: Encoder | None = None,
+    ) -> None:
         super().__init__()
         leaves = list(Composite({key: spec}).leaves())
         self.in_keys: list[NestedKey] = [path if len(path) > 1 else key for path, _ in leaves]
-        parts = [ImageFeatures(x) if is_image(x) else _Features(x, normalize) for _, x in leaves]
+        parts: list[ImageFeatures | _Features] = [
+            ImageFeatures(x)
+            if is_image(x) and encoder is None
+            else _Features(x, normalize and not is_image(x))
+            for _, x in leaves
+        ]
         self.parts = nn.ModuleList(parts)
         self.out_features = sum(part.width for part in parts)
         vector = isinstance(spec, Bounded | Unbounded) and len(spec.shape) == 1
-        self.is_vector = vector and spec.dtype is torch.float32  # type: ignore[attr-defined]
+        self.is_vector = vector and spec.dtype is torch.float32 and encoder is None  # type: ignore[attr-defined]
+        if encoder is not None:
+            self._extracts, self.extractor = True, make_extractor(encoder, spec)
+            example = Composite({key: spec}).zero(2).to("cpu")
+            self.out_features = output_size(self.extractor, self._prepare(example)[0])
 
     def forward(self, td: TensorDictBase) -> Tensor:
+        if self._extracts:
+            rows, batch = self._prepare(td)
+            return self.extractor(rows).reshape(*batch, self.out_features)
         features = [part(td[key]) for key, part in zip(self.in_keys, self.parts, strict=True)]
         return features[0] if len(features) == 1 else torch.cat(features, -1)
+
+    def _prepare(self, td: TensorDictBase) -> tuple[Tensor | TensorDict, torch.Size]:
+        """The extractor's input, which has one batch axis, and the axes that this stands for."""
+        entries = {}
+        for key, part in zip(self.in_keys, self.parts, strict=True):
+            assert isinstance(part, _Features)
+            x = td[key]
+            batch = part.batch_shape(x)
+            x = part(x) if part.starts is None else x
+            entries[key[1:]] = rows = x.reshape(-1, *part.shape)
+        if isinstance(self.in_keys[0], str):
+            return rows, batch
+        return TensorDict(entries, rows.shape[:1]), batch
 
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Add the real steps of `batch` to the running moments."""
@@ -81,9 +118,9 @@ class ObservationEncoder(nn.Module):
             if isinstance(part.moments, RunningMoments):
                 assert isinstance(part, _Features)
                 samples = part.flatten(batch[key])
-                mask = batch.get("mask", batch.get(("collector", "mask"), None))
-                if mask is not None:  # an entry that a team shares counts while any agent does
-                    samples = samples[mask.reshape(*samples.shape[:-1], -1).any(-1)]
+                if (real := real_steps(batch)) is not None:
+                    # An entry that a team shares counts while any of its agents is there.
+                    samples = samples[real.reshape(*samples.shape[:-1], -1).any(-1)]
                 part.moments.update(samples.reshape(-1, samples.shape[-1]))
 
 
@@ -112,14 +149,18 @@ class _Features(nn.Module):
         self.register_buffer("like", torch.empty(0), persistent=False)  # follows `.to(dtype)`
         self.moments = RunningMoments(self.width) if normalize and starts is None else None
 
-    def flatten(self, x: Tensor) -> Tensor:
+    def batch_shape(self, x: Tensor) -> torch.Size:
         batch_dims = x.ndim - len(self.shape)
         if batch_dims < 0 or x.shape[batch_dims:] != self.shape:
             raise ValueError(
                 f"an observation has shape {list(x.shape)}, which should end in {list(self.shape)}"
             )
+        return x.shape[:batch_dims]
+
+    def flatten(self, x: Tensor) -> Tensor:
+        batch = self.batch_shape(x)
         if len(self.shape) != 1:
-            x = x.reshape((*x.shape[:batch_dims], self.shape.numel()))
+            x = x.reshape((*batch, self.shape.numel()))
         if self.starts is not None:
             return self.like.new_zeros(*x.shape[:-1], self.width).scatter(-1, x + self.starts, 1.0)
         x = x.to(self.like.dtype)
@@ -128,3 +169,7 @@ class _Features(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.flatten(x)
         return x if self.moments is None else self.moments(x)
+
+
+STOCK_PARTS = (ObservationEncoder, nn.ModuleList, _Features, RunningMoments)
+"""All that an encoder of vectors is made of, unless a user has changed it."""

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.nn.functional import linear
-from torch.nn.modules import module as _module
 
 from rl_core.nn._tanh import tanh_in_place
+from rl_core.nn._torch import is_ordinary, is_unmodified, onednn_linear, own_parameters
 
 
 class _Activation(NamedTuple):
@@ -36,6 +35,7 @@ _ACTIVATIONS: dict[type, _Activation] = {
         lambda out: out > 0,
     ),
 }
+_KNOWN = (nn.Linear, *_ACTIVATIONS)
 ONE_THREAD = 2**18  # multiply-adds; NumPy gives a larger product threads that torch cannot limit
 _CPU: Any = getattr(torch.cpu, "get_capabilities", dict)()
 _WIDE_AMD = (
@@ -47,7 +47,7 @@ _Plan = list[_Activation | None]  # what follows each linear layer
 
 def fused_mlp(layers: Iterable[nn.Module], x: Tensor) -> Tensor | None:
     """The output of `layers`, or None if they must run one by one."""
-    if torch.compiler.is_compiling() or not _ordinary(x):
+    if torch.compiler.is_compiling() or not is_ordinary(x):
         return None
     plan, parameters = read_layers(layers)
     if not plan:
@@ -63,9 +63,9 @@ def read_layers(layers: Iterable[nn.Module]) -> tuple[_Plan, list[Any]]:
     plan: _Plan = []
     parameters: list[Any] = []
     for layer in layers:
-        if hooked(layer):
+        if not is_unmodified(layer, *_KNOWN):
             return [], []
-        own = layer._parameters
+        own = own_parameters(layer)
         if (
             type(layer) is nn.Linear
             and own.get("weight") is not None
@@ -80,36 +80,11 @@ def read_layers(layers: Iterable[nn.Module]) -> tuple[_Plan, list[Any]]:
     return plan, parameters
 
 
-def hooked(layer: nn.Module) -> bool:
-    return bool(
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or "forward" in vars(layer)
-    )
-
-
-def _ordinary(x: Tensor) -> bool:
-    return (
-        type(x) is Tensor
-        and x.is_cpu
-        and x.dtype is torch.float32
-        and not torch.is_autocast_enabled("cpu")
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._get_tracing_state()
-        and not torch._C._len_torch_dispatch_stack()
-        and not (_module._global_forward_hooks or _module._global_forward_pre_hooks)
-        and not (_module._global_backward_hooks or _module._global_backward_pre_hooks)
-        and forward_ad._current_level < 0
-    )
-
-
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """On AMD processors with AVX-512, oneDNN multiplies large matrices twice as fast."""
     large = _ONEDNN and x.numel() * weight.shape[0] >= 2**21 and min(weight.shape) >= 32
-    if large and not torch.is_grad_enabled():
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    if large and onednn_linear and not torch.is_grad_enabled():
+        return onednn_linear(x, weight, bias, "none", [], "")
     return linear(x, weight, bias)
 
 
@@ -184,7 +159,7 @@ class _SmallNode(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # which raises if one has changed since
-        if torch.is_grad_enabled() or not _ordinary(output_grad):
+        if torch.is_grad_enabled() or not is_ordinary(output_grad):
             return _backward(ctx, output_grad, saved[:-2], saved[-2:-1])
         grad, values = output_grad.numpy(), ctx.values
         grads: list[Any] = []

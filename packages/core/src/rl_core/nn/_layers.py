@@ -99,9 +99,9 @@ class ConvNet(nn.Sequential):
         in_features: The input channels, or None to take them from the first call.
         depth: How many convolutions; by default, the length of any option that is a list, or 3.
         num_cells: Each convolution's output channels, or one number for all.
-        kernel_sizes: Likewise.
-        strides: Likewise.
-        paddings: Likewise.
+        kernel_sizes: Each one's kernel size, or one for all. Larger kernels see more at once.
+        strides: Each one's stride, or one for all. A stride of 2 halves the height and the width.
+        paddings: The zeros added around each one's input, or one number for all.
         activation_class: Makes the activation that follows each convolution.
     """
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from rl_core._plugins.options import checked
 from rl_core._specs import Composite, Spec
 from rl_core.nn._actor_critic import Actor, ActorCritic
-from rl_core.nn._distributions import ActionDistribution
 
 STATE = "recurrent_state"
 
@@ -40,7 +39,7 @@ class RecurrentActorCritic(ActorCritic):
         self.state_size = state_size
         super().__init__(observation_spec, action_spec, **options)
 
-    def _remember(self, encoder: nn.Module, width: int) -> tuple[nn.Module, int, type[Actor]]:
+    def _add_memory(self, encoder: nn.Module, width: int) -> tuple[nn.Module, int, type[Actor]]:
         return _Memory(encoder, width, self.state_size), self.state_size, _RecurrentActor
 
 
@@ -85,6 +84,6 @@ class _RecurrentActor(Actor):
         following = self.encoder(td.set(STATE, self.encoder.state(td)))
         return self._act(following, td).set(("next", STATE), following)
 
-    def get_dist(self, td: TensorDictBase) -> ActionDistribution:
+    def _features(self, td: TensorDictBase) -> Tensor:
         in_time = td.ndim > 1 and "is_init" in td
-        return self._dist(self.encoder.unroll(td) if in_time else self.encoder(td), td)
+        return self.encoder.unroll(td) if in_time else self.encoder(td)

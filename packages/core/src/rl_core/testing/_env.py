@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from tensordict import TensorDictBase
 
+from rl_core import optional
 from rl_core._protocols import Env
 from rl_core._specs import Composite
 from rl_core._stepping.mdp import advance, reset
@@ -55,7 +56,7 @@ def check_env(env: Env, *, steps: int = 60, tensordict: TensorDictBase | None = 
             "draw all randomness from a generator of the env's own that set_seed seeds, and let "
             "reset clear all state",
         )
-    if env.batch_size.numel() > 1 and not getattr(env, "autoreset", False):
+    if env.batch_size.numel() > 1 and not optional.Env(env).autoreset:
         _check_partial_reset(env, start())
 
 
@@ -144,7 +145,7 @@ def _check_outcome(env: Env, td: TensorDictBase) -> None:
             "set done = terminated | truncated",
         )
     require(
-        "mask" in td or not getattr(env, "autoreset", False),
+        "mask" in td or not optional.Env(env).autoreset,
         "the env declares autoreset, but its step writes no 'mask'",
         "set td['mask'], false for the filler step that follows an ending",
     )

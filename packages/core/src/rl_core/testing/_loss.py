@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 
+from rl_core import optional
 from rl_core._protocols import Loss, Module
 from rl_core._specs import Composite
 from rl_core.testing._common import describe, differing, require, seeded, tensors
@@ -55,9 +56,9 @@ def check_loss(loss: Loss, batch: TensorDictBase) -> None:
             f"{name!r} has a gradient, but only loss_* entries are minimised",
             "detach it if it is a metric, or rename it if it is a loss",
         )
-    if hasattr(loss, "in_keys"):
+    if (in_keys := optional.Loss(loss).in_keys) is not None:
         try:
-            fault = differing(out, _run(loss, batch.select(*loss.in_keys, strict=False))[0], 1e-5)
+            fault = differing(out, _run(loss, batch.select(*in_keys, strict=False))[0], 1e-5)
         except (KeyError, ValueError) as error:
             fault = str(error)
         require(

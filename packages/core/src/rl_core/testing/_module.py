@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import nn
 
+from rl_core import optional
 from rl_core._errors import UsageError
 from rl_core._protocols import Module
 from rl_core._specs import Composite, Spec
@@ -123,7 +124,7 @@ def _check_policy(actor: Any, step: TensorDictBase) -> None:
             if method == "get_dist":
                 raise
             continue  # it says that its parameters are too many to store
-        if getattr(actor, "minibatch_unit", "step") != "step" and log_prob.ndim > stored.ndim:
+        if optional.Module(actor).minibatch_unit != "step" and log_prob.ndim > stored.ndim:
             log_prob = log_prob.squeeze(-1)  # it scored sequences of one step
         require(
             log_prob.shape == stored.shape and torch.allclose(log_prob, stored, 1e-3, 1e-3),

@@ -1,5 +1,6 @@
 """Collecting groups of completions."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
@@ -9,10 +10,11 @@ from annotated_types import Interval
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rl_core import Env, Loss, UsageError, checked
+from rl_core import Env, Loss, UsageError, checked, optional
 from rl_envs_llm._finetune.prompt_env import PromptEnv
 from rl_envs_llm._model.causal_lm import CausalLM
 
+log = logging.getLogger("rl_envs_llm")
 MAX_STEPS = 10**8  # in a batch
 _REFERENCE_STEPS = 1024  # scored at a time, each with a vocabulary of logits
 
@@ -54,12 +56,21 @@ class CompletionCollector:
                 f"{env.num_envs:,} prompts with {samples:,} completions of {env.max_new_tokens:,} "
                 f"tokens are past the limit of {MAX_STEPS:,} tokens in a batch"
             )
-        estimator = getattr(loss, "recipe_defaults", {}).get("estimator", {})
-        if samples == 1 and estimator.get("name") == "group-relative":
-            raise UsageError("samples must be at least 2: this loss compares those of a group")
+        if samples < (least := optional.Loss(loss).min_group_size):
+            raise UsageError(
+                f"samples must be at least {least}: this loss compares those of a group"
+            )
+        for part, stock, method in ((env, PromptEnv, "step"), (module, CausalLM, "forward")):
+            if getattr(type(part), method) is not getattr(stock, method):
+                log.warning(
+                    "%s.%s does not act in training: the collector 'completions' generates whole "
+                    "completions, and does not call it",
+                    type(part).__name__,
+                    method,
+                )
         self.env, self.module, self.samples = env, module, samples
         self.micro_batch_size = micro_batch_size
-        self._reference = module._reference() if getattr(loss, "kl_to_ref_coeff", None) else None
+        self._reference = module._reference() if optional.Loss(loss).kl_to_ref_coeff else None
         mixed = np.random.SeedSequence([seed, rank, *b"completions"]).generate_state(1)
         self._generator = torch.Generator().manual_seed(int(mixed[0]))
         self._episodes = 0

@@ -16,6 +16,7 @@ from rl_core import UsageError, did_you_mean, find_file, read_text
 MAX_BYTES, MAX_PROMPTS, MAX_CHARACTERS = 2**30, 1_000_000, 1_000_000
 PromptSource = str | os.PathLike[str] | list[Any]
 _HEADER_LINES = 20  # how far down a table's header may be
+_DELIMITER = re.compile(r"[,;\t|]")
 _Records = Iterator[tuple[str, Any]]
 
 
@@ -152,18 +153,28 @@ def _table(text: str, name: str, column: str) -> _Records:
 
 
 def _header(text: str, name: str, column: str) -> tuple[int, dict[str, Any], list[str]]:
-    first: list[str] = []
-    for number, line in itertools.islice(_lines(text), _HEADER_LINES):
-        for delimiter in sorted(",;\t|", key=line.count, reverse=True):
-            dialect: Any = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
-            header = _names(next(csv.reader([line[:100_000]], **dialect)), column)
-            first = first or header
-            if column not in header:
-                continue
-            for key in filter(None, header):
-                if header.count(key) > 1:
-                    raise UsageError(f"the header of {name} has the column {key!r} twice")
-            return number, dialect, header
+    """The number of the first line that names `column`, its CSV dialect, and its headings."""
+    lines = [
+        (number, line[:100_000]) for number, line in itertools.islice(_lines(text), _HEADER_LINES)
+    ]
+    for number, line in lines:
+        # Only a mark beside the column's name can be the delimiter: other headings may hold any.
+        cells, marks = _DELIMITER.split(line), ["", *_DELIMITER.findall(line), ""]
+        places = [index for index, cell in enumerate(_names(cells, column)) if cell == column]
+        beside = "".join(marks[index] + marks[index + 1] for index in places)
+        delimiter = csv.Sniffer().sniff(line, beside).delimiter if beside else ","
+        dialect: dict[str, Any] = {
+            "delimiter": delimiter,
+            "skipinitialspace": f"{delimiter} " in line,
+        }
+        header = _names(next(csv.reader([line], **dialect)), column)
+        if column not in header:
+            continue
+        for key in filter(None, header):
+            if header.count(key) > 1:
+                raise UsageError(f"the header of {name} has the column {key!r} twice")
+        return number, dialect, header
+    first = _names(_DELIMITER.split(lines[0][1]), column)
     raise UsageError(f"the header of {name} has no column {column!r}. {_which_column(first)}")
 
 

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rl_core import UsageError
+from rl_core import UsageError, atomic_write
 from rl_envs_llm._env.hashing import HashingModule, extend_ids, hash_name
 
 KIND, FORMAT = "rl-envs-llm prefix forest", 1
@@ -19,16 +19,12 @@ COLUMNS = {
 
 def write(path: str | os.PathLike[str], columns: dict[str, Tensor], module: HashingModule) -> None:
     path = Path(path).expanduser()
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     metadata = {"kind": KIND, "format": str(FORMAT), "hash": hash_name(module)}
     try:
-        safetensors.torch.save_file(columns, partial, metadata)
-        partial.replace(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UsageError(f"cannot write the forest to {path}: {error}") from error
-    finally:
-        if partial.exists():
-            partial.unlink()
+        with atomic_write(path) as draft:
+            safetensors.torch.save_file(columns, draft, metadata)
+    except safetensors.SafetensorError as error:
+        raise UsageError(f"cannot write {path}: {error}") from error
 
 
 def read(path: str | os.PathLike[str], module: HashingModule) -> dict[str, Tensor]:

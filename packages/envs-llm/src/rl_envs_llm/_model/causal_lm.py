@@ -35,7 +35,7 @@ class CausalLM(nn.Module):
 
     Args:
         model: A name on the Hugging Face hub, a folder, or a loaded model.
-        tokenizer: Likewise; by default, the model's.
+        tokenizer: A name, a folder or a loaded tokenizer; by default, the model's.
         temperature: Divides the logits, when sampling and when scoring.
         lora_rank: Train LoRA adapters of this rank, and leave the model's own weights frozen.
         lora_alpha: Scales the adapters, by this over the rank; by default twice the rank.

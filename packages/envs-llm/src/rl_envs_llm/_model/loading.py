@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-import shutil
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rl_core import UsageError, find_file, import_extra
+from rl_core import UsageError, atomic_write, find_file, import_extra
 
 
 def load_model(source: str | os.PathLike[str], dtype: str, trust_remote_code: bool) -> Any:
@@ -92,16 +91,10 @@ def export(model: Any, tokenizer: Any, path: Path) -> None:
     if hasattr(model, "merge_and_unload"):  # on a copy: unmerging would not restore every bit
         model = copy.deepcopy(model).merge_and_unload()
     path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        partial.mkdir(parents=True, exist_ok=True)
-        with _no_bars():
-            model.save_pretrained(partial)
-        tokenizer.save_pretrained(partial)
-        if path.exists():
-            path.rmdir()
-        partial.rename(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UsageError(f"cannot write the model to {path}: {error}") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    with atomic_write(path) as draft, _no_bars():
+        model.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)

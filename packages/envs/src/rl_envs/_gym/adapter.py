@@ -3,6 +3,7 @@
 import pickle
 from typing import Any
 
+import cloudpickle
 import gymnasium
 import numpy as np
 import torch
@@ -179,7 +180,7 @@ class GymWrapper(Env):
             return {}
         makers = vars(vector).pop("env_fns", None)  # closures, and no longer needed
         try:
-            state = {"pickle": pickle.dumps((self.gym_env, self._latest, self._ended, self._seed))}
+            state = {"pickle": _pickled((self.gym_env, self._latest, self._ended, self._seed))}
         except Exception:  # whatever the user's env holds may refuse in its own way
             return {}
         finally:
@@ -196,6 +197,13 @@ class GymWrapper(Env):
 
     def close(self) -> None:
         self.gym_env.close()
+
+
+def _pickled(value: object) -> bytes:
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError):  # a lambda or a local class has no name to go by
+        return cloudpickle.dumps(value)
 
 
 def _column(values: Any, dtype: Any, shape: tuple[int, ...]) -> Any:

@@ -1,10 +1,12 @@
 """From a Gymnasium id to an env, with the mistakes on the way named."""
 
 import contextlib
+import copy
 import functools
 import importlib
 import logging
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -27,6 +29,7 @@ from rl_envs._gym.copies import Copies
 from rl_envs._gym.wrappers import Wrapper, find_wrapper
 
 log = logging.getLogger("rl_envs")
+Source = str | Callable[..., gymnasium.Env[Any, Any]] | gymnasium.Env[Any, Any]
 _MAKE_OPTIONS = ("max_episode_steps", "disable_env_checker")
 
 
@@ -36,6 +39,7 @@ class GymEnv(GymWrapper):
     Args:
         id: A registered id; `module:Id`, to import the module that registers it first; or
             `file.py:Class` or `module:Class`, for a `gymnasium.Env` that is not registered.
+            From Python, also such a class, a function that makes an env, or an env to copy.
         num_envs: How many copies to batch. Without it there is one, with no batch axis.
         vectorization_mode: By default, the env's own vector form ("vector_entry_point") if it has
             one that takes the options given and observes the same, or else copies stepped in
@@ -50,7 +54,7 @@ class GymEnv(GymWrapper):
     @checked
     def __init__(
         self,
-        id: str,
+        id: Source,
         *,
         num_envs: Annotated[int, Interval(ge=1, le=65_536)] | None = None,
         vectorization_mode: Literal["sync", "async", "vector_entry_point"] | None = None,
@@ -100,9 +104,17 @@ def _probe(make: Callable[..., Any]) -> tuple[Any, bool]:
         return env.observation_space, "action_mask" in env.reset()[1]
 
 
-def _find(id: str) -> EnvSpec:
+def _find(id: Source) -> EnvSpec:
+    if isinstance(id, gymnasium.Env):
+        return EnvSpec(type(id.unwrapped).__name__, entry_point=lambda: copy.deepcopy(id))  # type: ignore[arg-type]
+    if callable(id):
+        return EnvSpec(re.sub(r"\W", "", getattr(id, "__name__", "Env")), entry_point=id)
+    if not isinstance(id, str):
+        raise UsageError(f"id must be a name, a class, a function or a gymnasium.Env, not {id!r}")
     module, _, name = id.rpartition(":")
-    if module.endswith(".py") or (module and hasattr(importlib.import_module(module), name)):
+    if module.endswith(".py") or (
+        module and hasattr(importlib.import_module(module), name.partition(".")[0])
+    ):
         return EnvSpec(name, entry_point=rl_core.load("env", id))
     if name.upper().startswith("ALE/") or "NoFrameskip" in name:
         import_extra("ale_py", "ale-py")  # which registers the games

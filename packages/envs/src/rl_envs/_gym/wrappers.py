@@ -24,6 +24,8 @@ def find_wrapper(wrapper: Wrapper) -> Callable[[Any], Any]:
         return wrapper
     options = {"name": wrapper} if isinstance(wrapper, str) else dict(wrapper)
     name = options.pop("name", None)
+    if callable(name):
+        return functools.partial(name, **options)
     if not isinstance(name, str):
         raise UsageError(f'a wrapper needs a name, as in {{ name = "ClipAction" }}, not {wrapper}')
     if ":" in name:

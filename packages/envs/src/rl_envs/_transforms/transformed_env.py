@@ -3,14 +3,14 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
-from rl_core import Composite, Env, UsageError, array_stepper
+from rl_core import Composite, Env, UsageError, array_stepper, optional
 from rl_envs._gym.make import GymEnv
 
 Entries = dict[NestedKey, Tensor]
@@ -60,8 +60,8 @@ class TransformedEnv(Env):
             self._refuse_autoreset(env, cutters[0])
         self.base_env: Any = env
         self.batch_size, self.groups, self.action_spec = env.batch_size, env.groups, env.action_spec
-        self.autoreset = getattr(env, "autoreset", False)
-        self.render_fps = getattr(env, "render_fps", 30)
+        self.autoreset = optional.Env(env).autoreset
+        self.render_fps = optional.Env(env).render_fps
         self.observation_spec = env.observation_spec
         for each in self.transforms:
             self.observation_spec = each.transform_spec(self.observation_spec, env.groups)
@@ -77,7 +77,7 @@ class TransformedEnv(Env):
     def _refuse_autoreset(env: Any, cutter: str) -> None:
         if isinstance(env, GymEnv) and env.autoreset:
             env._give_up_autoreset()
-        if getattr(env, "autoreset", False):
+        if optional.Env(env).autoreset:
             raise UsageError(
                 f"{cutter} cannot end the episodes of an env that restarts its own rows; for a "
                 'Gymnasium env, set max_episode_steps or vectorization_mode = "sync"'
@@ -167,8 +167,7 @@ class TransformedEnv(Env):
 
     def state_dict(self) -> dict[str, Any]:
         """The env's state and the transforms'; empty if the env's cannot be saved."""
-        save: Callable[[], Any] = getattr(self.base_env, "state_dict", dict)
-        own = save()
+        own = optional.Env(self.base_env).state_dict()
         return {"env": own, "written": self._written, "hidden": self._hidden} if own else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

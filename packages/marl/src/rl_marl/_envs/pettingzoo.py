@@ -2,12 +2,13 @@
 
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+import rl_core
 from rl_core import (
     Composite,
     Env,
@@ -122,7 +123,7 @@ class PettingZooEnv(PettingZooWrapper):
     Args:
         id: A module that has `parallel_env`, such as `mpe2.simple_spread_v4`; an id in
             PettingZoo's registry, such as `sisl/pursuit-v6`; or `module:name` of a class or
-            function that makes one.
+            function that makes one. From Python, also that class or function itself.
         group_map: Each team's agents. By default, agents whose names differ only in their number
             are a team.
         return_state: Give the env's global state as `state`, if it has one.
@@ -132,7 +133,7 @@ class PettingZooEnv(PettingZooWrapper):
     @checked
     def __init__(
         self,
-        id: str,
+        id: str | Callable[..., Any],
         *,
         group_map: GroupMap | None = None,
         return_state: bool = True,
@@ -151,8 +152,15 @@ class PettingZooEnv(PettingZooWrapper):
         super().__init__(make(**kwargs), group_map=group_map, return_state=return_state)
 
 
-def _find(id: str) -> tuple[Any, Any]:
+def _find(id: str | Callable[..., Any]) -> tuple[Any, Any]:
     """What makes the env, and the class or function whose signature has its options."""
+    if not isinstance(id, str) or ".py:" in id:
+        make = rl_core.load("env", id) if isinstance(id, str) else id
+        if not callable(make):
+            raise UsageError(
+                f"id must be a name, or a class or function that makes an env, not {id!r}"
+            )
+        return make, make
     if "/" in id:
         entry_point = _entry_point(id)
         if callable(entry_point):

@@ -1,6 +1,7 @@
 """VMAS, the vectorised multi-agent simulator, behind the env protocol."""
 
 import contextlib
+import copy
 import io
 import random
 import re
@@ -34,7 +35,7 @@ class VmasEnv(Env):
     """Any VMAS scenario, with an entry for each team. Other options go to the scenario.
 
     Args:
-        scenario: A scenario's name, or a `BaseScenario` of your own.
+        scenario: A scenario's name, or a `BaseScenario` of your own: the class, or one to copy.
         num_envs: How many worlds to simulate at once.
         max_steps: Truncate episodes after this many steps.
         continuous_actions: Forces, which are clipped to their range; or else discrete moves.
@@ -63,7 +64,8 @@ class VmasEnv(Env):
         self.set_seed(int(torch.randint(2**31, ())))
         with self._own_randomness(), _refusing_unused_options(vmas, scenario, kwargs):
             self.vmas_env = vmas.make_env(
-                scenario,
+                # A scenario holds its world, so an env for evaluation must not share it.
+                scenario() if isinstance(scenario, type) else copy.deepcopy(scenario),
                 num_envs,
                 device,
                 continuous_actions,

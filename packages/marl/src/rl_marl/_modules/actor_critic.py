@@ -1,5 +1,6 @@
 """A policy and a critic for each team."""
 
+import copy
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from rl_core import Composite, UsageError, checked
 from rl_core import nn as parts
+from rl_core.batch import real_steps
 from rl_marl._networks.mlp_and_conv import MultiAgentMLP
 
 
@@ -22,6 +24,8 @@ class MultiAgentActorCritic(nn.Module):
         observation_spec: The env's.
         action_spec: The env's.
         groups: The env's teams.
+        encoder: A feature extractor of your own for the agents' observations, which maps
+            `[batch, *shape]` to `[batch, features]`. Each team has one, for all its agents.
         centralized_critic: A team's critic sees the env's global `state`, or all the team's
             observations if there is none (MAPPO), rather than one agent's own (IPPO).
         share_params: The agents of a team use the same weights. A shared centralised critic runs
@@ -41,6 +45,7 @@ class MultiAgentActorCritic(nn.Module):
         action_spec: Composite,
         groups: Sequence[Any],
         *,
+        encoder: parts.Encoder | None = None,
         centralized_critic: bool = True,
         share_params: bool = True,
         hidden: Annotated[Sequence[Annotated[int, Interval(ge=1, le=4096)]], MaxLen(64)] = (64, 64),
@@ -62,11 +67,14 @@ class MultiAgentActorCritic(nn.Module):
             )
         self.actor_network: Any = nn.ModuleDict()
         self.critic_network: Any = nn.ModuleDict()
-        for team in groups:
+        # Copied now, while a lazy layer can still take each team's own size.
+        extractors = [encoder, *(copy.deepcopy(encoder) for _ in groups[1:])]
+        for team, extractor in zip(groups, extractors, strict=True):
             size = observation_spec[team].shape[batch_dims]
-            encoder = parts.ObservationEncoder(
+            features = parts.ObservationEncoder(
                 observation_spec[team, "observation"].unbatched(batch_dims + 1),
                 normalize=normalize_observations,
+                encoder=extractor,
             )
             head = parts.ActionHead(
                 action_spec[team, "action"].unbatched(batch_dims + 1),
@@ -75,21 +83,21 @@ class MultiAgentActorCritic(nn.Module):
                 n_agents=None if share_params else size,
             )
             own = {"n_agents": size, "centralized": False, "share_params": share_params, **layers}
-            policy = MultiAgentMLP(encoder.out_features, head.in_features, **own)
+            policy = MultiAgentMLP(features.out_features, head.in_features, **own)
             self.actor_network[team] = parts.Actor(
-                encoder, parts.init_orthogonal(policy, 0.01), head
+                features, parts.init_orthogonal(policy, 0.01), head
             )
 
-            width, seen = encoder.out_features, self.state_encoder or encoder
+            width, seen = features.out_features, self.state_encoder or features
             if centralized_critic:
-                width = width * size if seen is encoder else seen.out_features
+                width = width * size if seen is features else seen.out_features
             value: nn.Module
             if centralized_critic and share_params:
                 value = parts.MLP(width, size, **layers)
             else:
                 value = MultiAgentMLP(width, 1, **own)
             if centralized_critic:
-                value = _Centralized(value, size, joins=seen is encoder)
+                value = _Centralized(value, size, joins=seen is features)
             self.critic_network[team] = parts.Critic(seen, parts.init_orthogonal(value, 1.0))
 
         actors: Any = self.actor_network.items()
@@ -105,9 +113,9 @@ class MultiAgentActorCritic(nn.Module):
         """Add the real observations of `batch` to the normalisers, if there are any."""
         if self.state_encoder is not None:
             self.state_encoder.update_statistics(batch)
+        real = real_steps(batch)
         for team, actor in self.actor_network.items():
-            own = batch[team]
-            actor.encoder.update_statistics(own[batch["mask"][..., 0]] if "mask" in batch else own)
+            actor.encoder.update_statistics(batch[team] if real is None else batch[team][real])
 
 
 def _under(team: str, key: Any) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_core.nn import MLP, ConvNet
+from rl_core.nn import MLP, ConvNet, is_unmodified
 from rl_marl._networks.base import MultiAgentNetBase
 
 
@@ -62,7 +62,9 @@ class MultiAgentMLP(MultiAgentNetBase):
 
     def _each(self, x: Tensor, axis: int) -> Tensor:
         """The same as the base class's, without the cost of `vmap`."""
-        if not self._only_linears_learn:
+        linears = [layer for layer in self.net.children() if isinstance(layer, nn.Linear)]
+        stock = is_unmodified(self.net, MLP) and all(is_unmodified(x, nn.Linear) for x in linears)
+        if not stock or not self._only_linears_learn:
             return super()._each(x, axis)
         batch = x.shape[:axis]
         if self.centralized:
@@ -74,7 +76,7 @@ class MultiAgentMLP(MultiAgentNetBase):
         for layer in layers:
             if isinstance(layer, nn.Linear):
                 x = product = torch.baddbmm(layer.bias.unsqueeze(1), x, layer.weight.mT)
-            elif x is product and type(layer) is nn.Tanh and not layer._forward_hooks:
+            elif x is product and is_unmodified(layer, nn.Tanh):
                 x, product = x.tanh_(), None  # nothing else needs the product
             else:
                 x, product = layer(x), None
@@ -90,9 +92,9 @@ class MultiAgentConvNet(MultiAgentNetBase):
         share_params: All agents use the same weights.
         in_features: One agent's channels, or None to take them from the first call.
         num_cells: Each convolution's output channels; by default, three of 32.
-        kernel_sizes: For each convolution, or one for all.
-        strides: Likewise.
-        paddings: Likewise.
+        kernel_sizes: Each one's kernel size, or one for all. Larger kernels see more at once.
+        strides: Each one's stride, or one for all. A stride of 2 halves the height and the width.
+        paddings: The zeros added around each one's input, or one number for all.
         activation_class: Makes the activation that follows each convolution.
         **kwargs: `device`, and `rl_core.nn.ConvNet`'s `depth`.
     """

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rl_core import UsageError
+from rl_objectives._torch import runs_eagerly
 
 Rate = float | Tensor
 
@@ -48,7 +49,7 @@ def trace(
             dtype = torch.promote_types(dtype, x.dtype)
     work = torch.float64 if dtype == torch.float64 else torch.float32
     numbers = [_prepare(x, reward, work) for x in (gamma, lmbda, value, next_value, reward)]
-    run = _loop if _can_loop(reward) else _scan
+    run = _loop if runs_eagerly() and reward.is_cpu and reward.numel() > 0 else _scan
     out = run(numbers, done, terminated, mask, time_dim)
     return out if dtype is work or not dtype.is_floating_point else out.to(dtype)
 
@@ -61,12 +62,6 @@ def _prepare(x: Any, like: Tensor, dtype: torch.dtype) -> Any:
     if x.dtype is not dtype or x.ndim != like.ndim or x.numel() == 1:
         return x.to(like.device, dtype).expand_as(like)
     return x
-
-
-def _can_loop(reward: Tensor) -> bool:
-    if torch.compiler.is_compiling():
-        return False
-    return reward.is_cpu and reward.numel() > 0 and not torch._C._get_tracing_state()
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Policy-gradient losses: `terms` has the maths, and `base` what every loss does around it."""
+"""Policy-gradient losses. `terms` has the maths, and `base` what each does around its objective."""
 
 import lazy_loader
 
@@ -6,6 +6,8 @@ import lazy_loader
 __getattr__, _, _ = lazy_loader.attach(
     __name__,
     submod_attrs={
-        "ppo": ["A2CLoss", "ClipPPOLoss", "GRPOLoss", "KLPENPPOLoss", "PPOLoss", "ReinforceLoss"]
+        "a2c": ["A2CLoss", "ReinforceLoss"],
+        "grpo": ["GRPOLoss"],
+        "ppo": ["ClipPPOLoss", "KLPENPPOLoss", "PPOLoss"],
     },
 )

@@ -1,6 +1,7 @@
 """What every policy-gradient loss does around its own objective."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
@@ -9,12 +10,12 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
 from rl_core import Module, Policy, UsageError, checked
-from rl_objectives._losses import scoring, terms
+from rl_core.batch import blank
+from rl_objectives._losses import reductions, scoring, terms
 from rl_objectives._losses.fused_loss import can_fuse, fused_loss
 from rl_objectives._reading import (
     Keyed,
     KeyMap,
-    blank,
     blank_inputs,
     constant,
     listed,
@@ -24,6 +25,8 @@ from rl_objectives._reading import (
 
 Coefficient = Annotated[float, Interval(ge=0, le=1e6)]
 Entries = dict[str, Tensor]
+KERNEL_OBJECTIVES: dict[type, Callable[..., Tensor]] = {}
+"""The exact classes that the CPU kernel can stand in for, and the `objective` that it computes."""
 
 
 class Steps(NamedTuple):
@@ -43,6 +46,11 @@ class Steps(NamedTuple):
     td: TensorDictBase
     dist: Any
 
+    @property
+    def log_ratio(self) -> Tensor:
+        """Or the log-probability itself, for a loss that has no ratio."""
+        return self.log_prob if self.old_log_prob is None else self.log_prob - self.old_log_prob
+
     def tidied(self) -> "Steps":
         numbers = [x if x is None else self.real(x.view_as(self.log_prob)) for x in self[:7]]
         return Steps._make([*numbers, *self[7:]])
@@ -53,7 +61,7 @@ class Steps(NamedTuple):
     def mean(self, x: Tensor) -> Tensor:
         """A metric: the detached mean over the real steps."""
         x = x.detach()
-        return terms.mean(x if x.is_floating_point() else x.float(), self.mask)
+        return reductions.mean(x if x.is_floating_point() else x.float(), self.mask)
 
 
 class PolicyLoss(Keyed):
@@ -62,8 +70,9 @@ class PolicyLoss(Keyed):
     Args:
         actor_network: The policy.
         entropy_bonus: Measure the entropy, and reward it.
-        entropy_coeff: The weight of that reward.
-        normalize_advantage: Standardise the advantages of each minibatch.
+        entropy_coeff: The weight of that reward. Raise it if the policy stops exploring too soon.
+        normalize_advantage: Standardise the advantages of each minibatch, so that the size of
+            a step does not depend on the scale of the rewards.
         normalize_advantage_exclude_dims: Axes of `advantage` whose entries are standardised
             apart; -2 is the agent axis.
         reduction: How the `loss_*` entries are reduced over steps.
@@ -106,11 +115,12 @@ class PolicyLoss(Keyed):
         steps = self._evaluate(td)
         normalize, apart = self.normalize_advantage, self.normalize_advantage_exclude_dims
         numbers = list(steps[:7])
-        if self._bounds is None or self.reduction != "mean" or not can_fuse(numbers):
+        bounds = self._kernel_bounds()
+        if bounds is None or self.reduction != "mean" or not can_fuse(numbers):
             return TensorDict(self._plain(steps))
         if normalize and apart:
-            numbers[2] = terms.standardize(steps.advantage.squeeze(-1), steps.mask, apart)
-        settings = (normalize and not apart, *self._bounds, *self._critic_settings())
+            numbers[2] = reductions.standardize(steps.advantage.squeeze(-1), steps.mask, apart)
+        settings = (normalize and not apart, *bounds, *self._critic_settings())
         out = fused_loss(
             numbers, steps.mask, (*settings, float(self.entropy_coeff)), lambda: self._plain(steps)
         )
@@ -119,7 +129,7 @@ class PolicyLoss(Keyed):
             "loss_entropy entropy": steps.entropy,
             "kl_approx kl ESS": steps.old_log_prob,
             "value_clip_fraction": steps.old_value,
-            "clip_fraction": None if self._bounds[1] == math.inf else True,
+            "clip_fraction": None if bounds[1] == math.inf else True,
         }
         for name in " ".join(names for names, x in needs.items() if x is None).split():
             del out[name]
@@ -154,23 +164,56 @@ class PolicyLoss(Keyed):
         steps = steps.tidied()
         if self.normalize_advantage:
             apart = self.normalize_advantage_exclude_dims
-            steps = steps._replace(advantage=terms.standardize(steps.advantage, steps.mask, apart))
+            steps = steps._replace(
+                advantage=reductions.standardize(steps.advantage, steps.mask, apart)
+            )
         out = {}
         if steps.old_log_prob is not None:
-            out.update(terms.ratio_metrics(steps.log_prob - steps.old_log_prob, steps.mask))
+            out.update(reductions.ratio_metrics(steps.log_ratio, steps.mask))
         if steps.entropy is not None:
             out["loss_entropy"] = self._reduce(steps.entropy, steps) * -self.entropy_coeff
             out["entropy"] = steps.mean(steps.entropy)
-        return {**out, **self._objective(steps), **self._critic(steps), "count": self._count(steps)}
+        return {
+            **out,
+            **self._policy_terms(steps),
+            **self._critic(steps),
+            "count": self._count(steps),
+        }
 
-    def _objective(self, steps: Steps) -> Entries:
-        """`loss_objective`, and the metrics that go with it."""
-        raise NotImplementedError
+    def objective(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+        """Each step's value to maximise. Override this to change the algorithm.
 
-    @property
-    def _bounds(self) -> tuple[float, float] | None:
-        """If the compiled kernel has this objective, the range to which it clips the log-ratio."""
-        return None
+        Masks, advantage normalisation, the entropy bonus, the critic and metrics are seen to.
+
+        Args:
+            log_ratio: The action's log-probability now, less that when it was taken; `[*steps]`.
+            advantage: `[*steps]`, with no last axis of size 1. Both are 0 in masked steps.
+        """
+        return log_ratio.exp() * advantage
+
+    def _policy_terms(self, steps: Steps) -> Entries:
+        """`loss_objective`, and the losses and metrics that go with it."""
+        return {"loss_objective": self._reduce(-self._gain(steps.log_ratio, steps), steps)}
+
+    def _gain(self, log_ratio: Tensor, steps: Steps) -> Tensor:
+        gain = self.objective(log_ratio, steps.advantage)
+        if not isinstance(gain, Tensor) or gain.shape != log_ratio.shape:
+            found = list(gain.shape) if isinstance(gain, Tensor) else repr(gain)
+            raise UsageError(
+                f"{type(self).__name__}.objective must return a value for each step, of shape "
+                f"{list(log_ratio.shape)}, not {found}"
+            )
+        return gain
+
+    def _kernel_bounds(self) -> tuple[float, float] | None:
+        """The range to which the CPU kernel clips the log-ratio; None if it may not stand in."""
+        known = KERNEL_OBJECTIVES.get(type(self))
+        if known is not type(self).objective or "objective" in vars(self):
+            return None
+        return self._clip_bounds()
+
+    def _clip_bounds(self) -> tuple[float, float]:
+        return -math.inf, math.inf
 
     def _values(self, td: Any, inputs: Any, shape: torch.Size) -> tuple[Any, Any, Any]:
         return None, None, None
@@ -191,7 +234,7 @@ class PolicyLoss(Keyed):
 
     def _reduce(self, loss: Tensor, steps: Steps) -> Tensor:
         if self.reduction == "mean":
-            return terms.mean(loss, steps.mask)
+            return reductions.mean(loss, steps.mask)
         return steps.real(loss).sum() if self.reduction == "sum" else steps.real(loss)
 
     def _count(self, steps: Steps) -> Tensor:
@@ -205,8 +248,9 @@ class ActorCriticLoss(PolicyLoss):
 
     Args:
         critic_network: Writes `state_value`. Without one there is no `loss_critic`.
-        critic_coeff: The weight of the critic's loss.
-        loss_critic_type: The distance from value to target.
+        critic_coeff: The weight of the critic's loss. Lower it if the critic drowns out the policy
+            in a trunk that they share.
+        loss_critic_type: The distance from value to target. "l2" heeds large errors most.
         clip_value: How far a value may move from the stored `state_value` before the loss stops
             rewarding the move.
     """
@@ -218,7 +262,7 @@ class ActorCriticLoss(PolicyLoss):
         critic_network: Module | None = None,
         *,
         critic_coeff: Coefficient = 1.0,
-        loss_critic_type: Literal["l1", "l2", "smooth_l1"] = "smooth_l1",
+        loss_critic_type: terms.Distance = "smooth_l1",
         clip_value: Annotated[float, Interval(gt=0)] | None = None,
         **options: Any,
     ) -> None:
@@ -243,14 +287,14 @@ class ActorCriticLoss(PolicyLoss):
         if steps.value is None:
             return {}
         value, target, kind = steps.value, steps.target, self.loss_critic_type
-        out = {"explained_variance": terms.explained_variance(value, target, steps.mask)}
-        if self.clip_value is None:
-            loss = terms.value_loss(value, target, kind)
-        else:
-            loss, clipped = terms.clipped_value_loss(
-                value, steps.old_value, target, kind, self.clip_value
+        out = {"explained_variance": reductions.explained_variance(value, target, steps.mask)}
+        loss = terms.value_loss(
+            value, target, kind, old_value=steps.old_value, clip_value=self.clip_value
+        )
+        if self.clip_value is not None:
+            out["value_clip_fraction"] = steps.mean(
+                (value - steps.old_value).abs() > self.clip_value
             )
-            out["value_clip_fraction"] = steps.mean(clipped)
         return {"loss_critic": self._reduce(loss, steps) * self.critic_coeff, **out}
 
     def _critic_settings(self) -> tuple[int, float, float]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from rl_objectives._torch import runs_eagerly
 
 ENTRIES = (
     *("loss_objective", "loss_critic", "loss_entropy", "entropy", "clip_fraction"),
@@ -18,11 +19,7 @@ _Plain = Callable[[], dict[str, Tensor]]
 
 def can_fuse(numbers: list[Tensor | None]) -> bool:
     """Whether these are ordinary float32 CPU tensors, outside any tracing or transform."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return False
-    if torch._C._get_tracing_state() or forward_ad._current_level >= 0:
-        return False
-    return all(
+    return runs_eagerly() and all(
         x is None or (type(x) is Tensor and x.dtype is torch.float32 and x.is_cpu) for x in numbers
     )
 

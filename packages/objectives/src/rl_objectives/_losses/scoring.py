@@ -6,9 +6,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from rl_core.batch import blank
 from rl_core.nn import ActionDistribution
 from rl_objectives._losses.fused_scores import Scores, fused_scores
-from rl_objectives._reading import Keys, blank, constant, listed, read
+from rl_objectives._reading import Keys, constant, listed, read
 
 
 def score(dist: Any, td: TensorDictBase, keys: Keys, mask: Tensor | None, bonus: bool) -> Scores:

@@ -1,7 +1,8 @@
-"""The losses' arithmetic, as functions of tensors. Per-step inputs share one shape."""
+"""The terms of policy-gradient losses, as pure functions. Each gives a value for each step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch.nn import functional
 
 from rl_core import UsageError
 
+Epsilon = float | tuple[float, float]
+Distance = Literal["l1", "l2", "smooth_l1"]
 DISTANCES: dict[str, Callable[..., Tensor]] = {
     "l1": functional.l1_loss,
     "l2": functional.mse_loss,
@@ -16,95 +19,84 @@ DISTANCES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def mean(x: Tensor, mask: Tensor | None) -> Tensor:
-    """The mean over the real steps, or 0 if there are none."""
-    if mask is None:
-        return x.mean()
-    return x.where(mask, 0).sum() / mask.sum().clamp(min=1)
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_epsilon: Epsilon = 0.2) -> Tensor:
+    """PPO's objective, to maximise (Schulman et al. 2017, arXiv:1707.06347, equation 7).
 
-
-def mean_over(x: Tensor, mask: Tensor | None, dims: int | list[int]) -> Tensor:
-    """The same along `dims`, which are kept."""
-    if mask is None:
-        return x.mean(dims, keepdim=True)
-    return x.where(mask, 0).sum(dims, keepdim=True) / mask.sum(dims, keepdim=True).clamp(min=1)
-
-
-def standardize(advantage: Tensor, mask: Tensor | None, exclude_dims: Sequence[int]) -> Tensor:
-    """Zero mean and unit deviation over the real steps, apart for each index of `exclude_dims`.
-
-    `exclude_dims` count the stored advantage's trailing axis of size 1, which is gone here. A
-    lone step has no deviation and is left as it is.
-    """
-    ndim = advantage.ndim + 1
-    dims = [d for d in range(ndim - 1) if d not in exclude_dims and d - ndim not in exclude_dims]
-    if exclude_dims and (not dims or any(not -ndim <= dim < ndim for dim in exclude_dims)):
-        raise UsageError(
-            f"normalize_advantage_exclude_dims is {list(exclude_dims)}, but must name some, and "
-            f"not all, of the axes of an advantage of shape {[*advantage.shape, 1]}"
-        )
-    if math.prod([advantage.shape[dim] for dim in dims]) < 2:
-        return advantage
-    if mask is None:
-        deviation, centre = torch.std_mean(advantage, dims, keepdim=True)
-        return (advantage - centre) / deviation.clamp(min=1e-6)
-    centred = (advantage - mean_over(advantage, mask, dims)).where(mask, 0)
-    count = mask.sum(dims, keepdim=True)
-    variance = (centred * centred).sum(dims, keepdim=True) / (count - 1).clamp(min=1)
-    return (centred / variance.clamp(min=1e-12).sqrt()).where(count > 1, advantage)
-
-
-def clipped_surrogate(
-    log_ratio: Tensor, advantage: Tensor, low: float, high: float
-) -> tuple[Tensor, Tensor]:
-    """PPO's loss (Schulman et al. 2017, arXiv:1707.06347), and which ratios are out of range.
-
-    -min(ratio A, clip(ratio, exp(low), exp(high)) A)
+    min(r A, clip(r, 1 - epsilon, 1 + epsilon) A)
 
     The minimum is taken before the exponential, so a ratio that overflows and is clipped gives
     a zero gradient rather than NaN.
+
+    Args:
+        log_ratio: log r, the action's log-probability now less that when it was taken; `[*steps]`.
+        advantage: A; `[*steps]`.
+        clip_epsilon: One number, or a pair for below and above.
     """
-    clipped = log_ratio.detach().clamp(low, high)
-    outside = clipped != log_ratio
-    binds = outside & ((log_ratio.detach() - clipped) * advantage >= 0)
-    return clipped.where(binds, log_ratio).exp() * -advantage, outside
+    _check_shapes(log_ratio=log_ratio, advantage=advantage)
+    clipped = log_ratio.detach().clamp(*log_bounds(clip_epsilon))
+    binds = (clipped != log_ratio) & ((log_ratio.detach() - clipped) * advantage >= 0)
+    return clipped.where(binds, log_ratio).exp() * advantage
 
 
-def value_loss(value: Tensor, target: Tensor, kind: str) -> Tensor:
-    return DISTANCES[kind](value, target.to(value.dtype), reduction="none")
+def log_bounds(clip_epsilon: Epsilon) -> tuple[float, float]:
+    """The range of log-ratios that are not clipped."""
+    below, above = clip_epsilon if isinstance(clip_epsilon, tuple | list) else [clip_epsilon] * 2
+    return math.log1p(-below) if below < 1 else -math.inf, math.log1p(above)
 
 
-def clipped_value_loss(
-    value: Tensor, old_value: Tensor, target: Tensor, kind: str, limit: float
-) -> tuple[Tensor, Tensor]:
-    """The larger of the losses with and without a limit on the change, and which exceed it."""
-    change = value - old_value
-    limited = old_value + change.clamp(-limit, limit)
-    loss = torch.maximum(value_loss(value, target, kind), value_loss(limited, target, kind))
-    return loss, change.detach().abs() > limit
+def value_loss(
+    value: Tensor,
+    target: Tensor,
+    loss_critic_type: Distance = "smooth_l1",
+    *,
+    old_value: Tensor | None = None,
+    clip_value: float | None = None,
+) -> Tensor:
+    """The critic's loss d(V, G), to minimise; or with `clip_value` c, PPO's clipped form of it.
+
+    max(d(V, G), d(V_old + clip(V - V_old, -c, c), G))
+
+    The clipped form is described by Engstrom et al. 2020, arXiv:2005.12729.
+
+    Args:
+        value: V; `[*steps]`.
+        target: G; `[*steps]`.
+        loss_critic_type: d: the absolute error, the squared error, or Huber's loss.
+        old_value: V_old, the value when the batch was collected; `[*steps]`.
+        clip_value: c. Without it, nothing is clipped.
+    """
+    if loss_critic_type not in DISTANCES:
+        raise UsageError(f"loss_critic_type is {loss_critic_type!r}, not one of {[*DISTANCES]}")
+    _check_shapes(value=value, target=target)
+    distance, target = DISTANCES[loss_critic_type], target.to(value.dtype)
+    loss = distance(value, target, reduction="none")
+    if clip_value is None:
+        return loss
+    if old_value is None:
+        raise UsageError("clip_value needs old_value, from which the change is measured")
+    _check_shapes(value=value, old_value=old_value)
+    limited = old_value + (value - old_value).clamp(-clip_value, clip_value)
+    return torch.maximum(loss, distance(limited, target.to(limited.dtype), reduction="none"))
 
 
-def kl_estimate(log_ratio: Tensor) -> Tensor:
-    """r - 1 - log r for r = q / p: for samples of p, unbiased for KL(p || q) and never negative."""
-    return log_ratio.expm1() - log_ratio
+def kl_estimate(log_ratio: Tensor, estimator: Literal["k1", "k2", "k3"] = "k3") -> Tensor:
+    """An estimate of KL(p || q) from each sample x of p, given `log_ratio` = log q(x) - log p(x).
+
+    k1 = -log r is unbiased, but noisy and often negative.
+    k2 = (log r)² / 2 is biased, but only slightly where p and q are close.
+    k3 = r - 1 - log r is unbiased and never negative (used by Shao et al. 2024, arXiv:2402.03300).
+    """
+    if estimator == "k1":
+        return -log_ratio
+    if estimator == "k2":
+        return log_ratio.square() / 2
+    if estimator == "k3":
+        return log_ratio.expm1() - log_ratio
+    raise UsageError(f"estimator is {estimator!r}, not one of ['k1', 'k2', 'k3']")
 
 
-def ratio_metrics(log_ratio: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
-    """How far the policy has moved from the one that acted."""
-    log_ratio = log_ratio.detach()
-    excess = log_ratio.clamp(max=30.0).expm1()  # so that its square cannot overflow
-    ratio = excess + 1
-    return {
-        "kl_approx": -mean(log_ratio, mask),
-        "kl": mean(excess - log_ratio, mask),
-        "ESS": mean(ratio, mask).square() / mean(ratio * ratio, mask).clamp(min=1e-30),
-    }
-
-
-def explained_variance(value: Tensor, target: Tensor, mask: Tensor | None) -> Tensor:
-    """1 - Var(target - value) / Var(target)."""
-
-    def variance(x: Tensor) -> Tensor:
-        return mean((x - mean(x, mask)).square(), mask)
-
-    return 1 - variance(target - value.detach()) / (variance(target) + 1.2e-7)
+def _check_shapes(**tensors: Tensor) -> None:
+    """`[steps]` against `[steps, 1]` would broadcast to a square, and train on nonsense."""
+    (first, x), (second, y) = tensors.items()
+    if x.shape != y.shape:
+        raise UsageError(f"{first} has shape {list(x.shape)}, but {second} has {list(y.shape)}")

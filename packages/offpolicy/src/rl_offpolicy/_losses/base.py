@@ -1,7 +1,8 @@
 """What the losses share: the temporal-difference error, target networks and the step count."""
 
 import copy
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import torch
 from annotated_types import Interval
@@ -9,14 +10,17 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rl_core import UsageError, checked
+from rl_core import Module, UsageError, checked
+from rl_core.batch import MASK_KEYS
 from rl_offpolicy._losses.transitions import Transitions
+from rl_offpolicy._torch import lerp_all
 
 Distance = Literal["l1", "l2", "smooth_l1"]
 Period = Annotated[int, Interval(ge=1, le=10**9)]
 Tau = Annotated[float, Interval(gt=0, le=1)]
 Positive = Annotated[float, Interval(gt=0, le=1e6)]
 NotNegative = Annotated[float, Interval(ge=0, le=1e6)]
+_Network = TypeVar("_Network", bound=nn.Module)
 _DISTANCES: dict[str, Any] = {
     "l1": functional.l1_loss,
     "l2": functional.mse_loss,
@@ -42,19 +46,29 @@ def recipe_defaults(module: str, learner: str = "off-policy", **options: Any) ->
 class OffPolicyLoss(nn.Module):
     """A loss on single transitions, whose targets come from slow copies of its networks.
 
+    To write one, pass your networks to this constructor, keep them as attributes, copy those that
+    need a target with `make_target`, and write `terms`.
+
     Args:
-        gamma: The discount.
-        loss_function: The distance from a Q-value to its target.
+        networks: The TensorDict modules that it runs, whose `in_keys` say what replay must store.
+        gamma: The discount. Rewards count for about `1 / (1 - gamma)` steps ahead.
+        loss_function: The distance from a Q-value to its target. "l2" heeds large errors most.
         tau: The share of the way that a target network moves to its source in an update.
+            Less is steadier, and slower to spread new values.
         target_update_interval: How many optimiser steps pass between those updates.
     """
 
-    recipe_defaults: ClassVar[dict[str, Any]]
+    recipe_defaults: ClassVar[dict[str, Any]] = {
+        **REPLAY_DEFAULTS,
+        "learner": {"name": "off-policy"},
+    }
+    extra_keys: ClassVar[Sequence[NestedKey]] = ()
+    """Other entries to store, and to put in `steps.now` and `steps.next` if a batch has them."""
 
     @checked
     def __init__(
         self,
-        *,
+        *networks: Module,
         gamma: Annotated[float, Interval(ge=0, le=1)] = 0.99,
         loss_function: Distance = "smooth_l1",
         tau: Tau = 0.005,
@@ -64,8 +78,9 @@ class OffPolicyLoss(nn.Module):
         self.gamma, self.loss_function = gamma, loss_function
         self.tau, self.target_update_interval = tau, target_update_interval
         self.policy_delay = 1
-        self._inputs: list[NestedKey] = []
-        self._weights: tuple[list[Any], list[Any]] = [], []  # the targets', and their sources'
+        keys = [*self.extra_keys, *(key for network in networks for key in network.in_keys)]
+        self._inputs = [key for key in dict.fromkeys(keys) if key != "action"]
+        self._weights: tuple[list[Tensor], list[Tensor]] = [], []  # targets, and their sources
         self._statistics: list[tuple[nn.Module, nn.Module, str]] = []
         self._count_steps(0)
 
@@ -75,19 +90,37 @@ class OffPolicyLoss(nn.Module):
         inputs = [(key,) if isinstance(key, str) else key for key in self._inputs]
         return [
             *self._inputs,
-            *("action", "mask", ("collector", "mask"), "priority_weight", "steps_to_next_obs"),
+            *("action", "mask", *MASK_KEYS[1:], "priority_weight", "steps_to_next_obs"),
             *(("next", *key) for key in [*inputs, ("reward",), ("terminated",)]),
         ]
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         steps = Transitions(td, self._inputs, self.gamma)
-        return TensorDict({**self._terms(steps), "count": steps.count})
+        return TensorDict({**self.terms(steps), "count": steps.count})
 
-    def _terms(self, steps: Transitions) -> dict[str, Tensor]:
-        raise NotImplementedError
+    def terms(self, steps: Transitions) -> dict[str, Tensor]:
+        """The `loss_*` entries to minimise, and detached metrics. Average with `steps.mean`.
 
-    def _regress(self, steps: Transitions, values: Tensor, target: Tensor) -> dict[str, Tensor]:
-        """The distance from `[steps]` values to their target; of `[critics, steps]`, the sum."""
+        One optimiser descends the sum, so each loss must reach only the weights that it is for.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define terms(self, steps)")
+
+    @property
+    def actor_due(self) -> bool:
+        """Whether this is the one step in `policy_delay` that trains the actor."""
+        return self._actor_due
+
+    def td_loss(self, steps: Transitions, values: Tensor, target: Tensor) -> dict[str, Tensor]:
+        """`loss_qvalue`, `td_error` and `pred_value`, for `[steps]` values and their target.
+
+        For `[critics, steps]` values, the critics' losses are summed.
+        """
+        if values.shape[-1:] != steps.reward.shape or target.shape != steps.reward.shape:
+            raise UsageError(
+                f"the values have shape {list(values.shape)} and the target {list(target.shape)}; "
+                f"expected {list(steps.reward.shape)}, one for each step"
+            )
+        target = target.detach() if target.requires_grad else target
         seen, distance = values.detach(), _DISTANCES[self.loss_function]
         error, wanted = (seen - target).abs_(), target
         if values.ndim > 1:
@@ -102,12 +135,8 @@ class OffPolicyLoss(nn.Module):
             "pred_value": steps.mean(seen),
         }
 
-    def _reads(self, *networks: Any) -> None:
-        keys = (key for network in networks for key in network.in_keys)
-        self._inputs = [key for key in dict.fromkeys([*self._inputs, *keys]) if key != "action"]
-
-    def _target_of(self, source: Any) -> Any:
-        """A copy of `source` that `after_step` moves towards it."""
+    def make_target(self, source: _Network) -> _Network:
+        """A copy of `source` that `after_step` moves towards it. Keep it as an attribute."""
         if any(map(nn.parameter.is_lazy, source.parameters())):
             raise UsageError("a network still has lazy layers; call it once before making the loss")
         target = copy.deepcopy(source).requires_grad_(False)
@@ -126,7 +155,7 @@ class OffPolicyLoss(nn.Module):
         """Call this after each optimiser step: it moves the targets, and times a delayed actor."""
         self._count_steps(self._steps + 1)
         if self._steps % self.target_update_interval == 0:
-            torch._foreach_lerp_(*self._weights, self.tau)
+            lerp_all(*self._weights, self.tau)
             for target, source, key in self._statistics:
                 getattr(target, key).copy_(getattr(source, key))
 

@@ -1,9 +1,9 @@
 """Deep Q-learning."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_core import Module, UsageError, checked
 from rl_offpolicy._losses.base import Distance, OffPolicyLoss, Period, Tau, recipe_defaults
@@ -18,13 +18,15 @@ class DQNLoss(OffPolicyLoss):
 
     Args:
         value_network: Writes `action_value`, with one value for each choice.
-        double_dqn: Let the trained network pick `a'`, and the target network only value it.
+        double_dqn: Let the trained network pick `a'`, and the target network only value it. That
+            curbs the overestimation that comes from taking a maximum of noisy values.
         loss_function: The distance from a Q-value to its target.
         tau: The share of the way that the target network moves in an update; 1 copies.
         target_update_interval: How many optimiser steps pass between those updates.
     """
 
     recipe_defaults = recipe_defaults("q-value", annealing_num_steps=10_000, eps_end=0.05)
+    extra_keys = ("action_mask",)
 
     @checked
     def __init__(
@@ -38,6 +40,7 @@ class DQNLoss(OffPolicyLoss):
         **options: Any,
     ) -> None:
         super().__init__(
+            value_network,
             loss_function=loss_function,
             tau=tau,
             target_update_interval=target_update_interval,
@@ -47,11 +50,9 @@ class DQNLoss(OffPolicyLoss):
             raise UsageError("DQN needs a network that writes 'action_value', as \"q-value\" has")
         self.double_dqn = double_dqn
         self.value_network = value_network
-        self.target_value_network = self._target_of(value_network)
-        self._inputs = ["action_mask"]
-        self._reads(value_network)
+        self.target_value_network = self.make_target(cast(nn.Module, value_network))
 
-    def _terms(self, steps: Transitions) -> dict[str, Tensor]:
+    def terms(self, steps: Transitions) -> dict[str, Tensor]:
         if steps.action.ndim != 1 or steps.action.is_floating_point():
             raise UsageError(
                 f"'action' must be one index for each step, not {steps.action.dtype} of shape "
@@ -68,4 +69,4 @@ class DQNLoss(OffPolicyLoss):
             target = steps.target(ahead.amax(1))
         values = self.value_network(steps.now)["action_value"]
         taken = values.gather(1, steps.action.long().unsqueeze(1)).squeeze(1)
-        return self._regress(steps, taken, target)
+        return self.td_loss(steps, taken, target)

@@ -1,4 +1,4 @@
-"""Losses that reward entropy: SAC and REDQ."""
+"""Soft actor-critic."""
 
 import math
 from typing import Any, Literal, NamedTuple
@@ -51,10 +51,10 @@ class SACLoss(OffPolicyLoss):
     Args:
         actor_network: A policy whose distribution has `rsample`.
         qvalue_network: A module's ensemble, or a list of modules that write `state_action_value`.
-        alpha_init: The first temperature.
-        min_alpha: Its lower limit.
-        max_alpha: Its upper limit.
-        fixed_alpha: Do not learn it.
+        alpha_init: The first temperature. Higher explores more; scale it with the rewards.
+        min_alpha: Its lower limit, which keeps some exploration to the end.
+        max_alpha: Its upper limit, in case the target entropy cannot be reached.
+        fixed_alpha: Keep it at `alpha_init`, and do not learn it.
         target_entropy: In nats; "auto" is minus the number of values in an action, and less where
             their range is narrower than -1 to 1, in which that much might not fit.
         policy_delay: Give `loss_actor` and `loss_alpha` in one step out of this many.
@@ -77,16 +77,16 @@ class SACLoss(OffPolicyLoss):
         policy_delay: Period = 1,
         **options: Any,
     ) -> None:
-        super().__init__(**options)
+        critics = as_ensemble(qvalue_network)
+        super().__init__(actor_network, critics, **options)
         if not (min_alpha or 0) <= alpha_init <= (max_alpha or math.inf):
             raise UsageError(
                 f"alpha_init = {alpha_init} must lie from min_alpha = {min_alpha} to "
                 f"max_alpha = {max_alpha}"
             )
         self.actor_network = stochastic(actor_network, self)
-        self.qvalue_network = as_ensemble(qvalue_network)
-        self.target_qvalue_network = self._target_of(self.qvalue_network)
-        self._reads(actor_network, self.qvalue_network)
+        self.qvalue_network = critics
+        self.target_qvalue_network = self.make_target(self.qvalue_network)
         device = next(self.qvalue_network.parameters()).device
         start = torch.tensor(math.log(alpha_init), device=device)
         self.log_alpha = nn.Parameter(start, requires_grad=not fixed_alpha)
@@ -97,7 +97,7 @@ class SACLoss(OffPolicyLoss):
             target_entropy = float((bounds.radius.log().clamp(max=0) - 1).sum())
         self.target_entropy, self.policy_delay = target_entropy, policy_delay
 
-    def _terms(self, steps: Transitions) -> dict[str, Tensor]:
+    def terms(self, steps: Transitions) -> dict[str, Tensor]:
         critics, rows = self.qvalue_network, steps.reward.shape
         with torch.no_grad():
             alpha = self.log_alpha.exp()
@@ -107,9 +107,9 @@ class SACLoss(OffPolicyLoss):
             target = steps.target(self._next_value(steps, action, alpha * next_log_prob))
         state = critics.encode(steps.now)
         values = critics.score(state, steps.action)
-        terms = self._regress(steps, values, target) | {"alpha": alpha}
+        terms = self.td_loss(steps, values, target) | {"alpha": alpha}
         dist = None
-        if self._actor_due:
+        if self.actor_due:
             dist = self.actor_network.get_dist(steps.now)
             action = dist.rsample()
             log_prob = log_density(dist, action, rows)
@@ -146,51 +146,3 @@ class SACLoss(OffPolicyLoss):
         super().after_step()
         if self._limits != [None, None]:
             self.log_alpha.clamp_(*self._limits)
-
-
-class REDQLoss(SACLoss):
-    """Randomised ensembled double Q-learning (Chen et al. 2021, arXiv:2101.05982).
-
-    It is SAC in which the target takes the least of a random few critics, and the actor climbs the
-    mean of all. `loss_qvalue` is their mean too.
-
-    Args:
-        actor_network: A policy whose distribution has `rsample`.
-        qvalue_network: A module's ensemble, or a list of modules that write `state_action_value`.
-        sub_sample_len: How many critics make a target.
-        min_alpha: The temperature's lower limit.
-        max_alpha: Its upper limit.
-    """
-
-    recipe_defaults = recipe_defaults("stochastic-actor-critic", num_qvalue_nets=10)
-
-    @checked
-    def __init__(
-        self,
-        actor_network: Module,
-        qvalue_network: nn.Module | list[Module],
-        *,
-        sub_sample_len: Period = 2,
-        min_alpha: Positive | None = 0.1,
-        max_alpha: Positive | None = 10.0,
-        **options: Any,
-    ) -> None:
-        super().__init__(
-            actor_network, qvalue_network, min_alpha=min_alpha, max_alpha=max_alpha, **options
-        )
-        if sub_sample_len > (size := self.qvalue_network.size):
-            raise UsageError(f"sub_sample_len = {sub_sample_len}, but there are {size} critics")
-        self.sub_sample_len = sub_sample_len
-
-    def _subset(self) -> Tensor:
-        order = torch.randperm(self.qvalue_network.size, device=self.log_alpha.device)
-        return order[: self.sub_sample_len]
-
-    def _pool(self, values: Tensor) -> Tensor:
-        return values.mean(0)
-
-    def _temperature_parts(self, log_prob: Tensor, next_log_prob: Tensor) -> tuple[Tensor, Tensor]:
-        return self.log_alpha.exp(), (log_prob + next_log_prob) / 2  # as TorchRL has it
-
-    def _amend(self, steps: Transitions, found: Pass) -> dict[str, Tensor]:
-        return {"loss_qvalue": found.terms["loss_qvalue"] / self.qvalue_network.size}

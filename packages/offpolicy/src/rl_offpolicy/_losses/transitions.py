@@ -8,6 +8,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from rl_core import UsageError
+from rl_core.batch import blank, real_steps
 from rl_offpolicy._replay.rows import name
 
 
@@ -22,58 +23,85 @@ def read(td: TensorDictBase, key: str, shape: Sequence[int] | None = None, at: s
 
 
 class Transitions:
-    """A batch's steps along one axis. Masked ones hold zeros and weigh nothing.
+    """A batch's steps along one axis, as `OffPolicyLoss.terms` gets them.
 
-    `now` and `next` hold the networks' inputs, and may be written to.
+    In a team's batch, each agent's step is one of them. Masked steps hold harmless values and
+    weigh nothing.
+
+    Attributes:
+        now: The networks' inputs, as a TensorDict that may be written to.
+        next: The same after the step.
+        action: `[steps, *shape]`.
+        reward: `[steps]`; with n-step returns, the discounted sum.
+        terminated: `[steps]`.
+        discount: What `next` is discounted by: gamma, or with n-step returns its power for each.
     """
 
     def __init__(self, td: TensorDictBase, inputs: Sequence[NestedKey], gamma: float) -> None:
-        self.shape, following = td.shape, read(td, "next")
-        column = (*td.shape, 1)
-        self.reward = read(following, "reward", column, "next.").reshape(-1)
-        self.terminated = read(following, "terminated", column, "next.").reshape(-1).bool()
+        following = read(td, "next")
+        reward = read(following, "reward", at="next.")
+        self.shape = reward.shape[:-1] if reward.ndim == td.ndim + 2 else td.shape
+        column = (*self.shape, 1)
+        self.reward: Tensor = read(following, "reward", column, "next.").reshape(-1)
+        self.terminated: Tensor = read(following, "terminated", column, "next.").reshape(-1).bool()
+        action = read(td, "action")
+        self.action: Tensor = action.detach() if action.requires_grad else action
+        self.now = td.select(*inputs, strict=False)
+        self.next: TensorDictBase = following.select(*inputs, strict=False)
+        if len(self.shape) != 1:
+            self.action = self.action.reshape(-1, *self.action.shape[len(self.shape) :])
+            self.now, self.next = self._flat(self.now), self._flat(self.next)
+
         self.discount: Tensor | float = gamma
         if "steps_to_next_obs" in td:
-            self.discount = gamma ** read(td, "steps_to_next_obs", column).reshape(-1).to(
-                self.reward
-            )
-        action = read(td, "action")
-        self.action = action.detach() if action.requires_grad else action
-        self.now: Any = td.select(*inputs, strict=False)
-        self.next: Any = following.select(*inputs, strict=False)
-        if td.ndim != 1:
-            self.action = self.action.reshape(-1, *self.action.shape[td.ndim :])
-            self.now, self.next = self.now.reshape(-1), self.next.reshape(-1)
-
-        real = read(td, "mask", column).reshape(-1).bool() if "mask" in td else None
-        if "collector" in td and "mask" in td["collector"]:
-            padding = read(td["collector"], "mask", td.shape, "collector.").reshape(-1)
-            real = padding if real is None else real & padding
-        weight = None
-        if "priority_weight" in td:
-            weight = read(td, "priority_weight", td.shape).reshape(-1).to(self.reward)
-        if real is None:
-            self.count = torch.full((), td.shape.numel(), device=self.reward.device)
-        else:
-            self.count = real.sum()
-            weight = real.to(self.reward) if weight is None else weight.where(real, 0)
+            self.discount = gamma ** self._by_row(td, "steps_to_next_obs", (*td.shape, 1))
+        weight = self._by_row(td, "priority_weight", td.shape) if "priority_weight" in td else None
+        self._real = real = real_steps(td, self.shape)
+        if real is not None:
+            self._real = real = real.reshape(-1)
             self._blank(real)
-        self.real, self.weighted = real, weight is not None
+        if weight is not None:
+            weight = weight if real is None else weight.where(real, 0)
+            self.count = weight.sum()
+        elif real is not None:
+            weight, self.count = real.to(self.reward), real.sum()
+        else:
+            self.count = torch.full((), self.shape.numel(), device=self.reward.device)
         self._share = None if weight is None else weight / weight.sum().clamp(min=1e-38)
 
+    def _flat(self, td: TensorDictBase) -> TensorDictBase:
+        if td.shape == self.shape:
+            return td.reshape(-1)
+        for key, value in td.items(True, True):
+            if value.shape[: len(self.shape)] != self.shape:
+                raise UsageError(
+                    f"{name(key)} has shape {list(value.shape)}, but 'next.reward' has "
+                    f"{[*self.shape, 1]}; in a team, this loss reads only each agent's own entries"
+                )
+        return td.apply(lambda x: x.flatten(0, td.ndim), batch_size=[self.shape.numel()])  # type: ignore[return-value]
+
+    def _by_row(self, td: TensorDictBase, key: str, shape: Sequence[int]) -> Tensor:
+        """An entry that the buffer gives once for a row, for each of that row's agents."""
+        values = read(td, key, shape).reshape(-1).to(self.reward)
+        return values if td.shape == self.shape else values.repeat_interleave(self.shape[-1])
+
     def _blank(self, real: Tensor) -> None:
-        """A NaN input reaches the gradients even if its output is dropped, so none may get in."""
+        self.now, self.next = blank(self.now, real), blank(self.next, real)
+        self.action, self.reward = blank(self.action, real), blank(self.reward, real)
+        self.discount = blank(self.discount, real)
 
-        def blank(x: Tensor) -> Tensor:
-            return x.where(real.view(-1, *[1] * (x.ndim - 1)), x.new_zeros(()))
-
-        self.now, self.next = self.now.apply(blank), self.next.apply(blank)
-        self.action, self.reward = blank(self.action), blank(self.reward)
-        if isinstance(self.discount, Tensor):
-            self.discount = blank(self.discount)
+    @property
+    def weighted(self) -> bool:
+        """Whether masks or importance weights make `mean` differ from a plain mean."""
+        return self._share is not None
 
     def target(self, next_value: Tensor) -> Tensor:
         """`r + discount * next_value`, or `r` alone where the episode terminated."""
+        if next_value.shape[-1:] != self.reward.shape:
+            raise UsageError(
+                f"the next value has shape {list(next_value.shape)}, expected "
+                f"{list(self.reward.shape)}, one for each step"
+            )
         ahead = next_value.masked_fill(self.terminated, 0)
         if isinstance(self.discount, Tensor):
             return torch.addcmul(self.reward, self.discount, ahead)
@@ -81,11 +109,16 @@ class Transitions:
 
     def mean(self, x: Tensor) -> Tensor:
         """The weighted mean over the steps, which are the last axis, summed over any other."""
+        if x.shape[-1:] != self.reward.shape:
+            raise UsageError(
+                f"cannot average shape {list(x.shape)}: the last axis must be the "
+                f"{len(self.reward)} steps"
+            )
         if self._share is not None:
             return (x * self._share).sum()
         return x.mean() if x.ndim == 1 else x.mean(-1).sum()
 
     def per_step(self, x: Tensor) -> Tensor:
         """One number for each step, in the batch's own shape; 0 where it is masked."""
-        x = x if self.real is None else x.where(self.real, 0)
+        x = x if self._real is None else x.where(self._real, 0)
         return x if len(self.shape) == 1 else x.view(self.shape)

@@ -1,16 +1,17 @@
 """Policies that explore, sized from an env's specs. Their networks are what the losses take."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
 from annotated_types import Interval, MaxLen
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 import rl_core.nn
-from rl_core import Categorical, Composite, Spec, UsageError, checked
-from rl_core.nn import ObservationEncoder
+from rl_core import Categorical, Composite, Spec, UsageError, checked, distributed
+from rl_core.nn import Encoder, ObservationEncoder
 from rl_offpolicy._modules.critics import QEnsemble
 from rl_offpolicy._modules.networks import (
     DeterministicActor,
@@ -30,19 +31,20 @@ _FLAT = 0.85  # the tanh of a centred normal with this scale is close to uniform
 
 def frames_of(batch: TensorDictBase) -> int:
     """Its steps, and those of the other ranks. Masked ones count, so that all ranks agree."""
-    joined = distributed.is_available() and distributed.is_initialized()
-    return batch.shape.numel() * (distributed.get_world_size() if joined else 1)
+    return batch.shape.numel() * distributed.world_size()
 
 
 class Explorer(nn.Module):
     """What the modules share. Exploration follows the buffer `frames`, and so is in the weights.
 
     Args:
+        encoder: A feature extractor of your own, which maps `[batch, *shape]` observations to
+            `[batch, features]`. The policy has it, and the critics have a copy of their own.
         hidden: The layer sizes of each network.
         activation: What follows each hidden layer.
         normalize_observations: Standardise observations by running moments, which are saved
             with the weights.
-        init_random_frames: Explore at random for this many frames.
+        init_random_frames: Explore at random for this many frames, to fill the buffer broadly.
     """
 
     frames: Tensor
@@ -55,6 +57,7 @@ class Explorer(nn.Module):
         observation_spec: Composite,
         action_spec: Spec,
         *,
+        encoder: Encoder | None = None,
         hidden: _Sizes = (256, 256),
         activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "relu",
         normalize_observations: bool = False,
@@ -71,6 +74,7 @@ class Explorer(nn.Module):
         self._observation = observation_spec["observation"].unbatched(batch_dims)
         self._action = actions["action"].unbatched(batch_dims)
         self._hidden, self._activation = hidden, rl_core.nn.activation(activation)
+        self._extractor = (encoder,)  # in a tuple, or a module would be registered a second time
         self._normalize, self._offline = normalize_observations, False
         self.init_random_frames = init_random_frames
         self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
@@ -89,11 +93,14 @@ class Explorer(nn.Module):
             self.update_statistics(rows)
         self._offline = True
 
-    def _encoder(self) -> ObservationEncoder:
-        return ObservationEncoder(self._observation, normalize=self._normalize)
+    def _encoder(self, *, for_policy: bool = False) -> ObservationEncoder:
+        (extractor,) = self._extractor if for_policy else copy.deepcopy(self._extractor)
+        return ObservationEncoder(self._observation, normalize=self._normalize, encoder=extractor)
 
-    def _network(self, outputs: int) -> tuple[ObservationEncoder, Stack]:
-        encoder = self._encoder()
+    def _network(
+        self, outputs: int, *, for_policy: bool = True
+    ) -> tuple[ObservationEncoder, Stack]:
+        encoder = self._encoder(for_policy=for_policy)
         return encoder, Stack([encoder.out_features, *self._hidden, outputs], self._activation)
 
     def _critics(self, size: int) -> QEnsemble:
@@ -113,8 +120,9 @@ class QValuePolicy(Explorer):
         observation_spec: The env's; the network reads its entry `observation`.
         action_spec: The env's, which must be one choice.
         eps_init: Epsilon at first.
-        eps_end: Epsilon in the end.
-        annealing_num_steps: Over how many frames it falls, in a straight line.
+        eps_end: Epsilon in the end. Keep it above 0, or the values of unused choices go stale.
+        annealing_num_steps: Over how many frames it falls, in a straight line. A tenth of the run
+            is usual; take more where rewards are rare.
     """
 
     @checked
@@ -225,7 +233,7 @@ class StochasticActorCritic(Explorer):
         size = self._action.shape.numel()
         self.actor_network = GaussianActor(*self._network(2 * size), self._action)
         if state_value:
-            self.value_network = Head(*self._network(1), "state_value")
+            self.value_network = Head(*self._network(1, for_policy=False), "state_value")
         self.in_keys, self.out_keys = self.actor_network.in_keys, self.actor_network.out_keys
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
+
+from rl_offpolicy._torch import own_parameters, runs_eagerly
 
 _relu_backward = torch.ops.aten.threshold_backward.grad_input
 _CACHED = 2**17  # a CPU's cache holds a few layers' outputs of this many numbers
@@ -37,7 +38,7 @@ class Stack(nn.Module):
         self, x: Tensor, members: slice | Tensor | None = None, frozen: bool = False
     ) -> Tensor:
         """Run only `members`, if given. When `frozen`, the weights get no gradient."""
-        tensors: list[Any] = list(self._parameters.values())
+        tensors = own_parameters(self)
         if frozen:
             tensors = [tensor.detach() for tensor in tensors]
         if members is not None:
@@ -75,13 +76,10 @@ def _layers(x: Tensor, tensors: Sequence[Tensor], activation: Any) -> list[Tenso
 
 def _can_fuse(x: Tensor) -> bool:
     return (
-        not torch.compiler.is_compiling()
+        runs_eagerly()
         and torch.is_grad_enabled()
         and x.is_cpu
         and not torch.is_autocast_enabled("cpu")
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._get_tracing_state()
-        and forward_ad._current_level < 0
     )
 
 

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rl_core import UsageError, checked
+from rl_core.batch import MASK_KEYS, real_steps
 from rl_offpolicy._replay import buffer_file, kernels
 from rl_offpolicy._replay.ring import Ring
 from rl_offpolicy._replay.rows import (
@@ -26,7 +28,6 @@ from rl_offpolicy._replay.rows import (
 from rl_offpolicy._replay.samplers import Count, NothingToSample, RandomSampler, Sampler
 from rl_offpolicy._replay.storages import Storage
 
-_MASKS: list[Key] = [("mask",), ("collector", "mask")]
 _RESERVED: list[Key] = [("index",), ("priority_weight",)]
 _LOAD_ROWS = 4096  # copied at a time, so that loading needs little memory
 
@@ -44,19 +45,27 @@ class ReplayBuffer:
     def __init__(
         self, *, storage: Storage, sampler: Sampler | None = None, batch_size: Count | None = None
     ) -> None:
-        self.storage, self.sampler = storage, sampler or RandomSampler()
+        self.storage, self.sampler = storage, RandomSampler() if sampler is None else sampler
         for part, kind in ((self.storage, Storage), (self.sampler, Sampler)):
             if not isinstance(part, kind):
-                raise UsageError(f"{part!r} is not a {kind.__name__.lower()} of rl_offpolicy")
+                raise UsageError(
+                    f"{part!r} is not a {kind.__name__.lower()}: "
+                    f"subclass rl_offpolicy.{kind.__name__}"
+                )
             if getattr(part, "_taken", False):
                 raise UsageError(f"each buffer needs a {kind.__name__.lower()} of its own")
         vars(self.storage)["_taken"] = vars(self.sampler)["_taken"] = True
         self.batch_size = batch_size
         self._ring = Ring(storage.max_size)
-        self.sampler._restore(self._ring, {}, 0)
+        self.sampler.set_state(self, {}, 0)
 
     def __len__(self) -> int:
         return len(self._ring)
+
+    @property
+    def written(self) -> int:
+        """How many rows it has ever stored. The newest is in slot `(written - 1) % len(self)`."""
+        return self._ring.written
 
     def extend(self, data: TensorDictBase | Sequence[TensorDictBase]) -> Tensor:
         """Copy in the real steps of `data`, earliest first, and return the slots that they took.
@@ -85,15 +94,15 @@ class ReplayBuffer:
 
         start = ring.written % ring.capacity
         if (room := ring.capacity - start) < len(envs):
-            self.storage._write(start, {key: x[:room] for key, x in rows.items()})
-            self.storage._write(0, {key: x[room:] for key, x in rows.items()})
+            self.storage.write(start, {key: x[:room] for key, x in rows.items()})
+            self.storage.write(0, {key: x[room:] for key, x in rows.items()})
         else:
-            self.storage._write(start, rows)
-        slots = ring.advance(len(envs))
+            self.storage.write(start, rows)
+        slots = torch.from_numpy(ring.advance(len(envs)))
         if episodes:
             ring.link(*episodes)
-        self.sampler._on_write(ring, slots)
-        return torch.from_numpy(slots)
+        self.sampler.extend(self, slots)
+        return slots
 
     def sample(
         self, batch_size: int | None = None, *, n_steps: int = 1, gamma: float | None = None
@@ -117,18 +126,36 @@ class ReplayBuffer:
                 "n_steps must be 1 or more, and needs gamma and rows with 'next.reward' and "
                 "'next.done'"
             )
-        index = self.sampler._draw(self._ring, count)
+        index = self.sampler.sample(self, int(count))
+        if type(self.sampler).__module__ != Sampler.__module__:  # an empty slot would read as noise
+            index = torch.from_numpy(self._slots(index))
         if n_steps == 1 or gamma is None:
-            sample = self.storage._read(index, layout)
+            sample = self.storage.read(index, layout)
         else:
             sample = self._look_ahead(index, n_steps, gamma)
         sample["index",] = index
-        self.sampler._annotate(sample, index)
-        return to_tensordict(sample, index.shape[0])
+        rows = to_tensordict(sample, index.shape[0])
+        self.sampler.annotate(rows)
+        return rows
+
+    def follow(self, index: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """The slots of `length` steps of an episode, from each of the slots `index` on.
+
+        Returns `[len(index), length]` slots, and for each row how many of them are steps. Where
+        the episode ends or is not stored further, the last slot is repeated.
+        """
+        if length < 1:
+            raise UsageError(f"length must be 1 or more, not {length}")
+        slots, counts = kernels.follow(self._ring.gaps, self._slots(index), length)
+        return torch.from_numpy(slots), torch.from_numpy(counts)
+
+    def steps_left(self) -> Tensor:
+        """For each filled slot, how many steps of its episode are stored from it on."""
+        return torch.from_numpy(kernels.steps_left(self._ring.gaps, self._ring.written))
 
     def _look_ahead(self, index: Tensor, n_steps: int, gamma: float) -> Columns:
         slots, counts = kernels.follow(self._ring.gaps, index.numpy(), n_steps)
-        read, layout = self.storage._read, self.storage.layout
+        read, layout = self.storage.read, self.storage.layout
         sample = read(index, [key for key in layout if key[0] != "next"])
         sample |= read(torch.from_numpy(slots[:, -1]), [key for key in layout if key[0] == "next"])
         rewards = read(torch.from_numpy(slots.ravel()), [REWARD])[REWARD]
@@ -142,10 +169,10 @@ class ReplayBuffer:
 
     def __iter__(self) -> Iterator[TensorDict]:
         """Samples without end, or for one whole pass if the sampler makes passes."""
-        self.sampler._start_pass()
+        self.sampler.start_pass()
         while True:
             yield self.sample()
-            if self.sampler._ran_out:
+            if self.sampler.ran_out:
                 return
 
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor) -> TensorDictBase:
@@ -153,7 +180,7 @@ class ReplayBuffer:
         if isinstance(index, int):
             return self[[range(len(self))[index]]][0]
         slots = self._slots(np.arange(*index.indices(len(self))) if type(index) is slice else index)
-        rows = self.storage._read(torch.from_numpy(slots), self.storage.layout)
+        rows = self.storage.read(torch.from_numpy(slots), self.storage.layout)
         return to_tensordict(rows, len(slots))
 
     def update_priority(self, index: Any, priority: Any) -> None:
@@ -166,9 +193,9 @@ class ReplayBuffer:
         if not (valid := (values >= 0) & (values < np.inf)).all():
             raise UsageError(f"a priority must be finite and not negative, not {values[~valid][0]}")
         if len(slots):
-            self.sampler._on_priority(slots, values)
+            self.sampler.update_priority(torch.from_numpy(slots), torch.from_numpy(values))
 
-    def _slots(self, index: Any) -> Any:
+    def _slots(self, index: Any) -> NDArray[np.int64]:
         slots = _array(index).ravel()
         if len(slots) and slots.dtype.kind not in "iu":
             raise UsageError(f"an index must be a whole number, not {slots.dtype}")
@@ -197,7 +224,7 @@ class ReplayBuffer:
                 "open_ids": torch.tensor(ring.open_ids),
                 "open_rows": torch.tensor(ring.open_rows),
             },
-            "sampler": self.sampler._saved(ring),
+            "sampler": self.sampler.get_state(self),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -215,13 +242,13 @@ class ReplayBuffer:
         shift = (state["written"] - ring.written) % max(count, 1)
         for slots in torch.arange(count).split(_LOAD_ROWS) if count else ():
             rows = {key: x[(slots + shift) % count] for key, x in state["rows"].items()}
-            self.storage._write(int(slots[0]), rows)
+            self.storage.write(int(slots[0]), rows)
         episodes = {key: x.numpy() for key, x in state["episodes"].items()}
         ring.gaps[:count] = np.roll(episodes["gaps"], -shift)
         ring.open_ids = episodes["open_ids"].copy()
         ring.open_rows = episodes["open_rows"] - (state["written"] - ring.written)
         self._ring = ring
-        self.sampler._restore(ring, state["sampler"], shift)
+        self.sampler.set_state(self, state["sampler"], shift)
 
 
 def _array(values: Any) -> Any:
@@ -239,12 +266,13 @@ def _real_rows(data: TensorDictBase) -> tuple[Columns, Any]:
     columns, steps = to_columns(data), data.shape.numel()
     for key in columns.keys() & _RESERVED:
         raise UsageError(f"{name(key)} is the buffer's to write; rename or exclude that entry")
-    if data.ndim == 1 and columns.keys().isdisjoint(_MASKS):
+    masks = columns.keys() & MASK_KEYS
+    if data.ndim == 1 and not masks:
         return columns, np.zeros(steps, np.int64)
-    real = np.ones(steps, bool)
-    for key in columns.keys() & _MASKS:
-        real &= _one_a_step(columns, key, steps).astype(bool)
+    for key in masks:
+        _one_a_step(columns, key, steps)
         del columns[key]
+    real = np.ones(steps, bool) if (mask := real_steps(data)) is None else _array(mask)
     length = data.shape[-1]
     times, envs = np.nonzero(real.reshape(data.shape[:-1].numel(), length).T)
     order = torch.from_numpy(envs * length + times)

@@ -7,7 +7,6 @@ Its metadata `rl_offpolicy` is JSON with the `format`, the ring's `capacity`, th
 
 import json
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from rl_core import UsageError
+from rl_core import UsageError, atomic_write
 
 FORMAT = 1
 _NUMBERS = ("format", "capacity", "written")
@@ -34,16 +33,10 @@ def write(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
     for part in ("episodes", "sampler"):
         tensors |= {f"{part}/{key}": x for key, x in state[part].items()}
     header = {key: state[key] for key in _NUMBERS} | {"keys": list(state["rows"])}
-    draft = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with atomic_write(target) as draft:
             safetensors.torch.save_file(tensors, draft, {"rl_offpolicy": json.dumps(header)})
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"cannot write {target}: {getattr(error, 'strerror', error)}") from error
 

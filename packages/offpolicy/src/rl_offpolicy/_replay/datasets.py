@@ -17,12 +17,10 @@ from rl_core import (
     Bounded,
     Categorical,
     Composite,
-    Run,
     Spec,
     Unbounded,
     UsageError,
     find_file,
-    hookimpl,
     import_extra,
 )
 from rl_offpolicy._replay import buffer_file
@@ -31,22 +29,6 @@ from rl_offpolicy._replay.rows import REWARD, TERMINATED, Key, name, to_columns
 
 log = logging.getLogger("rl_offpolicy")
 FILE = "buffer.safetensors"
-
-
-class BufferSaver:
-    """Writes the replay buffer to `buffer.safetensors` in the run's folder when the run stops."""
-
-    def __init__(self, learner: Any, *, rank: int = 0) -> None:
-        if not isinstance(getattr(learner, "buffer", None), ReplayBuffer):
-            raise UsageError("the saver needs an off-policy learner, which has a replay buffer")
-        if rank == 1:
-            log.warning("only the first rank's buffer will be saved")
-        self._buffer = learner.buffer
-
-    @hookimpl
-    def rl_run_end(self, run: Run) -> None:
-        if len(self._buffer):
-            self._buffer.save(run.directory / FILE)
 
 
 def load_dataset(dataset: str | os.PathLike[str], buffer: ReplayBuffer) -> None:

@@ -1,18 +1,23 @@
 """Which rows a buffer gives. All draw from torch's global generator."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import torch
 from annotated_types import Interval
+from numpy.typing import NDArray
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_core import UsageError, checked
 from rl_offpolicy._replay import kernels
-from rl_offpolicy._replay.ring import Ring
-from rl_offpolicy._replay.rows import DONE, IS_INIT, TRUNCATED, Columns
+
+if TYPE_CHECKING:
+    from rl_offpolicy._replay.buffer import ReplayBuffer
 
 Count = Annotated[int, Interval(ge=1, le=10**8)]
 _FLOAT = np.finfo(np.float32)
@@ -23,41 +28,56 @@ class NothingToSample(UsageError):
 
 
 class Sampler(ABC):
-    """Only `_draw` is required; the rest are events that a sampler may answer."""
+    """Picks the rows of each sample. Subclass it and write `sample`; the rest is optional.
 
-    _ran_out = False
-    """Whether the latest draw ended a pass over the buffer."""
+    A row is known by its slot, from 0 to `len(buffer) - 1`. The `n`th row that was ever written
+    lies in slot `n % buffer.storage.max_size`. Draw from torch's global generator, which runs seed
+    and checkpoint.
+    """
+
+    ran_out = False
+    """Set it when a sample ends a pass over the buffer, to end `for batch in buffer`."""
 
     @abstractmethod
-    def _draw(self, ring: Ring, count: int) -> Tensor:
-        """The slots of a sample."""
+    def sample(self, buffer: ReplayBuffer, batch_size: int) -> Tensor:
+        """The slots of a sample, as whole numbers. `NothingToSample` waits for more rows."""
 
-    def _annotate(self, sample: Columns, index: Tensor) -> None:
-        """Add to a sample, or change it."""
+    def annotate(self, sample: TensorDictBase) -> None:
+        """Change a sample, or add to it, such as a `priority_weight`. Its slots are in `index`."""
         return
 
-    def _start_pass(self) -> None:
+    def start_pass(self) -> None:
+        """Called when an iteration over the buffer starts."""
         return
 
-    def _on_write(self, ring: Ring, slots: Any) -> None:
+    def extend(self, buffer: ReplayBuffer, slots: Tensor) -> None:
+        """Called after new rows have been written into `slots`."""
         return
 
-    def _on_priority(self, slots: Any, priority: Any) -> None:
+    def update_priority(self, slots: Tensor, priority: Tensor) -> None:
+        """If you override this, the learner calls it with each sample's `td_error`."""
         return
 
-    def _saved(self, ring: Ring) -> dict[str, Tensor]:
+    def get_state(self, buffer: ReplayBuffer) -> dict[str, Tensor]:
+        """What to save with the buffer, in its file and in checkpoints."""
         return {}
 
-    def _restore(self, ring: Ring, saved: Mapping[str, Tensor], shift: int) -> None:
-        """Start afresh on `ring`, whose slot 0 was slot `shift`. `saved` may be another kind's."""
+    def set_state(self, buffer: ReplayBuffer, state: Mapping[str, Tensor], shift: int) -> None:
+        """Start afresh on a buffer that has just been made or loaded.
+
+        Args:
+            buffer: It may hold rows already.
+            state: What `get_state` gave. It may be empty, or from another kind of sampler.
+            shift: The slot that the present slot 0 had then. It is 0 unless the size has changed.
+        """
         return
 
 
 class RandomSampler(Sampler):
     """Every row is equally likely, and may come more than once."""
 
-    def _draw(self, ring: Ring, count: int) -> Tensor:
-        return torch.randint(len(ring), (count,))
+    def sample(self, buffer: ReplayBuffer, batch_size: int) -> Tensor:
+        return torch.randint(len(buffer), (batch_size,))
 
 
 class SamplerWithoutReplacement(Sampler):
@@ -71,29 +91,31 @@ class SamplerWithoutReplacement(Sampler):
     @checked
     def __init__(self, *, drop_last: bool = False, shuffle: bool = True) -> None:
         self.drop_last, self.shuffle = drop_last, shuffle
-        self._start_pass()
+        self.start_pass()
 
-    def _start_pass(self) -> None:
+    def start_pass(self) -> None:
         self._left = torch.zeros(0, dtype=torch.int32)
 
-    def _draw(self, ring: Ring, count: int) -> Tensor:
-        least = count if self.drop_last else 1
-        if len(ring) < least:
-            raise NothingToSample(f"drop_last needs {count} rows, and the buffer has {len(ring)}")
+    def sample(self, buffer: ReplayBuffer, batch_size: int) -> Tensor:
+        least = batch_size if self.drop_last else 1
+        if len(buffer) < least:
+            raise NothingToSample(
+                f"drop_last needs {batch_size} rows, and the buffer has {len(buffer)}"
+            )
         if self._left.shape[0] < least:
             order = torch.randperm if self.shuffle else torch.arange
-            self._left = order(len(ring), dtype=torch.int32)
-        index, self._left = self._left[:count], self._left[count:]
-        self._ran_out = self._left.shape[0] < least
+            self._left = order(len(buffer), dtype=torch.int32)
+        index, self._left = self._left[:batch_size], self._left[batch_size:]
+        self.ran_out = self._left.shape[0] < least
         return index.long()
 
-    def _saved(self, ring: Ring) -> dict[str, Tensor]:
+    def get_state(self, buffer: ReplayBuffer) -> dict[str, Tensor]:
         return {"left": self._left.clone()}
 
-    def _restore(self, ring: Ring, saved: Mapping[str, Tensor], shift: int) -> None:
-        self._start_pass()
-        if "left" in saved:
-            self._left = (saved["left"] - shift) % max(len(ring), 1)
+    def set_state(self, buffer: ReplayBuffer, state: Mapping[str, Tensor], shift: int) -> None:
+        self.start_pass()
+        if "left" in state:
+            self._left = (state["left"] - shift) % max(len(buffer), 1)
 
 
 class SliceSampler(Sampler):
@@ -120,32 +142,30 @@ class SliceSampler(Sampler):
             raise UsageError(f"the batch size, {count}, must be a multiple of {option}, {given}")
         return self.slice_len or count // given
 
-    def _draw(self, ring: Ring, count: int) -> Tensor:
-        length = self._length(count)
-        wanted = count // length
+    def sample(self, buffer: ReplayBuffer, batch_size: int) -> Tensor:
+        length = self._length(batch_size)
+        wanted = batch_size // length
         # Try random starts, which costs the same in any buffer. Only if few fit, list all that do.
         for tries in (2 * wanted + 8, 32 * wanted):
-            starts = torch.randint(len(ring), (tries,)).numpy()
-            slots, counts = kernels.follow(ring.gaps, starts, length)
-            if len(whole := slots[counts == length]) >= wanted:
+            slots, counts = buffer.follow(torch.randint(len(buffer), (tries,)), length)
+            if len(whole := slots.numpy()[counts.numpy() == length]) >= wanted:
                 return torch.from_numpy(whole[:wanted].ravel())
-        left = kernels.steps_left(ring.gaps, ring.written)
-        if not len(starts := np.flatnonzero(left >= length)):
+        left = buffer.steps_left()
+        if not len(starts := (left >= length).nonzero().squeeze(1)):
             raise NothingToSample(
                 f"a slice needs {length} steps of one episode, and the most that the buffer has is "
-                f"{left.max()}. It knows episodes by 'next.done' and 'collector.traj_ids'."
+                f"{int(left.max())}. It knows episodes by 'next.done' and 'collector.traj_ids'."
             )
-        starts = starts[torch.randint(len(starts), (wanted,)).numpy()]
-        return torch.from_numpy(kernels.follow(ring.gaps, starts, length)[0].ravel())
+        return buffer.follow(starts[torch.randint(len(starts), (wanted,))], length)[0].flatten()
 
-    def _annotate(self, sample: Columns, index: Tensor) -> None:
-        length = self._length(index.shape[0])
-        if IS_INIT in sample:
-            sample[IS_INIT][::length] = True
-        if DONE in sample:
-            ends = sample[DONE][length - 1 :: length]
-            if TRUNCATED in sample:
-                sample[TRUNCATED][length - 1 :: length].masked_fill_(ends == 0, True)
+    def annotate(self, sample: TensorDictBase) -> None:
+        length = self._length(len(sample))
+        if "is_init" in sample:
+            sample["is_init"][::length] = True
+        if "next" in sample and "done" in (following := sample["next"]):
+            ends = following["done"][length - 1 :: length]
+            if "truncated" in following:
+                following["truncated"][length - 1 :: length].masked_fill_(ends == 0, True)
             ends.fill_(True)
 
 
@@ -171,8 +191,8 @@ class PrioritizedSampler(Sampler):
     ) -> None:
         self.alpha, self.beta, self.eps = alpha, beta, eps
 
-    def _restore(self, ring: Ring, saved: Mapping[str, Tensor], shift: int) -> None:
-        sizes = [-(-ring.capacity // kernels.FAN)]  # the nodes of each level
+    def set_state(self, buffer: ReplayBuffer, state: Mapping[str, Tensor], shift: int) -> None:
+        sizes = [-(-buffer.storage.max_size // kernels.FAN)]  # the nodes of each level
         while sizes[-1] > 1:
             sizes.append(-(-sizes[-1] // kernels.FAN))
         ends = np.cumsum([size * kernels.FAN for size in sizes[1:]] + [1])
@@ -180,37 +200,38 @@ class PrioritizedSampler(Sampler):
         self._masses = np.zeros(sizes[0] * kernels.FAN, np.float32)
         self._sums, self._least = np.zeros(ends[-1]), np.full(ends[-1], np.inf, np.float32)
         self._highest = 1.0
-        slots = np.arange(len(ring))
-        if "masses" in saved and saved["settings"][:2].tolist() == [self.alpha, self.eps]:
-            self._highest = float(saved["settings"][2])
-            self._set(slots, np.roll(saved["masses"].numpy(), -shift))
+        slots = np.arange(len(buffer))
+        if "masses" in state and state["settings"][:2].tolist() == [self.alpha, self.eps]:
+            self._highest = float(state["settings"][2])
+            self._set(slots, np.roll(state["masses"].numpy(), -shift))
         elif len(slots):
-            self._on_write(ring, slots)
+            self.extend(buffer, torch.from_numpy(slots))
 
-    def _saved(self, ring: Ring) -> dict[str, Tensor]:
+    def get_state(self, buffer: ReplayBuffer) -> dict[str, Tensor]:
         settings = torch.tensor([self.alpha, self.eps, self._highest], dtype=torch.float64)
-        return {"masses": torch.tensor(self._masses[: len(ring)]), "settings": settings}
+        return {"masses": torch.tensor(self._masses[: len(buffer)]), "settings": settings}
 
-    def _on_write(self, ring: Ring, slots: Any) -> None:
-        self._set(slots, self._mass(np.array([self._highest])).repeat(len(slots)))
+    def extend(self, buffer: ReplayBuffer, slots: Tensor) -> None:
+        self._set(slots.numpy(), self._mass(np.array([self._highest])).repeat(len(slots)))
 
-    def _on_priority(self, slots: Any, priority: Any) -> None:
-        self._highest = max(self._highest, float(priority.max()))
-        self._set(slots, self._mass(priority))
+    def update_priority(self, slots: Tensor, priority: Tensor) -> None:
+        values = priority.numpy()
+        self._highest = max(self._highest, float(values.max()))
+        self._set(slots.numpy(), self._mass(values))
 
-    def _mass(self, priority: Any) -> Any:
+    def _mass(self, priority: NDArray[Any]) -> NDArray[np.float32]:
         return (
             ((priority + self.eps) ** self.alpha).clip(_FLOAT.tiny, _FLOAT.max).astype(np.float32)
         )
 
-    def _set(self, slots: Any, masses: Any) -> None:
+    def _set(self, slots: NDArray[np.int64], masses: NDArray[np.float32]) -> None:
         kernels.set_masses(self._masses, self._sums, self._least, self._levels, slots, masses)
 
-    def _draw(self, ring: Ring, count: int) -> Tensor:
-        fractions = torch.rand(count, dtype=torch.float64).numpy()
+    def sample(self, buffer: ReplayBuffer, batch_size: int) -> Tensor:
+        fractions = torch.rand(batch_size, dtype=torch.float64).numpy()
         slots = kernels.find_masses(self._masses, self._sums, self._levels, fractions)
         return torch.from_numpy(slots)
 
-    def _annotate(self, sample: Columns, index: Tensor) -> None:
-        weight = (np.float64(self._least[-1]) / self._masses[index.numpy()]) ** self.beta
-        sample["priority_weight",] = torch.from_numpy(weight.astype(np.float32))
+    def annotate(self, sample: TensorDictBase) -> None:
+        weight = (np.float64(self._least[-1]) / self._masses[sample["index"].numpy()]) ** self.beta
+        sample.set("priority_weight", torch.from_numpy(weight.astype(np.float32)))

@@ -20,14 +20,23 @@ from rl_core import UsageError, checked
 from rl_offpolicy._replay.rows import Columns, Key, name
 
 Capacity = Annotated[int, Interval(ge=1, le=10**9)]
+Layout = dict[Key, tuple[torch.Size, torch.dtype]]
 
 
 class Storage(ABC):
-    """Numbered slots, which the buffer fills in order."""
+    """Numbered slots, which the buffer fills in order. Subclass it, and write the three methods.
 
-    def __init__(self, max_size: int) -> None:
+    Rows come and go as a dict of tensors, each with the rows on its first axis. A key is a tuple,
+    such as `("next", "reward")`. The buffer saves and loads the rows through `read` and `write`.
+
+    Args:
+        max_size: How many rows it holds.
+    """
+
+    @checked
+    def __init__(self, max_size: Capacity) -> None:
         self.max_size = max_size
-        self.layout: dict[Key, tuple[torch.Size, torch.dtype]] = {}
+        self.layout: Layout = {}
 
     def _admit(self, rows: Columns) -> None:
         """Make room for rows like these, or refuse them and change nothing."""
@@ -35,7 +44,7 @@ class Storage(ABC):
         if not layout:
             raise UsageError("the data has no entries to store")
         if not self.layout:
-            self._allocate(layout)
+            self.allocate(layout)
             self.layout = layout
         if layout != self.layout:
             key = next(k for k in self.layout | layout if layout.get(k) != self.layout.get(k))
@@ -46,19 +55,20 @@ class Storage(ABC):
             raise UsageError(f"{name(key)} is {theirs} in the new rows, but {ours} in the buffer's")
 
     @abstractmethod
-    def _allocate(self, layout: dict[Key, tuple[torch.Size, torch.dtype]]) -> None: ...
+    def allocate(self, layout: Layout) -> None:
+        """Make room, before the first `write`, given each key's shape in one row and its dtype."""
 
     @abstractmethod
-    def _write(self, start: int, rows: Columns) -> None:
-        """Copy admitted rows into the slots from `start` on."""
+    def write(self, start: int, rows: Columns) -> None:
+        """Copy `rows` into the slots from `start` on. They never run past the last slot."""
 
     @abstractmethod
-    def _read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
-        """A copy of these entries of these rows."""
+    def read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
+        """A copy of these entries from the slots `index`, which may repeat or be empty."""
 
     def _first(self, count: int) -> Columns:
         """The first rows, on the CPU and to be read only."""
-        return self._read(torch.arange(count), self.layout)
+        return {key: x.cpu() for key, x in self.read(torch.arange(count), self.layout).items()}
 
 
 class LazyTensorStorage(Storage):
@@ -75,7 +85,7 @@ class LazyTensorStorage(Storage):
         self.device = torch.device(device)
         self._columns: Columns = {}
 
-    def _allocate(self, layout: dict[Key, tuple[torch.Size, torch.dtype]]) -> None:
+    def allocate(self, layout: Layout) -> None:
         self._check_room(self.max_size * sum(_bytes(*entry) for entry in layout.values()))
         self._columns = {
             key: self._empty((self.max_size, *shape), dtype)
@@ -94,15 +104,17 @@ class LazyTensorStorage(Storage):
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def _write(self, start: int, rows: Columns) -> None:
+    def write(self, start: int, rows: Columns) -> None:
         for key, value in rows.items():
             self._columns[key][start : start + value.shape[0]] = value
 
-    def _read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
+    def read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
         index = index.to(self.device)
         return {key: self._columns[key].index_select(0, index) for key in keys}
 
     def _first(self, count: int) -> Columns:
+        if type(self) not in (LazyTensorStorage, LazyMemmapStorage):  # it may decode as it reads
+            return super()._first(count)
         # Of a plain slice, torch.save would write the empty slots too.
         return {key: from_dlpack(x[:count].cpu()) for key, x in self._columns.items()}
 
@@ -152,18 +164,18 @@ class ListStorage(Storage):
         self._rows: list[bytes] = []
         self._places: dict[Key, slice] = {}
 
-    def _allocate(self, layout: dict[Key, tuple[torch.Size, torch.dtype]]) -> None:
+    def allocate(self, layout: Layout) -> None:
         start = 0
         for key, entry in layout.items():
             self._places[key] = slice(start, start := start + _bytes(*entry))
 
-    def _write(self, start: int, rows: Columns) -> None:
+    def write(self, start: int, rows: Columns) -> None:
         parts = [rows[key].cpu().contiguous() for key in self.layout]
         count = parts[0].shape[0]
         packed = np.hstack([x.view(-1).view(torch.uint8).numpy().reshape(count, -1) for x in parts])
         self._rows[start : start + count] = map(bytes, packed)
 
-    def _read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
+    def read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
         rows = [self._rows[slot] for slot in index.tolist()]
         if not rows:
             return {k: torch.empty(0, *self.layout[k][0], dtype=self.layout[k][1]) for k in keys}

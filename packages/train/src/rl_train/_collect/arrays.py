@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import nn
 
-from rl_core import array_stepper
+from rl_core import Env, array_stepper, optional
+from rl_core.nn import is_unmodified
 
 Arrays = dict[Any, Any]
 
 
 def collect_arrays(
-    env: Any, module: Any, td: TensorDictBase, batch: TensorDictBase, start: int
+    env: Env, module: Any, td: TensorDictBase, batch: TensorDictBase, start: int
 ) -> TensorDictBase | None:
     """Fill `batch` from step `start` on, and return the next input; None if it cannot be done."""
     step = array_stepper(env)
@@ -61,9 +63,9 @@ def _in_torch(module: Any, batch_size: torch.Size, now: Arrays) -> Arrays:
 
 def _array_policy(module: Any) -> Callable[[Arrays], Arrays] | None:
     """The module's own, unless a subclass, a patch or a hook has changed `forward`."""
-    if getattr(module, "_forward_hooks", None) or getattr(module, "_forward_pre_hooks", None):
+    if isinstance(module, nn.Module) and not is_unmodified(module, type(module)):
         return None
     namespaces = (getattr(owner, "__dict__", {}) for owner in (module, *type(module).__mro__))
     nearest = next((x for x in namespaces if "array_policy" in x or "forward" in x), ())
-    policy = module.array_policy() if "array_policy" in nearest else None
+    policy = optional.Module(module).array_policy() if "array_policy" in nearest else None
     return None if policy is None else lambda now: policy(now["observation"])

@@ -13,6 +13,7 @@ from torch import Tensor
 import rl_core
 from rl_core import Env, Module, UsageError, checked
 from rl_train._collect.arrays import collect_arrays
+from rl_train._torch import copy_all
 
 Steps = Annotated[int, Interval(ge=1, le=100_000)]
 
@@ -176,7 +177,7 @@ class _Storage:
         return leaves
 
     def write(self, time: int, step: TensorDictBase) -> None:
-        torch._foreach_copy_(self._views[time], self._leaves(step))
+        copy_all(self._views[time], self._leaves(step))
 
 
 def _check_step(env: Env, before: TensorDictBase, step: TensorDictBase) -> None:

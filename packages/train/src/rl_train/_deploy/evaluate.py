@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,13 +13,12 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 
 import rl_core
-from rl_core import UsageError, checked
+from rl_core import UsageError, checked, optional
 from rl_train._collect.collector import act
-from rl_train._collect.returns import summarise
+from rl_train._collect.returns import agent_rewards, frame_mask, summarise
+from rl_train._deploy.trained import trained
 from rl_train._deploy.video import recording
-from rl_train._groups import agent_rewards, real_steps
-from rl_train._recipe.build import Builder, building
-from rl_train._runs import checkpoints, run_folder
+from rl_train._recipe.build import Builder
 from rl_train._runs.randomness import derive_seed, own_randomness, seed_globals
 from rl_train._runs.run_folder import RunPath
 
@@ -37,6 +36,7 @@ def evaluate(
     max_steps: Annotated[int, Interval(ge=1, le=10**9)] = MAX_STEPS,
     video: RunPath | None = None,
     device: str = "cpu",
+    overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, float]:
     """Play a run's policy with deterministic actions, on episodes that training did not see.
 
@@ -50,25 +50,14 @@ def evaluate(
         max_steps: Cut an episode that is still going after this many steps, with a warning.
         video: Also film one episode into this `.mp4` or `.gif` file.
         device: Where to run the policy.
+        overrides: The objects that the folder could not record, such as `{"env.id": make}`.
     """
-    with trained(run, checkpoint, device) as builder:
+    with trained(run, checkpoint, device, overrides) as builder:
         if video is not None:
             _film(builder, Path(video).expanduser(), seed, max_steps)
         evaluator = Evaluator(builder, episodes=episodes, seed=seed, max_steps=max_steps)
         with contextlib.closing(evaluator):
             return evaluator()
-
-
-@contextlib.contextmanager
-def trained(run: RunPath, checkpoint: str | int, device: str) -> Iterator[Builder]:
-    """A builder whose module holds a checkpoint's weights. Nothing is unpickled."""
-    directory = Path(run).expanduser()
-    recipe, folders = run_folder.read(directory)
-    found = checkpoints.for_weights(directory, checkpoint)
-    with building(recipe | {"device": device}, folders) as builder, own_randomness(builder.device):
-        builder.built["env"] = builder.make("env", num_envs=1, evaluation=True)
-        found.load_weights(builder["module"].eval())
-        yield builder
 
 
 class Evaluator:
@@ -90,7 +79,7 @@ class Evaluator:
             rows = min(episodes, MAX_ENVS)
             self.env: Any = builder.make("env", num_envs=rows, evaluation=True, **changes)
 
-    def __call__(self, watch: Any = lambda: None) -> dict[str, float]:
+    def __call__(self, watch: Callable[[], object] = lambda: None) -> dict[str, float]:
         modes = {part: part.training for part in self.module.modules()}
         self.module.eval()
         try:
@@ -103,7 +92,7 @@ class Evaluator:
                 part.training = training
 
     @torch.no_grad()
-    def _play(self, watch: Any) -> dict[str, float]:
+    def _play(self, watch: Callable[[], object]) -> dict[str, float]:
         """Play in rounds of one episode a row: taking the first to end would favour short ones."""
         env, finished, cut = self.env, [], 0
         rows = env.batch_size[0]
@@ -116,7 +105,7 @@ class Evaluator:
                 step, td = rl_core.step_and_maybe_reset(env, act(self.module, td, self.device))
                 rewards, sizes = agent_rewards(step, env.groups)
                 sums[going, :-1] += rewards.numpy(force=True)[going]
-                sums[going, -1] += real_steps(step).numpy(force=True)[going]
+                sums[going, -1] += frame_mask(step)[going]
                 going &= ~step["next", "done"].numpy(force=True)[:, 0]
                 if not going.any():
                     break
@@ -134,10 +123,10 @@ class Evaluator:
 
 def _film(builder: Builder, path: Path, seed: int, max_steps: int) -> None:
     part = builder.plan.parts["env"]
-    if not hasattr(part.target, "render"):
-        raise UsageError(f"the env {part.name!r} has no render method, so it cannot be filmed")
+    if optional.Env(part.target).render is None:
+        raise UsageError(f"the env {part.label!r} has no render method, so it cannot be filmed")
     changes: Any = {"render_mode": "rgb_array"} if "render_mode" in part.options else {}
     evaluator = Evaluator(builder, episodes=1, seed=seed, max_steps=max_steps, **changes)
     env = evaluator.env
-    with contextlib.closing(evaluator), recording(path, getattr(env, "render_fps", 30)) as add:
+    with contextlib.closing(evaluator), recording(path, optional.Env(env).render_fps) as add:
         evaluator(lambda: add(env.render()))

@@ -1,7 +1,6 @@
 """A trained policy for use outside training: in Python, or exported to run with torch alone."""
 
-import shutil
-import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,8 @@ from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import nn
 
-from rl_core import Bounded, Composite, Env, UsageError
-from rl_train._deploy.evaluate import trained
+from rl_core import Bounded, Composite, Env, UsageError, atomic_write, optional
+from rl_train._deploy.trained import trained
 from rl_train._runs.run_folder import RunPath
 
 
@@ -108,7 +107,13 @@ def _put(tree: dict[str, Any], path: tuple[str, ...], value: Any) -> None:
     tree[path[-1]] = value
 
 
-def load_policy(run: RunPath, *, checkpoint: str | int = "last", device: str = "cpu") -> Any:
+def load_policy(
+    run: RunPath,
+    *,
+    checkpoint: str | int = "last",
+    device: str = "cpu",
+    overrides: Mapping[str, Any] | None = None,
+) -> Any:
     """A run's policy with its normalisation: `load_policy(run)(observation)` is an action.
 
     A module with a form of its own, such as a language model, is returned as it is.
@@ -117,14 +122,21 @@ def load_policy(run: RunPath, *, checkpoint: str | int = "last", device: str = "
         run: A run's folder, or what `train` returned.
         checkpoint: "last", "best", or the frames at which one was taken.
         device: Where to put it.
+        overrides: The objects that the folder could not record, such as `{"env.id": make}`.
     """
-    with trained(run, checkpoint, device) as builder:
-        if hasattr(builder["module"], "export"):
+    with trained(run, checkpoint, device, overrides) as builder:
+        if optional.Module(builder["module"]).export:
             return builder["module"]
         return TrainedPolicy(builder["module"], builder["env"]).requires_grad_(False).eval()
 
 
-def export(run: RunPath, out: RunPath, *, checkpoint: str | int = "last") -> Path:
+def export(
+    run: RunPath,
+    out: RunPath,
+    *,
+    checkpoint: str | int = "last",
+    overrides: Mapping[str, Any] | None = None,
+) -> Path:
     """Write a run's policy to run with torch alone, and return where it is.
 
     It is a `torch.export` program that does what `load_policy`'s result does, on one batch axis
@@ -135,25 +147,24 @@ def export(run: RunPath, out: RunPath, *, checkpoint: str | int = "last") -> Pat
         run: A run's folder, or what `train` returned.
         out: A path that does not exist yet; for a program, a `.pt2` file.
         checkpoint: "last", "best", or the frames at which one was taken.
+        overrides: The objects that the folder could not record, such as `{"env.id": make}`.
     """
     path = Path(out).expanduser()
     if path.exists():
         raise UsageError(f"{path} already exists; choose another --out")
-    with trained(run, checkpoint, "cpu") as builder:
-        module = builder["module"]
-        if not hasattr(module, "export") and path.suffix != ".pt2":
+    with trained(run, checkpoint, "cpu", overrides) as builder:
+        write = optional.Module(builder["module"]).export
+        if write is None and path.suffix != ".pt2":
             raise UsageError(f"torch reads programs from .pt2 files; try --out {path.stem}.pt2")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
-                draft = Path(scratch, path.name)
-                if hasattr(module, "export"):
-                    module.export(draft)
-                else:
-                    _export_program(TrainedPolicy(module, builder["env"]), draft)
-                shutil.move(draft, path)
         except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
+            raise UsageError(f"cannot write {path}: {error.strerror}") from error
+        with atomic_write(path) as draft:
+            if write is None:
+                _export_program(TrainedPolicy(builder["module"], builder["env"]), draft)
+            else:
+                write(draft)
     return path
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_core import UsageError, import_extra
+from rl_core import UsageError, atomic_write, import_extra
 
 _INSTALL = "'imageio[ffmpeg]'"
 
@@ -23,16 +23,11 @@ def recording(path: Path, fps: float) -> Iterator[Callable[[Any], None]]:
     if kind == ".mp4":
         import_extra("imageio_ffmpeg", _INSTALL)
         options = {"fps": fps, "macro_block_size": 2}
-    draft = path.with_name(f".partial-{path.name}")
-    try:
-        with imageio.get_writer(draft, **options) as writer:
+    with atomic_write(path) as draft, imageio.get_writer(draft, **options) as writer:
 
-            def add(frame: Any) -> None:
-                if np.ndim(frame) != 3:
-                    raise UsageError("the env's render() gave no image, so it cannot be filmed")
-                writer.append_data(np.asarray(frame))
+        def add(frame: Any) -> None:
+            if np.ndim(frame) != 3:
+                raise UsageError("the env's render() gave no image, so it cannot be filmed")
+            writer.append_data(np.asarray(frame))
 
-            yield add
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        yield add

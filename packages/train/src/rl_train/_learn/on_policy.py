@@ -2,21 +2,30 @@
 
 import itertools
 import logging
-import statistics
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import torch
 from annotated_types import Interval
 from tensordict import TensorDictBase
-from torch import Tensor
 
-from rl_core import Estimator, Loss, Optimizer, UsageError, checked
-from rl_train._groups import Group, group_view, prefixed
-from rl_train._learn.minibatches import Minibatches, coarsest_unit
-from rl_train._learn.optimizer import Adam, NonFiniteError
+from rl_core import (
+    Estimator,
+    Loss,
+    Optimizer,
+    UpdateStep,
+    UsageError,
+    checked,
+    distributed,
+    optional,
+    parameter_groups,
+)
+from rl_core.batch import team_view
+from rl_train._collect.returns import Team
+from rl_train._learn.adam import Adam
+from rl_train._learn.minibatches import Minibatches
 from rl_train._learn.reward_scale import ReturnScaler
-from rl_train._processes import torchrun
+from rl_train._learn.torch_optimizer import TorchOptimizer
 
 log = logging.getLogger("rl_train")
 
@@ -26,16 +35,21 @@ class OnPolicyLearner:
 
     Args:
         loss: The loss; or one for each team, by name.
-        estimator: Adds the advantages; likewise.
-        epochs: How many passes to make over a batch.
-        minibatch_size: The most steps in one update; none takes the whole batch.
+        estimator: Adds the advantages; one for all teams, or one for each.
+        epochs: How many passes to make over a batch. More learns from fewer frames, until `kl` and
+            `clip_fraction` show that the policy has moved too far from the one that acted.
+        minibatch_size: The most steps in one update; none takes the whole batch. Smaller ones give
+            more and noisier updates.
         micro_batch_size: The most steps in one forward pass, to bound memory. A minibatch's
             gradients are added up; its advantages are normalised one micro-batch at a time.
         learning_rate: The optimiser's first step size.
+        param_groups: Other settings of the optimiser for parts of the loss, by name, as in
+            `{ critic_network = { lr = 3e-3 } }`.
         target_kl: Leave a batch once a minibatch's `kl` is over 1.5 times this.
         reward_scale: Multiplies the rewards that are learnt from; reported returns stay raw.
             "running" divides by the running deviation of the discounted return, and clips to ±10.
-        make_optimizer: Makes an optimiser from parameters and a learning rate.
+        make_optimizer: Makes an optimiser from parameters and a learning rate. One of
+            `torch.optim` is wrapped in a `TorchOptimizer`.
         compile: Pass the loss through `torch.compile`.
     """
 
@@ -49,134 +63,108 @@ class OnPolicyLearner:
         minibatch_size: Annotated[int, Interval(ge=1, le=10**8)] | None = 256,
         micro_batch_size: Annotated[int, Interval(ge=1, le=10**8)] | None = None,
         learning_rate: Annotated[float, Interval(ge=0, le=10)] = 1e-3,
+        param_groups: dict[str, dict[str, Any]] | None = None,
         target_kl: Annotated[float, Interval(gt=0, le=100)] | None = None,
         reward_scale: Annotated[float, Interval(gt=0, le=1e9)] | Literal["running"] = 1.0,
-        make_optimizer: Callable[..., Optimizer] = Adam,
+        make_optimizer: Callable[..., Optimizer | torch.optim.Optimizer] = Adam,
         compile: bool = False,
     ) -> None:
         self.epochs, self.minibatch_size = epochs, minibatch_size
         self.micro_batch_size = micro_batch_size
         self.target_kl, self.reward_scale = target_kl, reward_scale
-        by_group: Mapping[Any, Loss] = loss if isinstance(loss, Mapping) else {(): loss}
-        if micro_batch_size and any(
-            getattr(x, "reduction", "mean") != "mean" for x in by_group.values()
-        ):
-            raise UsageError('micro_batch_size needs a loss whose reduction is "mean"')
+        self.loss, self.estimator = loss, estimator
+        self.losses: dict[Team, Loss] = (
+            dict(loss.items()) if isinstance(loss, Mapping) else {(): loss}
+        )
+        self.estimators: dict[Team, Estimator] = {}
+        self.optimizers: dict[Team, Optimizer] = {}
+        self._steps: dict[Team, UpdateStep] = {}
+        for team, each in self.losses.items():
+            self.estimators[team] = (
+                estimator[str(team)] if isinstance(estimator, Mapping) else estimator
+            )
+            groups = parameter_groups(each, param_groups) if param_groups else [*each.parameters()]
+            made = make_optimizer(groups, learning_rate)
+            self.optimizers[team] = (
+                TorchOptimizer(made) if isinstance(made, torch.optim.Optimizer) else made
+            )
+            self._steps[team] = UpdateStep(
+                each,
+                self.optimizers[team],
+                team=team,
+                micro_batch_size=micro_batch_size,
+                compile=compile,
+            )
+        self._scalers = {team: ReturnScaler() for team in self.losses}
         self._warned = False
-        self.losses: dict[Group, Any] = dict(by_group)
-        self.estimators: dict[Group, Any] = {
-            group: estimator[group] if isinstance(estimator, Mapping) else estimator
-            for group in by_group
-        }
-        self.optimizers = {
-            group: make_optimizer(list(x.parameters()), learning_rate)
-            for group, x in by_group.items()
-        }
-        self._forward = {group: torch.compile(x) if compile else x for group, x in by_group.items()}
-        self._scalers = {group: ReturnScaler() for group in by_group}
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
         """Learn from `batch`, which is left as it was, and return the minibatches' mean metrics."""
         metrics: dict[str, float] = {}
-        for group, loss in self.losses.items():
-            data = group_view(batch, group, list(self.losses))
-            self._scale_rewards(group, data)
-            try:
-                own = self._descend(group, self.estimators[group](data), progress)
-            except NonFiniteError as error:
-                raise NonFiniteError(
-                    f"for the team {group!r}, {error}" if group else error
-                ) from None
-            if own and hasattr(loss, "after_batch"):
-                loss.after_batch(own)
-            metrics |= {prefixed(group, name): value for name, value in own.items()}
+        for team, step in self._steps.items():
+            step.optimizer, step.micro_batch_size = self.optimizers[team], self.micro_batch_size
+            data = team_view(batch, team, list(self.losses))
+            self._scale_rewards(team, data)
+            minibatches = self._minibatches(team, self.estimators[team](data))
+            veto = self._moved_too_far if self.target_kl else None
+            for rows in itertools.chain.from_iterable([minibatches] * self.epochs):
+                if step(rows, progress, veto=veto) is None:
+                    break
+            if minibatches.count:
+                metrics |= step.end_batch()
         return metrics
 
-    def state_dict(self) -> dict[Group, Any]:
+    def state_dict(self) -> dict[Team, Any]:
         """The optimisers' and reward scalers' state. The losses and networks keep their own."""
         return {
-            group: {
-                "optimizer": getattr(self.optimizers[group], "state_dict", dict)(),
+            team: {
+                "optimizer": optional.Part(self.optimizers[team]).state_dict(),
                 "scaler": scaler.state_dict(),
             }
-            for group, scaler in self._scalers.items()
+            for team, scaler in self._scalers.items()
         }
 
-    def load_state_dict(self, state: dict[Group, Any]) -> None:
-        for group, scaler in self._scalers.items():
-            optimizer: Any = self.optimizers[group]
-            if state[group]["optimizer"]:
-                optimizer.load_state_dict(state[group]["optimizer"])
-            scaler.load_state_dict(state[group]["scaler"])
+    def load_state_dict(self, state: dict[Team, Any]) -> None:
+        for team, scaler in self._scalers.items():
+            load = optional.Part(self.optimizers[team]).load_state_dict
+            if load and state[team]["optimizer"]:
+                load(state[team]["optimizer"])
+            scaler.load_state_dict(state[team]["scaler"])
 
-    def _scale_rewards(self, group: Group, data: TensorDictBase) -> None:
+    def _scale_rewards(self, team: Team, data: TensorDictBase) -> None:
         scale = self.reward_scale
         if isinstance(scale, str):
-            scale = self._scalers[group].update(data, getattr(self.estimators[group], "gamma", 1.0))
+            scale = self._scalers[team].update(
+                data, optional.Estimator(self.estimators[team]).gamma
+            )
             # The first reward after a long drought would otherwise be hundreds of deviations.
             data["next", "reward"] = (data["next", "reward"] * scale).clamp(-10, 10)
         elif scale != 1:
             data["next", "reward"] = data["next", "reward"] * scale
 
-    def _descend(self, group: Group, data: TensorDictBase, progress: float) -> dict[str, float]:
-        loss, optimizer = self.losses[group], self.optimizers[group]
-        unit = coarsest_unit(loss, getattr(loss, "actor_network", None))
-        if hasattr(loss, "in_keys"):
+    def _minibatches(self, team: Team, data: TensorDictBase) -> Minibatches:
+        loss = optional.Loss(self.losses[team])
+        if loss.in_keys is not None:
             data = data.select(*loss.in_keys, "mask", "group_id", strict=False)
             data.filter_empty_()  # a node left with no entry would still be cut for each minibatch
-        minibatches = Minibatches(data, unit, self.minibatch_size, self.micro_batch_size)
-        minibatches.count = max(torchrun.gather(minibatches.count))
-        outputs: list[dict[str, Any]] = []
-        steps = []
-        for minibatch in itertools.chain.from_iterable([minibatches] * self.epochs):
-            first = len(outputs)
-            for micro_batch in minibatch:
-                out = self._forward[group](micro_batch)
-                optimizer.backward(out)
-                scalars = ((key, x) for key, x in out.items() if not x.ndim)
-                outputs.append({key: x.detach() if x.requires_grad else x for key, x in scalars})
-            if self.target_kl and _kl(outputs[first:]) > 1.5 * self.target_kl:
-                optimizer.zero_grad()
-                break
-            steps.append(optimizer.step(progress))
-            if hasattr(loss, "after_step"):
-                loss.after_step()
-        if not minibatches.count:
-            return {}
-        if len(steps) > 1 and getattr(loss, "one_update", False) and not self._warned:
+        minibatches = Minibatches(data, self._steps[team].minibatch_unit, self.minibatch_size)
+        minibatches.count = max(distributed.all_gather(minibatches.count))
+        if (
+            loss.one_update
+            and (updates := minibatches.count * self.epochs) > 1
+            and not self._warned
+        ):
             self._warned = True
             log.warning(
                 "%s is right only for the policy that acted, but takes %d updates on a batch; "
                 'set learner.epochs = 1 and learner.minibatch_size = "none"',
-                type(loss).__name__,
-                len(steps),
+                type(self.losses[team]).__name__,
+                updates,
             )
-        means = {key: statistics.mean(step[key] for step in steps) for key in (steps or [{}])[0]}
-        return {**_weighted_means(outputs), **means, "updates": len(steps)}
+        return minibatches
 
-
-def _kl(outputs: list[dict[str, Tensor]]) -> float:
-    wanted: list[Any] = [
-        {key: out[key] for key in ("kl", "kl_approx", "count") if key in out} for out in outputs
-    ]
-    means = _weighted_means(wanted)
-    if not means:
-        raise UsageError("learner.target_kl needs a loss that reports kl, as the PPO losses do")
-    return means["kl" if "kl" in means else "kl_approx"]
-
-
-def _weighted_means(outputs: list[dict[str, Tensor]]) -> dict[str, float]:
-    """Each scalar's mean over the minibatches of all ranks, weighted by `count`."""
-    counts = [float(out["count"]) if "count" in out else 1.0 for out in outputs]
-    sums = {}
-    for key in dict.fromkeys(key for out in outputs for key in out if key != "count"):
-        pairs = [(out[key], n) for out, n in zip(outputs, counts, strict=True) if key in out]
-        values = torch.stack([value for value, _ in pairs]).tolist()
-        total = sum(value * n for value, (_, n) in zip(values, pairs, strict=True))
-        sums[key] = total, sum(n for _, n in pairs)
-    every = torchrun.gather(sums)
-    means = {}
-    for key in dict.fromkeys(key for own in every for key in own):
-        totals, weights = zip(*(own[key] for own in every if key in own), strict=True)
-        means[key] = sum(totals) / max(sum(weights), 1)
-    return means
+    def _moved_too_far(self, metrics: Mapping[str, float]) -> bool:
+        kl = metrics.get("kl", metrics.get("kl_approx"))
+        if kl is None:
+            raise UsageError("learner.target_kl needs a loss that reports kl, as the PPO losses do")
+        return kl > 1.5 * (self.target_kl or 0)

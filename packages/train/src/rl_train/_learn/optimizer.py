@@ -1,6 +1,7 @@
-"""The optimiser: clipping, the schedule and the non-finite guard, once for every learner."""
+"""What every optimiser does around its own rule: all-reduce, the guard, clipping and a schedule."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
@@ -9,10 +10,11 @@ from annotated_types import Interval
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rl_core import UsageError, checked
-from rl_train._processes import torchrun
+from rl_core import NonFiniteError, UsageError, distributed
+from rl_train._torch import norms
 
-_Decay = Annotated[float, Interval(ge=0, lt=1)]
+MaxNorm = Annotated[float, Interval(gt=0)] | None
+Schedule = Literal["constant", "linear", "cosine"]
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1 - progress,
@@ -20,46 +22,24 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 }
 
 
-class NonFiniteError(UsageError):
-    """A loss or a gradient was NaN or infinite. The weights are as they were."""
+class GuardedOptimizer(ABC):
+    """Under torchrun every rank must call `step`, which averages their gradients by `count`."""
 
+    learning_rate: float
 
-class Adam:
-    """Adam, with decoupled weight decay. The learner gives it the parameters and learning rate.
-
-    Under torch.distributed every rank must call `step`, which averages their gradients by `count`.
-
-    Args:
-        max_grad_norm: Scale a longer gradient down to this norm.
-        schedule: How the learning rate falls to zero over the run's frames.
-        betas: The decay rates of the gradient's mean and mean square.
-        eps: Added to the root mean square.
-        weight_decay: Shrinks the weights by this times the learning rate at each step.
-    """
-
-    @checked
     def __init__(
-        self,
-        parameters: Iterable[nn.Parameter],
-        learning_rate: float,
-        /,
-        *,
-        max_grad_norm: Annotated[float, Interval(gt=0)] | None = 0.5,
-        schedule: Literal["constant", "linear", "cosine"] = "constant",
-        betas: tuple[_Decay, _Decay] = (0.9, 0.999),
-        eps: Annotated[float, Interval(gt=0, le=1)] = 1e-5,
-        weight_decay: Annotated[float, Interval(ge=0, le=10)] = 0.0,
+        self, parameters: Iterable[nn.Parameter], max_grad_norm: MaxNorm, schedule: Schedule, /
     ) -> None:
         self.parameters = [p for p in dict.fromkeys(parameters) if p.requires_grad]
         if not self.parameters:
             raise UsageError("the loss has no parameters to train")
-        self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
-        self.schedule = schedule
-        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
-        self._moments: dict[int, tuple[Tensor, Tensor]] = {}  # made late: a size may be lazy
-        self._steps = torch.zeros(len(self.parameters), device=self.parameters[0].device)
-        self._step_of = self._steps.unbind()
+        self.max_grad_norm, self.schedule = max_grad_norm, schedule
         self._pending: list[tuple[float, dict[str, Tensor]]] = []
+        self._in_step: set[int] = set()  # the parameters that are known to be equal on all ranks
+
+    @abstractmethod
+    def _apply(self, grads: dict[int, Tensor], divisor: float, factor: float) -> None:
+        """Step on `grads / divisor`, keyed as `parameters` is, at `factor` times the rates."""
 
     def backward(self, losses: TensorDictBase) -> None:
         entries: Any = losses.items()
@@ -78,86 +58,51 @@ class Adam:
 
     @torch.no_grad()
     def step(self, progress: float = 0.0) -> dict[str, float]:
-        rate = self.learning_rate * _SCHEDULES[self.schedule](min(progress, 1.0))
+        factor = _SCHEDULES[self.schedule](min(progress, 1.0))
         grads = {i: p.grad for i, p in enumerate(self.parameters) if p.grad is not None}
         terms = [item for _, terms in self._pending for item in terms.items()]
         bad = {key for key, value in terms if not math.isfinite(value.item())}
         counts = [count for count, _ in self._pending]
         divisor = sum(counts) / counts[0] if counts else 0.0
-        if torchrun.size() > 1:
-            grads, divisor, bad = self._pool(grads if counts else {}, counts, bad)
+        if distributed.world_size() > 1:
+            grads, divisor, bad = self._all_reduce(grads if counts else {}, counts, bad)
         norm = 0.0
         if divisor and grads:
-            norms = torch.stack(torch._foreach_norm(list(grads.values())))
-            norm = math.hypot(*norms.tolist()) / divisor
+            norm = math.hypot(*torch.stack([*norms(list(grads.values()))]).tolist()) / divisor
             self._guard(norm, sorted(bad))
             if self.max_grad_norm:
                 divisor *= max(1.0, (norm + 1e-6) / self.max_grad_norm)
-            self._apply(grads, divisor, rate)
+            self._apply(grads, divisor, factor)
         self.zero_grad()
-        return {"grad_norm": norm, "learning_rate": rate}
+        return {"grad_norm": norm, "learning_rate": self.learning_rate * factor}
 
-    def _pool(
+    def _all_reduce(
         self, grads: dict[int, Tensor], counts: list[float], bad: set[str]
     ) -> tuple[dict[int, Tensor], float, set[str]]:
         """The mean gradient of all ranks. One may have had no real step, or not used a weight."""
         present = [float(i in grads) for i in range(len(self.parameters))]
         tally = torch.tensor([sum(counts), len(bad), *present], dtype=torch.float64)
-        torchrun.add_up([tally])
+        distributed.all_reduce([tally])
         total, faults, *used = tally.tolist()
         if faults:
-            bad = set().union(*torchrun.gather(bad))
-        if grads:
-            torch._foreach_mul_(list(grads.values()), counts[0] / total)
+            bad = set().union(*distributed.all_gather(bad))
+        for grad in grads.values():
+            grad.mul_(counts[0] / total)
         pooled = {
             i: grads[i] if i in grads else torch.zeros_like(parameter)
             for i, parameter in enumerate(self.parameters)
             if used[i]
         }
-        torchrun.add_up(list(pooled.values()))
+        distributed.all_reduce(list(pooled.values()))
         # A lazy layer was initialised from each rank's own generator.
-        torchrun.follow([self.parameters[i] for i in pooled if i not in self._moments])
+        distributed.broadcast(self.parameters[i] for i in pooled if i not in self._in_step)
+        self._in_step.update(pooled)
         return pooled, 1.0, bad
-
-    def _apply(self, grads: dict[int, Tensor], divisor: float, rate: float) -> None:
-        """The kernel of `torch.optim.AdamW(fused=True)`, whose wrapping costs more than it does."""
-        for i in grads.keys() - self._moments.keys():
-            self._moments[i] = (torch.zeros_like(grads[i]), torch.zeros_like(grads[i]))
-        if len(grads) == len(self.parameters):
-            self._steps.add_(1)
-        else:
-            self._steps[list(grads)] += 1
-        torch._fused_adamw_(
-            [self.parameters[i] for i in grads],
-            list(grads.values()),
-            [self._moments[i][0] for i in grads],
-            [self._moments[i][1] for i in grads],
-            [],
-            [self._step_of[i] for i in grads],
-            lr=rate,
-            beta1=self.betas[0],
-            beta2=self.betas[1],
-            weight_decay=self.weight_decay,
-            eps=self.eps,
-            amsgrad=False,
-            maximize=False,
-            grad_scale=self._steps.new_full((), divisor),
-        )
 
     def zero_grad(self) -> None:
         self._pending.clear()
         for parameter in self.parameters:
             parameter.grad = None
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"steps": self._steps, "moments": self._moments}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._steps.copy_(state["steps"])
-        self._moments = {
-            i: (mean.to(self.parameters[i], copy=True), square.to(self.parameters[i], copy=True))
-            for i, (mean, square) in state["moments"].items()
-        }
 
     def _guard(self, norm: float, bad: list[str]) -> None:
         if bad or not math.isfinite(norm):

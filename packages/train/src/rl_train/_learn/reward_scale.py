@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from rl_core.batch import real_steps
 from rl_core.nn import RunningMoments
 
 
@@ -21,7 +22,8 @@ class ReturnScaler:
     def update(self, data: TensorDictBase, gamma: float) -> float:
         """Add a batch, and return the factor for its rewards."""
         reward = data["next", "reward"].cpu()
-        real = data["mask"].cpu() if "mask" in data else torch.ones_like(reward, dtype=torch.bool)
+        mask = real_steps(data, reward.shape[:-1])
+        real = torch.ones_like(reward, dtype=torch.bool) if mask is None else mask.cpu()[..., None]
         returns = reward.float().where(real, 0)
         decay = gamma * (real & ~data["next", "done"].cpu())
         ids = data.get(("collector", "traj_ids"), torch.arange(len(data))).cpu()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from rl_core import Composite, Env, Spec, UsageError, array_stepper
+from rl_core import Composite, Env, Spec, UsageError, array_stepper, optional
 from rl_train._processes.flat import Flat, Path, Shapes, flatten, nest
 from rl_train._processes.shared_memory import Shared
 from rl_train._runs.randomness import random_state, seed_globals, set_random_state
@@ -66,7 +66,7 @@ class Hosted:
 
     def describe(self) -> Description:
         env = self.env
-        autoreset, fps = getattr(env, "autoreset", False), getattr(env, "render_fps", 30)
+        autoreset, fps = optional.Env(env).autoreset, optional.Env(env).render_fps
         specs = env.batch_size, env.observation_spec, env.action_spec
         return Description(*specs, list(env.groups), autoreset, fps, bool(array_stepper(env)))
 
@@ -75,7 +75,7 @@ class Hosted:
         self.env.set_seed(seed)
 
     def state_dict(self) -> dict[str, Any]:
-        own: Any = getattr(self.env, "state_dict", dict)()
+        own = optional.Env(self.env).state_dict()
         return {"env": own, "random": random_state(_CPU)} if own else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -91,6 +91,7 @@ class HostedEnv(Hosted):
 
     def __init__(self, make_env: Callable[[], Env]) -> None:
         super().__init__(make_env)
+        self.autoreset = optional.Env(self.env).autoreset
         self.has_arrays = bool(array_stepper(self.env))
         self.shapes = node_shapes(self.env.action_spec) | node_shapes(self.env.observation_spec)
         self.latest: TensorDictBase | None = None
@@ -116,7 +117,7 @@ class HostedEnv(Hosted):
             return post({(key,): value for key, value in outcome.items()}, self.outputs)
         td = self.env.step(self.latest.copy().update(nest(actions, self.shapes)))
         self.latest = td["next"]
-        filler = {("mask",): td["mask"].numpy()} if getattr(self.env, "autoreset", False) else {}
+        filler = {("mask",): td["mask"].numpy()} if self.autoreset else {}
         return post(flatten(td["next"]) | filler, self.outputs)
 
     def render(self) -> Any:

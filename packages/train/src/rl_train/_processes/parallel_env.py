@@ -45,6 +45,14 @@ class ParallelEnv(Env):
         makers = [create_env_fn] * num_workers if callable(create_env_fn) else create_env_fn
         if len(makers) != num_workers:
             raise UsageError(f"got {len(makers)} functions for {num_workers} envs")
+        options = {"concatenate": concatenate, "worker_timeout": worker_timeout}
+        self._another = functools.partial(
+            ParallelEnv,
+            num_workers,
+            makers,
+            mp_start_method=mp_start_method,
+            **options,
+        )
         hosts = [functools.partial(HostedEnv, make) for make in makers]
         self._workers = Workers(hosts, worker_timeout, mp_start_method)
         self._concatenate = concatenate
@@ -53,6 +61,10 @@ class ParallelEnv(Env):
         except BaseException:
             self.close()
             raise
+
+    def __deepcopy__(self, memo: object) -> "ParallelEnv":
+        """New workers with new envs, since processes cannot be copied."""
+        return self._another()
 
     def _arrange(self, envs: list[Description]) -> None:
         first, own = envs[0], int(self._concatenate)

@@ -3,47 +3,48 @@
 import hashlib
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+import torch.distributed as dist
+from torch import Tensor
 
-from rl_train._processes import torchrun
+from rl_core import distributed
 
 _LARGE = 1024
 
 
-def collect(state: Any) -> list[Any]:
+def gather(state: Any) -> list[Any]:
     """On rank 0, the other ranks' states.
 
     Most of a state, such as an optimiser's moments, is the same on every rank. Those tensors are
     not sent; rank 0's own stand in, and so they are saved once.
     """
-    if torchrun.size() == 1:
+    if distributed.world_size() == 1:
         return []
     own: dict[Any, Tensor] = {}
-    known = torchrun.lead(lambda: _note_tensors(state, own))
-    if torchrun.rank():
+    known = distributed.on_rank_zero(lambda: _note_tensors(state, own))
+    if distributed.rank():
         pickler = _Pickler(lambda tensor, key: key in known)
-        distributed.send_object_list([pickler.dumps(state)], 0)
+        dist.send_object_list([pickler.dumps(state)], 0)
         return []
     states = []
-    for rank in range(1, torchrun.size()):
+    for rank in range(1, distributed.world_size()):
         box: list[Any] = [None]
-        distributed.recv_object_list(box, rank)
+        dist.recv_object_list(box, rank)
         states.append(_Unpickler(box[0], own).load())
     return states
 
 
-def hand_out(states: Sequence[Any]) -> Any:
+def scatter(states: Sequence[Any]) -> Any:
     """Rank 0 gives a state for each rank, and each gets its own."""
-    if torchrun.rank():
+    if distributed.rank():
         box: list[Any] = [None]
-        distributed.recv_object_list(box, 0)
+        dist.recv_object_list(box, 0)
         return box[0]
     for rank, state in enumerate(states[1:], 1):
-        distributed.send_object_list([state], rank)
+        dist.send_object_list([state], rank)
     return states[0]
 
 
@@ -55,7 +56,7 @@ def _note_tensors(state: Any, found: dict[Any, Tensor]) -> set[Any]:
 class _Pickler(pickle.Pickler):
     """Writes only the digest of a large tensor for which `elsewhere(tensor, digest)` holds."""
 
-    def __init__(self, elsewhere: Any) -> None:
+    def __init__(self, elsewhere: Callable[[Tensor, str], bool]) -> None:
         self.elsewhere, self.file = elsewhere, io.BytesIO()
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
 
@@ -82,4 +83,4 @@ class _Unpickler(pickle.Unpickler):
         self.tensors = tensors
 
     def persistent_load(self, key: Any) -> Tensor:
-        return self.tensors[key].detach()  # a new object, so that `hand_out` copies each
+        return self.tensors[key].detach()  # a new object, so that `scatter` copies each

@@ -1,33 +1,38 @@
 """Build a plan's components in dependency order, giving each what it asks for by name."""
 
 import contextlib
+import copy
 import functools
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 import rl_core
-from rl_core import Env, Module, SerialEnv, UsageError
+from rl_core import Env, Module, Optimizer, SerialEnv, UsageError, distributed, optional
+from rl_train._learn.torch_optimizer import TorchOptimizer, build_torch_optimizer
 from rl_train._processes import torchrun
 from rl_train._processes.parallel_env import ParallelEnv
-from rl_train._recipe.plan import Part, Plan
+from rl_train._recipe.origin import Origin
+from rl_train._recipe.part import Part
+from rl_train._recipe.plan import Plan, is_torch_optimizer
 from rl_train._recipe.settings import Arrangement
 
-_ABSENT = object()
+_FOR_GOOD = contextlib.ExitStack()  # a worker process has one plan for all its life
 
 
 class Builder:
     """`builder[table]` is that table's component, built on first use."""
 
     def __init__(self, plan: Plan, rank: int | None = None) -> None:
-        self.plan, self.rank = plan, torchrun.rank() if rank is None else rank
+        self.plan, self.rank = plan, distributed.rank() if rank is None else rank
         self.device = parse_device(plan.settings.device)
         self.built: dict[str, Any] = {}
+        self._borrowed: set[str] = set()  # built by hand, and so the user's to close
         self._settings = {
-            **vars(plan.settings),
+            "seed": plan.settings.seed,
+            "compile": plan.settings.compile,
             "device": self.device,
             "rank": self.rank,
             "evaluation": False,
@@ -35,11 +40,19 @@ class Builder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker gets the plan, and none of what has been built."""
-        return Builder, (self.plan, self.rank)
+        return _in_worker, (self.plan, self.rank)
 
     def __getitem__(self, table: str) -> Any:
         if table not in self.built:
-            self.built[table] = self.make(table)
+            part = self.plan.parts[table]
+            if part.built:
+                self._borrowed.add(table)
+            if part.built and table == "env":
+                self.built[table] = self._make_rows(part, {}, first=part.target)
+            else:
+                self.built[table] = (
+                    part.target if part.built and table != "module" else self.make(table)
+                )
         return self.built[table]
 
     def make(self, table: str, /, *args: Any, **changes: Any) -> Any:
@@ -47,20 +60,47 @@ class Builder:
         part = self.plan.parts[table]
         if table == "env":
             return self._make_env(part, **changes)
+        if table == "optimizer" and is_torch_optimizer(part.target):
+            return self._make_torch_optimizer(part, *args, **changes)
         component = self._call(part, *args, **changes)
-        if table == "module" and not (
-            isinstance(component, nn.Module) and isinstance(component, Module)
-        ):
-            raise UsageError(
-                f"the module {part.name!r} must be an nn.Module over TensorDicts, with "
-                "in_keys and out_keys; rl_core.nn.Actor makes a policy of a plain network"
-            )
+        if table == "module":
+            self._check_module(part, component)
         return component
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
-            for component in self.built.values():
-                stack.callback(getattr(component, "close", lambda: None))
+            for table in (table for table in self.built if table not in self._borrowed):
+                stack.callback(optional.Part(self.built[table]).close)
+
+    def _check_module(self, part: Part, module: object) -> None:
+        if not (isinstance(module, nn.Module) and isinstance(module, Module)):
+            raise UsageError(
+                f"the module {part.label!r} must be an nn.Module over TensorDicts, with "
+                "in_keys and out_keys; rl_core.nn.Actor makes a policy of a plain network"
+            )
+        weight = next(module.parameters(), None)
+        if part.built and weight is not None and weight.device.type != self.device.type:
+            # Moving it would leave behind the optimiser and the collector that were built on it.
+            raise UsageError(
+                f"the module was built on {weight.device}, but the recipe's device is {self.device}"
+            )
+
+    def _make_torch_optimizer(
+        self, part: Part, parameters: list[Any], rate: float, /, **changes: Any
+    ) -> Optimizer:
+        guards = {key: changes.pop(key, value) for key, value in part.arrangement.items()}
+        if not part.built:
+            make = functools.partial(build_torch_optimizer, part.target, parameters, rate)
+            return TorchOptimizer(self._fill(part, make, changes), **guards)
+        optimizer = TorchOptimizer(part.target, **guards)
+        if any(isinstance(x, dict) for x in parameters) or {*parameters}.isdisjoint(
+            optimizer.parameters
+        ):
+            raise UsageError(
+                "an optimizer that was built by hand must hold the loss's parameters, in groups of "
+                "its own; for teams or learner.param_groups, give its class"
+            )
+        return optimizer
 
     def _make_env(self, part: Part, **changes: Any) -> Env:
         """An env with one batch axis, spread over workers if the recipe asks for them."""
@@ -69,7 +109,7 @@ class Builder:
         if "num_envs" in part.options and "num_envs" not in {**part.values, **changes}:
             count = part.options["num_envs"].default
         if not plan.num_workers or count == 1 or changes.get("render_mode"):
-            return self._make_rows(part, plan, changes)
+            return self._make_rows(part, changes)
         workers = min(plan.num_workers, count)
         shares = [len(range(index, count, workers)) for index in range(workers)]
         return ParallelEnv(
@@ -81,75 +121,79 @@ class Builder:
         )
 
     def _make_share(self, changes: dict[str, Any]) -> Env:
-        part = self.plan.parts["env"]
-        return self._make_rows(part, Arrangement(**part.arrangement), changes)
+        return self._make_rows(self.plan.parts["env"], changes)
 
-    def _make_rows(self, part: Part, plan: Arrangement, changes: dict[str, Any]) -> Env:
-        """An env that has no `num_envs` of its own is copied by `SerialEnv`."""
+    def _make_rows(self, part: Part, changes: dict[str, Any], first: Env | None = None) -> Env:
+        """An env that has no batch axis and no `num_envs` of its own is copied by `SerialEnv`."""
+        plan = Arrangement(**{"num_envs": 1} | part.arrangement if part.built else part.arrangement)
         changes = {k: x for k, x in changes.items() if k != "evaluation" or k in part.options}
         count = None if "num_envs" in part.options else changes.pop("num_envs", plan.num_envs)
-        env = self._call(part, **changes)
+        another: Callable[[], Env] = functools.partial(self._call, part, **changes)
+        if part.built:
+            another = functools.partial(_copy_env, part.target)
+        env = one = another() if first is None else first
         if not hasattr(env, "batch_size"):
+            how = (
+                f'name it as id = "{part.name}"'
+                if isinstance(part.name, str)
+                else 'give it as {"id": ...}'
+            )
             raise UsageError(
-                f"the env {part.name!r} has no batch_size, so it is not an rl_core.Env. "
-                f'If it is a Gymnasium env, name it as id = "{part.name}".'
+                f"the env {part.label!r} has no batch_size, so it is not an rl_core.Env. "
+                f"If it is a Gymnasium or PettingZoo env, {how}."
             )
         if count and len(env.batch_size) and "num_envs" in part.arrangement:
-            raise UsageError(f"the env {part.name!r} batches itself and takes no env.num_envs")
+            raise UsageError(f"the env {part.label!r} batches itself and takes no env.num_envs")
         if count and not len(env.batch_size):
-            first, another = env, functools.partial(self._call, part, **changes)
-            env = SerialEnv(count, [lambda: first, *[another] * (count - 1)])
+            env = SerialEnv(count, [lambda: one, *[another] * (count - 1)])
         if not plan.transforms:
             return env
         return rl_core.make("adapter", "transformed", env, self._inline(plan.transforms))
 
     def _call(self, part: Part, /, *args: Any, **changes: Any) -> Any:
+        if part.built:
+            return part.target
+        if part.deferred:
+            return self._fill(part, functools.partial(functools.partial, part.target), changes)
+        return self._fill(part, functools.partial(part.target, *args), changes)
+
+    def _fill(self, part: Part, target: Callable[..., Any], changes: dict[str, Any]) -> Any:
         values = {key: self._inline(x) for key, x in part.values.items() if key not in changes}
-        asked = {name: self._offer(name, part) for name in part.needs if name not in changes}
-        values = {k: v for k, v in {**values, **asked, **changes}.items() if v is not _ABSENT}
-        # Where a module provides a network for each team, whoever asks is built for each team.
-        by_team = {
-            name: value
-            for name, value in asked.items()
-            if name in self.plan.providers and isinstance(value, Mapping | nn.ModuleDict)
-        }
-        if not by_team:
-            return self._place(part.target(*args, **values))
-        return {
-            team: self._place(
-                part.target(*args, **values | {name: x[team] for name, x in by_team.items()})
-            )
-            for team in next(iter(by_team.values()))
-        }
+        needs = {name: part.options[name].required for name in part.needs if name not in changes}
+        made = self.plan.resolver.call(
+            target, values | changes, needs, self._supply, owner=repr(part.label)
+        )
+        for each in made.values() if type(made) is dict else [made]:  # a dict has one for each team
+            if isinstance(each, nn.Module):
+                each.to(self.device)
+        return made
 
     def _inline(self, value: Any) -> Any:
-        if isinstance(value, list):
+        if type(value) is list:
             return [self._inline(item) for item in value]
         return self._call(value) if isinstance(value, Part) else value
 
-    def _place(self, component: Any) -> Any:
-        return component.to(self.device) if isinstance(component, nn.Module) else component
-
-    def _offer(self, name: str, asker: Part) -> Any:
+    def _supply(self, name: str) -> Any:
         if name in self._settings:
             return self._settings[name]
-        if name not in self.plan.providers:
-            table = name.removeprefix("make_")
-            return self[table] if table == name else functools.partial(self.make, table)
-        table = self.plan.providers[name]
-        provider = self[table]
-        fallbacks = {
-            "actor_network": provider,
-            "critic_network": getattr(provider, "value_network", _ABSENT),
-            "value_network": getattr(provider, "critic_network", _ABSENT),
-        }
-        value = getattr(provider, name, fallbacks.get(name, _ABSENT))
-        if value is _ABSENT and asker.options[name].required:
-            raise UsageError(
-                f"{asker.name!r} needs {name}, which the {table} "
-                f"{self.plan.parts[table].name!r} does not have"
-            )
-        return value
+        table = name.removeprefix("make_")
+        return self[table] if table == name else functools.partial(self.make, table)
+
+
+def _copy_env(env: Env) -> Env:
+    try:
+        return copy.deepcopy(env)
+    except Exception as error:  # whatever the env holds may refuse in its own way
+        raise UsageError(
+            f"evaluation and workers need envs of their own, and the env that was built by hand "
+            f"cannot be copied ({type(error).__name__}: {error}); give a function that makes it"
+        ) from error
+
+
+def _in_worker(plan: Plan, rank: int) -> Builder:
+    builder = Builder(plan, rank)
+    _FOR_GOOD.enter_context(plan.origin.importable())
+    return builder
 
 
 def parse_device(name: str) -> torch.device:
@@ -170,16 +214,16 @@ def parse_device(name: str) -> torch.device:
 
 
 @contextlib.contextmanager
-def building(recipe: Mapping[str, Any], folders: Sequence[str]) -> Iterator[Builder]:
-    """A builder of `recipe`, whose user's modules are in `folders`, under its thread count."""
-    added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+def building(
+    recipe: Mapping[str, Any], origin: Origin, only: Sequence[str] = ()
+) -> Iterator[Builder]:
+    """A builder of `recipe`, with its user's code importable and under its thread count."""
     threads = torch.get_num_threads()
-    sys.path.extend(added)
     try:
-        plan = Plan(recipe, folders)
-        torch.set_num_threads(plan.settings.threads or threads)
-        with contextlib.closing(Builder(plan)) as builder:
-            yield builder
+        with origin.importable():
+            plan = Plan(recipe, origin, only)
+            torch.set_num_threads(plan.settings.threads or threads)
+            with contextlib.closing(Builder(plan)) as builder:
+                yield builder
     finally:
         torch.set_num_threads(threads)
-        sys.path[:] = [folder for folder in sys.path if folder not in added]

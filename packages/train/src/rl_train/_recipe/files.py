@@ -1,11 +1,8 @@
-"""Finding and reading recipe files, and applying overrides to them."""
+"""Finding and reading recipe files, and the values of `--set`."""
 
-import contextlib
-import copy
 import os
 import re
 import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +10,10 @@ import rl_core
 from rl_core import UsageError, did_you_mean
 
 MAX_BYTES = 1_000_000
+_STRING_OR_COMMENT = re.compile(
+    r""" "{3}(?:\\.|[^\\])*?"{3} | '{3}.*?'{3} | "(?:\\.|[^"\\\n])*" | '[^'\n]*' | \#[^\n]* """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
 def locate(recipe: str | os.PathLike[str]) -> Path:
@@ -39,10 +40,10 @@ def locate(recipe: str | os.PathLike[str]) -> Path:
 def read(path: Path) -> dict[str, Any]:
     """Parse a TOML file, in whichever encoding and line endings an editor saved it."""
     text = rl_core.read_text(path, max_bytes=MAX_BYTES)
+    if "\xa0" in text and "\xa0" in _STRING_OR_COMMENT.sub("", text):
+        text = text.replace("\xa0", " ")  # it was pasted from a web page; TOML allows none there
     try:
-        with contextlib.suppress(tomllib.TOMLDecodeError):
-            return tomllib.loads(text)
-        return tomllib.loads(text.replace("\xa0", " "))  # as pasted from a web page
+        return tomllib.loads(text)
     except RecursionError:
         raise UsageError(f"{path} is nested too deeply to be a recipe") from None
     except ValueError as error:
@@ -66,17 +67,3 @@ def parse_assignment(text: str) -> tuple[str, Any]:
         if value[0] in "[{\"'":
             raise UsageError(f"the value of --set {key} is not valid TOML: {error}") from None
         return key, float(value) if re.fullmatch(r"[+-]?(\.\d+|\d+\.)", value) else value
-
-
-def override(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of `recipe` with each dotted key set."""
-    result = copy.deepcopy(dict(recipe))
-    for dotted, value in values.items():
-        *tables, key = dotted.split(".")
-        node = result
-        for table in tables:
-            node = node.setdefault(table, {})
-            if not isinstance(node, dict):
-                raise UsageError(f"cannot set {dotted}: {table} is not a table")
-        node[key] = value
-    return result

@@ -1,15 +1,21 @@
 """Check a recipe against the signatures of its components, before anything is built."""
 
 import contextlib
+import functools
 import re
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 import rl_core
-from rl_core import Options, UsageError, did_you_mean
+from rl_core import Options, Resolver, UsageError, did_you_mean, optional
+from rl_train._learn.torch_optimizer import TorchOptimizer
+from rl_train._recipe import objects
+from rl_train._recipe.by_hand import is_built, with_held_parts
+from rl_train._recipe.origin import Origin
+from rl_train._recipe.part import Part, takes_factory, takes_tables
 from rl_train._recipe.settings import DEFAULT_NUM_ENVS, Arrangement, Settings
 
 # In the order in which their `recipe_defaults` take precedence.
@@ -23,42 +29,6 @@ DEFAULT_NAMES = {
     "optimizer": "adam",
 }
 ROOTS = ("env", "module", "collector", "learner")
-PROVIDES = {
-    "env": ("observation_spec", "action_spec", "groups"),
-    "module": ("actor_network", "critic_network", "value_network"),
-}
-SETTINGS_ON_OFFER = ("seed", "device", "compile", "rank", "evaluation")
-
-
-@dataclass
-class Part:
-    """A checked table. In `values`, an inline component is a `Part` too."""
-
-    name: str
-    target: Callable[..., Any]
-    options: Options
-    values: dict[str, Any] = field(default_factory=dict)
-    needs: list[str] = field(default_factory=list)
-    arrangement: dict[str, Any] = field(default_factory=dict)
-
-    def resolved(self) -> dict[str, Any]:
-        """The table with its defaults filled in, as far as TOML can spell them."""
-        table: dict[str, Any] = {"name": self.name}
-        for key, option in self.options.items():
-            spelt = isinstance(option.default, bool | int | float | str | tuple | list)
-            if spelt and key not in self.needs:
-                table[key] = option.default
-        return _spell(table | self.values | self.arrangement)
-
-
-def _spell(value: Any) -> Any:
-    if isinstance(value, Part):
-        return value.resolved()
-    if isinstance(value, list | tuple):
-        return [_spell(item) for item in value]
-    if isinstance(value, Mapping):
-        return {key: _spell(item) for key, item in value.items()}
-    return "none" if value is None else value
 
 
 def _unspell(value: Any, *, deep: bool) -> Any:
@@ -70,12 +40,23 @@ def _unspell(value: Any, *, deep: bool) -> Any:
     return None if isinstance(value, str) and value.lower() == "none" else value
 
 
-def _takes_tables(annotation: Any) -> bool:
-    """Whether an option is a table or a list of them, and so not an inline component."""
-    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin in (list, Sequence) and inner:
-        return any(map(_takes_tables, [inner[0], *typing.get_args(inner[0])]))
-    return origin in (dict, Mapping)
+def _options(kind: str, target: Any, *, built: bool = False) -> Options:
+    if built:
+        return Options(lambda: None)
+    return Options(target, skip=2 if kind == "optimizer" else 0)  # the parameters and the rate
+
+
+def is_torch_optimizer(target: object) -> bool:
+    """Whether this is one of `torch.optim`'s optimisers, or such a class."""
+    target = target.func if isinstance(target, functools.partial) else target
+    return issubclass(target if isinstance(target, type) else type(target), torch.optim.Optimizer)
+
+
+def _served(label: str, target: object) -> Options | dict[str, Any]:
+    """The keys of a table that we serve for its component, unless that takes them itself."""
+    if label == "optimizer" and is_torch_optimizer(target):
+        return Options(TorchOptimizer)
+    return Options(Arrangement) if label == "env" else {}
 
 
 def without_stale_options(recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,81 +64,112 @@ def without_stale_options(recipe: Mapping[str, Any], changes: Mapping[str, Any])
     result = dict(recipe)
     for table, values in recipe.items():
         name = changes.get(f"{table}.name")
-        if isinstance(values, Mapping) and isinstance(name, str) and ":" not in name:
-            with contextlib.suppress(UsageError):  # planning reports it
-                if name != values.get("name", DEFAULT_NAMES.get(table)):
-                    taken = {*Options(rl_core.load(table, name))}
-                    taken.update(Options(Arrangement) if table == "env" else ())
-                    result[table] = {key: x for key, x in values.items() if key in taken}
+        if not isinstance(values, Mapping) or name is None:
+            continue
+        # A user's file is not imported here, and keeps the options: it is most often a subclass.
+        own_code = isinstance(name, str) and ":" in name and not name.startswith("torch.optim:")
+        if not own_code and name != values.get("name", DEFAULT_NAMES.get(table)):
+            with contextlib.suppress(UsageError, TypeError):  # planning reports it
+                target = rl_core.load(table, name) if isinstance(name, str) else name
+                taken = {*_options(table, target, built=is_built(name)), *_served(table, target)}
+                result[table] = {key: x for key, x in values.items() if key in taken}
     return result
 
 
 class Plan:
-    """A recipe whose every name and value is known to be valid, and who needs what in it."""
+    """A recipe whose every name and value is known to be valid, and who needs what in it.
 
-    def __init__(self, recipe: Mapping[str, Any], folders: Sequence[str] = ()) -> None:
-        self._recipe, self._folders = recipe, folders
+    Args:
+        recipe: As `objects.as_tables` leaves it.
+        origin: Where its user's code is.
+        only: Plan just these tables and what they need, as evaluating does.
+    """
+
+    def __init__(
+        self, recipe: Mapping[str, Any], origin: Origin | None = None, only: Sequence[str] = ()
+    ) -> None:
+        self._recipe, self.origin, self._only = recipe, origin or Origin(), only
+        recipe = with_held_parts(recipe)
+        objects.refuse_absent(recipe, only or recipe)
         self._given = {key: dict(x) for key, x in recipe.items() if isinstance(x, Mapping)}
         self._defaults: dict[str, dict[str, Any]] = {}
         self._stray: tuple[str, str, str, Options] | None = None
         self.parts: dict[str, Part] = {}
-        self.providers = {name: table for table, names in PROVIDES.items() for name in names}
+        self.resolver = Resolver([*DEFAULT_NAMES, *self._given])
 
         kinds = {c.kind for p in rl_core.list_plugins() for c in p.components} | {*DEFAULT_NAMES}
         for table, given in self._given.items():
-            if table not in kinds and ":" not in str(given.get("name")):
+            name = given.get("name", "")
+            if table not in kinds and isinstance(name, str) and ":" not in name:
                 hint = did_you_mean(table, kinds - {"command", "recipe", "benchmark"})
                 raise UsageError(f"a recipe has no table [{table}]. {hint}")
         top = {key: value for key, value in recipe.items() if key not in self._given}
         for key in top.keys() & kinds:
             raise UsageError(f'{key} must be a table, as in [{key}] with name = "..." below it')
+        for key in (key for key, value in top.items() if not objects.is_data(value)):
+            raise UsageError(f"{key} = {top[key]!r}: should be a number, a string or a table")
         self.settings = Settings(**self._check(Options(Settings), top, "", "a recipe"))
 
         for table in [*DEFAULT_NAMES, *self._given]:
-            if "name" in self._given.get(table, ()):
-                self._load(table, self._given[table]["name"], table)
-        for table in ROOTS:
+            given = self._given.get(table, {})
+            if "name" in given and not objects.is_absent(given["name"]):
+                self._load(table, given["name"], table)
+        for table in only or ROOTS:
             self._plan(table, ())
-        unused = [table for table in self._given if table not in self.parts]
-        self.listeners = [table for table in unused if self._is_listener(table)]
+        others = [] if only else [table for table in self._given if table not in self.parts]
+        self.listeners = [table for table in others if self._is_listener(table)]
+        for table in others:  # what was built by hand is checkpointed, whoever holds it
+            if is_built(self._given[table].get("name")) and self._is_held(table):
+                self._plan(table, ())
         self._refuse_strays()
-        for table in self._given:
+        for table in others:
             if table not in self.parts:
                 raise UsageError(f"nothing in this recipe uses the table [{table}]")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker plans afresh, which imports the user's files there too."""
-        return Plan, (self._recipe, self._folders)
+        return Plan, (self._recipe, self.origin, self._only)
 
-    def resolved(self) -> dict[str, Any]:
+    def record(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The recipe with every default filled in, as TOML can hold it; and its objects by key."""
         settings = {key: value for key, value in vars(self.settings).items() if value is not None}
         order = dict.fromkeys(["env", "module", "loss", "estimator", *self.parts])
-        return settings | {key: self.parts[key].resolved() for key in order if key in self.parts}
+        tables = {key: self.parts[key].resolved() for key in order if key in self.parts}
+        return objects.record(settings | tables, self.origin)
+
+    def _is_held(self, table: str) -> bool:
+        """Whether a part that nobody asks for may be in use inside one that was built by hand."""
+        return any(
+            part.built
+            for other, part in self.parts.items()
+            if other not in ("env", "module", table)
+        )
 
     def _is_listener(self, table: str) -> bool:
         """Whether a table that nobody asks for implements hooks; if so, it is planned."""
         name = self._given[table].get("name")
-        if name is None or not any(
-            x.startswith("rl_") for x in dir(self._load(table, name, table))
-        ):
+        if name is None:
+            return False
+        target = self._load(table, name, table)
+        target = target.func if isinstance(target, functools.partial) else target
+        if not any(member.startswith("rl_") for member in dir(target)):
             return False
         self._plan(table, ())
         return True
 
-    def _load(self, kind: str, name: Any, label: str) -> Callable[..., Any]:
-        if not isinstance(name, str):
+    def _load(self, kind: str, name: Any, label: str) -> Any:
+        target = name
+        if isinstance(name, str):
+            try:
+                target = self.origin.load(kind, name)
+            except UsageError as error:
+                raise UsageError(f"{label}.name: {error}{_naming_hint(kind, name)}") from error
+        elif objects.is_data(name):
             raise UsageError(f"{label}.name must be a string, not {name!r}")
-        file = name.rpartition(":")[0]
-        homes = [x for x in self._folders if file.endswith(".py") and Path(x, file).is_file()]
-        try:
-            target = rl_core.load(kind, str(Path(homes[0], name)) if homes else name)
-        except UsageError as error:
-            is_id = kind == "env" and re.search(r"-v\d+$", name)
-            hint = f' A Gymnasium env is named as id = "{name}".' if is_id else ""
-            raise UsageError(f"{label}.name: {error}{hint}") from error
         if label == kind:
-            self.providers.update(dict.fromkeys(getattr(target, "provides", ()), kind))
-            for table, values in getattr(target, "recipe_defaults", {}).items():
+            declaring = target.func if isinstance(target, functools.partial) else target
+            self.resolver.add(kind, declaring)
+            for table, values in optional.Part(declaring).recipe_defaults.items():
                 self._defaults[table] = {**values, **self._defaults.get(table, {})}
         return target
 
@@ -165,8 +177,11 @@ class Plan:
         if table in asking:
             raise UsageError(f"the tables need each other: {' needs '.join([*asking, table])}")
         if table not in self.parts:
+            objects.refuse_absent(self._given, [table])
             defaults = {"name": DEFAULT_NAMES.get(table), **self._defaults.get(table, {})}
-            given = self._given.get(table, {})
+            given = objects.imported(
+                self._given.get(table, {}), functools.partial(self.origin.load, table)
+            )
             self.parts[table] = self._part(table, table, given, defaults, (*asking, table))
 
     def _part(
@@ -176,71 +191,91 @@ class Plan:
         given: Mapping[str, Any],
         defaults: Mapping[str, Any],
         asking: tuple[str, ...],
+        *,
+        deferred: bool = False,
     ) -> Part:
         name = given.get("name", defaults.get("name"))
         if name is None:
             raise UsageError(f"[{label}] needs a name, which picks the {kind}")
         target = self._load(kind, name, label)
-        part = Part(name, target, Options(target))
-        values = {k: v for k, v in defaults.items() if k in part.options and k != "name"}
-        own = part.options.get("num_envs")
-        if label == "env" and own and not isinstance(own.default, int):
-            values.setdefault("num_envs", DEFAULT_NUM_ENVS)
+        part = Part(name, target, _options(kind, target, built=is_built(name)), deferred=deferred)
+        owner = f"the {kind} {part.label!r}" + ", which is built already," * part.built
+        values = self._defaults_for(part, label, defaults)
         values |= {key: value for key, value in given.items() if key != "name"}
-        if label == "env":
-            ours = [
-                key for key in Options(Arrangement) if key in values and key not in part.options
-            ]
-            part.arrangement = self._arrangement({key: values.pop(key) for key in ours}, asking)
+        served = _served(label, target)
+        if isinstance(served, Options):
+            ours = {x: values.pop(x) for x in served if x in values and x not in part.options}
+            part.arrangement = self._arrangement(part, served, ours, asking)
         for key in [key for key in values if key in part.options]:
-            plain = _takes_tables(part.options[key].annotation)
-            if not plain and (inline := self._inline(key, values[key], f"{label}.{key}", asking)):
+            annotation = part.options[key].annotation
+            if takes_tables(annotation):
+                continue
+            if inline := self._inline(
+                key, values[key], f"{label}.{key}", asking, takes_factory(annotation)
+            ):
                 part.values[key] = inline
                 del values[key]
-        part.values |= self._check(part.options, values, label, f"the {kind} {name!r}")
+        part.values |= self._check(part.options, values, label, owner)
 
+        needs = self.resolver.needs(part.options, asking[-1], part.values)
         for key, option in part.options.items():
-            if key in part.values or (key == "rank" and not option.required and option.default):
-                continue  # a rank with a default of its own is some other rank
-            table = self.providers.get(key, key.removeprefix("make_"))
-            on_offer = table in self._given or table in self._defaults or table in DEFAULT_NAMES
-            if key in SETTINGS_ON_OFFER or (on_offer and table != asking[-1]):
+            if key in needs:
                 part.needs.append(key)
-                if key not in SETTINGS_ON_OFFER:
+                if table := needs[key]:
                     self._plan(table, asking)
-            elif option.required:
+            elif option.required and key not in part.values and not deferred:
                 self._refuse_strays()
                 others = [x for x in part.values if x not in part.options]
                 if key.endswith("_network"):
                     raise UsageError(
-                        f"the {kind} {name!r} needs a {key}, which this recipe's module does not "
+                        f"{owner} needs a {key}, which this recipe's module does not "
                         "provide; leave out module.name to get one that does"
                     )
                 found = f" (it was given {', '.join(others)})" if others else ""
-                raise UsageError(f"the {kind} {name!r} needs {label}.{key}{found}. {option.doc}")
+                raise UsageError(f"{owner} needs {label}.{key}{found}. {option.doc}")
         return part
 
-    def _arrangement(self, values: dict[str, Any], asking: tuple[str, ...]) -> dict[str, Any]:
+    def _defaults_for(self, part: Part, label: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the defaults that other components have set for this table which apply."""
+        applying = set(part.options)
+        if label == "optimizer" and is_torch_optimizer(part.target):
+            served = Options(TorchOptimizer)
+            defaults = {key: option.default for key, option in served.items()} | {**defaults}
+            # An `eps` that was chosen for Adam may mean something else to another optimiser.
+            applying = {*served, *(applying if part.name == defaults["name"] else ())}
+        values = {key: x for key, x in defaults.items() if key in applying and key != "name"}
+        own = part.options.get("num_envs")
+        if label == "env" and own and not isinstance(own.default, int):
+            values.setdefault("num_envs", DEFAULT_NUM_ENVS)
+        return values
+
+    def _arrangement(
+        self, part: Part, served: Options, values: dict[str, Any], asking: tuple[str, ...]
+    ) -> dict[str, Any]:
         given = values.pop("transforms", [])
-        values = self._check(Options(Arrangement), values, "env", "the env")
+        values = self._check(served, values, asking[-1], f"the {asking[-1]}")
+        if part.built and values.get("num_workers"):
+            raise UsageError("env.num_workers needs a class or a function, to make an env in each")
         if given in ([], (), "none"):
             return values
         tables = given if isinstance(given, list | tuple) else [given]
-        tables = [{"name": x} if isinstance(x, str) else x for x in tables]
+        tables = [x if isinstance(x, Mapping) else {"name": x} for x in tables]
         if not (transforms := self._inline("transforms", tables, "env.transforms", asking)):
             raise UsageError(
                 'each of env.transforms needs a name, as in [{ name = "frame-stack", N = 4 }]'
             )
         return values | {"transforms": transforms}
 
-    def _inline(self, key: str, value: Any, label: str, asking: tuple[str, ...]) -> Any:
-        """An inline component, or a list of them, whose kind is the key; else None."""
+    def _inline(
+        self, key: str, value: Any, label: str, asking: tuple[str, ...], deferred: bool = False
+    ) -> Part | list[Part] | None:
+        """An inline component, or a list of them, whose kind is the key."""
 
-        def named(x: Any) -> bool:
-            return isinstance(x, Mapping) and "name" in x
+        def named(x: object) -> bool:
+            return isinstance(x, dict) and "name" in x
 
         if named(value):
-            return self._part(key, label, value, {}, asking)
+            return self._part(key, label, value, {}, asking, deferred=deferred)
         if isinstance(value, list) and value and all(map(named, value)):
             kind = key.removesuffix("s")
             return [self._part(kind, f"{label}[{i}]", x, {}, asking) for i, x in enumerate(value)]
@@ -275,3 +310,10 @@ class Plan:
                 homes = ["at the top of the recipe, before any table"]
             hint = f"It belongs {homes[0]}." if homes else did_you_mean(key, options)
             raise UsageError(f"{owner} has no option {f'{label}.{key}'.lstrip('.')!r}. {hint}")
+
+
+def _naming_hint(kind: str, name: str) -> str:
+    if kind == "env" and re.search(r"-v\d+$", name):
+        return f' A Gymnasium env is named as id = "{name}".'
+    classes = [x for x in dir(torch.optim) if kind == "optimizer" and x.lower() == name.lower()]
+    return f' torch\'s own is named as "torch.optim:{classes[0]}".' if classes else ""

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 from rl_core import import_extra
 from rl_train._report.runs import Variant
@@ -13,8 +14,6 @@ from rl_train._report.runs import Variant
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 STYLES = ("solid", "dashed", "dotted")
 _POINTS = 200
-# Student's t at 97.5% for 1 to 10 degrees of freedom.
-_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
 def look(index: int) -> tuple[str, str]:
@@ -26,8 +25,7 @@ def interval(values: Any) -> tuple[Any, Any]:
     values, freedom = np.asarray(values), len(values) - 1
     if not freedom:
         return values[0], np.zeros_like(values[0])
-    t = _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.37 / freedom + 3.1 / freedom**2
-    return values.mean(0), t * values.std(0, ddof=1) / np.sqrt(len(values))
+    return values.mean(0), stdtrit(freedom, 0.975) * values.std(0, ddof=1) / np.sqrt(len(values))
 
 
 def _thinned(curve: Any) -> Any:

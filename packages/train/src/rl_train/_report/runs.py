@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rl_train._runs import run_folder
+from rl_train._runs.metrics import read_metrics
 
 # Settings that do not change what is learnt.
 _INCIDENTAL = ("seed", "threads", "checkpoint_", "keep_checkpoints", "eval_", "logger.")
@@ -57,7 +58,7 @@ def load(paths: Iterable[run_folder.RunPath]) -> list[Variant]:
         folders |= {x.resolve(): x for x in [file.parent for file in inside] or [path]}
     alike = collections.defaultdict(list)
     for folder in folders.values():
-        run = Logged(folder, _flat(run_folder.read(folder)[0]), _curves(folder))
+        run = Logged(folder, _flat(run_folder.read(folder).recipe), _curves(folder))
         learnt = {key: x for key, x in run.recipe.items() if not key.startswith(_INCIDENTAL)}
         alike[json.dumps(learnt, sort_keys=True, default=str)].append(run)
     variants = [Variant("", json.loads(recipe), runs) for recipe, runs in alike.items()]
@@ -91,7 +92,7 @@ def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _curves(folder: Path) -> dict[str, Any]:
     points = collections.defaultdict(list)
-    for row in run_folder.read_metrics(folder):
+    for row in read_metrics(folder):
         for key, value in row.items():
             if isinstance(value, int | float) and np.isfinite(value):
                 points[key].append((row["frames"], value))

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from rl_core import UsageError, did_you_mean
+from rl_core import UsageError, atomic_write, did_you_mean
 from rl_train._runs import run_folder
 
 log = logging.getLogger("rl_train")
@@ -152,7 +152,7 @@ def save(
 ) -> None:
     """Write a checkpoint, and only then drop those that are neither among the last nor the best."""
     home = directory / run_folder.CHECKPOINTS
-    draft, final = home / ".partial", home / f"{frames:012}"
+    final = home / f"{frames:012}"
     if final.exists():
         return
     writers: dict[str, Callable[[Path], None]] = {
@@ -160,26 +160,26 @@ def save(
     }
     if state is not None:
         writers[STATE] = lambda path: _write_state(state, path)
+    for left_by_a_kill in home.glob(".partial*"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
     try:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        for file, write in writers.items():
-            write(draft / file)
-            run_folder.sync(draft / file)
-        manifest = {"format": run_folder.FORMAT, "frames": frames, "score": score}
-        sums = {file: _crc32(draft / file) for file in writers}
-        text = json.dumps({**manifest, "weights_only": state is None, "crc32": sums})
-        run_folder.write_whole(draft / MANIFEST, text + "\n")
-        draft.rename(final)
-        run_folder.sync(home)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise WriteError(f"cannot write a checkpoint in {home}: {error}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        home.mkdir(exist_ok=True)
+        with atomic_write(final) as draft:
+            draft.mkdir()
+            for file, write in writers.items():
+                write(draft / file)
+            manifest = {"format": run_folder.FORMAT, "frames": frames, "score": score}
+            sums = {file: _crc32(draft / file) for file in writers}
+            text = json.dumps({**manifest, "weights_only": state is None, "crc32": sums})
+            (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
+    except (OSError, UsageError, safetensors.SafetensorError) as error:
+        reason = error.__cause__ or error
+        raise WriteError(f"cannot write a checkpoint in {home}: {reason}") from error
     if state is not None:
         every = listed(directory)
         for old in set(every[keep:]) - set(_by_score(every)[:1]):
-            shutil.rmtree(old.path.rename(draft), ignore_errors=True)  # never half there
+            # Renamed first, so that a checkpoint is never half there.
+            shutil.rmtree(old.path.rename(home / ".partial"), ignore_errors=True)
 
 
 def _write_state(state: dict[str, Any], path: Path) -> None:

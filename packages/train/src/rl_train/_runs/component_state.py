@@ -8,6 +8,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
+from rl_core import optional
+
 log = logging.getLogger("rl_train")
 
 
@@ -38,9 +40,18 @@ def restore(components: Mapping[str, Any], states: Mapping[str, Any], *, episode
     skipped = {"env"} if continues else {"env", "collector"}
     for name, component in _stateful(components):
         if name in states and name not in skipped:
-            options = {"strict": False} if isinstance(component, nn.Module) else {}
-            component.load_state_dict(_revived(states[name]), **options)
+            _load(component, _revived(states[name]))
     return continues
+
+
+def _load(component: Any, state: Any) -> None:
+    """An `nn.Module` was saved without the weights that it shares with the run's module."""
+    if not isinstance(component, nn.Module):
+        component.load_state_dict(state)
+    elif type(component).load_state_dict is nn.Module.load_state_dict:
+        component.load_state_dict(state, strict=False)
+    else:
+        component.load_state_dict({**component.state_dict(), **state})
 
 
 def on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -51,7 +62,7 @@ def _stateful(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for table, component in components.items():
         if type(component) is dict:  # one for each team
             yield from _stateful({f"{table}/{team}": x for team, x in component.items()})
-        elif table != "module" and hasattr(component, "load_state_dict"):
+        elif table != "module" and optional.Part(component).load_state_dict:
             yield table, component
 
 

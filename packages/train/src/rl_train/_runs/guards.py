@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 
 from rl_core import Env
-from rl_train._groups import group_view, real_steps
+from rl_core.batch import real_steps, team_view
 
 
 @contextlib.contextmanager
@@ -51,9 +51,11 @@ def first_non_finite(batch: TensorDictBase, env: Env) -> str | None:
             value: Any = batch.get((*prefix, *path), None)
             if value is None or not value.is_floating_point() or value.sum().isfinite():
                 continue
-            real = real_steps(batch)
-            if path[0] in env.groups and "mask" in batch[path[0]]:
-                real = group_view(batch, path[0], env.groups)["mask"].squeeze(-1)
+            real = real_steps(
+                team_view(batch, path[0] if path[0] in env.groups else (), env.groups)
+            )
+            if real is None:
+                real = torch.ones_like(batch["next", "done"]).squeeze(-1)
             if value.shape[: real.ndim] == real.shape:
                 bad = ~value.isfinite().reshape(*real.shape, -1).all(-1) & real
                 places = torch.nonzero(bad.transpose(0, 1))[:1].tolist()

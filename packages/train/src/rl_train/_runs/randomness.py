@@ -1,5 +1,6 @@
 """Seeds, and the state of the global generators."""
 
+import array
 import contextlib
 import random
 from collections.abc import Iterator, Mapping
@@ -7,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from rl_core import distributed, optional
 
 
 def derive_seed(seed: int, purpose: str) -> int:
@@ -20,11 +23,23 @@ def seed_globals(seed: int) -> None:
     random.seed(derive_seed(seed, "python"))
 
 
+def rank_seed(seed: int, purpose: str) -> int:
+    """The same, but different on each rank."""
+    rank = distributed.rank()
+    return derive_seed(seed, f"{purpose}, rank {rank}" if rank else purpose)
+
+
+def seed_envs(components: Mapping[str, Any], seed: int, purpose: str) -> None:
+    """Give this rank's envs, and those of a collector that makes its own, their seeds."""
+    for table in ("env", "collector"):
+        optional.Collector(components[table]).set_seed(rank_seed(seed, purpose))
+
+
 def random_state(device: torch.device) -> dict[str, Any]:
     kind, keys, *rest = np.random.get_state()
     state = {
         "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "numpy": (kind, array.array("I", np.asarray(keys).tobytes()), *rest),
         "cpu": torch.get_rng_state(),
     }
     if device.type != "cpu":

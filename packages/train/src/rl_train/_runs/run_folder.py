@@ -1,44 +1,37 @@
-"""The run folder: claiming it, opening it, and its metrics."""
+"""The run folder: claiming it, and opening it again."""
 
 import contextlib
 import datetime
 import importlib.metadata
 import itertools
 import json
-import math
 import os
 import platform
-import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import tomli_w
 
 import rl_core
-from rl_core import UsageError
-from rl_train._recipe import files as _toml
+from rl_core import UsageError, atomic_write
+from rl_train._recipe.files import read as read_recipe
+from rl_train._recipe.origin import Origin
+from rl_train._runs.metrics import METRICS, read_metrics
 
 FORMAT = 1
-INFO, RECIPE, METRICS, CHECKPOINTS = "run.json", "recipe.toml", "metrics.jsonl", "checkpoints"
+INFO, RECIPE, CHECKPOINTS = "run.json", "recipe.toml", "checkpoints"
 RunPath = str | os.PathLike[str]
 
 
-@dataclass
-class Run:
-    """A training run: what hooks are given, and what `train` and `resume` return."""
+class Stored(NamedTuple):
+    """What a run's folder says of how to build it again."""
 
-    directory: Path
-    recipe: Mapping[str, Any] = field(repr=False)
-    components: Mapping[str, Any] = field(repr=False)
-    frames: int = 0
-    metrics: Mapping[str, float] = field(default_factory=dict, repr=False)
-    """The latest value of each metric."""
-
-    def __fspath__(self) -> str:
-        return str(self.directory)
+    recipe: dict[str, Any]
+    origin: Origin
+    hooks: dict[str, bool]
+    """The names of its `hooks=`, and whether training would differ without each."""
 
 
 def refuse_taken(directory: Path) -> None:
@@ -53,16 +46,18 @@ def refuse_taken(directory: Path) -> None:
             raise UsageError(f"a run would overwrite {directory / name}; choose another --out")
 
 
-def create(directory: Path | None, name: str, recipe: Mapping[str, Any], path: list[str]) -> Path:
+def create(directory: Path | None, name: str, stored: Stored) -> Path:
     """Claim a folder, by default a new one in `runs`. It appears whole, ready to be resumed."""
     versions = {plugin.name: plugin.version for plugin in rl_core.list_plugins() if plugin.manager}
     versions |= {x: importlib.metadata.version(x) for x in ("torch", "tensordict", "numpy")}
-    info = {
+    info: dict[str, Any] = {
         "format": FORMAT,
         "versions": {"python": platform.python_version(), **versions},
-        "import_path": path,
+        "import_path": stored.origin.folders,
+        "script": stored.origin.script,
+        "hooks": stored.hooks,
     }
-    files = {RECIPE: recipe_text(recipe), INFO: json.dumps(info, indent=2) + "\n"}
+    files = {RECIPE: tomli_w.dumps(stored.recipe), INFO: json.dumps(info, indent=2) + "\n"}
     first = directory or Path("runs", f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
     try:
         first.parent.mkdir(parents=True, exist_ok=True)
@@ -84,17 +79,15 @@ def create(directory: Path | None, name: str, recipe: Mapping[str, Any], path: l
 def _appear(folder: Path, files: Mapping[str, str]) -> bool:
     if folder.exists():
         return False
-    with tempfile.TemporaryDirectory(prefix=".starting-", dir=folder.parent) as scratch:
-        draft = Path(scratch, "run")
-        draft.mkdir()
-        for file, text in files.items():
-            write_whole(draft / file, text)
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.exists():
-                raise
-            return False
+    try:
+        with atomic_write(folder) as draft:
+            draft.mkdir()
+            for file, text in files.items():
+                (draft / file).write_text(text, encoding="utf-8")
+    except UsageError:
+        if not folder.exists():
+            raise
+        return False
     return True
 
 
@@ -110,33 +103,15 @@ def discard_if_empty(directory: Path) -> None:
         directory.rmdir()
 
 
-def recipe_text(recipe: Mapping[str, Any]) -> str:
-    try:
-        return tomli_w.dumps(recipe)
-    except TypeError as error:
-        raise UsageError(f"a recipe can hold only what TOML can: {error}") from error
-
-
 def write_whole(path: Path, text: str) -> None:
-    """Replace a file so that a reader, or a crash, finds the old one or the new one."""
-    draft = path.with_name(f".{path.name}.partial")
-    try:
+    with atomic_write(path) as draft:
         draft.write_text(text, encoding="utf-8")
-        sync(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of files, is on the disk."""
-    if os.name == "nt" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def note_hooks(directory: Path, hooks: Mapping[str, bool]) -> None:
+    """Record the `hooks=` with which a resumed run goes on."""
+    info = json.loads((directory / INFO).read_bytes())
+    write_whole(directory / INFO, json.dumps(info | {"hooks": hooks}, indent=2) + "\n")
 
 
 @contextlib.contextmanager
@@ -155,8 +130,7 @@ def locked(directory: Path) -> Iterator[None]:
         lock.release()
 
 
-def read(directory: Path) -> tuple[dict[str, Any], list[str]]:
-    """A run's recipe, and the folders in which to look for the user's code that it names."""
+def read(directory: Path) -> Stored:
     if not (directory / INFO).is_file():
         inside = sorted(directory.glob(f"*/{INFO}"), key=os.path.getmtime)
         hint = f" Did you mean {inside[-1].parent}?" if inside else ""
@@ -168,7 +142,8 @@ def read(directory: Path) -> tuple[dict[str, Any], list[str]]:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{directory / INFO} is damaged: {error!r}") from error
-    return _toml.read(directory / RECIPE), [*info.get("import_path", []), str(Path.cwd())]
+    origin = Origin([*info.get("import_path", []), str(Path.cwd())], info.get("script"))
+    return Stored(read_recipe(directory / RECIPE), origin, info.get("hooks", {}))
 
 
 def refuse_newer(path: Path, version: int) -> None:
@@ -177,33 +152,3 @@ def refuse_newer(path: Path, version: int) -> None:
             f"{path} has format {version}, and this rl-train reads up to {FORMAT}; "
             "upgrade rl-train to open it"
         )
-
-
-def metrics_line(metrics: Mapping[str, float]) -> bytes:
-    """One row of `metrics.jsonl`. JSON has no NaN or infinity, so those become null."""
-    row = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-    return json.dumps(row, default=float).encode() + b"\n"
-
-
-def read_metrics(directory: Path) -> Iterator[dict[str, Any]]:
-    """The rows, less a last one that is still being written or was cut short."""
-    path = directory / METRICS
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                row = json.loads(line)
-                int(row["frames"])
-            except (ValueError, KeyError, TypeError):
-                if line.endswith(b"\n") and line.strip():
-                    raise UsageError(f"{path} is damaged at line {number}") from None
-            else:
-                yield row
-
-
-def keep_metrics(directory: Path, rows: int) -> None:
-    """Drop the rows that follow a checkpoint, since resuming from it writes them again."""
-    with (directory / METRICS).open("a+b") as file:
-        file.seek(0)
-        file.truncate(sum(len(x) for x in itertools.islice(file, rows) if x.endswith(b"\n")))

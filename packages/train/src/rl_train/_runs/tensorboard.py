@@ -20,7 +20,7 @@ class TensorBoard:
         # On resuming, this hides what was logged after the checkpoint.
         self._writer = SummaryWriter(run.directory / "tensorboard", purge_step=run.frames + 1)
 
-    @hookimpl
+    @hookimpl(trylast=True)  # after the hooks that may log
     def rl_iteration_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         for key, value in metrics.items():
             if key != "frames":

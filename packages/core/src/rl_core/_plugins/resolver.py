@@ -1,0 +1,124 @@
+"""Which of a component's parameters are filled by name, and with what."""
+
+import types
+import typing
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+from rl_core import optional
+from rl_core._errors import UsageError
+from rl_core._plugins.options import Option, Options
+
+_SETTINGS = ("seed", "device", "compile", "rank", "evaluation")
+_ATTRIBUTES = {
+    **dict.fromkeys(("observation_spec", "action_spec", "groups"), "env"),
+    **dict.fromkeys(("actor_network", "critic_network", "value_network"), "module"),
+}
+_SYNONYMS = {"critic_network": "value_network", "value_network": "critic_network"}
+_SCALARS = (bool, int, float, str)
+_ABSENT = object()
+
+
+class Resolver:
+    """Fills a component's parameters by name, from the run's settings and the other tables.
+
+    Recipes and `rl-core check-plugin` both build with it, so they agree on what a name means.
+
+    Args:
+        tables: The tables whose components are on offer.
+    """
+
+    def __init__(self, tables: Iterable[str]) -> None:
+        self._tables = set(tables)
+        self._provided: dict[str, str] = {}
+
+    def add(self, table: str, target: object) -> None:
+        """Offer what a table's class `provides`, and the tables that it has defaults for."""
+        declared = optional.Part(target)
+        self._provided |= dict.fromkeys(declared.provides, table)
+        self._tables.update(declared.recipe_defaults)
+
+    def needs(self, options: Options, table: str, given: Collection[str]) -> dict[str, str | None]:
+        """The parameters to fill, each with the table that it comes from; None for a setting.
+
+        Args:
+            options: The component's.
+            table: The table that it is in, from which it can ask for nothing.
+            given: The parameters that already have a value.
+        """
+        needs: dict[str, str | None] = {}
+        for name, option in options.items():
+            source = self._owner(name) or name.removeprefix("make_")
+            if name in given:
+                continue
+            if name in _SETTINGS:
+                # A `rank` whose default is not 0, such as LoRA's, is not the process rank.
+                if name != "rank" or option.required or not option.default:
+                    needs[name] = None
+            elif source in self._tables and source != table and not self._is_plain(option):
+                needs[name] = source
+        return needs
+
+    def call(
+        self,
+        target: Callable[..., Any],
+        values: Mapping[str, Any],
+        needs: Mapping[str, bool],
+        supply: Callable[[str], Any],
+        *,
+        owner: str,
+    ) -> Any:
+        """`target(**values)` with its needs filled; or a dict of results, if networks are by team.
+
+        Args:
+            target: Builds the component.
+            values: Its options.
+            needs: The parameters to fill, and whether each is required.
+            supply: Gives a setting, a table's component or a `make_<table>` function, by name.
+            owner: What errors call the component.
+        """
+        from torch import nn
+
+        values, by_team = dict(values), {}
+        for name, required in needs.items():
+            table = None if name in _SETTINGS else self._owner(name)
+            value = supply(name) if table is None else _attribute(supply(table), name)
+            if value is not _ABSENT:
+                values[name] = value
+            elif required:
+                raise UsageError(f"{owner} needs {name}, which the {table} does not have")
+            if table and isinstance(value, Mapping | nn.ModuleDict):
+                by_team[name] = value
+        if not by_team:
+            return target(**values)
+        return {
+            team: target(**values | {name: each[team] for name, each in by_team.items()})
+            for team in next(iter(by_team.values()))
+        }
+
+    def _owner(self, name: str) -> str | None:
+        """The table whose component has `name` as an attribute."""
+        return self._provided.get(name) or _ATTRIBUTES.get(name)
+
+    def _is_plain(self, option: Option) -> bool:
+        """Whether it is an option of the component's own, such as a convolution's `groups = 1`."""
+        default = option.default
+        if default is None:  # optional; a number or text may be wanted from `provides` alone
+            return option.name not in self._provided and _is_scalar_type(option.annotation)
+        items = default if isinstance(default, list | tuple) else [default]
+        return all(isinstance(item, _SCALARS) for item in items)
+
+
+def _is_scalar_type(annotation: Any) -> bool:
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        return _is_scalar_type(inner[0])
+    if origin in (typing.Union, types.UnionType):
+        return all(map(_is_scalar_type, inner))
+    return origin is Literal or annotation in (*_SCALARS, type(None))
+
+
+def _attribute(component: object, name: str) -> Any:
+    if name == "actor_network":  # a module that has none is the policy itself
+        return getattr(component, name, component)
+    return getattr(component, name, getattr(component, _SYNONYMS.get(name, name), _ABSENT))

@@ -1,0 +1,1 @@
+"""The update step that every learner shares."""

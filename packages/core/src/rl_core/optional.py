@@ -1,0 +1,142 @@
+"""The optional members of each protocol, with what holds for a part that lacks them.
+
+To offer one, define it on your own class; do not subclass these. To read one from another part,
+wrap that part: `optional.Env(env).autoreset` is the env's own value, or else the default below.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from tensordict import NestedKey, TensorDictBase
+
+    from rl_core import _protocols as protocols
+
+    _Arrays = dict[str, NDArray[Any]]
+
+__all__ = ["Buffer", "Collector", "Env", "Estimator", "Learner", "Loss", "Module", "Part"]
+
+
+class Part:
+    """What any component may have."""
+
+    def __init__(self, part: object) -> None:
+        self._part = part
+
+    def __getattribute__(self, name: str) -> Any:
+        default = object.__getattribute__(self, name)  # so only what is declared can be read
+        if name[0] == "_":
+            return default
+        return getattr(object.__getattribute__(self, "_part"), name, default)
+
+    provides: Sequence[str] = ()
+    """The names of its attributes that other components may ask for. Set it on the class."""
+    recipe_defaults: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
+    """Other tables' defaults in a recipe that uses it, by table. Set it on the class."""
+    load_state_dict: Callable[..., object] | None = None
+    """Takes up what `state_dict` gave. A part that has both is checkpointed."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that changes in training. An env or collector that cannot be saved gives `{}`."""
+        return {}
+
+    def close(self) -> None:
+        """Release whatever it holds."""
+
+
+class Env(Part):
+    """What an env may have."""
+
+    autoreset: bool = False
+    """Whether it restarts its own rows. It then gets no partial reset, and its `step` writes a
+    `mask` that is false for the filler step that follows an ending."""
+    render: Callable[[], NDArray[Any] | None] | None = None
+    """Gives an RGB image of the first row."""
+    render_fps: float = 30
+    array_step: Callable[[NDArray[Any]], _Arrays] | None = None
+    """For speed, `step` on NumPy arrays, in an env with no nested entry. It takes the action, and
+    returns a dict of `mask` (if any) and the entries of `next`."""
+
+
+class Module(Part):
+    """What a module or a policy may have."""
+
+    minibatch_unit: Literal["step", "sequence", "group"] = "step"
+    """What a minibatch must keep whole: nothing, each row, or the rows with one `group_id`."""
+    export: Callable[[Path], None] | None = None
+    """Writes the module in a form of its own, which then replaces a `torch.export` program."""
+    update_statistics: Callable[[TensorDictBase], None] | None = None
+    """Hears each batch between its update and the next collection, so that a normaliser is the
+    same when acting and when learning."""
+
+    def array_policy(self) -> Callable[[NDArray[Any]], _Arrays] | None:
+        """For speed, a function from a NumPy observation to a dict of the sampled `action` and the
+        distribution's parameters. It need only hold until the weights next change."""
+        return None
+
+
+class Loss(Part):
+    """What a loss may have."""
+
+    in_keys: Sequence[NestedKey] | None = None
+    """Every entry that it may read. Learners then gather and store no others."""
+    minibatch_unit: Literal["step", "sequence", "group"] = "step"
+    """What a minibatch must keep whole. Its `actor_network` may ask for more."""
+    actor_network: protocols.Module | None = None
+    reduction: str = "mean"
+    """How `loss_*` is reduced over the steps. Only means can be split into micro-batches."""
+    one_update: bool = False
+    """Whether a second update on a batch would be wrong, as it is for A2C."""
+    gamma: float | None = None
+    """The discount of its targets, which n-step returns need."""
+    min_group_size: int = 1
+    """How many episodes of each group it needs, to compare them."""
+    kl_to_ref_coeff: float | None = None
+    """If set, it reads `ref_log_prob`, which a collector that has a reference policy adds."""
+
+    def after_step(self) -> None:
+        """Called after each optimiser step, to move target networks."""
+
+    def after_batch(self, metrics: Mapping[str, float]) -> None:
+        """Called after each batch's updates, with their mean metrics over all ranks."""
+
+
+class Estimator(Part):
+    """What an estimator may have."""
+
+    gamma: float = 1.0
+    """Its discount, which a running reward scale follows."""
+
+
+class Collector(Part):
+    """What a collector may have."""
+
+    metrics: Mapping[str, float] = MappingProxyType({})
+    """Logged with its latest batch."""
+    env: protocols.Env | None = None
+    """The env that it steps, which a trainer takes from a collector that was built by hand."""
+    module: protocols.Module | None = None
+    """The policy that it runs, which a trainer takes in the same way."""
+
+    def set_seed(self, seed: int) -> None:
+        """Seed the envs that it makes for itself."""
+
+
+class Learner(Part):
+    """What a learner may have. A trainer checkpoints these with a learner built by hand."""
+
+    loss: protocols.Loss | Mapping[str, protocols.Loss] | None = None
+    estimator: protocols.Estimator | Mapping[str, protocols.Estimator] | None = None
+    buffer: object | None = None
+
+
+class Buffer(Part):
+    """What a replay buffer may have. A trainer checkpoints these with a buffer built by hand."""
+
+    storage: object | None = None
+    sampler: object | None = None

@@ -1,0 +1,106 @@
+"""The default optimiser."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+import torch
+from annotated_types import Interval
+from torch import Tensor, nn
+
+from rl_core import Options, checked
+from rl_train._learn.optimizer import GuardedOptimizer, MaxNorm, Schedule
+from rl_train._torch import adamw
+
+_Decay = Annotated[float, Interval(ge=0, lt=1)]
+_Eps = Annotated[float, Interval(gt=0, le=1)]
+_Rate = Annotated[float, Interval(ge=0, le=10)]
+
+
+class Adam(GuardedOptimizer):
+    """Adam, with decoupled weight decay. The learner gives it the parameters and learning rate.
+
+    The parameters may be in groups, as for `torch.optim`, with their own `lr`, `betas`, `eps` and
+    `weight_decay`. Under torchrun every rank must call `step`, which averages their gradients.
+
+    Args:
+        max_grad_norm: Scale a longer gradient down to this norm, so that one odd minibatch cannot
+            undo the policy.
+        schedule: How the learning rate falls to zero over the run's frames. A falling rate lets
+            the final policy settle.
+        betas: The decay rates of the gradient's mean and mean square.
+        eps: Added to the root mean square. A larger one damps the steps of tiny gradients.
+        weight_decay: Shrinks the weights by this times the learning rate at each step.
+    """
+
+    @checked
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter] | Iterable[Mapping[str, Any]],
+        learning_rate: float,
+        /,
+        *,
+        max_grad_norm: MaxNorm = 0.5,
+        schedule: Schedule = "constant",
+        betas: tuple[_Decay, _Decay] = (0.9, 0.999),
+        eps: _Eps = 1e-5,
+        weight_decay: _Rate = 0.0,
+    ) -> None:
+        given: list[Any] = list(parameters)
+        groups = (
+            [dict(x) for x in given]
+            if given and isinstance(given[0], Mapping)
+            else [{"params": given}]
+        )
+        members = [list(group.pop("params")) for group in groups]
+        super().__init__((x for each in members for x in each), max_grad_norm, schedule)
+        self.learning_rate = learning_rate
+        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
+        left = {parameter: index for index, parameter in enumerate(self.parameters)}
+        self._groups = [
+            (
+                [left.pop(x) for x in each if x in left],
+                Options(_group).check(group, owner="a group of Adam's"),
+            )
+            for each, group in zip(members, groups, strict=True)
+        ]
+        self._moments: dict[int, tuple[Tensor, Tensor]] = {}  # made late: a size may be lazy
+        self._steps = torch.zeros(len(self.parameters), device=self.parameters[0].device)
+        self._step_of = self._steps.unbind()
+
+    def _apply(self, grads: dict[int, Tensor], divisor: float, factor: float) -> None:
+        for i in grads.keys() - self._moments.keys():
+            self._moments[i] = (torch.zeros_like(grads[i]), torch.zeros_like(grads[i]))
+        if len(grads) == len(self.parameters):
+            self._steps.add_(1)
+        else:
+            self._steps[list(grads)] += 1
+        for members, own in self._groups:
+            if used := [i for i in members if i in grads]:
+                beta1, beta2 = own.get("betas", self.betas)
+                adamw(
+                    [self.parameters[i] for i in used],
+                    [grads[i] for i in used],
+                    [self._moments[i][0] for i in used],
+                    [self._moments[i][1] for i in used],
+                    [self._step_of[i] for i in used],
+                    divisor,
+                    lr=own.get("lr", self.learning_rate) * factor,
+                    beta1=beta1,
+                    beta2=beta2,
+                    weight_decay=own.get("weight_decay", self.weight_decay),
+                    eps=own.get("eps", self.eps),
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps, "moments": self._moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps.copy_(state["steps"])
+        self._moments = {
+            i: (mean.to(self.parameters[i], copy=True), square.to(self.parameters[i], copy=True))
+            for i, (mean, square) in state["moments"].items()
+        }
+
+
+def _group(*, lr: _Rate, betas: tuple[_Decay, _Decay], eps: _Eps, weight_decay: _Rate) -> None:
+    """The options that a group of parameters may set."""

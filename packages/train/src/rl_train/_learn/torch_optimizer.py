@@ -1,0 +1,96 @@
+"""Any optimiser of `torch.optim`, behind the optimiser protocol."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_core import UsageError, checked, did_you_mean
+from rl_train._learn.optimizer import GuardedOptimizer, MaxNorm, Schedule
+
+
+class TorchOptimizer(GuardedOptimizer):
+    """Gives a `torch.optim` optimiser clipping, a schedule, the NaN guard and all-reduce.
+
+    A recipe wraps one for you: `optimizer.name = "torch.optim:RMSprop"`.
+
+    Args:
+        optimizer: It keeps its groups, and each group's rate follows the schedule.
+        max_grad_norm: Scale a longer gradient down to this norm.
+        schedule: How the learning rates fall to zero over the run's frames.
+    """
+
+    @checked
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        /,
+        *,
+        max_grad_norm: MaxNorm = 0.5,
+        schedule: Schedule = "constant",
+    ) -> None:
+        name, closure = (
+            type(optimizer).__name__,
+            inspect.signature(optimizer.step).parameters.get("closure"),
+        )
+        if closure is not None and closure.default is closure.empty:
+            raise UsageError(
+                f"{name} evaluates the loss many times in a step, which is not supported"
+            )
+        if isinstance(optimizer, torch.optim.SparseAdam):
+            raise UsageError(f"{name} needs sparse gradients, which are not supported")
+        groups = optimizer.param_groups
+        super().__init__((x for group in groups for x in group["params"]), max_grad_norm, schedule)
+        self.optimizer = optimizer
+        self._as_built = [{key: x[key] for key in optimizer.defaults} for x in groups]
+
+    @property
+    def learning_rate(self) -> float:
+        """The first group's, before the schedule."""
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self.optimizer.param_groups[0]["lr"] = rate
+
+    def _apply(self, grads: dict[int, Tensor], divisor: float, factor: float) -> None:
+        for index, grad in grads.items():
+            self.parameters[index].grad = grad if divisor == 1 else grad.div_(divisor)
+        groups = self.optimizer.param_groups
+        rates = [group["lr"] for group in groups]
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate * factor
+        try:
+            self.optimizer.step()
+        finally:
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"torch": self.optimizer.state_dict(), "as_built": self._as_built}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(copy.deepcopy(state["torch"]))
+        # torch restores the settings too, but one that the user has changed since must hold.
+        groups = zip(self.optimizer.param_groups, self._as_built, state["as_built"], strict=True)
+        for group, now, before in groups:
+            group.update({key: x for key, x in now.items() if x != before.get(key)})
+
+
+def build_torch_optimizer(
+    kind: Any, parameters: list[Any], rate: float, /, **options: Any
+) -> torch.optim.Optimizer:
+    """torch keeps a group's misspelt option without a word, and refuses others in several ways."""
+    try:
+        optimizer = kind(parameters, rate, **options)
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(f"cannot make the optimizer: {error}") from error
+    for key in (key for group in parameters if isinstance(group, dict) for key in group):
+        if key != "params" and key not in optimizer.defaults:
+            hint = did_you_mean(key, optimizer.defaults)
+            raise UsageError(
+                f"param_groups: {type(optimizer).__name__} has no option {key!r}. {hint}"
+            )
+    return optimizer

@@ -1,0 +1,181 @@
+"""Python objects in a recipe, and how `recipe.toml` records them.
+
+A class or function that can be imported is recorded as "module:Name" where a name is taken, and
+as `{ python = "module:Name" }` elsewhere. Anything else leaves `{ python_object = "what it was" }`,
+and must be passed again to reopen the run.
+"""
+
+import datetime
+import functools
+import inspect
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl_core import Options, UsageError, did_you_mean
+from rl_train._recipe.origin import Origin
+from rl_train._recipe.settings import Settings
+
+_IMPORT, _ABSENT = "python", "python_object"
+_DATA = (bool, int, float, str, datetime.date, datetime.time, type(None))
+
+
+@dataclass(frozen=True)
+class ByName:
+    """Marks an object that stands where its name may stand."""
+
+    target: object
+
+
+def is_factory(value: object) -> bool:
+    """Whether this makes a component, as against being one that was built by hand."""
+    return (
+        inspect.isclass(value) or inspect.isroutine(value) or isinstance(value, functools.partial)
+    )
+
+
+def is_data(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return all(isinstance(key, str) and is_data(item) for key, item in value.items())
+    return all(map(is_data, value)) if isinstance(value, list | tuple) else isinstance(value, _DATA)
+
+
+def as_tables(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the recipe's tables and lists, in which `"loss": x` is `"loss": {"name": x}`."""
+    tables = {}
+    for key, value in recipe.items():
+        value = _copied(dict(value) if isinstance(value, Mapping) else value)
+        if key == "device" and isinstance(value, torch.device):
+            value = str(value)
+        stays = isinstance(value, dict | list | tuple) or is_data(value) or key in Options(Settings)
+        tables[key] = value if stays else {"name": value}
+    return tables
+
+
+def override(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `recipe` with each dotted key set."""
+    result = as_tables(recipe)
+    for dotted, value in values.items():
+        *tables, key = dotted.split(".")
+        node = result
+        for table in tables:
+            node = node.setdefault(table, {})
+            if not isinstance(node, dict):
+                raise UsageError(f"cannot set {dotted}: {table} is not a table")
+        node[key] = value
+        result = as_tables(result)
+    return result
+
+
+def _copied(value: Any) -> Any:
+    """Objects are shared, since they may be large or may be what the user wants trained."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) is dict or (isinstance(value, Mapping) and value and is_data(value)):
+        return {key: _copied(item) for key, item in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
+
+
+class _NotRecordable(Exception):
+    pass
+
+
+def record(recipe: Mapping[str, Any], origin: Origin) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The recipe as TOML can hold it, and the objects that were in it, by dotted key."""
+    objects: dict[str, Any] = {}
+
+    def entry(key: str, value: Any) -> Any:
+        if type(value) is dict and all(isinstance(x, str) and "." not in x for x in value):
+            return {name: entry(f"{key}.{name}", item) for name, item in value.items()}
+        bare = _unmarked(value)
+        if not is_data(bare):
+            objects[key] = bare
+        try:
+            return _spelt(value, origin)
+        except _NotRecordable:
+            return {_ABSENT: _describe(bare)}
+
+    return {key: entry(key, value) for key, value in recipe.items()}, objects
+
+
+def _spelt(value: Any, origin: Origin) -> Any:
+    by_name, value = (True, value.target) if isinstance(value, ByName) else (False, value)
+    if value is None:
+        return "none"  # TOML has no null
+    if isinstance(value, _DATA):
+        return value
+    if isinstance(value, list | tuple):
+        return [_spelt(item, origin) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _spelt(item, origin) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if (name := origin.name(value)) is None:
+        raise _NotRecordable
+    return name if by_name else {_IMPORT: name}
+
+
+def _unmarked(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _unmarked(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_unmarked(item) for item in value]
+    return value.target if isinstance(value, ByName) else value
+
+
+def _describe(value: object) -> str:
+    """With no address in it, so that all ranks record the same."""
+    if inspect.isclass(value) or inspect.isroutine(value):
+        return f"the {'class' if inspect.isclass(value) else 'function'} {value.__name__}"
+    return f"an instance of {type(value).__name__}"
+
+
+def imported(value: Any, load: Callable[[str], object]) -> Any:
+    """`value` with each `{ python = "module:Name" }` replaced by what it names."""
+    if type(value) is dict and list(value) == [_IMPORT] and ":" in str(value[_IMPORT]):
+        return load(value[_IMPORT])
+    if type(value) is dict:
+        return {key: imported(item, load) for key, item in value.items()}
+    return [imported(item, load) for item in value] if type(value) is list else value
+
+
+def is_absent(value: object) -> bool:
+    return type(value) is dict and list(value) == [_ABSENT]
+
+
+def absent(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """The dotted key and the description of each object that a recorded recipe lacks."""
+    if is_absent(value):
+        yield key, value[_ABSENT]
+    elif type(value) is dict:
+        for name, item in value.items():
+            yield from absent(item, f"{key}.{name}" if key else name)
+
+
+def refuse_absent(recipe: Mapping[str, Any], tables: Collection[str]) -> None:
+    lacking = dict(absent({table: recipe[table] for table in recipe if table in tables}))
+    if lacking:
+        listed = "".join(f"\n  {key}: {what}" for key, what in lacking.items())
+        example = ", ".join(f'"{key}": ...' for key in lacking)
+        raise UsageError(
+            f"this run was given Python objects that cannot be imported by name:{listed}\n"
+            f"Pass them again from Python, as overrides={{{example}}}"
+        )
+
+
+def passed_again(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The overrides of a run that is being reopened, which may only supply what it lacks."""
+    lacking, found = dict(absent(dict(recipe))), {}
+    for key, value in overrides.items():
+        key = f"{key}.name" if f"{key}.name" in lacking else key
+        if key not in lacking:
+            raise UsageError(
+                f"overrides can only pass again the objects that a run could not record, and "
+                f"{key!r} is not one. {did_you_mean(key, lacking)}"
+            )
+        found[key] = value
+    return found

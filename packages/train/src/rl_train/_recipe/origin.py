@@ -1,0 +1,124 @@
+"""Where the code that a recipe names is found, and by what name a class or function can be."""
+
+import ast
+import contextlib
+import inspect
+import operator
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import rl_core
+from rl_core import UsageError
+
+
+@dataclass
+class Origin:
+    """The folders that hold a run's own code, and the script that started it, if it names that."""
+
+    folders: list[str] = field(default_factory=list)
+    script: str | None = None
+
+    def load(self, kind: str, name: str) -> Any:
+        """`rl_core.load`, for which a file in these folders comes before any other."""
+        file = name.rpartition(":")[0]
+        homes = [x for x in self.folders if file.endswith(".py") and Path(x, file).is_file()]
+        return rl_core.load(kind, str(Path(homes[0], name)) if homes else name)
+
+    @contextlib.contextmanager
+    def importable(self) -> Iterator[None]:
+        """Put the folders on the import path, and let pickles find the script's classes."""
+        added = [folder for folder in dict.fromkeys(self.folders) if folder not in sys.path]
+        main = vars(sys.modules["__main__"])
+        stands_in = self.script is not None and "__getattr__" not in main
+        sys.path.extend(added)
+        if stands_in:  # they were pickled as `__main__.Name`, and now another program may be main
+            main["__getattr__"] = self._from_script
+        try:
+            yield
+        finally:
+            sys.path[:] = [folder for folder in sys.path if folder not in added]
+            if stands_in:
+                del main["__getattr__"]
+
+    def _from_script(self, name: str) -> Any:
+        with contextlib.suppress(UsageError):
+            if not name.startswith("__"):
+                return self.load("object", f"{self.script}:{name}")
+        raise AttributeError(f"module '__main__' has no attribute {name!r}")
+
+    def name(self, target: object) -> str | None:
+        """What `load` would find `target` by in another process, or None. It notes the folder."""
+        if not (inspect.isclass(target) or inspect.isfunction(target) or inspect.isbuiltin(target)):
+            return None
+        module, attribute = sys.modules.get(target.__module__), target.__qualname__
+        if module is None or _find(module, attribute) is not target:
+            return None  # a lambda, or defined inside a function
+        source = module.__name__
+        if source == "__main__":
+            if not _can_import_main(attribute.partition(".")[0]):
+                return None
+            source = module.__spec__.name if module.__spec__ else source
+        if file := getattr(module, "__file__", None):
+            source = self._note_file(source, Path(file).absolute())
+        elif source not in sys.builtin_module_names:
+            return None
+        if module.__name__ == "__main__":
+            self.script = source
+            return f"{source}:{attribute}"
+        parts = source.split(".")  # the shortest path is the public one, and outlasts a move
+        packages = (".".join(parts[:length]) for length in range(1, len(parts)))
+        public = (x for x in packages if _find(sys.modules.get(x), attribute) is target)
+        return f"{next(public, source)}:{attribute}"
+
+    def _note_file(self, module: str, file: Path) -> str:
+        """The module's name if that leads to its file, or else the file's."""
+        place = file.parent if file.stem == "__init__" else file.with_suffix("")
+        parts = tuple(module.split("."))
+        if file.is_relative_to(sys.prefix) or file.is_relative_to(sys.base_prefix):
+            return module
+        by_name = place.parts[-len(parts) :] == parts
+        folder = str(place.parents[len(parts) - 1] if by_name else file.parent)
+        if folder not in self.folders:
+            self.folders.append(folder)
+        if by_name:
+            return module
+        first = next(x for x in self.folders if Path(x, file.name).is_file() or x == folder)
+        return file.name if first == folder else str(file)
+
+
+def _find(module: ModuleType | None, attribute: str) -> object:
+    try:
+        return operator.attrgetter(attribute)(module)
+    except AttributeError:
+        return None
+
+
+def _can_import_main(name: str) -> bool:
+    """Whether importing the running script would define `name` without training all over again.
+
+    That is so if it defines `name` at its top level, and has reached us from under
+    `if __name__ == "__main__":`.
+    """
+    main = sys.modules["__main__"]
+    frames = traceback.walk_stack(inspect.currentframe())
+    lines = [
+        line
+        for frame, line in frames
+        if frame.f_globals is vars(main) and frame.f_code.co_name == "<module>"
+    ]
+    file = Path(getattr(main, "__file__", ""))
+    if not lines or file.suffix != ".py" or not file.is_file():
+        return False
+    body = ast.parse(file.read_bytes()).body
+    defined = any(isinstance(x, ast.ClassDef | ast.FunctionDef) and x.name == name for x in body)
+    return defined and any(
+        isinstance(x, ast.If)
+        and ast.unparse(x.test) == "__name__ == '__main__'"
+        and x.lineno <= lines[-1] <= (x.body[-1].end_lineno or 0)
+        for x in body
+    )

@@ -1,0 +1,84 @@
+"""One checked table of a recipe, and what an option's annotation says about its value."""
+
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from rl_core import Options
+from rl_train._recipe.by_hand import is_built
+from rl_train._recipe.objects import ByName
+
+
+@dataclass
+class Part:
+    """A checked table. In `values`, an inline component is a `Part` too."""
+
+    name: Any
+    """As the recipe has it: a string, a class, a function, or the component itself."""
+    target: Any
+    options: Options
+    values: dict[str, Any] = field(default_factory=dict)
+    needs: list[str] = field(default_factory=list)
+    arrangement: dict[str, Any] = field(default_factory=dict)
+    """The keys that we serve for it: an env's workers, or a torch optimiser's schedule."""
+    deferred: bool = False
+    """Whether its owner gets a function that builds it."""
+
+    @property
+    def built(self) -> bool:
+        return is_built(self.name)
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        if isinstance(self.name, str):
+            return self.name
+        return getattr(self.name, "__name__", type(self.name).__name__)
+
+    def resolved(self) -> dict[str, Any]:
+        """The table with its defaults filled in, as far as TOML can spell them."""
+        table: dict[str, Any] = {"name": ByName(self.name)}
+        for key, option in self.options.items():
+            items = option.default if isinstance(option.default, tuple | list) else [option.default]
+            spelt = all(isinstance(x, bool | int | float | str | tuple | list) for x in items)
+            if spelt and key not in self.needs:
+                table[key] = option.default
+        for key, value in (self.values | self.arrangement).items():
+            named = key in self.options and _takes_name(self.options[key].annotation)
+            table[key] = ByName(value) if named and callable(value) else _resolved(value)
+        return table
+
+
+def _resolved(value: Any) -> Any:
+    if isinstance(value, Part):
+        return value.resolved()
+    return [_resolved(item) for item in value] if type(value) is list else value
+
+
+def _choices(annotation: Any) -> tuple[Any, ...]:
+    union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(annotation) if union else (annotation,)
+
+
+def _takes_name(annotation: Any) -> bool:
+    """Whether an option is a function or the name of one, as an env's `id` is."""
+    choices = _choices(annotation)
+    return str in choices and any(typing.get_origin(x) is Callable for x in choices)
+
+
+def takes_factory(annotation: Any) -> bool:
+    """Whether an option is a function that makes a network, as a module's `encoder` is."""
+    functions = (x for x in _choices(annotation) if typing.get_origin(x) is Callable)
+    return any(typing.get_args(x)[1:] == (nn.Module,) for x in functions)
+
+
+def takes_tables(annotation: Any) -> bool:
+    """Whether an option is a table or a list of them, and so not an inline component."""
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (list, Sequence) and inner:
+        return any(map(takes_tables, [inner[0], *typing.get_args(inner[0])]))
+    return origin in (dict, Mapping)

@@ -1,0 +1,126 @@
+"""When a run is checkpointed, what a checkpoint holds, and going on from one.
+
+Every rank makes these calls. Rank 0 alone reads the clock and the disk.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from rl_core import distributed
+from rl_train._collect.returns import Returns
+from rl_train._processes import rank_states
+from rl_train._recipe.settings import Settings
+from rl_train._runs import checkpoints, component_state, randomness
+from rl_train._runs.metrics import MetricsLog
+from rl_train._runs.run import Run
+
+log = logging.getLogger("rl_train")
+_WORK_PER_SAVE = 50  # train at least this many times as long as a checkpoint takes to write
+
+
+def passed(every: int | None, before: int, after: int) -> bool:
+    """Whether the frames have passed a multiple of `every`."""
+    return every is not None and after // every > before // every
+
+
+class Checkpointer:
+    """Saves and restores a run's components, hooks, open episodes and random generators."""
+
+    def __init__(
+        self,
+        run: Run,
+        settings: Settings,
+        device: torch.device,
+        returns: Returns,
+        hooks: Mapping[str, object],
+    ) -> None:
+        self.run, self.settings, self.device, self.returns = run, settings, device, returns
+        self.module = run.components["module"]
+        self._parts = {**run.components, **{f"hooks/{name}": x for name, x in hooks.items()}}
+        self._score: float | None = None  # of the present weights, if they were evaluated
+        self._next_save = settings.checkpoint_seconds
+
+    def save_if_due(self, metrics_log: MetricsLog, before: int, row: Mapping[str, float]) -> float:
+        """The seconds that it took. A failure is a warning, since the next try may succeed."""
+        self._score = row.get("eval/return_mean") if self.settings.eval_frames else None
+        if not distributed.on_rank_zero(lambda: self._is_due(before, row["seconds"])):
+            return 0.0
+        start = time.perf_counter()
+        try:
+            self.save(metrics_log)
+        except checkpoints.WriteError as error:
+            log.warning("%s; training goes on", error)
+        took = time.perf_counter() - start
+        wait = max(self.settings.checkpoint_seconds, _WORK_PER_SAVE * took)
+        self._next_save = row["seconds"] + wait
+        return took
+
+    def _is_due(self, before: int, seconds: float) -> bool:
+        due = seconds >= self._next_save
+        if self._score is not None:
+            best = checkpoints.best_score(self.run.directory)
+            due = due or best is None or self._score > best
+        return due or passed(self.settings.checkpoint_frames, before, self.run.frames)
+
+    def save(self, metrics_log: MetricsLog) -> None:
+        run, keep = self.run, self.settings.keep_checkpoints
+        state = {
+            "rows": metrics_log.rows,
+            "metrics": dict(run.metrics),
+            "returns": self.returns.state_dict(),
+            "random": randomness.random_state(self.device),
+            "components": component_state.gather(self._parts),
+        }
+        if others := rank_states.gather(state):
+            state["ranks"] = others
+        score = self._score if self.settings.eval_frames else run.metrics.get("return_mean")
+        score = score if score is not None and math.isfinite(score) else None
+
+        def write() -> None:
+            metrics_log.sync()  # its rows must outlast a crash, as the checkpoint will
+            checkpoints.save(run.directory, run.frames, self.module, state, score=score, keep=keep)
+
+        distributed.on_rank_zero(write)
+
+    def save_weights(self) -> None:
+        """The optimiser took no bad step. Mid-batch, though, the rest is no place to go on from."""
+        place = self.run.directory, self.run.frames
+        distributed.on_rank_zero(
+            lambda: checkpoints.save(*place, self.module, None, score=None, keep=0)
+        )
+
+    def restore(self, checkpoint: checkpoints.Checkpoint) -> int:
+        """Go on from a checkpoint, and return how many rows of metrics it had."""
+        run, ranks = self.run, distributed.world_size()
+        states: list[dict[str, Any]] = []
+
+        def load() -> tuple[int, dict[str, Any] | None]:
+            states.append(checkpoint.load_state())
+            states.extend(states[0].pop("ranks", []))
+            checkpoint.load_weights(self.module)
+            weights = component_state.on_cpu(self.module.state_dict()) if ranks > 1 else None
+            return len(states), weights
+
+        count, weights = distributed.on_rank_zero(load)
+        if weights and distributed.rank():
+            self.module.load_state_dict(weights)
+        state = rank_states.scatter(states if count == ranks else states[:1] * ranks)
+        run.frames, run.metrics = checkpoint.frames, state["metrics"]
+        self._next_save += run.metrics["seconds"]
+        if component_state.restore(self._parts, state["components"], episodes=count == ranks):
+            self.returns.load_state_dict(state["returns"])
+        else:
+            had = "one rank" if count == 1 else f"{count} ranks"
+            cause = "this env's state was not saved" if count == ranks else f"the run had {had}"
+            if not distributed.rank():
+                log.warning("%s, so its episodes start afresh", cause)
+            randomness.seed_envs(run.components, self.settings.seed, f"env after {run.frames}")
+        randomness.set_random_state(state["random"], self.device)
+        if count != ranks:
+            randomness.seed_globals(randomness.rank_seed(self.settings.seed, f"after {run.frames}"))
+        return state["rows"]

@@ -1,0 +1,108 @@
+"""`metrics.jsonl`: a row of JSON for each batch."""
+
+import itertools
+import json
+import math
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rl_core import UsageError, distributed
+
+METRICS = "metrics.jsonl"
+_CLOCK = ("frames", "seconds")
+
+
+class MetricsLog:
+    """Writes a run's rows on rank 0, with the numbers that users log.
+
+    Args:
+        directory: The run's folder.
+        rows: How many rows to keep of those that are there. Any that follow the checkpoint from
+            which a run resumes will be written again.
+    """
+
+    def __init__(self, directory: Path, rows: int) -> None:
+        self.path, self.rows = directory / METRICS, rows
+        self._row: dict[str, float] | None = None  # the latest, once it has been written
+        self._logged: dict[str, float] = {}
+        self._start = 0  # where the latest row starts in the file
+        distributed.on_rank_zero(self._truncate)
+
+    def begin_row(self) -> None:
+        """What is logged from now on belongs to the next row."""
+        if self._row is not None:
+            self._row, self._logged = None, {}
+
+    def log(self, name: str, value: float) -> bool:
+        """Add to the present row, and say whether that had been written already."""
+        self._refuse_taken(
+            name, _CLOCK if self._row is None else self._row.keys() - self._logged.keys()
+        )
+        self._logged[name] = value
+        if self._row is not None:
+            self._row[name] = value
+            if not distributed.rank():
+                self._write(self._row, again=True)
+        return self._row is not None
+
+    def add_row(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Write `metrics`, with the mean over the ranks of what has been logged for them."""
+        every = distributed.all_gather(self._logged)
+        self._logged = {}
+        for name in dict.fromkeys(name for own in every for name in own):
+            self._refuse_taken(name, metrics)
+            values = [own[name] for own in every if name in own]
+            self._logged[name] = sum(values) / len(values)
+        row = {**metrics, **self._logged}
+        distributed.on_rank_zero(lambda: self._write(row, again=False))
+        self._row, self.rows = row, self.rows + 1
+        return row
+
+    def sync(self) -> None:
+        """Wait until the rows are on the disk."""
+        with self.path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+    def _refuse_taken(self, name: str, taken: Collection[str]) -> None:
+        if name in taken:
+            raise UsageError(f"run.log cannot replace the run's own metric {name!r}")
+
+    def _write(self, row: Mapping[str, float], *, again: bool) -> None:
+        # JSON has no NaN or infinity, so those become null.
+        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        try:
+            with self.path.open("r+b" if again else "ab") as file:
+                self._start = file.seek(self._start) if again else file.tell()
+                file.write(json.dumps(finite, default=float).encode() + b"\n")
+                if again:
+                    file.truncate()
+        except OSError as error:
+            raise UsageError(
+                f"cannot write {self.path}: {error.strerror}. Once that is mended, rl-core resume "
+                "goes on from the last checkpoint."
+            ) from error
+
+    def _truncate(self) -> None:
+        with self.path.open("a+b") as file:
+            file.seek(0)
+            kept = itertools.islice(file, self.rows)
+            file.truncate(sum(len(line) for line in kept if line.endswith(b"\n")))
+
+
+def read_metrics(directory: Path) -> Iterator[dict[str, Any]]:
+    """The rows, less a last one that is still being written or was cut short."""
+    path = directory / METRICS
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                row = json.loads(line)
+                int(row["frames"])
+            except (ValueError, KeyError, TypeError):
+                if line.endswith(b"\n") and line.strip():
+                    raise UsageError(f"{path} is damaged at line {number}") from None
+            else:
+                yield row

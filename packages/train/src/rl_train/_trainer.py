@@ -1,0 +1,313 @@
+"""The training loop: the collector yields a batch, the learner updates, hooks hear the metrics."""
+
+import contextlib
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+from tensordict import TensorDictBase
+
+from rl_core import NonFiniteError, UsageError, distributed, optional
+from rl_train._processes import torchrun
+from rl_train._runs import opening, randomness
+from rl_train._runs.checkpointer import passed
+from rl_train._runs.guards import deferred_signals, first_non_finite
+from rl_train._runs.opening import Opened, Recipe
+from rl_train._runs.progress import Report, progress
+from rl_train._runs.run import Run
+from rl_train._runs.run_folder import RunPath
+
+
+class Trainer:
+    """A run that you step, one batch at a time. Leaving its `with` block checkpoints and closes it.
+
+    It seeds torch, NumPy and `random`. What you draw from them between steps does not disturb the
+    run. Under `torchrun`, every rank makes the same calls and they train one run together.
+
+    Args:
+        recipe: A TOML file, the name of a recipe that a plugin ships, or the same as a dict. A dict
+            takes a class or a function wherever it takes a name, a part that you have built in
+            place of a table, and any object as an option.
+        out: The run's folder; by default a new one in `runs`.
+        seed: Replaces the recipe's.
+        overrides: Values that replace the recipe's, such as `{"loss.clip_epsilon": 0.1}`.
+        hooks: Objects with any of the methods `rl_run_start`, `rl_batch_collected`,
+            `rl_iteration_end` and `rl_run_end`. Their errors reach the caller, and one that has
+            `state_dict` and `load_state_dict` is checkpointed.
+        quiet: Show no progress.
+    """
+
+    run: Run
+    """Its `directory`, `recipe`, `components`, `frames` and `metrics`, with `stop` and `log`."""
+    _stack: contextlib.ExitStack
+    _report: Report
+    _signals: list[int]
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        *,
+        out: RunPath | None = None,
+        seed: int | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        hooks: Sequence[object] = (),
+        quiet: bool = False,
+    ) -> None:
+        changes = {**(overrides or {}), **({} if seed is None else {"seed": seed})}
+        self._open(lambda stack: opening.start(stack, recipe, out, changes, _listed(hooks)), quiet)
+
+    @classmethod
+    def resume(
+        cls,
+        run: RunPath,
+        *,
+        frames: int | None = None,
+        device: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        hooks: Sequence[object] | None = None,
+        quiet: bool = False,
+    ) -> Self:
+        """A trainer at a run's newest whole checkpoint, or at its start if it has none.
+
+        This unpickles the checkpoint, so resume only runs that you trust.
+
+        Args:
+            run: The run's folder; or the run itself, which still has its objects and hooks.
+            frames: A new total to train to. Schedules stretch to it.
+            device: Replaces the recipe's.
+            overrides: The objects that the folder could not record, such as `{"env.id": make}`.
+            hooks: The run's hooks, which get their saved state back.
+            quiet: Show no progress.
+        """
+        settings = {key: x for key, x in (("frames", frames), ("device", device)) if x is not None}
+        given = None if hooks is None else _listed(hooks)
+        trainer = cls.__new__(cls)
+        trainer._open(
+            lambda stack: opening.reopen(stack, run, settings, overrides or {}, given), quiet
+        )
+        return trainer
+
+    @property
+    def done(self) -> bool:
+        """Whether the run has all its frames, or `run.stop()` has been called."""
+        return self.run._stopping or self.run.frames >= self._settings.frames
+
+    def step(self) -> dict[str, float]:
+        """Collect a batch, learn from it, record it, and return its row of metrics."""
+        self._refuse_if_over()
+        if self.done:
+            why = (
+                "was stopped" if self.run._stopping else f"has its {self._settings.frames:,} frames"
+            )
+            raise UsageError(f"the run {why}; step only while not trainer.done, or resume it")
+        with self._turn():
+            before, self._whole = self.run.frames, False
+            self._metrics_log.begin_row()
+            try:
+                row = self._metrics_log.add_row(self._train_on_a_batch())
+            except NonFiniteError as error:
+                self._checkpointer.save_weights()
+                raise NonFiniteError(
+                    f"after {before:,} frames, {error}. "
+                    f"The last good weights are in {self.run.directory}."
+                ) from None
+            self.run.metrics, self._whole = {**self.run.metrics, **row}, True
+            self._hooks.call("rl_iteration_end", run=self.run, metrics=row)
+            self._report(self.run.metrics)
+            self._saving_seconds = self._checkpointer.save_if_due(self._metrics_log, before, row)
+            received = self._agree_on_stopping()
+        if received and not self.done:
+            self._interrupt(received)
+        return dict(row)
+
+    def save(self) -> None:
+        """Checkpoint now, so that `evaluate` and `load_policy` find the present weights."""
+        self._refuse_if_over()
+        if self._metrics_log.rows:
+            with self._turn():
+                self._checkpointer.save(self._metrics_log)
+
+    def close(self) -> None:
+        """Checkpoint, tell the hooks, and close all that the recipe built."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        """From here on, SIGINT and SIGTERM wait until a batch is done and saved."""
+        self._refuse_if_over()
+        self._signals = self._stack.enter_context(deferred_signals())
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if self._closed:
+            return
+        # After an error under torchrun, the other ranks may never come to help with a checkpoint.
+        can_save = self._whole and (error is None or distributed.world_size() == 1)
+        with contextlib.ExitStack() as closing:
+            closing.callback(self._stack.__exit__, kind, error, trace)
+            closing.callback(self._end)
+            if can_save:
+                self.save()
+        if error is None and self._signals and not self.done:  # it came after the last step
+            _raise_for(self._signals.pop())
+
+    def _open(self, open_run: Callable[[contextlib.ExitStack], Opened], quiet: bool) -> None:
+        torchrun.join()
+        with contextlib.ExitStack() as stack, torchrun.naming_lost_ranks():
+            opened = open_run(stack)
+            self.run, self._hooks, self._evaluator = opened.run, opened.hooks, opened.evaluator
+            self._checkpointer, self._metrics_log = opened.checkpointer, opened.metrics_log
+            self._settings, self._device = opened.builder.plan.settings, opened.builder.device
+            self.run._metrics_log = self._metrics_log
+            self._signals = []
+            self._closed, self._whole, self._saving_seconds = False, True, 0.0
+            self._hooks.call("rl_run_start", run=self.run)
+            self._agree_on_stopping()
+            silent = quiet or distributed.rank() > 0
+            self._report = stack.enter_context(progress(self._settings.frames, quiet=silent))
+            self._batches: Iterator[TensorDictBase] = iter(self.run.components["collector"])
+            self._origin = time.perf_counter() - self.run.metrics.get("seconds", 0)
+            self._random = randomness.random_state(self._device)
+            randomness.seed_globals(
+                randomness.rank_seed(self._settings.seed, f"caller, {self.run.frames}")
+            )
+            self._stack = stack.pop_all()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """The run's own work, on its own state of the global generators."""
+        with randomness.own_randomness(self._device), torchrun.naming_lost_ranks():
+            randomness.set_random_state(self._random, self._device)
+            try:
+                yield
+            finally:
+                self._random = randomness.random_state(self._device)
+
+    def _train_on_a_batch(self) -> dict[str, float]:
+        run, parts = self.run, self.run.components
+        start = time.perf_counter()
+        batch = next(self._batches)
+        collected = time.perf_counter()
+
+        faults = distributed.all_gather(first_non_finite(batch, parts["env"]))
+        for rank, fault in enumerate(faults):
+            if fault:
+                raise NonFiniteError(f"{fault} of rank {rank}" if faults[1:] else fault)
+        frames, episodes = self._checkpointer.returns.add(batch)
+        batch = self._hooks.pass_batch(run, batch)
+        learnt = parts["learner"].update(batch, run.frames / self._settings.frames)
+        if update_statistics := optional.Module(parts["module"]).update_statistics:
+            update_statistics(batch)
+            distributed.broadcast(parts["module"].buffers())  # for those that pool no ranks
+        updated = time.perf_counter()
+
+        before, run.frames = run.frames, run.frames + frames
+        scores: dict[str, float] = {}
+        if passed(self._settings.eval_frames, before, run.frames):
+            scores = distributed.on_rank_zero(self._evaluator or dict)
+        now = time.perf_counter()
+        return {
+            "frames": run.frames,
+            "seconds": now - self._origin,
+            "frames_per_second": frames / (updated - start),
+            **episodes,
+            **{f"eval/{key}": value for key, value in scores.items()},
+            **optional.Collector(parts["collector"]).metrics,
+            **learnt,
+            "collect_seconds": collected - start,
+            "learn_seconds": updated - collected,
+            "eval_seconds": now - updated if scores else 0.0,
+            "checkpoint_seconds": self._saving_seconds,
+        }
+
+    def _agree_on_stopping(self) -> int:
+        """Stop if any rank wants to, and return the signal that any has received, or 0."""
+        stops, signals = zip(
+            *distributed.all_gather((self.run._stopping, sum(self._signals))), strict=True
+        )
+        self.run._stopping = any(stops)
+        return max(signals)
+
+    def _interrupt(self, received: int) -> NoReturn:
+        self._signals.clear()
+        self.close()
+        if not distributed.rank():
+            command = "torchrun ... -m rl_core" if distributed.world_size() > 1 else "rl-core"
+            advice = f"Next: {command} resume {shlex.quote(str(self.run.directory))}"
+            print(f"Saved at {self.run.frames:,} frames. {advice}", file=sys.stderr)
+        _raise_for(received)
+
+    def _end(self) -> None:
+        self._closed = True
+        randomness.set_random_state(self._random, self._device)
+        try:
+            self._hooks.call("rl_run_end", run=self.run)
+        finally:
+            self.run._metrics_log = None
+
+    def _refuse_if_over(self) -> None:
+        if self._closed or not self._whole:
+            state = "is closed" if self._closed else "is in the middle of a batch, or failed in one"
+            raise UsageError(
+                f"this trainer {state}; Trainer.resume goes on from its last checkpoint"
+            )
+
+
+def _listed(hooks: Sequence[object]) -> list[object]:
+    if not isinstance(hooks, list | tuple):
+        raise UsageError(f"hooks must be a list, as in hooks=[MyHook()], not {hooks!r}")
+    return list(hooks)
+
+
+def _raise_for(received: int) -> NoReturn:
+    raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
+
+
+def train(
+    recipe: Recipe,
+    *,
+    out: RunPath | None = None,
+    seed: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    hooks: Sequence[object] = (),
+    quiet: bool = False,
+) -> Run:
+    """Step a `Trainer` of these arguments until it is done, and return its run."""
+    return _finish(
+        Trainer(recipe, out=out, seed=seed, overrides=overrides, hooks=hooks, quiet=quiet)
+    )
+
+
+def resume(
+    run: RunPath,
+    *,
+    frames: int | None = None,
+    device: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    hooks: Sequence[object] | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Step `Trainer.resume` of these arguments until it is done, and return its run.
+
+    This unpickles the checkpoint, so resume only runs that you trust.
+    """
+    return _finish(
+        Trainer.resume(
+            run, frames=frames, device=device, overrides=overrides, hooks=hooks, quiet=quiet
+        )
+    )
+
+
+def _finish(trainer: Trainer) -> Run:
+    with trainer:
+        while not trainer.done:
+            trainer.step()
+    return trainer.run

@@ -1,0 +1,107 @@
+"""Stepping a run by hand."""
+
+import os
+import random
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from runs import TINY, TINY_DQN, assert_same_run, checkpoints, rows, untimed
+
+import rl_train
+from rl_core import UsageError
+from rl_train import Trainer
+
+STATEFUL = {"module.normalize_observations": True, "optimizer.schedule": "linear"}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "changes"),
+    [
+        (TINY, {"loss.name": "ppo-kl", "learner.reward_scale": "running", "eval_frames": 100}),
+        (TINY, {"module.name": "recurrent"}),
+        (TINY, {"collector.name": "sync", "collector.steps": 8}),
+        (TINY, {"optimizer.name": "torch.optim:RMSprop", "optimizer.momentum": 0.9}),
+        (TINY_DQN, {"sampler.name": "prioritized"}),
+    ],
+    ids=["ppo", "recurrent", "workers", "rmsprop", "dqn"],
+)
+def test_stepping_leaving_and_resuming_gives_the_metrics_of_one_train(recipe, changes):
+    changes = changes | STATEFUL
+    rl_train.train(recipe, out="whole", overrides=changes)
+    with Trainer(recipe, out="parts", overrides=changes) as trainer:
+        stepped = [trainer.step()]
+    assert int(checkpoints("parts")[-1].name) == trainer.run.frames == stepped[0]["frames"]
+    with Trainer.resume("parts") as trainer:
+        torch.rand(3), np.random.rand(), random.random()  # the caller's own draws disturb nothing
+        stepped.append(trainer.step())
+        torch.manual_seed(5)
+        stepped.append(trainer.step())
+    rl_train.resume("parts")
+    assert_same_run("parts", "whole")
+    assert stepped == rows("parts")[:3]
+
+
+def test_trainers_that_take_turns_each_repeat_their_own_run():
+    with Trainer(TINY, out="a", seed=1) as one, Trainer(TINY, out="b", seed=2) as other:
+        while not (one.done and other.done):
+            for trainer in (x for x in (one, other) if not x.done):
+                trainer.step()
+    assert untimed("a") == untimed(rl_train.train(TINY, seed=1))
+    assert untimed("b") == untimed(rl_train.train(TINY, seed=2))
+
+
+def test_without_a_block_save_and_close_do_its_work():
+    trainer = Trainer({**TINY, "env": {"name": "toys:SavedCounter"}}, out="run")
+    trainer.step()
+    assert not Path("run/checkpoints").exists()
+    trainer.save()
+    assert rl_train.evaluate(trainer.run, episodes=2)["length_mean"] == 3
+    with pytest.raises(UsageError, match="another process is writing"):
+        rl_train.resume("run")
+    trainer.step()
+    trainer.close()
+    trainer.close()
+    assert [int(x.name) for x in checkpoints("run")] == [128, 256]
+    assert all(env.closed for env in trainer.run.components["env"].envs)
+    with pytest.raises(UsageError, match="is closed"):
+        trainer.step()
+    with pytest.raises(UsageError, match="the run is over"):
+        trainer.run.log("late", 1)
+
+
+def test_a_finished_run_takes_no_further_step():
+    with Trainer(TINY, overrides={"frames": 10}) as trainer:
+        trainer.step()
+        with pytest.raises(UsageError, match="has its 10 frames"):
+            trainer.step()  # where a schedule would be at a rate of 0
+
+
+def test_an_error_in_the_callers_code_still_leaves_a_checkpoint():
+    def work():
+        with Trainer(TINY, out="run") as trainer:
+            trainer.step()
+            raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        work()
+    assert len(checkpoints("run")) == 1
+    rl_train.resume("run")
+    assert_same_run("run", rl_train.train(TINY))
+
+
+@pytest.mark.parametrize("steps_after", [0, 5])
+def test_a_signal_between_steps_is_neither_lost_nor_early(steps_after):
+    def work():
+        with Trainer(TINY, out="run") as trainer:
+            trainer.step()
+            os.kill(os.getpid(), signal.SIGTERM)
+            for _ in range(steps_after):
+                trainer.step()
+
+    with pytest.raises(SystemExit, match="143"):
+        work()
+    assert len(rows("run")) == 1 + bool(steps_after)
+    assert int(checkpoints("run")[-1].name) == rows("run")[-1]["frames"]
