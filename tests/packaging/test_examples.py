@@ -1,0 +1,47 @@
+"""The scripts in examples/ run as a user runs them, and do what they say."""
+
+import ast
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from runs import rows
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+LEAST_RETURN = {
+    "by_hand": 150,
+    "conv_encoder": 0.8,
+    "dual_clip_ppo": 150,
+    "replay_sampler": 50,
+    "rmsprop": 150,
+}
+
+
+@pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.stem)
+def test_it_runs_and_the_command_line_reopens_its_run(script, cli):
+    result = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "warning" not in result.stderr.lower()
+    last, run = result.stdout.splitlines()[-1], min(Path("runs").iterdir())
+    if script.stem == "own_env":
+        assert rows(run)[-1]["frames"] < 50_000
+        assert rows(run)[-1]["wasted_steps"] < 0.5
+    elif script.stem == "curiosity":
+        unbroken, resumed = re.findall(r"\d\.\d+", last)
+        assert unbroken == resumed
+    else:
+        assert ast.literal_eval(last)["return_mean"] > LEAST_RETURN[script.stem]
+    assert cli("eval", run, "--episodes", 1).status == (2 if script.stem == "by_hand" else 0)
+
+
+@pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.stem)
+def test_it_uses_only_public_names(script):
+    for node in ast.walk(ast.parse(script.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("rl_"):
+            assert {x.name for x in node.names} <= {*importlib.import_module(node.module).__all__}
+        if isinstance(node, ast.Attribute | ast.FunctionDef):
+            name = node.attr if isinstance(node, ast.Attribute) else node.name
+            assert not re.fullmatch(r"_[a-z].*", name)
