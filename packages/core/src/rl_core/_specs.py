@@ -32,7 +32,7 @@ class Spec(ABC):
         """Zeros, with `shape` as extra leading axes."""
 
     @abstractmethod
-    def is_in(self, value: Any) -> bool:
+    def is_in(self, value: object) -> bool:
         """Whether `value`, which may have extra leading axes, has this shape, dtype and range."""
 
     def batched(self, *batch: int) -> Self:
@@ -61,7 +61,7 @@ class _Leaf(Spec):
     def zero(self, shape: Shape = ()) -> torch.Tensor:
         return torch.zeros(_size(shape) + self.shape, dtype=self.dtype, device=self.device)
 
-    def is_in(self, value: Any) -> bool:
+    def is_in(self, value: object) -> bool:
         return (
             isinstance(value, torch.Tensor)
             and value.dtype == self.dtype
@@ -214,7 +214,7 @@ class Composite(Spec):
     def zero(self, shape: Shape = ()) -> TensorDict:
         return TensorDict({k: s.zero(shape) for k, s in self.items()}, _size(shape) + self.shape)
 
-    def is_in(self, value: Any) -> bool:
+    def is_in(self, value: object) -> bool:
         return isinstance(value, TensorDictBase) and all(
             spec.is_in(value.get(key, None)) for key, spec in self.items()
         )

@@ -22,7 +22,7 @@ class Keys:
     """
 
     action: Any = "action"
-    sample_log_prob: Any = "action_log_prob"
+    sample_log_prob: NestedKey | list[NestedKey] = "action_log_prob"
     ref_log_prob: NestedKey = "ref_log_prob"
     advantage: NestedKey = "advantage"
     value: NestedKey = "state_value"
@@ -37,7 +37,7 @@ class Keys:
 class Keyed(nn.Module):
     """A module whose keys can be remapped."""
 
-    def __init__(self, actor_network: Any, keys: KeyMap | None) -> None:
+    def __init__(self, actor_network: object, keys: KeyMap | None) -> None:
         super().__init__()
         self.tensor_keys = Keys()
         # A tensordict.nn actor says where it writes.
@@ -56,7 +56,7 @@ class Keyed(nn.Module):
         return self
 
 
-def listed(keys: Any) -> list[NestedKey]:
+def listed(keys: NestedKey | list[NestedKey]) -> list[NestedKey]:
     return keys if isinstance(keys, list) else [keys]
 
 
@@ -83,7 +83,9 @@ def read_mask(td: TensorDictBase, key: NestedKey, steps: torch.Size) -> Tensor |
     return real
 
 
-def blank_inputs(td: TensorDictBase, keys: Iterable[NestedKey], mask: Tensor | None) -> Any:
+def blank_inputs(
+    td: TensorDictBase, keys: Iterable[NestedKey], mask: Tensor | None
+) -> TensorDictBase:
     """A TensorDict of the networks' inputs, in which masked steps hold harmless values.
 
     A NaN input reaches the gradients even if its output is dropped, so it must not get in.

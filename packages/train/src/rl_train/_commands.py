@@ -1,14 +1,19 @@
 """The commands. They import torch only once their arguments have parsed."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import os
 import shlex
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import rl_train
 from rl_train._recipe.files import parse_assignment
+
+if TYPE_CHECKING:
+    from rl_core import Run
 
 
 def _parser(
@@ -52,7 +57,7 @@ def resume(argv: list[str]) -> None:
     _conclude(rl_train.resume(**vars(parser.parse_args(argv))))
 
 
-def _conclude(run: Any) -> None:
+def _conclude(run: Run) -> None:
     if "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0":
         return
     folder = shlex.quote(str(run.directory))

@@ -90,7 +90,7 @@ def _as_json(plugin: Plugin) -> dict[str, Any]:
     return {**head, **reason, "components": components}
 
 
-def _value(value: Any) -> str:
+def _value(value: object) -> str:
     """A default, as a recipe would spell it."""
     if value is None:
         return "none"

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import TensorDict
 
 from rl_core import optional
@@ -34,7 +35,7 @@ def array_stepper(env: Env) -> Callable[[Any], tuple[Arrays, Arrays]] | None:
     return None
 
 
-def _step_and_maybe_reset(env: Any, autoreset: bool, action: Any) -> tuple[Arrays, Arrays]:
+def _step_and_maybe_reset(env: Any, autoreset: bool, action: NDArray[Any]) -> tuple[Arrays, Arrays]:
     outcome = env.array_step(action)
     return outcome, advance_arrays(env, outcome, autoreset)
 

@@ -58,7 +58,11 @@ def step_mdp(
 
 @functools.lru_cache(maxsize=256)
 def _plan(
-    keep_other: bool, exclude_action: bool, rewards: Any, flags: Any, actions: Any
+    keep_other: bool,
+    exclude_action: bool,
+    rewards: tuple[NestedKey, ...],
+    flags: tuple[NestedKey, ...],
+    actions: tuple[NestedKey, ...],
 ) -> tuple[_Tree | bool, _Tree]:
     """What to keep of the root, and what to drop from the result."""
     kept = bool(keep_other) or (not exclude_action and _tree(actions))
@@ -78,7 +82,9 @@ def _tree(*lists: tuple[NestedKey, ...]) -> _Tree:
     return tree
 
 
-def _merge(old: Any, kept: Any, new: Any, dropped: _Tree) -> dict[str, Any]:
+def _merge(
+    old: TensorDictBase | None, kept: Any, new: TensorDictBase | None, dropped: _Tree
+) -> dict[str, Any]:
     """`new` over what is `kept` of `old`, at every depth, less `dropped` and emptied nodes."""
     before: dict[str, Any] = {} if old is None else dict(old.items())
     merged = before.copy() if kept is True else {key: before[key] for key in kept or ()}
@@ -98,7 +104,7 @@ def _merge(old: Any, kept: Any, new: Any, dropped: _Tree) -> dict[str, Any]:
     return merged
 
 
-def _is_node(value: Any) -> bool:
+def _is_node(value: object) -> bool:
     if type(value) is TensorDict:  # much faster than asking an abstract class
         return True
     return isinstance(value, TensorDictBase) and not isinstance(value, NonTensorStack)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from rl_core import optional
+from rl_core import Spec, optional
 from rl_core._protocols import Env
 from rl_core._specs import Categorical, Composite
 from rl_core._stepping.arrays import Arrays, advance_arrays, array_stepper
@@ -49,7 +49,7 @@ def rollout(
 
 
 def act_at_random(env: Env, td: TensorDictBase) -> TensorDictBase:
-    actions: Any = env.action_spec
+    actions: Spec = env.action_spec
     leaves: Any = actions.leaves() if isinstance(actions, Composite) else [(("action",), actions)]
     for key, spec in leaves:
         allowed = None

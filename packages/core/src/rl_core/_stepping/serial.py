@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 from annotated_types import Interval
+from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
 from rl_core import optional
@@ -85,7 +86,7 @@ class SerialEnv(Env):
                 td[key] = torch.stack([row[key] for row in rows])
         return td.set("next", _stack(self._latest))
 
-    def array_step(self, action: Any) -> Arrays:
+    def array_step(self, action: NDArray[Any]) -> Arrays:
         """`step` on NumPy arrays, where every env has this."""
         envs: Any = self.envs
         if action.shape != self.action_spec.shape:
@@ -95,7 +96,7 @@ class SerialEnv(Env):
         self._latest = [env.array_step(action[index, ...]) for index, env in enumerate(envs)]
         return {key: np.array([row[key] for row in self._latest]) for key in self._latest[0]}
 
-    def render(self) -> Any:
+    def render(self) -> NDArray[np.uint8] | None:
         """The first env's image."""
         first: Any = self.envs[0]
         return first.render()

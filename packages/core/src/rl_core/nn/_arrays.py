@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rl_core.nn._encoder import RunningMoments
@@ -34,7 +35,7 @@ def array_policy(
         mean, scale = _array(moments.mean), _array((moments.var + 1e-8).rsqrt())
         stages.insert(0, lambda x: np.minimum(np.maximum((x - mean) * scale, -10), 10))
 
-    def act(x: Any) -> dict[str, Any]:
+    def act(x: NDArray[np.float32]) -> dict[str, Any]:
         for stage in stages:
             x = stage(x)
         return sample(x)
@@ -42,12 +43,12 @@ def array_policy(
     return act
 
 
-def _array(x: Tensor) -> Any:
+def _array(x: Tensor) -> NDArray[np.float32]:
     return x.detach().numpy()
 
 
 def _network(network: nn.Module) -> Callable[[Any], Any]:
-    def in_torch(x: Any) -> Any:
+    def in_torch(x: NDArray[np.float32]) -> NDArray[np.float32]:
         return _array(network(torch.from_numpy(x)))
 
     stock = is_unmodified(network, MLP)
@@ -58,7 +59,7 @@ def _network(network: nn.Module) -> Callable[[Any], Any]:
     layers = list(zip(weights, map(_array, parameters[1::2]), plan, strict=True))
     most_rows = ONE_THREAD // max(weight.size for weight in weights)
 
-    def in_numpy(x: Any) -> Any:
+    def in_numpy(x: NDArray[np.float32]) -> NDArray[np.float32]:
         if len(x) > most_rows:
             return in_torch(x)
         for weight, bias, activation in layers:
@@ -74,7 +75,7 @@ def _network(network: nn.Module) -> Callable[[Any], Any]:
 def _sampler(part: nn.Module, rng: np.random.Generator) -> ArrayPolicy | None:
     if isinstance(part, Choice) and not part.padded:
 
-        def choose(output: Any) -> dict[str, Any]:
+        def choose(output: NDArray[np.float32]) -> dict[str, Any]:
             logits = output.reshape(-1, *part.shape)
             return {"logits": logits, "action": (logits + rng.gumbel(size=logits.shape)).argmax(-1)}
 
@@ -86,7 +87,7 @@ def _sampler(part: nn.Module, rng: np.random.Generator) -> ArrayPolicy | None:
         radius = _array(part.high - part.low) / 2
         centre = _array(part.low) + radius
 
-    def draw(output: Any) -> dict[str, Any]:
+    def draw(output: NDArray[np.float32]) -> dict[str, Any]:
         loc = output.reshape(-1, *part.shape)
         x = loc + scale * rng.standard_normal(loc.shape, np.float32)
         if not part.squash:

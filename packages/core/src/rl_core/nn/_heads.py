@@ -1,5 +1,6 @@
 """From a network's output to a distribution over the actions of a spec."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -50,7 +51,9 @@ class ActionHead(nn.Module):
         """The distribution's parameters, by key."""
         return self.part.params(output)
 
-    def dist(self, params: Any, td: TensorDictBase) -> ActionDistribution:
+    def dist(
+        self, params: Mapping[str, Any] | TensorDictBase, td: TensorDictBase
+    ) -> ActionDistribution:
         """The distribution with these parameters, for the steps in `td`."""
         return self.part.dist(params, _entry(td, "action_mask"), td)
 
@@ -93,7 +96,12 @@ class Choice(nn.Module):
     def params(self, output: Tensor) -> dict[str, Any]:
         return {"logits": _unflatten(output, self.shape)}
 
-    def dist(self, params: Any, mask: Tensor | None, stored: Any) -> MaskedCategorical:
+    def dist(
+        self,
+        params: Mapping[str, Any] | TensorDictBase,
+        mask: Tensor | None,
+        stored: TensorDictBase | None,
+    ) -> MaskedCategorical:
         logits = params["logits"]
         if mask is not None and mask.shape != logits.shape:
             raise ValueError(
@@ -134,7 +142,12 @@ class Continuous(nn.Module):
         loc = _unflatten(output, self.shape)
         return {"loc": loc, "scale": self.log_std.exp().expand_as(loc)}
 
-    def dist(self, params: Any, mask: Tensor | None, stored: Any) -> ActionDistribution:
+    def dist(
+        self,
+        params: Mapping[str, Any] | TensorDictBase,
+        mask: Tensor | None,
+        stored: TensorDictBase | None,
+    ) -> ActionDistribution:
         loc, scale, event_dim = params["loc"], params["scale"], len(self.shape)
         if not self.squash:
             return IndependentNormal(loc, scale, event_dim=event_dim)
@@ -162,7 +175,9 @@ class _Parts(nn.Module):
         params = {name: TensorDict(part.params(piece), batch) for name, part, piece in pieces}
         return {"params": TensorDict(params, batch)}
 
-    def dist(self, params: Any, mask: Any, stored: Any) -> Joint:
+    def dist(
+        self, params: Mapping[str, Any] | TensorDictBase, mask: Any, stored: TensorDictBase | None
+    ) -> Joint:
         params, stored = params["params"], _entry(stored, "params")
         parts = {
             name: part.dist(params[name], _entry(mask, name), _entry(stored, name))

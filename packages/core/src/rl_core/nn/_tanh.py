@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 # tanh(x) / x as a quotient of polynomials in x², highest power first, fitted for the least
 # relative error up to |x| = 9. In float32 that error is under 3e-7.
@@ -13,7 +14,7 @@ _TERMS = np.array([_ABOVE, _BELOW], np.float32)
 _ONE, _EDGE = np.float32(1), np.float32(9)
 
 
-def _in_place(values: Any) -> None:
+def _in_place(values: NDArray[np.float32]) -> None:
     for i in range(values.size):
         x = values[i]
         x = _EDGE if x > _EDGE else -_EDGE if x < -_EDGE else x  # which keeps a NaN
@@ -37,7 +38,7 @@ def _compiled() -> Any:
         return numba.njit(**options)(_in_place)
 
 
-def tanh_in_place(x: Any) -> None:
+def tanh_in_place(x: NDArray[np.float32]) -> None:
     """Of a float32 array. Acting on a few envs is not worth importing Numba for."""
     if x.size >= 4096 and x.flags.c_contiguous and _compiled():
         _compiled()(x.ravel())

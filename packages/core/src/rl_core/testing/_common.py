@@ -1,18 +1,18 @@
 """What the checks share."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 
 from rl_core._specs import Composite, Spec
 
 Key = tuple[str, ...]
 
 
-def require(holds: Any, fault: str, remedy: str) -> None:
+def require(holds: object, fault: str, remedy: str) -> None:
     if not holds:
         raise AssertionError(f"{fault}. To mend it, {remedy}.")
 
@@ -28,7 +28,7 @@ def as_key(key: Any) -> Key:
     return (key,) if isinstance(key, str) else tuple(key)
 
 
-def name(key: Any) -> str:
+def name(key: NestedKey) -> str:
     return repr(".".join(as_key(key)))
 
 
@@ -36,7 +36,7 @@ def tensors(td: TensorDictBase) -> dict[Key, Any]:
     return {as_key(k): x for k, x in td.items(True, True) if isinstance(x, torch.Tensor)}
 
 
-def covers(declared: Any, key: Key) -> bool:
+def covers(declared: Iterable[NestedKey], key: Key) -> bool:
     """Whether `key` is one of the declared keys, or lies under one."""
     return any(key[: len(as_key(other))] == as_key(other) for other in declared)
 
@@ -57,7 +57,7 @@ def rooted(action_spec: Spec) -> Composite:
     return action_spec if isinstance(action_spec, Composite) else Composite(action=action_spec)
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     if not isinstance(value, torch.Tensor):
         return "missing" if value is None else f"a {type(value).__name__}"
     span = f" from {value.min().item():g} to {value.max().item():g}" if value.numel() else ""

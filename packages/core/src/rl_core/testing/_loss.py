@@ -69,7 +69,7 @@ def check_loss(loss: Loss, batch: TensorDictBase) -> None:
     _check_mask(loss, batch, out)
 
 
-def _run(loss: Any, batch: TensorDictBase) -> tuple[Any, tuple[torch.Tensor, ...]]:
+def _run(loss: Loss, batch: TensorDictBase) -> tuple[Any, tuple[torch.Tensor, ...]]:
     with seeded():
         out = loss(batch)
     require(isinstance(out, TensorDictBase), "the loss returned no TensorDict", "return one")
@@ -89,7 +89,7 @@ def _finite(out: TensorDictBase, grads: tuple[torch.Tensor, ...]) -> bool:
     return all(x.isfinite().all() for x in [*tensors(out).values(), *grads])
 
 
-def _check_mask(loss: Any, batch: TensorDictBase, unmasked: Any) -> None:
+def _check_mask(loss: Loss, batch: TensorDictBase, unmasked: TensorDictBase) -> None:
     """Mask every other row, and fill those rows with other numbers and then with NaN."""
     real = torch.arange(len(batch)) % 2 == 0
     layout = batch.get("advantage", batch.get(("next", "reward"), None))

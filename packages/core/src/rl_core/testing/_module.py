@@ -67,7 +67,7 @@ def check_module(
 
 
 @torch.no_grad()
-def _check_keys(module: Any, td: TensorDictBase) -> TensorDictBase:
+def _check_keys(module: Module, td: TensorDictBase) -> TensorDictBase:
     for member in ("in_keys", "out_keys"):
         require(hasattr(module, member), f"the module has no {member}", "list those keys in it")
 
@@ -135,7 +135,7 @@ def _check_policy(actor: Any, step: TensorDictBase) -> None:
     require(log_prob.requires_grad, "get_dist gives no gradient", "do not detach its parameters")
 
 
-def _check_critic(critic: Any, step: TensorDictBase) -> None:
+def _check_critic(critic: Module, step: TensorDictBase) -> None:
     value = _check_keys(critic, step.exclude("state_value")).get("state_value", None)
     if value is not None and "action_log_prob" in step:
         shape = (*step["action_log_prob"].shape, 1)

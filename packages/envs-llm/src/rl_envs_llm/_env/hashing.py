@@ -1,10 +1,10 @@
 """The id of a chain of tokens."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rl_core import UsageError
@@ -43,7 +43,9 @@ class ChainHash:
         return _with_torch(ids, lengths, tokens)
 
 
-def _with_numpy(ids: Any, lengths: Any, tokens: Any) -> Any:
+def _with_numpy(
+    ids: NDArray[np.int64], lengths: NDArray[np.int64], tokens: NDArray[np.int64]
+) -> NDArray[np.int64]:
     """On a step's few hundred numbers, NumPy's operations cost a third of torch's."""
     several = tokens.shape[-1] != 1
     places = lengths + np.arange(tokens.shape[-1]) if several else lengths

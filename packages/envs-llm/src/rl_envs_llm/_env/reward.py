@@ -1,13 +1,18 @@
 """Calling a user's reward function, which asks for what it needs by parameter name."""
 
+from __future__ import annotations
+
 import inspect
 import reprlib
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import rl_core
 from rl_core import UsageError, did_you_mean
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 RewardSource = Callable[..., Any] | str
 Sample = Mapping[str, Any]
@@ -102,7 +107,9 @@ class Reward:
         )
 
 
-def describe(prompt: list[int], completion: list[int], tokenizer: Any) -> dict[str, Any]:
+def describe(
+    prompt: list[int], completion: list[int], tokenizer: PreTrainedTokenizerBase | None
+) -> dict[str, Any]:
     """What a reward can ask for about any chain."""
     sample: dict[str, Any] = {"prompt_ids": prompt, "completion_ids": completion}
     if tokenizer is not None:
@@ -116,7 +123,7 @@ def _quote(sample: Sample) -> str:
     return f", on the completion {completion[:80]!r}{'...' * (len(completion) > 80)}"
 
 
-def _resolve(source: str) -> Any:
+def _resolve(source: str) -> Callable[..., Any]:
     """A `reward` component's name, `file.py:function` or `module:function`."""
     if source.endswith(".py"):
         raise UsageError(f"the reward {source!r} must name a function, as in '{source}:score'")

@@ -6,12 +6,17 @@ difference is applied to the text. Where that window does not reach back to text
 to stay, it is widened.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from os.path import commonprefix
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _WINDOW = 4  # tokens
 _ANCHOR = 4  # characters; the longest pattern that tokenizers' clean-up rewrites is " n't"
@@ -19,7 +24,7 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"
 Decode = Callable[[list[int]], str]
 
 
-def decoder(tokenizer: Any) -> Decode:
+def decoder(tokenizer: PreTrainedTokenizerBase) -> Decode:
     """`tokenizer.decode`; or its backend's, six times as fast, where the wrapper adds nothing."""
     methods = [
         getattr(getattr(tokenizer, x, None), "__qualname__", "") for x in ("decode", "_decode")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rl_core import UsageError
@@ -48,7 +49,7 @@ def read_mask(mask: Tensor | None, tokens: Tensor) -> Tensor:
     return mask.bool()
 
 
-def integers(values: Any, what: str) -> Tensor:
+def integers(values: ArrayLike, what: str) -> Tensor:
     values = torch.as_tensor(values)
     if values.numel() and (values.is_floating_point() or values.dtype == torch.bool):
         raise UsageError(f"{what} must be integers, not {values.dtype}")

@@ -4,6 +4,7 @@ import os
 from typing import Any, Self
 
 import torch
+from numpy.typing import ArrayLike
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -58,7 +59,7 @@ class PrefixForest:
         """Every node's id, parents before their children."""
         return self._column("id")[1:].clone()
 
-    def insert(self, tokens: Any, attention_mask: Tensor | None = None) -> Tensor:
+    def insert(self, tokens: ArrayLike, attention_mask: Tensor | None = None) -> Tensor:
         """Add `[*batch, length]` chains with all their prefixes, and return their ids."""
         tokens = token_chains.integers(tokens, "tokens").cpu()
         mask = token_chains.read_mask(attention_mask, tokens).cpu()
@@ -69,7 +70,7 @@ class PrefixForest:
         self._add(ids[..., 1:][mask], ids[..., :-1][mask], tokens[mask], depth[mask])
         return ids.gather(-1, mask.sum(-1, keepdim=True)).squeeze(-1)
 
-    def append(self, ids: Any, tokens: Any) -> Tensor:
+    def append(self, ids: ArrayLike, tokens: ArrayLike) -> Tensor:
         """Add a child to each of the nodes `ids`, and return the children's ids."""
         ids, tokens = _ids(ids), token_chains.integers(tokens, "tokens").cpu()
         if ids.ndim and ids.shape != tokens.shape:
@@ -130,19 +131,19 @@ class PrefixForest:
                 column = self._columns[name] = grown
             column[self._size : end] = values[name]
 
-    def contains(self, ids: Any) -> Tensor:
+    def contains(self, ids: ArrayLike) -> Tensor:
         """Which of `ids` are nodes."""
         ids = _ids(ids)
         return (self._index.find(self._columns["id"], ids.flatten()) >= 0).view(ids.shape)
 
-    def _rows(self, ids: Any) -> Tensor:
+    def _rows(self, ids: ArrayLike) -> Tensor:
         ids = _ids(ids)
         rows = self._index.find(self._columns["id"], ids.flatten())
         for missing in ids.flatten()[rows < 0][:1].tolist():
             raise UsageError(f"the forest has no chain with the id {missing}; insert it first")
         return rows.view(ids.shape)
 
-    def lookup(self, ids: Any) -> TensorDict:
+    def lookup(self, ids: ArrayLike) -> TensorDict:
         """The nodes' `id`, `parent`, `token`, `depth`, `visits` and mean `value` (0 if none)."""
         return self._describe(self._rows(ids))
 
@@ -152,12 +153,12 @@ class PrefixForest:
         nodes["value"] = nodes.pop("value_sum") / nodes["visits"].clamp(min=1)
         return TensorDict(nodes, rows.shape)
 
-    def children(self, ids: Any) -> TensorDict:
+    def children(self, ids: ArrayLike) -> TensorDict:
         """What `lookup` gives, for all children of any of `ids`. It scans the forest once."""
         is_child = self._marked(ids)[self._column("parent")]
         return self._describe(is_child[1:].nonzero().squeeze(1) + 1)
 
-    def path(self, ids: Any) -> tuple[Tensor, Tensor]:
+    def path(self, ids: ArrayLike) -> tuple[Tensor, Tensor]:
         """The chains that `ids` stand for: tokens, padded on the left, and their mask."""
         lineage = self._lineage(self._rows(ids))[..., 1:]
         return self._columns["token"][lineage], lineage > 0
@@ -169,7 +170,7 @@ class PrefixForest:
             steps.append(self._columns["parent"][steps[-1]])
         return torch.stack(steps[::-1], -1)
 
-    def backup(self, ids: Any, values: Any) -> None:
+    def backup(self, ids: ArrayLike, values: ArrayLike) -> None:
         """Count a visit worth `values` at each of `ids` and at all of their ancestors."""
         rows, values = self._rows(ids), torch.as_tensor(values, dtype=torch.float64).detach().cpu()
         if values.ndim and values.shape != rows.shape:
@@ -185,7 +186,7 @@ class PrefixForest:
         self._columns["visits"].index_add_(0, visited, torch.ones_like(visited))
         self._columns["value_sum"].index_add_(0, visited, worth)
 
-    def prune(self, ids: Any) -> None:
+    def prune(self, ids: ArrayLike) -> None:
         """Remove these nodes and all below them. Their ancestors keep the visits."""
         gone, ancestor = self._marked(ids), self._column("parent")
         # Each round doubles how far up a node has looked.
@@ -196,7 +197,7 @@ class PrefixForest:
         columns["parent"] = ((~gone).cumsum(0) - 1)[columns["parent"]]
         self._adopt(columns)
 
-    def _marked(self, ids: Any) -> Tensor:
+    def _marked(self, ids: ArrayLike) -> Tensor:
         return torch.zeros(self._size, dtype=torch.bool).index_fill_(
             0, self._rows(ids).flatten(), True
         )
@@ -226,5 +227,5 @@ class PrefixForest:
         return forest
 
 
-def _ids(ids: Any) -> Tensor:
+def _ids(ids: ArrayLike) -> Tensor:
     return token_chains.integers(ids, "ids").cpu()

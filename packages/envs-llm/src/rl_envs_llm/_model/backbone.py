@@ -1,13 +1,18 @@
 """One way to call any Hugging Face causal language model."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_core import UsageError
+
+if TYPE_CHECKING:
+    from transformers import Cache, PreTrainedModel
 
 
 class Output(NamedTuple):
@@ -16,7 +21,7 @@ class Output(NamedTuple):
     logits: Tensor
     hidden: Tensor
 
-    def rows(self, index: Any) -> "Output":
+    def rows(self, index: Any) -> Output:
         return Output(self.logits[index], self.hidden[index])
 
 
@@ -27,7 +32,7 @@ def joined(outputs: list[Output]) -> Output:
 class Backbone:
     """Calls a model with explicit positions, and counts the tokens that it computes."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.head: Any = getattr(self.model, "get_output_embeddings", lambda: None)()
         if self.head is None or self.model.config.is_encoder_decoder:
@@ -48,7 +53,7 @@ class Backbone:
         tokens: Tensor,
         mask: Tensor | None = None,
         *,
-        cache: Any = None,
+        cache: Cache | None = None,
         keep: int = 0,
         pick: Callable[[Tensor], Tensor] | None = None,
     ) -> tuple[Output, Any]:
@@ -73,7 +78,7 @@ class Backbone:
             arguments["logits_to_keep"] = keep
         seen = []
 
-        def before_head(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        def before_head(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             seen.append(pick(inputs[0]).unsqueeze(0) if pick else inputs[0])
             return (seen[-1], *inputs[1:])
 
@@ -89,7 +94,7 @@ class Backbone:
             output = output.rows((slice(None), slice(-keep, None)))
         return output, out.get(self._cache_name)
 
-    def last(self, tokens: Tensor, mask: Tensor | None = None, cache: Any = None) -> Any:
+    def last(self, tokens: Tensor, mask: Tensor | None = None, cache: Cache | None = None) -> Any:
         """The `[rows, ...]` output of the last position, and the cache."""
         output, cache = self.run(tokens, mask, cache=cache, keep=1)
         return output.rows((slice(None), -1)), cache

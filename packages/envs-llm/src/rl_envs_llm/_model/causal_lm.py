@@ -223,12 +223,12 @@ def _frozen(module: CausalLM, prefix: str) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in named if not parameter.requires_grad}
 
 
-def _drop_frozen(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _drop_frozen(module: CausalLM, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """With adapters, the state is theirs alone: the rest can be loaded again by its name."""
     for name in _frozen(module, prefix):
         state.pop(name, None)
 
 
-def _supply_frozen(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _supply_frozen(module: CausalLM, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     for name, parameter in _frozen(module, prefix).items():
         state.setdefault(name, parameter)

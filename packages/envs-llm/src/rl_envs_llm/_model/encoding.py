@@ -1,13 +1,18 @@
 """From prompts to tokens."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rl_core import UsageError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 
 def encode(
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     vocab_size: int,
     prompts: Sequence[Any],
     places: Sequence[str],
@@ -39,7 +44,12 @@ def encode(
     return chains
 
 
-def _render(tokenizer: Any, prompt: Any, system: str | None, place: str) -> str:
+def _render(
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: str | list[dict[str, str]],
+    system: str | None,
+    place: str,
+) -> str:
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if system is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
@@ -52,7 +62,9 @@ def _render(tokenizer: Any, prompt: Any, system: str | None, place: str) -> str:
         raise UsageError(f"the chat template refuses {place}: {error!r}") from error
 
 
-def end_tokens(model: Any, tokenizer: Any, vocab_size: int) -> list[int]:
+def end_tokens(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, vocab_size: int
+) -> list[int]:
     """The tokenizer's EOS, and any others at which the model's own `generate` stops."""
     own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     ends = [tokenizer.eos_token_id, *(own if isinstance(own, list | tuple) else [own])]

@@ -1,9 +1,14 @@
 """A layer of transformers' cache that has room for the tokens to come."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
+
+if TYPE_CHECKING:
+    from transformers import Cache
 
 
 class RoomyLayer(DynamicLayer):  # type: ignore[misc]
@@ -23,7 +28,9 @@ class RoomyLayer(DynamicLayer):  # type: ignore[misc]
         self.length = length
         self.keys, self.values = (store[:, :, :length] for store in self.stores)
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def update(
+        self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         end = self.length + keys.shape[2]
         for store, new in zip(self.stores, (keys, values), strict=True):
             store[:, :, self.length : end] = new
@@ -42,7 +49,7 @@ def spread(filled: Tensor, rows: Tensor, capacity: int) -> Tensor:
     return store
 
 
-def expand(cache: Any, rows: Tensor, room: int) -> None:
+def expand(cache: Cache, rows: Tensor, room: int) -> None:
     """Give `cache` these rows of itself, and room for so many more tokens."""
     for number, layer in enumerate(cache.layers):
         if type(layer) is DynamicLayer and layer.get_seq_length():

@@ -1,5 +1,7 @@
 """Loading a Hugging Face model and tokenizer, and writing them back."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import os
@@ -7,14 +9,19 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from rl_core import UsageError, atomic_write, find_file, import_extra
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-def load_model(source: str | os.PathLike[str], dtype: str, trust_remote_code: bool) -> Any:
+
+def load_model(
+    source: str | os.PathLike[str], dtype: str, trust_remote_code: bool
+) -> PreTrainedModel:
     model, report = _load(
         "AutoModelForCausalLM",
         source,
@@ -31,7 +38,9 @@ def load_model(source: str | os.PathLike[str], dtype: str, trust_remote_code: bo
     return model
 
 
-def load_tokenizer(source: str | os.PathLike[str], trust_remote_code: bool) -> Any:
+def load_tokenizer(
+    source: str | os.PathLike[str], trust_remote_code: bool
+) -> PreTrainedTokenizerBase:
     tokenizer = _load("AutoTokenizer", source, trust_remote_code=trust_remote_code)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # made up from the config alone
         raise UsageError(f"{str(source)!r} has no tokenizer files; name a tokenizer as well")
@@ -69,7 +78,9 @@ def _no_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def add_lora(model: Any, rank: int, alpha: float | None, modules: list[str] | None) -> Any:
+def add_lora(
+    model: PreTrainedModel, rank: int, alpha: float | None, modules: list[str] | None
+) -> PreTrainedModel:
     peft = import_extra("peft", "peft")
     config = peft.LoraConfig(
         r=rank,
@@ -85,7 +96,7 @@ def add_lora(model: Any, rank: int, alpha: float | None, modules: list[str] | No
         raise UsageError(f"cannot add LoRA: {error}") from error
 
 
-def export(model: Any, tokenizer: Any, path: Path) -> None:
+def export(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Path) -> None:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UsageError(f"{path} already exists; name a new or empty folder")
     if hasattr(model, "merge_and_unload"):  # on a copy: unmerging would not restore every bit

@@ -1,6 +1,8 @@
 """Generating a batch of completions, a token at a time."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -9,6 +11,9 @@ from rl_core import UsageError
 from rl_envs_llm._env import token_chains
 from rl_envs_llm._model import passes
 from rl_envs_llm._model.backbone import Backbone, Output, joined
+
+if TYPE_CHECKING:
+    from transformers import Cache
 
 
 def log_probs(logits: Tensor, temperature: float) -> Tensor:
@@ -63,7 +68,7 @@ class Decoder:
         else:
             prompt, mask = token_chains.align(prompt, mask, "end")
         self._tokens, self._mask = prompt[index], mask[index]
-        self._cache: Any = None
+        self._cache: Cache | None = None
         if cached:
             output, self._cache = backbone.last(prompt, mask, cache=True)
             if room:

@@ -1,8 +1,10 @@
 """A search's result on stdout. Text is shown quoted, so no character of it acts on a terminal."""
 
+from __future__ import annotations
+
 import json
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
@@ -10,6 +12,9 @@ from rich.text import Text
 
 from rl_envs_llm._env.hashing import hash_name
 from rl_envs_llm._search.state import SearchResult
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 FORMAT = 1
 _ASCII_GUIDES = str.maketrans("└├│─", "`||-")
@@ -26,7 +31,7 @@ def _nodes(result: SearchResult) -> list[_Node]:
     return [dict(zip(names, row, strict=True)) for row in rows]
 
 
-def print_json(result: SearchResult, tokenizer: Any) -> None:
+def print_json(result: SearchResult, tokenizer: PreTrainedTokenizerBase) -> None:
     """Ids are strings: a reader that takes numbers as doubles would round them."""
     nodes = [
         {
@@ -49,7 +54,9 @@ def print_json(result: SearchResult, tokenizer: Any) -> None:
     print(json.dumps(report))
 
 
-def print_tree(result: SearchResult, tokenizer: Any, prompt: str, top: int) -> None:
+def print_tree(
+    result: SearchResult, tokenizer: PreTrainedTokenizerBase, prompt: str, top: int
+) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     nodes, best = _nodes(result), result.chains[:top]
     plain = console.options.ascii_only
@@ -78,7 +85,9 @@ def print_tree(result: SearchResult, tokenizer: Any, prompt: str, top: int) -> N
     )
 
 
-def _branches(nodes: list[_Node], ranks: dict[int, int], tokenizer: Any) -> list[Text]:
+def _branches(
+    nodes: list[_Node], ranks: dict[int, int], tokenizer: PreTrainedTokenizerBase
+) -> list[Text]:
     """The paths to the ranked chains, with a line for each run of tokens between two forks."""
     shown, children = dict(ranks), defaultdict(list)
     for node in reversed(nodes[1:]):

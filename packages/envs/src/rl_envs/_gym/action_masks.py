@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import iterate
+from numpy.typing import NDArray
 
 from rl_core import Bounded, UsageError
 
@@ -47,7 +48,13 @@ class ActionMasks:
         self._in_method = in_method(env)
         self._unseen = not (self._in_observation or self._in_method)
 
-    def update(self, env: Any, observations: Any, info: Any, rows: Any = None) -> None:
+    def update(
+        self,
+        env: Any,
+        observations: Any,
+        info: dict[str, Any],
+        rows: NDArray[np.bool_] | None = None,
+    ) -> None:
         """Read the masks of `rows`, or of all. A row that gives none may take any action."""
         if self._unseen and "action_mask" not in info:
             log.warning("action_mask is true, but the env gave none at its first reset")

@@ -10,6 +10,7 @@ import torch
 from gymnasium.utils import EzPickle
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
 from rl_core import Composite, Env, UsageError
@@ -86,7 +87,7 @@ class GymWrapper(Env):
             entries["action_mask"] = torch.from_numpy(self._allowed(self._masks))
         return TensorDict(entries, self.batch_size)
 
-    def _restart(self, rows: Any, seed: int | None) -> None:
+    def _restart(self, rows: NDArray[np.bool_], seed: int | None) -> None:
         count = np.count_nonzero(rows)
         if not count:
             return
@@ -113,13 +114,13 @@ class GymWrapper(Env):
         following["observation"] = self._observations.to_torch(observation)
         return td.set("next", TensorDict(following, self.batch_size))
 
-    def array_step(self, action: Any) -> dict[str, Any]:
+    def array_step(self, action: NDArray[Any]) -> dict[str, Any]:
         """`step` on NumPy arrays, for an env whose observation and action are in one part."""
         observation, outcome = self._step(action)
         outcome["observation"] = self._observations.to_array(observation)
         return outcome
 
-    def _step(self, action: Any) -> tuple[Any, dict[str, Any]]:
+    def _step(self, action: NDArray[Any]) -> tuple[Any, dict[str, Any]]:
         if self._latest is None:
             raise UsageError("reset the env before its first step")
         column, outcome = self._column, {}
@@ -148,7 +149,7 @@ class GymWrapper(Env):
     def _own(self, observation: Any) -> Any:
         return observation["observation"] if self._unwrap else observation
 
-    def _allowed(self, masks: action_masks.ActionMasks) -> Any:
+    def _allowed(self, masks: action_masks.ActionMasks) -> NDArray[np.bool_]:
         return masks.allowed.reshape(masks.spec.shape).copy()
 
     def _with_final(self, final: Any) -> Any:

@@ -33,7 +33,9 @@ class Copies(VectorEnv[Any, Any, Any]):
         )
         self._rows: Sequence[Any] = [None] * len(envs)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
         marked = options["reset_mask"].tolist() if options else [True] * self.num_envs
         rows: list[Any] = list(self._rows)
         infos: list[Any] = [{}] * self.num_envs
@@ -62,7 +64,7 @@ class Copies(VectorEnv[Any, Any, Any]):
     def render(self) -> Any:
         return (self.envs[0].render(),)
 
-    def close_extras(self, **options: Any) -> None:
+    def close_extras(self, **options: dict[str, Any] | None) -> None:
         for env in self.envs:
             env.close()
 

@@ -162,7 +162,7 @@ def _make(
     if kwargs.get("max_episode_steps") is not None:
         kwargs["max_episode_steps"] = _step_limit(max_episode_steps=kwargs["max_episode_steps"])
 
-    def one() -> Any:
+    def one() -> gymnasium.Env[Any, Any]:
         return functools.reduce(
             lambda env, wrap: wrap(env), wrappers, gymnasium.make(spec, **kwargs)
         )
@@ -180,7 +180,7 @@ def _make(
     return gymnasium.make_vec(spec, num_envs, mode, vector_kwargs, wrappers, **kwargs)
 
 
-def _leave_process_group(parent: int, env: Any) -> Any:
+def _leave_process_group(parent: int, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
     """Ctrl-C goes to the whole group, and would kill a worker before the run is saved."""
     if os.getpid() != parent and hasattr(os, "setpgrp"):
         os.setpgrp()
@@ -192,5 +192,5 @@ def _step_limit(*, max_episode_steps: Annotated[int, Interval(ge=1, le=2**31 - 1
     return max_episode_steps
 
 
-def _options(entry_point: Any) -> Options:
+def _options(entry_point: str | Callable[..., Any]) -> Options:
     return Options(load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point)

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import NDArray
 from tensordict import TensorDict
+from torch import Tensor
 
 from rl_core import Bounded, Categorical, Composite, Spec, Unbounded, UsageError
 
@@ -19,7 +21,7 @@ class Codec:
         """An observation, in new memory: Gymnasium may reuse its own."""
         return torch.from_numpy(self.to_array(value))
 
-    def to_array(self, value: Any) -> Any:
+    def to_array(self, value: Any) -> NDArray[Any]:
         raise NotImplementedError
 
     def to_gym(self, value: Any) -> Any:
@@ -62,7 +64,7 @@ class _Numbers(Codec):
         if low.isinf().all() and high.isinf().all():
             self.spec = Unbounded(self.shape, dtype=low.dtype)
 
-    def to_array(self, value: Any) -> Any:
+    def to_array(self, value: Any) -> NDArray[Any]:
         return np.array(value, self.dtype, order="C").reshape(self.shape)
 
     def to_gym(self, value: Any) -> Any:
@@ -83,7 +85,7 @@ class _Choices(Codec):
         self.gym_shape = (batch.numel(), *space.shape)
         self.spec = Categorical(self.counts.tolist(), self.shape)
 
-    def to_array(self, value: Any) -> Any:
+    def to_array(self, value: Any) -> NDArray[Any]:
         return np.asarray(np.asarray(value, np.int64) - self.start).reshape(self.shape)
 
     def to_gym(self, value: Any) -> Any:
@@ -112,7 +114,7 @@ class _Nested(Codec):
         return tuple(parts.values()) if self.is_tuple else parts
 
 
-def _as_array(action: Any, shape: tuple[int, ...]) -> Any:
+def _as_array(action: Tensor | NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     if action.shape != shape:
         raise UsageError(f"'action' has shape {list(action.shape)}, expected {list(shape)}")
     return action if isinstance(action, np.ndarray) else action.numpy(force=True)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
@@ -74,7 +75,7 @@ class TransformedEnv(Env):
             self.array_step = None  # type: ignore[assignment]
 
     @staticmethod
-    def _refuse_autoreset(env: Any, cutter: str) -> None:
+    def _refuse_autoreset(env: Env, cutter: str) -> None:
         if isinstance(env, GymEnv) and env.autoreset:
             env._give_up_autoreset()
         if optional.Env(env).autoreset:
@@ -100,7 +101,7 @@ class TransformedEnv(Env):
             td.set("mask", real)
         return td.set("next", _overlaid(inner["next"], written))
 
-    def array_step(self, action: Any) -> dict[str, Any]:
+    def array_step(self, action: NDArray[Any]) -> dict[str, Any]:
         """`step` on NumPy arrays, where the env has this."""
         outcome = self.base_env.array_step(action)
         raw: Entries = {key: torch.from_numpy(value) for key, value in outcome.items()}
@@ -183,7 +184,7 @@ class TransformedEnv(Env):
         self.base_env.close()
 
 
-def under(group: Any, name: str) -> NestedKey:
+def under(group: str | tuple[()], name: str) -> NestedKey:
     return (group, name) if group else name
 
 

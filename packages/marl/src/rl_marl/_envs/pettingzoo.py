@@ -5,7 +5,9 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
 import rl_core
@@ -94,14 +96,14 @@ class PettingZooWrapper(Env):
         flags = {"done": over, "terminated": over and not cut, "truncated": over and bool(cut)}
         return td.set("next", following.update({k: torch.tensor([x]) for k, x in flags.items()}))
 
-    def _observe(self, observations: Any, infos: Any) -> TensorDictBase:
+    def _observe(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> TensorDictBase:
         alive = set(self.pettingzoo_env.agents)
         entries = {k: team.observe(observations, infos, alive) for k, team in self._teams.items()}
         if self._state:
             entries["state"] = self._state.to_torch(self.pettingzoo_env.state())
         return TensorDict(entries)
 
-    def render(self) -> Any:
+    def render(self) -> NDArray[np.uint8] | None:
         """An image, if the env was made with `render_mode="rgb_array"`."""
         return self.pettingzoo_env.render()
 

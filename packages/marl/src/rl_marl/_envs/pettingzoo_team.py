@@ -1,6 +1,7 @@
 """One team of a PettingZoo env: from dicts by agent to tensors with an agent axis, and back."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,9 @@ class Team:
         self.observation_spec = Composite(entries, shape=size)
         self.action_spec = Composite(action=self._actions.spec, shape=size)
 
-    def observe(self, observations: Any, infos: Any, alive: set[Any]) -> TensorDictBase:
+    def observe(
+        self, observations: Mapping[Any, Any], infos: Mapping[Any, Any], alive: set[Any]
+    ) -> TensorDictBase:
         rows = [
             self._unwrap(observations[x]) if x in observations else self._absent
             for x in self.agents

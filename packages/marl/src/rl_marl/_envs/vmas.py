@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 import torch
 from annotated_types import Interval
+from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
 from rl_core import (
@@ -152,7 +153,7 @@ class VmasEnv(Env):
         self._latest = following.copy()
         return td.set("next", following)
 
-    def render(self) -> Any:
+    def render(self) -> NDArray[np.uint8] | None:
         """An image of the first world. VMAS draws with OpenGL, which needs a display."""
         try:
             return self.vmas_env.render(mode="rgb_array")

@@ -53,7 +53,7 @@ class MultiAgentMLP(MultiAgentNetBase):
             isinstance(layer, nn.Linear) or not layer.state_dict() for layer in self.net.children()
         )
 
-    def _build_single_net(self, *, device: Any, **kwargs: Any) -> nn.Module:
+    def _build_single_net(self, *, device: torch.device | str | None, **kwargs: Any) -> nn.Module:
         return MLP(_joined(self, self.n_agent_inputs), self.n_agent_outputs, **kwargs)
 
     def _pre_forward_check(self, inputs: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ class MultiAgentConvNet(MultiAgentNetBase):
             )
             self._smallest = [max((n - 1) * s + k - 2 * p, 1) for n, k, s, p in sides]
 
-    def _build_single_net(self, *, device: Any, **kwargs: Any) -> nn.Module:
+    def _build_single_net(self, *, device: torch.device | str | None, **kwargs: Any) -> nn.Module:
         return ConvNet(_joined(self, self.in_features), **kwargs)
 
     def _pre_forward_check(self, inputs: Tensor) -> Tensor:

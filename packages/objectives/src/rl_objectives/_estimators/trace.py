@@ -54,7 +54,7 @@ def trace(
     return out if dtype is work or not dtype.is_floating_point else out.to(dtype)
 
 
-def _prepare(x: Any, like: Tensor, dtype: torch.dtype) -> Any:
+def _prepare(x: Rate | None, like: Tensor, dtype: torch.dtype) -> Rate | None:
     if x is None or type(x) is float:
         return x
     if not isinstance(x, Tensor):

@@ -5,6 +5,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.extending import overload
+from numpy.typing import NDArray
 
 from rl_objectives._numba import compiled
 
@@ -22,15 +23,15 @@ def _compile_at(x, row, i):  # type: ignore[no-untyped-def]  # Numba wants the s
 
 @compiled
 def trace(
-    gamma: Any,
-    lmbda: Any,
-    value: Any,
-    next_value: Any,
-    reward: Any,
-    done: Any,
-    terminated: Any,
-    mask: Any,
-    out: Any,
+    gamma: float | NDArray[np.floating],
+    lmbda: float | NDArray[np.floating],
+    value: NDArray[np.floating] | None,
+    next_value: NDArray[np.floating],
+    reward: NDArray[np.floating],
+    done: NDArray[np.bool_],
+    terminated: NDArray[np.bool_],
+    mask: NDArray[np.bool_] | None,
+    out: NDArray[np.floating],
     stride: int,
 ) -> None:
     """Fill `out`. Arrays are `[rows, time * stride]`; `value` and `mask` may be None.

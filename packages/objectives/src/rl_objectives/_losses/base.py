@@ -8,6 +8,7 @@ import torch
 from annotated_types import Interval
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
+from torch.distributions import Distribution
 
 from rl_core import Module, Policy, UsageError, checked
 from rl_core.batch import blank
@@ -36,15 +37,15 @@ class Steps(NamedTuple):
     """
 
     log_prob: Tensor
-    old_log_prob: Any
+    old_log_prob: Tensor | None
     advantage: Tensor
     value: Any
     old_value: Any
     target: Any
-    entropy: Any
+    entropy: Tensor | None
     mask: Tensor | None
     td: TensorDictBase
-    dist: Any
+    dist: Distribution
 
     @property
     def log_ratio(self) -> Tensor:
@@ -215,7 +216,9 @@ class PolicyLoss(Keyed):
     def _clip_bounds(self) -> tuple[float, float]:
         return -math.inf, math.inf
 
-    def _values(self, td: Any, inputs: Any, shape: torch.Size) -> tuple[Any, Any, Any]:
+    def _values(
+        self, td: TensorDictBase, inputs: TensorDictBase, shape: torch.Size
+    ) -> tuple[Any, Any, Any]:
         return None, None, None
 
     def _critic(self, steps: Steps) -> Entries:
@@ -274,7 +277,9 @@ class ActorCriticLoss(PolicyLoss):
         if critic_network is not None:
             self._network_keys = list(dict.fromkeys([*self._network_keys, *critic_network.in_keys]))
 
-    def _values(self, td: Any, inputs: Any, shape: torch.Size) -> tuple[Any, Any, Any]:
+    def _values(
+        self, td: TensorDictBase, inputs: TensorDictBase, shape: torch.Size
+    ) -> tuple[Any, Any, Any]:
         critic, keys = self.critic_network, self.tensor_keys
         if critic is None:
             return None, None, None

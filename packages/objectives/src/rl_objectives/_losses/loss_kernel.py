@@ -8,12 +8,18 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rl_objectives._numba import compiled
 
 
 @compiled
-def _moments(x: Any, y: Any, mask: Any, count: int) -> tuple[float, float]:
+def _moments(
+    x: NDArray[np.float32],
+    y: NDArray[np.float32] | None,
+    mask: NDArray[np.bool_] | None,
+    count: int,
+) -> tuple[float, float]:
     """The mean and the summed squared deviation of x - y (or x) over the real steps."""
     mean = squares = 0.0
     for second_pass in range(2):
@@ -39,14 +45,14 @@ def _distance(error: float, kind: int) -> tuple[float, float]:
 
 @compiled
 def policy_loss(
-    log_prob: Any,
-    old_log_prob: Any,
-    advantage: Any,
+    log_prob: NDArray[np.float32],
+    old_log_prob: NDArray[np.float32] | None,
+    advantage: NDArray[np.float32],
     value: Any,
     old_value: Any,
     target: Any,
-    entropy: Any,
-    mask: Any,
+    entropy: NDArray[np.float32] | None,
+    mask: NDArray[np.bool_] | None,
     normalize: bool,
     low: float,
     high: float,
@@ -54,8 +60,8 @@ def policy_loss(
     clip_value: float,
     critic_coeff: float,
     entropy_coeff: float,
-    out: Any,
-    slopes: Any,
+    out: NDArray[np.float32],
+    slopes: NDArray[np.float32],
 ) -> int:
     """Fill `out` in the order of `fused_loss.ENTRIES`, and return the count of real steps.
 

@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rl_objectives._numba import compiled
 
@@ -23,17 +24,17 @@ def _log_slope(x: float) -> tuple[float, float]:
 
 @compiled
 def normal(
-    loc: Any,
-    scale: Any,
+    loc: NDArray[np.float32],
+    scale: NDArray[np.float32],
     action: Any,
-    noise: Any,
+    noise: NDArray[np.float32] | None,
     low: Any,
     high: Any,
-    pre_tanh: Any,
+    pre_tanh: NDArray[np.float32] | None,
     edge: float,
     sampled: bool,
-    out: Any,
-    slopes: Any,
+    out: NDArray[np.float64],
+    slopes: NDArray[np.float32],
 ) -> None:
     """`low` and `high` repeat, and are None without a tanh. With one, the entropy needs `noise`.
 
@@ -70,7 +71,9 @@ def normal(
 
 
 @compiled
-def categorical(scores: Any, action: Any, out: Any, slopes: Any) -> bool:
+def categorical(
+    scores: Any, action: Any, out: NDArray[np.float64], slopes: NDArray[np.float32]
+) -> bool:
     """Return whether every action is among the choices."""
     scores = np.maximum(scores, np.float32(-1e9))  # as the distribution does
     choices, width = scores.size // action.size, action.size // out.shape[1]

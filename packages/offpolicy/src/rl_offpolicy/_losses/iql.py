@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import torch
 from annotated_types import Interval
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rl_core import Module, checked
@@ -62,5 +63,5 @@ class IQLLoss(OffPolicyLoss):
             "loss_actor": -steps.mean(weight * log_prob),
         }
 
-    def _value(self, td: Any) -> Tensor:
+    def _value(self, td: TensorDictBase) -> Tensor:
         return read(self.value_network(td), "state_value", (*td.shape, 1)).squeeze(-1)

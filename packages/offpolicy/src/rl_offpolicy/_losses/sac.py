@@ -4,7 +4,9 @@ import math
 from typing import Any, Literal, NamedTuple
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from rl_core import Module, UsageError, checked
 from rl_offpolicy._losses.base import OffPolicyLoss, Period, Positive, recipe_defaults
@@ -22,7 +24,7 @@ def stochastic(actor: Any, loss: object) -> Any:
     return actor
 
 
-def log_density(dist: Any, action: Tensor, shape: tuple[int, ...]) -> Tensor:
+def log_density(dist: Distribution, action: Tensor, shape: tuple[int, ...]) -> Tensor:
     log_prob = dist.log_prob(action)
     if log_prob.shape != shape:
         raise UsageError(
@@ -36,10 +38,10 @@ class Pass(NamedTuple):
     """What SAC has computed on a batch."""
 
     terms: dict[str, Tensor]
-    state: Any  # as the critics encode it
+    state: Tensor | TensorDictBase  # as the critics encode it
     values: Tensor  # of the batch's actions
-    policy: Any  # None in a step that skips the actor
-    next_policy: Any
+    policy: Distribution | None  # None in a step that skips the actor
+    next_policy: Distribution
 
 
 class SACLoss(OffPolicyLoss):

@@ -8,7 +8,8 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from rl_core import UsageError
+from rl_core import Spec, UsageError
+from rl_core.nn import ObservationEncoder
 from rl_offpolicy._losses.transitions import read
 from rl_offpolicy._modules.networks import Range
 from rl_offpolicy._modules.stack import Stack
@@ -24,8 +25,8 @@ class QEnsemble(nn.Module):
 
     def __init__(
         self,
-        encoder: Any,
-        spec: Any,
+        encoder: ObservationEncoder,
+        spec: Spec,
         hidden: Sequence[int],
         activation: Callable[[], nn.Module],
         size: int,

@@ -8,7 +8,7 @@ from tensordict.nn import InteractionType, interaction_type
 from torch import Tensor, nn
 
 from rl_core import UsageError
-from rl_core.nn import TanhNormal
+from rl_core.nn import ObservationEncoder, TanhNormal
 from rl_offpolicy._losses.transitions import read
 
 
@@ -60,7 +60,7 @@ class Range(nn.Module):
 class Head(nn.Module):
     """Writes `network(encoder(td))` as its one output."""
 
-    def __init__(self, encoder: Any, network: nn.Module, out_key: str) -> None:
+    def __init__(self, encoder: ObservationEncoder, network: nn.Module, out_key: str) -> None:
         super().__init__()
         self.encoder, self.network, self.out_key = encoder, network, out_key
         self.in_keys: list[NestedKey] = list(encoder.in_keys)
@@ -71,7 +71,7 @@ class Head(nn.Module):
 
 
 class _Actor(Head):
-    def __init__(self, encoder: Any, network: nn.Module, spec: Any) -> None:
+    def __init__(self, encoder: ObservationEncoder, network: nn.Module, spec: Any) -> None:
         super().__init__(encoder, network, "action")
         self.range = Range(spec)
 
@@ -91,7 +91,7 @@ class DeterministicActor(_Actor):
 class GaussianActor(_Actor):
     """A tanh-normal policy. The network gives its `loc` and then the logarithm of its `scale`."""
 
-    def __init__(self, encoder: Any, network: nn.Module, spec: Any) -> None:
+    def __init__(self, encoder: ObservationEncoder, network: nn.Module, spec: Any) -> None:
         super().__init__(encoder, network, spec)
         self.out_keys = ["loc", "scale", "pre_tanh", "action", "action_log_prob"]
 

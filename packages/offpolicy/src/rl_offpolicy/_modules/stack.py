@@ -60,7 +60,9 @@ class Stack(nn.Module):
         return _layers(x, tensors, self.activation)[-1]
 
 
-def _layers(x: Tensor, tensors: Sequence[Tensor], activation: Any) -> list[Tensor]:
+def _layers(
+    x: Tensor, tensors: Sequence[Tensor], activation: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
     """Each layer's input, and then the output."""
     product, values = torch.baddbmm if x.ndim == 3 else torch.addmm, [x]
     for index in range(0, len(tensors), 2):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
@@ -183,7 +183,7 @@ class ReplayBuffer:
         rows = self.storage.read(torch.from_numpy(slots), self.storage.layout)
         return to_tensordict(rows, len(slots))
 
-    def update_priority(self, index: Any, priority: Any) -> None:
+    def update_priority(self, index: ArrayLike, priority: ArrayLike) -> None:
         """Give the rows in these slots a priority each, or all the same one."""
         slots, values = self._slots(index), _array(priority).astype(np.float64).ravel()
         if len(values) == 1:
@@ -195,7 +195,7 @@ class ReplayBuffer:
         if len(slots):
             self.sampler.update_priority(torch.from_numpy(slots), torch.from_numpy(values))
 
-    def _slots(self, index: Any) -> NDArray[np.int64]:
+    def _slots(self, index: ArrayLike) -> NDArray[np.int64]:
         slots = _array(index).ravel()
         if len(slots) and slots.dtype.kind not in "iu":
             raise UsageError(f"an index must be a whole number, not {slots.dtype}")
@@ -251,11 +251,11 @@ class ReplayBuffer:
         self.sampler.set_state(self, state["sampler"], shift)
 
 
-def _array(values: Any) -> Any:
+def _array(values: ArrayLike) -> NDArray[Any]:
     return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
 
 
-def _one_a_step(columns: Columns, key: Key, steps: int) -> Any:
+def _one_a_step(columns: Columns, key: Key, steps: int) -> NDArray[Any]:
     if columns[key].numel() != steps:
         raise UsageError(f"{name(key)} has {columns[key].numel()} values for {steps} steps")
     return _array(columns[key]).ravel()
@@ -283,7 +283,7 @@ def _real_rows(data: TensorDictBase) -> tuple[Columns, Any]:
     return rows, envs
 
 
-def _episodes(rows: Columns, envs: Any) -> tuple[Any, Any, Any] | None:
+def _episodes(rows: Columns, envs: NDArray[np.int64]) -> tuple[Any, Any, Any] | None:
     """Each row's episode, and whether it is its first and its last; None if the rows do not say."""
     if TRAJ_IDS not in rows and DONE not in rows:
         return None

@@ -5,6 +5,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numpy.typing import NDArray
 
 FAN = 16  # children of a node: a wide tree is shallow, and small beside its leaves
 
@@ -17,7 +18,7 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 
 @_compiled
-def follow(gaps: Any, starts: Any, length: int) -> tuple[Any, Any]:
+def follow(gaps: NDArray[np.int32], starts: NDArray[np.int64], length: int) -> tuple[Any, Any]:
     """Each start's next `length` slots, the last repeated past its end; and how many differ."""
     slots = np.empty((len(starts), length), np.int64)
     counts = np.ones(len(starts), np.int64)
@@ -32,7 +33,7 @@ def follow(gaps: Any, starts: Any, length: int) -> tuple[Any, Any]:
 
 
 @_compiled
-def steps_left(gaps: Any, written: int) -> Any:
+def steps_left(gaps: NDArray[np.int32], written: int) -> NDArray[np.int32]:
     """For each filled slot, how many steps of its episode are stored from it on."""
     left = np.ones(min(written, len(gaps)), np.int32)
     for age in range(len(left)):
@@ -47,7 +48,14 @@ def steps_left(gaps: Any, written: int) -> Any:
 
 
 @_compiled
-def set_masses(masses: Any, sums: Any, least: Any, levels: Any, slots: Any, values: Any) -> None:
+def set_masses(
+    masses: NDArray[np.float32],
+    sums: NDArray[np.float64],
+    least: NDArray[np.float32],
+    levels: NDArray[np.int64],
+    slots: NDArray[np.int64],
+    values: NDArray[np.float32],
+) -> None:
     """Each node is summed afresh from its children, so rounding errors never add up."""
     for i, slot in enumerate(slots):
         masses[slot] = values[i]
@@ -69,7 +77,7 @@ def set_masses(masses: Any, sums: Any, least: Any, levels: Any, slots: Any, valu
 
 
 @_compiled
-def _child(masses: Any, first: int, rest: float) -> tuple[int, float]:
+def _child(masses: NDArray[np.float32], first: int, rest: float) -> tuple[int, float]:
     """The child in which `rest` falls. Rounding may overshoot, but never to an empty one."""
     last = 0
     for child in range(FAN):
@@ -82,7 +90,12 @@ def _child(masses: Any, first: int, rest: float) -> tuple[int, float]:
 
 
 @_compiled
-def find_masses(masses: Any, sums: Any, levels: Any, fractions: Any) -> Any:
+def find_masses(
+    masses: NDArray[np.float32],
+    sums: NDArray[np.float64],
+    levels: NDArray[np.int64],
+    fractions: NDArray[np.float64],
+) -> NDArray[np.int64]:
     """The slot at each fraction of the total mass."""
     slots = np.empty(len(fractions), np.int64)
     for i, fraction in enumerate(fractions):

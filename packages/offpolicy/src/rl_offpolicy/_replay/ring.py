@@ -1,8 +1,7 @@
 """Which slots of a buffer are filled, and which step follows which in an episode."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import NDArray
 
 
 class Ring:
@@ -14,14 +13,18 @@ class Ring:
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.written = capacity, 0
-        self.gaps: Any = np.zeros(capacity, np.int32)
-        self.open_ids: Any = np.zeros(0, np.int64)  # the episodes that have not ended
-        self.open_rows: Any = np.zeros(0, np.int64)  # and the number of each one's latest row
+        self.gaps: NDArray[np.int32] = np.zeros(capacity, np.int32)
+        self.open_ids: NDArray[np.int64] = np.zeros(0, np.int64)  # the episodes that have not ended
+        self.open_rows: NDArray[np.int64] = np.zeros(
+            0, np.int64
+        )  # and the number of each one's latest row
 
     def __len__(self) -> int:
         return min(self.written, self.capacity)
 
-    def link(self, ids: Any, first: Any, last: Any) -> None:
+    def link(
+        self, ids: NDArray[np.int64], first: NDArray[np.bool_], last: NDArray[np.bool_]
+    ) -> None:
         """Join the newest rows to their episodes, given each one's id and if it starts or ends."""
         oldest, opened = self.written - len(self), np.zeros(len(self.open_ids), bool)
         rows = np.concatenate([self.open_rows, np.arange(self.written - len(ids), self.written)])
@@ -35,7 +38,7 @@ class Ring:
         going[:-1] &= ~same
         self.open_ids, self.open_rows = ids[going], rows[going]
 
-    def advance(self, count: int) -> Any:
+    def advance(self, count: int) -> NDArray[np.int64]:
         """Take the next slots, at most `capacity` of them, and return their numbers."""
         start = self.written % self.capacity
         slots = np.arange(start, start + count)

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
-from rl_core import Env, array_stepper, optional
+from rl_core import Env, Module, array_stepper, optional
 from rl_core.nn import is_unmodified
 
 Arrays = dict[Any, Any]
@@ -47,11 +47,11 @@ def collect_arrays(
     return TensorDict({key: torch.tensor(value) for key, value in now.items()}, td.batch_size)
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu and value.dtype is not torch.bfloat16
 
 
-def _in_torch(module: Any, batch_size: torch.Size, now: Arrays) -> Arrays:
+def _in_torch(module: Module, batch_size: torch.Size, now: Arrays) -> Arrays:
     inputs = {key: torch.from_numpy(value) for key, value in now.items()}
     outputs = module(TensorDict(inputs, batch_size)).items()
     return {
@@ -61,7 +61,7 @@ def _in_torch(module: Any, batch_size: torch.Size, now: Arrays) -> Arrays:
     }
 
 
-def _array_policy(module: Any) -> Callable[[Arrays], Arrays] | None:
+def _array_policy(module: Module) -> Callable[[Arrays], Arrays] | None:
     """The module's own, unless a subclass, a patch or a hook has changed `forward`."""
     if isinstance(module, nn.Module) and not is_unmodified(module, type(module)):
         return None

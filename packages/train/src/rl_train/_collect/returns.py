@@ -30,7 +30,9 @@ class Returns:
         rewards, sizes = agent_rewards(batch, self.groups)
         done = batch["next", "done"].squeeze(-1).numpy(force=True)
         ids = _episode_ids(batch, done)
-        steps: Any = np.column_stack([rewards.numpy(force=True)[real], np.ones(real.sum())])
+        steps: NDArray[np.float64] = np.column_stack(
+            [rewards.numpy(force=True)[real], np.ones(real.sum())]
+        )
         every, place = np.unique(np.concatenate([self._ids, ids[real]]), return_inverse=True)
         rows = np.concatenate([self._sums, steps])
         sums = np.column_stack([np.bincount(place, column, len(every)) for column in rows.T])

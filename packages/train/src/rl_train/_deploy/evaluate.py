@@ -70,7 +70,7 @@ class Evaluator:
         episodes: int,
         seed: int,
         max_steps: int = MAX_STEPS,
-        **changes: Any,
+        **changes: dict[str, Any],
     ) -> None:
         self.module, self.device = builder["module"], builder.device
         self.episodes, self.max_steps = episodes, max_steps
@@ -125,7 +125,7 @@ def _film(builder: Builder, path: Path, seed: int, max_steps: int) -> None:
     part = builder.plan.parts["env"]
     if optional.Env(part.target).render is None:
         raise UsageError(f"the env {part.label!r} has no render method, so it cannot be filmed")
-    changes: Any = {"render_mode": "rgb_array"} if "render_mode" in part.options else {}
+    changes: dict[str, Any] = {"render_mode": "rgb_array"} if "render_mode" in part.options else {}
     evaluator = Evaluator(builder, episodes=1, seed=seed, max_steps=max_steps, **changes)
     env = evaluator.env
     with contextlib.closing(evaluator), recording(path, optional.Env(env).render_fps) as add:

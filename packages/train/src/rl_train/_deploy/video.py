@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rl_core import UsageError, atomic_write, import_extra
 
@@ -25,7 +26,7 @@ def recording(path: Path, fps: float) -> Iterator[Callable[[Any], None]]:
         options = {"fps": fps, "macro_block_size": 2}
     with atomic_write(path) as draft, imageio.get_writer(draft, **options) as writer:
 
-        def add(frame: Any) -> None:
+        def add(frame: NDArray[Any]) -> None:
             if np.ndim(frame) != 3:
                 raise UsageError("the env's render() gave no image, so it cannot be filmed")
             writer.append_data(np.asarray(frame))

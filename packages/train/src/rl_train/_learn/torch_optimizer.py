@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -80,7 +81,11 @@ class TorchOptimizer(GuardedOptimizer):
 
 
 def build_torch_optimizer(
-    kind: Any, parameters: list[Any], rate: float, /, **options: Any
+    kind: Callable[..., torch.optim.Optimizer],
+    parameters: list[Any],
+    rate: float,
+    /,
+    **options: Any,
 ) -> torch.optim.Optimizer:
     """torch keeps a group's misspelt option without a word, and refuses others in several ways."""
     try:

@@ -16,7 +16,7 @@ class Channel:
     def __init__(self, end: socket.socket, waiting: Callable[[], None] = lambda: None) -> None:
         self.end, self.waiting = end, waiting
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         self.send_pickled(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def send_pickled(self, data: bytes) -> None:

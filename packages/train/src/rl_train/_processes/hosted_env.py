@@ -48,7 +48,7 @@ def post(flat: Flat, slots: Flat) -> Reply:
     return tuple(placed), rest
 
 
-def slots(shared: Shared, side: str, place: Any = slice(None)) -> Flat:
+def slots(shared: Shared, side: str, place: int | slice = slice(None)) -> Flat:
     """Views of the rows `place` of the "in" or the "out" entries."""
     entries = shared.tensors.items()
     return {key: x.numpy()[place, ...] for (which, key), x in entries if which == side}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
 from rl_core import Composite, Env, UsageError, checked
@@ -128,7 +129,7 @@ class ParallelEnv(Env):
             td.set("mask", following.pop("mask"))
         return td.set("next", following)
 
-    def array_step(self, action: Any) -> dict[str, Any]:
+    def array_step(self, action: NDArray[Any]) -> dict[str, Any]:
         """`step` on NumPy arrays, where every env has this."""
         self._step({("action",): action})
         flat = self._gather_shared()
@@ -148,7 +149,7 @@ class ParallelEnv(Env):
             self._replies = self._workers.call("step")
 
     def _rows(self, flat: Flat, workers: Sequence[int]) -> dict[int, Flat]:
-        def part(value: Any, place: Any) -> Any:
+        def part(value: Any, place: int | slice) -> Any:
             return value[place, ...] if type(value) is np.ndarray else value[place]
 
         return {i: {key: part(x, self._places[i]) for key, x in flat.items()} for i in workers}
@@ -182,7 +183,7 @@ class ParallelEnv(Env):
         ]
         return TensorDict.cat(parts) if self._concatenate else TensorDict.maybe_dense_stack(parts)
 
-    def render(self) -> Any:
+    def render(self) -> NDArray[np.uint8] | None:
         """The first env's image."""
         self._workers.send(0, "render")
         return self._workers.receive(0)

@@ -63,14 +63,14 @@ class Workers:
     def __len__(self) -> int:
         return len(self._members)
 
-    def send(self, index: int, method: str, *arguments: Any) -> None:
+    def send(self, index: int, method: str, *arguments: object) -> None:
         """Start a call. `receive` must follow before this worker's next."""
         self._exchange(index, _Member.ask, pickle.dumps((method, arguments)))
 
     def receive(self, index: int) -> Any:
         return self._exchange(index, _Member.answer)
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
+    def call(self, method: str, *arguments: object) -> list[Any]:
         """Call a method in all the workers at once, and return their results."""
         request = pickle.dumps((method, arguments))
         for index in range(len(self)):
@@ -90,7 +90,7 @@ class Workers:
         self._stop()
         atexit.unregister(self._stop)
 
-    def _exchange(self, index: int, action: Callable[..., Any], *arguments: Any) -> Any:
+    def _exchange(self, index: int, action: Callable[..., Any], *arguments: object) -> Any:
         if not self._stop.alive:
             raise WorkerError("the workers have been closed")
         member = self._members[index]
@@ -106,7 +106,9 @@ class Workers:
 
 
 class _Member:
-    def __init__(self, context: Any, make: Any, index: int, timeout: float) -> None:
+    def __init__(
+        self, context: Any, make: Callable[[], object] | bytes, index: int, timeout: float
+    ) -> None:
         self.index, self.timeout, self.silence, self.busy = index, timeout, 0.0, True
         (end, far_end), (self.log, far_log) = socket.socketpair(), context.Pipe(duplex=False)
         seed = derive_seed(torch.initial_seed(), f"worker {index}")

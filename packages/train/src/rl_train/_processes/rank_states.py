@@ -15,7 +15,7 @@ from rl_core import distributed
 _LARGE = 1024
 
 
-def gather(state: Any) -> list[Any]:
+def gather(state: object) -> list[Any]:
     """On rank 0, the other ranks' states.
 
     Most of a state, such as an optimiser's moments, is the same on every rank. Those tensors are
@@ -48,7 +48,7 @@ def scatter(states: Sequence[Any]) -> Any:
     return states[0]
 
 
-def _note_tensors(state: Any, found: dict[Any, Tensor]) -> set[Any]:
+def _note_tensors(state: object, found: dict[Any, Tensor]) -> set[Any]:
     _Pickler(lambda tensor, key: found.setdefault(key, tensor) is not None).dumps(state)
     return set(found)
 
@@ -60,18 +60,18 @@ class _Pickler(pickle.Pickler):
         self.elsewhere, self.file = elsewhere, io.BytesIO()
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
 
-    def dumps(self, value: Any) -> bytes:
+    def dumps(self, value: object) -> bytes:
         self.dump(value)
         return self.file.getvalue()
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: object) -> str | None:
         if type(value) is not Tensor or value.numel() < _LARGE:
             return None
         data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
         key = f"{value.dtype} {list(value.shape)} {hashlib.sha256(data).hexdigest()}"  # type: ignore[arg-type]
         return key if self.elsewhere(value, key) else None
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if type(value) is Tensor and not value.is_cpu:  # not onto this rank's GPU, from rank 0
             return value.cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
@@ -82,5 +82,5 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self.tensors = tensors
 
-    def persistent_load(self, key: Any) -> Tensor:
+    def persistent_load(self, key: str) -> Tensor:
         return self.tensors[key].detach()  # a new object, so that `scatter` copies each

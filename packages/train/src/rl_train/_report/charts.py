@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from rl_core import import_extra
@@ -28,7 +29,7 @@ def interval(values: Any) -> tuple[Any, Any]:
     return values.mean(0), stdtrit(freedom, 0.975) * values.std(0, ddof=1) / np.sqrt(len(values))
 
 
-def _thinned(curve: Any) -> Any:
+def _thinned(curve: NDArray[np.float64]) -> NDArray[np.float64]:
     parts = np.array_split(curve, min(len(curve), _POINTS))
     return np.array([part.mean(0) for part in parts])
 
