@@ -5,10 +5,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from runs import TINY
 
 import rl_train
-from rl_core import optional
+from rl_core import Options, optional
+from rl_objectives import ClipPPOLoss
 
 PLUGIN = """
     from rl_core.nn import ActorCritic
@@ -78,3 +80,36 @@ def test_only_declared_optional_members_can_be_read():
     assert (env.render_fps, env.autoreset, env.state_dict()) == (5, False, {})
     with pytest.raises(AttributeError, match="secret"):
         _ = env.secret
+
+
+def test_a_default_that_shadows_a_provided_name_is_warned_of(install, caplog):
+    install("mine", PLUGIN)
+    rl_train.train({**TINY, "module": {"name": "grouped"}, "loss": {"name": "asking"}})
+    assert "loss.depth keeps its default, 2, though the module provides that name" in caplog.text
+
+
+def test_a_table_that_shares_an_options_name_goes_only_to_whoever_asks_for_it():
+    class Loss(ClipPPOLoss):
+        def __init__(self, actor_network, critic_network, encoder):
+            super().__init__(actor_network, critic_network)
+            self.extra = encoder
+
+    parts = rl_train.train(
+        {**TINY, "loss": Loss, "encoder": lambda: torch.nn.Linear(4, 3)}
+    ).components
+    assert parts["loss"].extra is parts["encoder"]
+    assert parts["encoder"] not in set(parts["module"].modules())
+
+
+def test_a_subclass_that_supplies_its_bases_arguments_is_not_given_them_too():
+    class Base:
+        def __init__(self, network, length=5, critic=None, *, rate=1.0): ...
+
+    class Forwards(Base):
+        def __init__(self, *args, size: int, **options): ...
+
+    class Supplies(Base):
+        def __init__(self, module, *args, **options): ...
+
+    assert list(Options(Forwards)) == ["size", "network", "critic", "rate"]
+    assert list(Options(Supplies)) == ["module", "rate"]

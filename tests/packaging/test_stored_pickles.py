@@ -1,7 +1,8 @@
-"""What users pickled with a release. Never regenerate these files: add a pair for each release.
+"""What users pickled with a release. Never regenerate these files: add new ones for each release.
 
 The `.txt` file lists the paths by which that release's pickles name its classes. The `.pt` file
-holds its networks, losses and buffers, each with what it answered under `torch.manual_seed(0)`.
+holds its networks, losses and buffers, each with what it answered under `torch.manual_seed(0)`,
+and the `.learners` file does the same for its learners.
 """
 
 import pkgutil
@@ -36,3 +37,11 @@ def test_pickled_networks_losses_and_buffers_answer_as_they_did(file):
     for each in stored["buffers"].values():
         torch.manual_seed(0)
         assert_close(plain(each["buffer"].sample()), each["sample"])
+
+
+@pytest.mark.parametrize("file", sorted(STORED.glob("*.learners")), ids=lambda file: file.stem)
+def test_pickled_learners_go_on_learning(file):
+    for stored in torch.load(file, weights_only=False).values():
+        torch.manual_seed(0)
+        metrics = stored["learner"].update(TensorDict(stored["batch"], [4, 16]))
+        assert metrics == pytest.approx(stored["metrics"], rel=1e-3, abs=1e-5)

@@ -1,5 +1,7 @@
 """Hooks that stop a run, log numbers and change the batch."""
 
+import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -163,3 +165,24 @@ def test_a_hook_in_a_table_needs_nothing_passed_again():
     assert first.recipe["bonus"]["name"].endswith(":Bonus")
     rl_train.resume(first, frames=256)
     assert_same_run("parts", rl_train.train(TINY, hooks=[Bonus()]))
+
+
+def test_a_checkpoint_after_a_hooks_error_does_not_inherit_an_earlier_score():
+    recipe = {**TINY, "env": {"name": "toys:SavedCounter", "num_envs": 2}, "eval_frames": 64}
+    with pytest.raises(ZeroDivisionError):
+        rl_train.train(
+            recipe, out="run", hooks=[hook(rl_iteration_end=lambda run: 1 / (run.frames - 96))]
+        )
+    scores = [json.loads((x / "checkpoint.json").read_text())["score"] for x in checkpoints("run")]
+    assert scores == [rows("run")[1]["eval/return_mean"], None]
+
+
+@pytest.mark.parametrize(
+    ("start", "error"),
+    [(lambda: 1 / 0, ZeroDivisionError), (lambda: signal.raise_signal(signal.SIGTERM), SystemExit)],
+)
+def test_the_end_is_heard_when_a_run_goes_no_further_than_its_start(start, error):
+    heard = []
+    with pytest.raises(error):
+        rl_train.train(TINY, hooks=[hook(rl_run_start=start, rl_run_end=lambda: heard.append(1))])
+    assert heard == [1]

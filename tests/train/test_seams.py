@@ -175,6 +175,23 @@ def test_an_override_of_the_modules_distribution_applies_once_and_survives_a_cop
         assert dist.scores.tolist() == [[0, 30]]
 
 
+def test_an_override_may_take_more_arguments_or_call_forward():
+    class Tempered(ActorCritic):
+        def get_dist(self, td, temperature=1.0):
+            return MaskedCategorical(always_one(super().get_dist(td).scores).scores / temperature)
+
+    class Roundabout(Actor):
+        def get_dist(self, td):
+            return always_one(self(td.copy())["logits"])
+
+    env = toys.Counter()
+    module, td = Tempered(env.observation_spec, env.action_spec), env.observation_spec.zero(9)
+    assert module.get_dist(td, temperature=2).scores[0].tolist() == [0, 15]
+    actor = ActorCritic(env.observation_spec, env.action_spec).actor_network
+    _recast(actor, Roundabout)
+    assert actor(td)["action"].all()
+
+
 def test_a_changed_normaliser_acts_while_collecting():
     class Blind(RunningMoments):
         def forward(self, x):
@@ -216,17 +233,24 @@ class Descent:
         for parameter in self.parameters:
             parameter.data -= self.learning_rate * parameter.grad
         self.zero_grad()
-        return {}
+        return {"mine": torch.ones(())}
 
     def zero_grad(self):
         for parameter in self.parameters:
             parameter.grad = None
 
 
+class TorchDescent(Descent, torch.optim.SGD):
+    """It keeps the protocol itself, so it must not be wrapped."""
+
+    state_dict, load_state_dict = dict, None
+
+
+@pytest.mark.parametrize("kind", [Descent, TorchDescent])
 @pytest.mark.parametrize("recipe", [TINY, TINY_DQN], ids=["ppo", "dqn"])
-def test_an_optimizer(recipe):
+def test_an_optimizer(recipe, kind):
     ours = train(recipe, optimizer={"name": torch.optim.SGD, "max_grad_norm": None})
-    assert_close(weights(train(recipe, optimizer=Descent)), weights(ours))
+    assert_close(weights(train(recipe, optimizer=kind)), weights(ours))
 
 
 class DictStorage(rl_offpolicy.Storage):

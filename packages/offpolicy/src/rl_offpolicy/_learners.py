@@ -102,6 +102,12 @@ class _ReplayLearner:
         self._warned = False
         self._seen = 0  # masked steps too, so that every rank takes the same optimiser steps
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_steps" not in state:  # it was pickled by version 0.1.0
+            self._losses, self.micro_batch_size = {(): state["loss"]}, None
+            self._steps = {(): UpdateStep(state["loss"], state["optimizer"])}
+
     @property
     def optimizer(self) -> Optimizer:
         """The optimiser; with teams, the first team's."""

@@ -151,6 +151,8 @@ class Trainer:
             return
         # After an error under torchrun, the other ranks may never come to help with a checkpoint.
         can_save = self._whole and (error is None or distributed.world_size() == 1)
+        if isinstance(error, KeyboardInterrupt) and self._signals:  # the second one: stop at once
+            can_save = False
         with contextlib.ExitStack() as closing:
             closing.callback(self._stack.__exit__, kind, error, trace)
             closing.callback(self._end)
@@ -163,23 +165,33 @@ class Trainer:
         torchrun.join()
         with contextlib.ExitStack() as stack, torchrun.naming_lost_ranks():
             opened = open_run(stack)
-            self.run, self._hooks, self._evaluator = opened.run, opened.hooks, opened.evaluator
-            self._checkpointer, self._metrics_log = opened.checkpointer, opened.metrics_log
-            self._settings, self._device = opened.builder.plan.settings, opened.builder.device
-            self.run._metrics_log = self._metrics_log
-            self._signals = []
-            self._closed, self._whole, self._saving_seconds = False, True, 0.0
-            self._hooks.call("rl_run_start", run=self.run)
-            self._agree_on_stopping()
-            silent = quiet or distributed.rank() > 0
-            self._report = stack.enter_context(progress(self._settings.frames, quiet=silent))
-            self._batches: Iterator[TensorDictBase] = iter(self.run.components["collector"])
-            self._origin = time.perf_counter() - self.run.metrics.get("seconds", 0)
-            self._random = randomness.random_state(self._device)
-            randomness.seed_globals(
-                randomness.rank_seed(self._settings.seed, f"caller, {self.run.frames}")
-            )
             self._stack = stack.pop_all()
+        self.run, self._hooks, self._evaluator = opened.run, opened.hooks, opened.evaluator
+        self._checkpointer, self._metrics_log = opened.checkpointer, opened.metrics_log
+        self._settings, self._device = opened.builder.plan.settings, opened.builder.device
+        self.run._metrics_log, self._random = (
+            self._metrics_log,
+            randomness.random_state(self._device),
+        )
+        self._signals, self._saving_seconds = [], 0.0
+        self._closed = self._whole = False
+        purpose = f"the caller, from {self.run.frames}"
+        randomness.seed_globals(randomness.rank_seed(self._settings.seed, purpose))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self.__exit__)
+            with self._turn(), deferred_signals() as self._signals:
+                self._hooks.call("rl_run_start", run=self.run)
+                silent = quiet or distributed.rank() > 0
+                self._report = self._stack.enter_context(
+                    progress(self._settings.frames, quiet=silent)
+                )
+                self._batches: Iterator[TensorDictBase] = iter(self.run.components["collector"])
+                received = self._agree_on_stopping()
+            on_failure.pop_all()
+        self._origin = time.perf_counter() - self.run.metrics.get("seconds", 0)
+        self._whole = True
+        if received:
+            self._interrupt(received)
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -213,6 +225,7 @@ class Trainer:
         scores: dict[str, float] = {}
         if passed(self._settings.eval_frames, before, run.frames):
             scores = distributed.on_rank_zero(self._evaluator or dict)
+        self._checkpointer.score = scores.get("return_mean")
         now = time.perf_counter()
         return {
             "frames": run.frames,

@@ -13,6 +13,7 @@ from rl_core._errors import UsageError, did_you_mean
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_PLAIN = (bool, int, float, str)
 _SEQUENCES = (list, tuple, Sequence)
 
 
@@ -67,8 +68,8 @@ class Options(Mapping[str, Option]):
     """The parameters of a class or function that can be passed by name.
 
     A class that takes `**kwargs` inherits the keyword-only parameters of its base class. Where
-    it leaves none to inherit, it is `open` and takes any name. If it takes `*args` too, it
-    inherits the other parameters as optional ones, since it may supply them itself.
+    it leaves none to inherit, it is `open` and takes any name. If it takes `*args` too, and needs
+    no object of its own, it inherits the base class's required and None parameters, as optional.
 
     Args:
         target: The class or function.
@@ -90,14 +91,17 @@ class Options(Mapping[str, Option]):
                 break
             docs = _argument_docs(doc)
             for p in parameters:
-                inherited = depth and p.kind is p.POSITIONAL_OR_KEYWORD
-                if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD) and (
-                    passes_all or not inherited
-                ):
-                    default = None if inherited and p.default is p.empty else p.default
+                inherited = passes_all and (p.default is p.empty or p.default is None)
+                positional = p.kind is p.POSITIONAL_OR_KEYWORD and (inherited or not depth)
+                if p.kind is p.KEYWORD_ONLY or positional:
+                    default = None if positional and depth else p.default
                     option = Option(p.name, _hint(p, function), default, docs.get(p.name, ""))
                     self._options.setdefault(p.name, option)
-            passes_all = inspect.Parameter.VAR_POSITIONAL in kinds and (passes_all or not depth)
+            # One that asks for an object, such as `module`, may make its base's arguments from it.
+            asks = any(x.required and x.annotation not in _PLAIN for x in self.values())
+            passes_all = (
+                inspect.Parameter.VAR_POSITIONAL in kinds and (passes_all or not depth) and not asks
+            )
             self.open = inspect.Parameter.VAR_KEYWORD in kinds
             if not self.open:
                 break

@@ -1,5 +1,6 @@
 """Which of a component's parameters are filled by name, and with what."""
 
+import logging
 import types
 import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -9,6 +10,7 @@ from rl_core import optional
 from rl_core._errors import UsageError
 from rl_core._plugins.options import Option, Options
 
+log = logging.getLogger("rl_core")
 _SETTINGS = ("seed", "device", "compile", "rank", "evaluation")
 _ATTRIBUTES = {
     **dict.fromkeys(("observation_spec", "action_spec", "groups"), "env"),
@@ -26,10 +28,12 @@ class Resolver:
 
     Args:
         tables: The tables whose components are on offer.
+        fill_defaults: Fill even plain options that have a default, to rebuild a run of version
+            0.1.0, which did so and left them out of its recipe.
     """
 
-    def __init__(self, tables: Iterable[str]) -> None:
-        self._tables = set(tables)
+    def __init__(self, tables: Iterable[str], *, fill_defaults: bool = False) -> None:
+        self._tables, self._fill_defaults = set(tables), fill_defaults
         self._provided: dict[str, str] = {}
 
     def add(self, table: str, target: object) -> None:
@@ -55,8 +59,18 @@ class Resolver:
                 # A `rank` whose default is not 0, such as LoRA's, is not the process rank.
                 if name != "rank" or option.required or not option.default:
                     needs[name] = None
-            elif source in self._tables and source != table and not self._is_plain(option):
-                needs[name] = source
+            elif source in self._tables and source != table:
+                if not self._is_plain(option):
+                    needs[name] = source
+                elif name in self._provided:
+                    log.warning(
+                        "%s.%s keeps its default, %r, though the %s provides that name; "
+                        "to be given it, the parameter must have no default, or None",
+                        table,
+                        name,
+                        option.default,
+                        source,
+                    )
         return needs
 
     def call(
@@ -104,18 +118,18 @@ class Resolver:
         """Whether it is an option of the component's own, such as a convolution's `groups = 1`."""
         default = option.default
         if default is None:  # optional; a number or text may be wanted from `provides` alone
-            return option.name not in self._provided and _is_scalar_type(option.annotation)
+            return option.name not in self._provided and _may_be_scalar(option.annotation)
         items = default if isinstance(default, list | tuple) else [default]
-        return all(isinstance(item, _SCALARS) for item in items)
+        return not self._fill_defaults and all(isinstance(item, _SCALARS) for item in items)
 
 
-def _is_scalar_type(annotation: Any) -> bool:
+def _may_be_scalar(annotation: Any) -> bool:
     origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
-        return _is_scalar_type(inner[0])
+        return _may_be_scalar(inner[0])
     if origin in (typing.Union, types.UnionType):
-        return all(map(_is_scalar_type, inner))
-    return origin is Literal or annotation in (*_SCALARS, type(None))
+        return any(map(_may_be_scalar, inner))
+    return origin is Literal or annotation in _SCALARS
 
 
 def _attribute(component: object, name: str) -> Any:

@@ -43,11 +43,11 @@ class Hooks:
 
     def call(self, hook: str, /, **arguments: Any) -> None:
         """Call `hook` on all that implement it."""
+        row, seen = arguments.get("metrics"), dict[str, float]()
         for listener in self._implementing(hook):
-            # Each gets the row of metrics as it stands, which its own `run.log` does not disturb.
-            listener.call(
-                hook, {k: dict(x) if type(x) is dict else x for k, x in arguments.items()}
-            )
+            if row is not None:  # a copy, so that a hook can log while it loops over the row
+                arguments["metrics"] = seen = {**seen, **row}
+            listener.call(hook, arguments)
 
     def pass_batch(self, run: Run, batch: TensorDictBase) -> TensorDictBase:
         """Hand `batch` from one `rl_batch_collected` to the next, and return what they leave."""

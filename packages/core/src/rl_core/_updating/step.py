@@ -4,6 +4,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import torch
 from tensordict import TensorDictBase
@@ -46,9 +47,9 @@ class UpdateStep:
         self._loss = optional.Loss(loss)
         if micro_batch_size and self._loss.reduction != "mean":
             raise UsageError('micro_batch_size needs a loss whose reduction is "mean"')
-        if isinstance(optimizer, torch.optim.Optimizer):
+        if isinstance(optimizer, torch.optim.Optimizer) and not hasattr(optimizer, "backward"):
             optimizer = make("adapter", "torch-optimizer", optimizer, max_grad_norm=None)
-        self.optimizer: Optimizer = optimizer
+        self.optimizer = cast(Optimizer, optimizer)
         self.team, self.micro_batch_size = team, micro_batch_size
         self._forward = torch.compile(loss) if compile else loss
         self._scalars: list[dict[str, Tensor]] = []  # of each forward pass in this batch
@@ -101,7 +102,9 @@ class UpdateStep:
         """The mean metrics of the calls since the last batch's end, which the loss hears too."""
         scalars, steps, self._scalars, self._steps = self._scalars, self._steps, [], []
         of_loss = _pooled_means(scalars)
-        of_optimizer = {key: statistics.mean(x[key] for x in steps) for key in (steps or [{}])[0]}
+        of_optimizer = {
+            key: statistics.mean(float(x[key]) for x in steps) for key in (steps or [{}])[0]
+        }
         metrics = {**of_loss, **of_optimizer, "updates": len(steps)}
         if of_loss:
             self._loss.after_batch(metrics)

@@ -34,6 +34,8 @@ class Actor(nn.Module):
             that a trunk shared with the critic runs once.
     """
 
+    _asking = False
+
     def __init__(
         self,
         encoder: Any,
@@ -54,8 +56,7 @@ class Actor(nn.Module):
     def _act(self, features: Tensor, td: TensorDictBase) -> TensorDictBase:
         head = self.head
         params = head(self.network(features))
-        # Whoever overrides `get_dist` must act with the distribution that the loss will score.
-        dist = self.get_dist(td.copy()) if self._has_own_dist() else head.dist(params, td)
+        dist = self._own_dist(td) or head.dist(params, td)
         explore = interaction_type() in (None, InteractionType.RANDOM)
         action = dist.sample() if explore else dist.mode
         td.set("action", action).set("action_log_prob", dist.log_prob(action))
@@ -63,8 +64,16 @@ class Actor(nn.Module):
             td.set(key, value)
         return td
 
-    def _has_own_dist(self) -> bool:
-        return type(self).get_dist is not Actor.get_dist or "get_dist" in vars(self)
+    def _own_dist(self, td: TensorDictBase) -> ActionDistribution | None:
+        """Whoever overrides `get_dist` must act with the distribution that the loss will score."""
+        stock = type(self).get_dist is Actor.get_dist and "get_dist" not in vars(self)
+        if stock or self._asking:  # an override may itself call `forward`
+            return None
+        self._asking = True
+        try:
+            return self.get_dist(td.copy())
+        finally:
+            self._asking = False
 
     def get_dist(self, td: TensorDictBase) -> ActionDistribution:
         features = self._features(td)
@@ -218,12 +227,12 @@ class _Override:
     def __init__(self, owner: ActorCritic, name: str) -> None:
         self.owner, self.name, self.inside = owner, name, False
 
-    def __call__(self, td: TensorDictBase) -> ActionDistribution:
+    def __call__(self, *args: object, **options: object) -> ActionDistribution:
         actor = self.owner.actor_network
         if self.inside:  # the override is calling the method that it extends
-            return getattr(type(actor), self.name)(actor, td)
+            return getattr(type(actor), self.name)(actor, *args, **options)
         self.inside = True
         try:
-            return getattr(type(self.owner), self.name)(self.owner, td)
+            return getattr(type(self.owner), self.name)(self.owner, *args, **options)
         finally:
             self.inside = False

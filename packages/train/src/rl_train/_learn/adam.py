@@ -67,6 +67,10 @@ class Adam(GuardedOptimizer):
         self._steps = torch.zeros(len(self.parameters), device=self.parameters[0].device)
         self._step_of = self._steps.unbind()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        one_group = [(list(range(len(state["parameters"]))), dict[str, Any]())]
+        vars(self).update({"_groups": one_group, "_in_step": set(), **state})  # 0.1.0 had neither
+
     def _apply(self, grads: dict[int, Tensor], divisor: float, factor: float) -> None:
         for i in grads.keys() - self._moments.keys():
             self._moments[i] = (torch.zeros_like(grads[i]), torch.zeros_like(grads[i]))

@@ -25,7 +25,7 @@ from rl_train._collect.returns import Team
 from rl_train._learn.adam import Adam
 from rl_train._learn.minibatches import Minibatches
 from rl_train._learn.reward_scale import ReturnScaler
-from rl_train._learn.torch_optimizer import TorchOptimizer
+from rl_train._learn.torch_optimizer import TorchOptimizer, is_torch_optimizer
 
 log = logging.getLogger("rl_train")
 
@@ -84,10 +84,8 @@ class OnPolicyLearner:
                 estimator[str(team)] if isinstance(estimator, Mapping) else estimator
             )
             groups = parameter_groups(each, param_groups) if param_groups else [*each.parameters()]
-            made = make_optimizer(groups, learning_rate)
-            self.optimizers[team] = (
-                TorchOptimizer(made) if isinstance(made, torch.optim.Optimizer) else made
-            )
+            made: Any = make_optimizer(groups, learning_rate)
+            self.optimizers[team] = TorchOptimizer(made) if is_torch_optimizer(made) else made
             self._steps[team] = UpdateStep(
                 each,
                 self.optimizers[team],
@@ -97,6 +95,13 @@ class OnPolicyLearner:
             )
         self._scalers = {team: ReturnScaler() for team in self.losses}
         self._warned = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_steps" not in state:  # it was pickled by version 0.1.0
+            self._steps = {
+                x: UpdateStep(self.losses[x], self.optimizers[x], team=x) for x in self.losses
+            }
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
         """Learn from `batch`, which is left as it was, and return the minibatches' mean metrics."""

@@ -1,6 +1,7 @@
 """Any optimiser of `torch.optim`, behind the optimiser protocol."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -78,6 +79,13 @@ class TorchOptimizer(GuardedOptimizer):
         groups = zip(self.optimizer.param_groups, self._as_built, state["as_built"], strict=True)
         for group, now, before in groups:
             group.update({key: x for key, x in now.items() if x != before.get(key)})
+
+
+def is_torch_optimizer(target: object) -> bool:
+    """Whether this is a `torch.optim` optimiser or class that does not keep our protocol itself."""
+    target = target.func if isinstance(target, functools.partial) else target
+    kind = target if isinstance(target, type) else type(target)
+    return issubclass(kind, torch.optim.Optimizer) and not hasattr(kind, "backward")
 
 
 def build_torch_optimizer(

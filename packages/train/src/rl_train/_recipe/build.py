@@ -11,12 +11,16 @@ from torch import nn
 
 import rl_core
 from rl_core import Env, Module, Optimizer, SerialEnv, UsageError, distributed, optional
-from rl_train._learn.torch_optimizer import TorchOptimizer, build_torch_optimizer
+from rl_train._learn.torch_optimizer import (
+    TorchOptimizer,
+    build_torch_optimizer,
+    is_torch_optimizer,
+)
 from rl_train._processes import torchrun
 from rl_train._processes.parallel_env import ParallelEnv
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.part import Part
-from rl_train._recipe.plan import Plan, is_torch_optimizer
+from rl_train._recipe.plan import Plan
 from rl_train._recipe.settings import Arrangement
 
 _FOR_GOOD = contextlib.ExitStack()  # a worker process has one plan for all its life

@@ -22,6 +22,8 @@ class Origin:
 
     folders: list[str] = field(default_factory=list)
     script: str | None = None
+    first_release: bool = False
+    """Whether the run was started by version 0.1.0, which filled more parameters by name."""
 
     def load(self, kind: str, name: str) -> Any:
         """`rl_core.load`, for which a file in these folders comes before any other."""

@@ -11,7 +11,7 @@ import torch
 
 import rl_core
 from rl_core import Options, Resolver, UsageError, did_you_mean, optional
-from rl_train._learn.torch_optimizer import TorchOptimizer
+from rl_train._learn.torch_optimizer import TorchOptimizer, is_torch_optimizer
 from rl_train._recipe import objects
 from rl_train._recipe.by_hand import is_built, with_held_parts
 from rl_train._recipe.origin import Origin
@@ -44,12 +44,6 @@ def _options(kind: str, target: Any, *, built: bool = False) -> Options:
     if built:
         return Options(lambda: None)
     return Options(target, skip=2 if kind == "optimizer" else 0)  # the parameters and the rate
-
-
-def is_torch_optimizer(target: object) -> bool:
-    """Whether this is one of `torch.optim`'s optimisers, or such a class."""
-    target = target.func if isinstance(target, functools.partial) else target
-    return issubclass(target if isinstance(target, type) else type(target), torch.optim.Optimizer)
 
 
 def _served(label: str, target: object) -> Options | dict[str, Any]:
@@ -95,7 +89,9 @@ class Plan:
         self._defaults: dict[str, dict[str, Any]] = {}
         self._stray: tuple[str, str, str, Options] | None = None
         self.parts: dict[str, Part] = {}
-        self.resolver = Resolver([*DEFAULT_NAMES, *self._given])
+        self.resolver = Resolver(
+            [*DEFAULT_NAMES, *self._given], fill_defaults=self.origin.first_release
+        )
 
         kinds = {c.kind for p in rl_core.list_plugins() for c in p.components} | {*DEFAULT_NAMES}
         for table, given in self._given.items():

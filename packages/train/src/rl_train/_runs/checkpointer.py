@@ -42,12 +42,12 @@ class Checkpointer:
         self.run, self.settings, self.device, self.returns = run, settings, device, returns
         self.module = run.components["module"]
         self._parts = {**run.components, **{f"hooks/{name}": x for name, x in hooks.items()}}
-        self._score: float | None = None  # of the present weights, if they were evaluated
+        self.score: float | None = None
+        """The evaluation return of the present weights, if they were evaluated."""
         self._next_save = settings.checkpoint_seconds
 
     def save_if_due(self, metrics_log: MetricsLog, before: int, row: Mapping[str, float]) -> float:
         """The seconds that it took. A failure is a warning, since the next try may succeed."""
-        self._score = row.get("eval/return_mean") if self.settings.eval_frames else None
         if not distributed.on_rank_zero(lambda: self._is_due(before, row["seconds"])):
             return 0.0
         start = time.perf_counter()
@@ -62,9 +62,9 @@ class Checkpointer:
 
     def _is_due(self, before: int, seconds: float) -> bool:
         due = seconds >= self._next_save
-        if self._score is not None:
+        if self.score is not None:
             best = checkpoints.best_score(self.run.directory)
-            due = due or best is None or self._score > best
+            due = due or best is None or self.score > best
         return due or passed(self.settings.checkpoint_frames, before, self.run.frames)
 
     def save(self, metrics_log: MetricsLog) -> None:
@@ -78,7 +78,7 @@ class Checkpointer:
         }
         if others := rank_states.gather(state):
             state["ranks"] = others
-        score = self._score if self.settings.eval_frames else run.metrics.get("return_mean")
+        score = self.score if self.settings.eval_frames else run.metrics.get("return_mean")
         score = score if score is not None and math.isfinite(score) else None
 
         def write() -> None:

@@ -1,5 +1,6 @@
 """The state of a run's components, besides the module's weights."""
 
+import inspect
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -48,7 +49,7 @@ def _load(component: Any, state: Any) -> None:
     """An `nn.Module` was saved without the weights that it shares with the run's module."""
     if not isinstance(component, nn.Module):
         component.load_state_dict(state)
-    elif type(component).load_state_dict is nn.Module.load_state_dict:
+    elif "strict" in inspect.signature(component.load_state_dict).parameters:
         component.load_state_dict(state, strict=False)
     else:
         component.load_state_dict({**component.state_dict(), **state})

@@ -25,7 +25,7 @@ class Run:
     """The latest value of each metric."""
 
     # For rl-train itself. With the objects and the hooks, this run can be reopened as it is.
-    _objects: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    _objects: Mapping[str, Any] | None = field(default=None, repr=False)
     _hooks: Sequence[object] = field(default=(), repr=False)
     _metrics_log: MetricsLog | None = field(default=None, repr=False)
     _stopping: bool = field(default=False, repr=False)
@@ -57,5 +57,5 @@ def objects_for(
     run: object, recipe: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The objects to put back into a recorded recipe: those passed again, and a `Run`'s own."""
-    remembered = run._objects if isinstance(run, Run) else {}
+    remembered = (run._objects or {}) if isinstance(run, Run) else {}
     return {**remembered, **objects.passed_again(recipe, overrides)}

@@ -143,6 +143,7 @@ def read(directory: Path) -> Stored:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{directory / INFO} is damaged: {error!r}") from error
     origin = Origin([*info.get("import_path", []), str(Path.cwd())], info.get("script"))
+    origin.first_release = "script" not in info  # every later version writes that key
     return Stored(read_recipe(directory / RECIPE), origin, info.get("hooks", {}))
 
 

@@ -28,4 +28,5 @@ class TensorBoard:
 
     @hookimpl
     def rl_run_end(self) -> None:
-        self._writer.close()
+        if self._writer is not None:
+            self._writer.close()
