@@ -153,6 +153,11 @@ def main():
         outcome(rl_train.train(TINY | {"frames": 10**6}, out="hooked", hooks=[hook], quiet=True)),
         hook.batches,
     )
+    torch.manual_seed(rank)
+    own = {"module.encoder": torch.nn.Linear(4, 3), "frames": 10}
+    found["targets"] = (
+        rl_train.train(DQN, overrides=own, quiet=True).components["loss"].state_dict()
+    )
     found["taken"] = refusal(TINY, out="lazy")
     found["different"] = refusal(TINY, seed=rank)
     found["nan"] = refusal(copy.deepcopy(TINY) | {"env": {"id": "ranks:NanOnRank1"}})

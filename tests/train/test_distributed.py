@@ -65,6 +65,7 @@ def test_ranks_agree(pair):
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     assert epsilon == pytest.approx(0.525)  # the frames of both ranks count
     assert sum(row["updates"] for row in rows(home / "dqn")) == (512 - 300) // 8
+    torch.testing.assert_close(*(own["targets"] for own in found), rtol=0, atol=0)
     assert found[0]["pooled"]["loss_qvalue"] == found[1]["pooled"]["loss_qvalue"]
     assert [own["hooked"][1] for own in found] == [3, 3]
     assert [row["rank"] for row in rows(home / "hooked")] == [0.5] * 3

@@ -23,7 +23,7 @@ import rl_offpolicy
 import rl_train
 from rl_core import UsageError
 from rl_core.nn import ActorCritic
-from rl_objectives import GAE, A2CLoss, KLPENPPOLoss
+from rl_objectives import GAE, A2CLoss, ClipPPOLoss, KLPENPPOLoss
 
 
 def test_classes_train_as_their_names_do_and_are_recorded_by_their_public_paths(cli):
@@ -284,6 +284,9 @@ def _locked_env():
             "needs a class or a function",
         ),
         (lambda: {"env": gymnasium.make("CartPole-v1")}, 'give it as {"id": ...}'),
+        (lambda: {**TINY, "estimator": on_policy()["learner"].estimator}, "none of the module's"),
+        (lambda: {"env": {"id": lambda one=toys.GymCounter(): one}}, "would share one"),  # noqa: B008
+        (lambda: {**TINY, "optimizer": {"schedule": lambda p: 1 - p}}, "should be 'constant'"),
         (lambda: {"env": {"id": object()}}, "id must be a name, a class"),
         (lambda: {"env": _locked_env(), "eval_frames": 9}, "cannot be copied"),
         (
@@ -298,3 +301,34 @@ def test_parts_that_do_not_belong_together_are_refused_before_any_work(recipe, m
     with pytest.raises(UsageError, match=message):
         rl_train.train(recipe(), out="run")
     assert not Path("run").exists()
+
+
+class Relu(ActorCritic):
+    def __init__(self, *args, **options):
+        options.setdefault("activation", "relu")
+        super().__init__(*args, log_std_init=-1.0, **options)
+
+
+class Goal(toys.GymCounter):
+    def __init__(self, goal=(0, 0), walls=()):
+        super().__init__(5 if (goal, walls) == ((1, 2), [(3, None)]) else 2)
+
+
+def test_a_reopened_run_builds_what_it_trained():
+    recipe = {**TINY, "module": Relu, "env": {"id": Goal, "goal": (1, 2), "walls": [(3, None)]}}
+    run = rl_train.train(recipe)
+    assert isinstance(
+        rl_train.load_policy(run.directory).module.actor_network.network[1], torch.nn.ReLU
+    )
+    assert (
+        rl_train.evaluate(run.directory, episodes=1)["length_mean"]
+        == run.metrics["length_mean"]
+        == 5
+    )
+
+
+def test_a_partial_is_its_class_with_those_options():
+    changes = {"frames": 10, "loss.name": functools.partial(ClipPPOLoss, clip_epsilon=0.05)}
+    run = rl_train.train("cartpole-ppo", overrides=changes)
+    loss = rl_train.resume(run.directory).components["loss"]
+    assert (loss.clip_epsilon, loss.normalize_advantage, loss.entropy_coeff) == (0.05, True, 0)

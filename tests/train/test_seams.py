@@ -192,6 +192,25 @@ def test_an_override_may_take_more_arguments_or_call_forward():
     assert actor(td)["action"].all()
 
 
+def test_a_kl_penalty_measures_from_the_overridden_distribution():
+    class Shifted(ActorCritic):
+        def get_dist(self, td):
+            return MaskedCategorical(super().get_dist(td).scores + torch.tensor([0.0, 2.0]))
+
+    run = train(module=Shifted, loss__name="ppo-kl", learner__learning_rate=0)
+    assert run.metrics["kl"] == pytest.approx(0, abs=1e-6)
+
+
+def test_a_loss_that_adds_a_term_gets_the_entries_that_it_declares():
+    class Predicts(ClipPPOLoss):
+        extra_keys = (("next", "reward"),)
+
+        def forward(self, td):
+            return super().forward(td).set("paid", td["next", "reward"].mean())
+
+    assert train(loss=Predicts).metrics["paid"] == 1
+
+
 def test_a_changed_normaliser_acts_while_collecting():
     class Blind(RunningMoments):
         def forward(self, x):

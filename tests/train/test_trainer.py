@@ -105,3 +105,31 @@ def test_a_signal_between_steps_is_neither_lost_nor_early(steps_after):
         work()
     assert len(rows("run")) == 1 + bool(steps_after)
     assert int(checkpoints("run")[-1].name) == rows("run")[-1]["frames"]
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_weights_that_are_changed_after_a_batchs_checkpoint_are_saved_over_it(killed):
+    with Trainer(TINY, out="run", overrides={"checkpoint_frames": 1}) as trainer:
+        trainer.step()
+        torch.nn.init.constant_(trainer.run.components["module"].actor_network.network[0].bias, 7)
+    (only,) = checkpoints("run")
+    if killed:  # between the old one's removal and the new one's taking its name
+        only.rename(only.with_suffix(".new"))
+    with Trainer.resume("run") as trainer:
+        assert trainer.run.components["module"].actor_network.network[0].bias.tolist() == [7] * 8
+
+
+def test_the_untrained_policy_can_be_saved_evaluated_and_resumed():
+    with Trainer(TINY, out="run") as trainer:
+        trainer.save()
+    assert rl_train.evaluate("run", checkpoint=0, episodes=1)["episodes"] == 1
+    assert_same_run(rl_train.resume("run"), rl_train.train(TINY))
+
+
+@pytest.mark.parametrize("recipe", [TINY, TINY_DQN], ids=["ppo", "dqn"])
+def test_the_learners_rate_can_be_changed(recipe):
+    with Trainer(recipe) as trainer:
+        trainer.run.components["learner"].learning_rate = 0.02
+        while not trainer.done:
+            trainer.step()
+    assert_same_run(trainer.run, rl_train.train(recipe, overrides={"learner.learning_rate": 0.02}))

@@ -19,7 +19,17 @@ if TYPE_CHECKING:
 
     _Arrays = dict[str, NDArray[Any]]
 
-__all__ = ["Buffer", "Collector", "Env", "Estimator", "Learner", "Loss", "Module", "Part"]
+__all__ = [
+    "Buffer",
+    "Collector",
+    "Env",
+    "Estimator",
+    "Learner",
+    "Loss",
+    "Module",
+    "Optimizer",
+    "Part",
+]
 
 
 class Part:
@@ -133,6 +143,13 @@ class Learner(Part):
     loss: protocols.Loss | Mapping[str, protocols.Loss] | None = None
     estimator: protocols.Estimator | Mapping[str, protocols.Estimator] | None = None
     buffer: object | None = None
+
+
+class Optimizer(Part):
+    """What an optimiser may have."""
+
+    learning_rate: float | None = None
+    """Its rate before any schedule, which a learner may change."""
 
 
 class Buffer(Part):

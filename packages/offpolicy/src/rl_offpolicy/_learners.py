@@ -81,6 +81,7 @@ class _ReplayLearner:
             _check(each, n_steps, in_team=isinstance(loss, Mapping))
         if buffer.batch_size is None:
             raise UsageError("the learner's buffer needs a batch_size")
+        self.learning_rate = self._rate = learning_rate
         self.loss, self.buffer = loss, buffer
         self.updates_per_frame, self.n_steps = updates_per_frame, n_steps
         self.micro_batch_size = micro_batch_size
@@ -105,6 +106,7 @@ class _ReplayLearner:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_steps" not in state:  # it was pickled by version 0.1.0
+            self.learning_rate = self._rate = 0.0  # the optimiser has its own, until this changes
             self._losses, self.micro_batch_size = {(): state["loss"]}, None
             self._steps = {(): UpdateStep(state["loss"], state["optimizer"])}
 
@@ -119,6 +121,10 @@ class _ReplayLearner:
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
         """Take the optimiser steps that `batch` has earned, and return their mean metrics."""
+        if self.learning_rate != self._rate:  # a hook has changed it
+            self._rate = self.learning_rate
+            for step in self._steps.values():
+                step.set_learning_rate(self._rate)
         before = self._steps_due()
         self._seen += frames_of(batch)
         for _ in range(self._steps_due() - before):

@@ -46,6 +46,7 @@ class Trainer:
     _stack: contextlib.ExitStack
     _report: Report
     _signals: list[int]
+    _by_hand = True  # a caller who has the trainer may change a part after a batch's own checkpoint
 
     def __init__(
         self,
@@ -125,11 +126,13 @@ class Trainer:
         return dict(row)
 
     def save(self) -> None:
-        """Checkpoint now, so that `evaluate` and `load_policy` find the present weights."""
+        """Checkpoint now, so that `evaluate` and `load_policy` find the present weights.
+
+        Under torchrun, every rank must call this.
+        """
         self._refuse_if_over()
-        if self._metrics_log.rows:
-            with self._turn():
-                self._checkpointer.save(self._metrics_log)
+        with self._turn():
+            self._checkpointer.save(self._metrics_log, replace=self._by_hand)
 
     def close(self) -> None:
         """Checkpoint, tell the hooks, and close all that the recipe built."""
@@ -156,7 +159,7 @@ class Trainer:
         with contextlib.ExitStack() as closing:
             closing.callback(self._stack.__exit__, kind, error, trace)
             closing.callback(self._end)
-            if can_save:
+            if can_save and self._metrics_log.rows:
                 self.save()
         if error is None and self._signals and not self.done:  # it came after the last step
             _raise_for(self._signals.pop())
@@ -320,6 +323,7 @@ def resume(
 
 
 def _finish(trainer: Trainer) -> Run:
+    trainer._by_hand = False
     with trainer:
         while not trainer.done:
             trainer.step()

@@ -25,6 +25,8 @@ class Option:
     annotation: Any
     default: Any
     doc: str
+    may_be_preset: bool = False
+    """Whether a subclass from another package passes it on, and so may change its default."""
 
     @property
     def required(self) -> bool:
@@ -36,7 +38,8 @@ class Option:
             value = _from_numpy(
                 value, whole_arrays=typing.get_origin(_bare(self.annotation)) in _SEQUENCES
             )
-        if not _is_plain(value) or self._adapter is None:
+        is_choice = typing.get_origin(self.annotation) is typing.Literal
+        if not (_is_plain(value) or is_choice) or self._adapter is None:
             return value
         import pydantic
 
@@ -79,6 +82,7 @@ class Options(Mapping[str, Option]):
     def __init__(self, target: Callable[..., Any], *, skip: int = 0) -> None:
         self._options: dict[str, Option] = {}
         self.open = passes_all = False
+        packages = set()
         for depth, (function, doc) in enumerate(_constructors(target)):
             parameters = list(inspect.signature(function).parameters.values())
             if isinstance(target, type):
@@ -90,12 +94,16 @@ class Options(Mapping[str, Option]):
             if depth and not adds and inspect.Parameter.VAR_KEYWORD not in kinds:
                 break
             docs = _argument_docs(doc)
+            packages.add(str(getattr(function, "__module__", "")).partition(".")[0])
+            preset = bool(depth) and (len(packages) > 1 or "." not in function.__module__)
             for p in parameters:
                 inherited = passes_all and (p.default is p.empty or p.default is None)
                 positional = p.kind is p.POSITIONAL_OR_KEYWORD and (inherited or not depth)
                 if p.kind is p.KEYWORD_ONLY or positional:
                     default = None if positional and depth else p.default
-                    option = Option(p.name, _hint(p, function), default, docs.get(p.name, ""))
+                    option = Option(
+                        p.name, _hint(p, function), default, docs.get(p.name, ""), preset
+                    )
                     self._options.setdefault(p.name, option)
             # One that asks for an object, such as `module`, may make its base's arguments from it.
             asks = any(x.required and x.annotation not in _PLAIN for x in self.values())
@@ -143,7 +151,14 @@ def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
             if not options().open and kwargs.keys() - options().keys():
                 Options(type(args[0])).check(kwargs, owner=owner)  # suggests a subclass's too
         named = options().check(kwargs, owner=owner)
-        bound = signature.bind(*args, **named)
+        try:
+            bound = signature.bind(*args, **named)
+        except TypeError as error:
+            error.add_note(
+                f"A recipe gives {owner} only what its constructor names; to pass on its base "
+                "class's arguments, let it take *args and **options."
+            )
+            raise
         for name, value in bound.arguments.items():
             if name in options() and name not in named:
                 bound.arguments[name] = options()[name].check(value, name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -98,6 +99,10 @@ def _strict_listener(target: object) -> _Listener:
             raise UsageError(
                 f"{name}: there is no hook {method!r}. {did_you_mean(method, _RUN_HOOKS)}"
             )
+    for method in methods:
+        given = inspect.signature(getattr(target, method)).parameters.values()
+        if any(x.kind > x.POSITIONAL_OR_KEYWORD for x in given):
+            raise UsageError(f"{name}.{method} must name its arguments plainly, with no *")
     if not methods:
         raise UsageError(f"the hook {target!r} has none of the methods {', '.join(_RUN_HOOKS)}")
     try:

@@ -55,6 +55,12 @@ class UpdateStep:
         self._scalars: list[dict[str, Tensor]] = []  # of each forward pass in this batch
         self._steps: list[Mapping[str, float]] = []  # what each optimiser step returned
 
+    def set_learning_rate(self, rate: float) -> None:
+        """Change the optimiser's rate, before its schedule, for the parameters in no group."""
+        if optional.Optimizer(self.optimizer).learning_rate is None:
+            raise UsageError(f"{type(self.optimizer).__name__} has no learning_rate to change")
+        self.optimizer.learning_rate = rate  # type: ignore[attr-defined]
+
     @property
     def minibatch_unit(self) -> str:
         """The largest thing that the loss or its policy wants a minibatch to keep whole."""

@@ -14,7 +14,7 @@ from rl_core._plugins.options import checked
 from rl_core._specs import Composite, Spec
 from rl_core.nn import _layers
 from rl_core.nn._arrays import ArrayPolicy, array_policy
-from rl_core.nn._distributions import ActionDistribution
+from rl_core.nn._distributions import ActionDistribution, TanhNormal
 from rl_core.nn._encoder import STOCK_PARTS, ObservationEncoder
 from rl_core.nn._extractor import Encoder
 from rl_core.nn._heads import ActionHead
@@ -56,7 +56,11 @@ class Actor(nn.Module):
     def _act(self, features: Tensor, td: TensorDictBase) -> TensorDictBase:
         head = self.head
         params = head(self.network(features))
-        dist = self._own_dist(td) or head.dist(params, td)
+        if (dist := self._own_dist(td)) is None:
+            dist = head.dist(params, td)
+        elif not self._overrides("build_dist_from_params"):  # which must give this one back
+            source = dist.normal if isinstance(dist, TanhNormal) else dist
+            params = {key: getattr(source, key, value) for key, value in params.items()}
         explore = interaction_type() in (None, InteractionType.RANDOM)
         action = dist.sample() if explore else dist.mode
         td.set("action", action).set("action_log_prob", dist.log_prob(action))
@@ -64,10 +68,12 @@ class Actor(nn.Module):
             td.set(key, value)
         return td
 
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Actor, method) or method in vars(self)
+
     def _own_dist(self, td: TensorDictBase) -> ActionDistribution | None:
         """Whoever overrides `get_dist` must act with the distribution that the loss will score."""
-        stock = type(self).get_dist is Actor.get_dist and "get_dist" not in vars(self)
-        if stock or self._asking:  # an override may itself call `forward`
+        if self._asking or not self._overrides("get_dist"):  # an override may itself call `forward`
             return None
         self._asking = True
         try:

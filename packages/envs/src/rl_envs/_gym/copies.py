@@ -24,6 +24,8 @@ class Copies(VectorEnv[Any, Any, Any]):
         self.single_action_space = first.action_space
         self.observation_space = batch_space(first.observation_space, len(envs))
         self.action_space = batch_space(first.action_space, len(envs))
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise UsageError(f"the rows would share one {first}; each call must make a new env")
         for env in envs:
             if env.observation_space.shape != first.observation_space.shape:
                 raise UsageError(f"the copies of {first} differ in their observation spaces")

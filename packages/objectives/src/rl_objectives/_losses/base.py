@@ -1,8 +1,8 @@
 """What every policy-gradient loss does around its own objective."""
 
 import math
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from annotated_types import Interval
@@ -80,6 +80,8 @@ class PolicyLoss(Keyed):
         keys: Other keys for the entries, as `set_keys` takes them.
     """
 
+    extra_keys: ClassVar[Sequence[NestedKey]] = ()
+    """Other entries that a subclass reads, which the learner would otherwise leave out."""
     _weighs_by_ratio = True
 
     @checked
@@ -110,7 +112,7 @@ class PolicyLoss(Keyed):
         keys = self.tensor_keys
         own = [*listed(keys.action), *listed(keys.sample_log_prob), keys.ref_log_prob]
         own += [keys.advantage, keys.value, keys.value_target, keys.mask, ("collector", "mask")]
-        return list(dict.fromkeys([*self._network_keys, *own]))
+        return list(dict.fromkeys([*self._network_keys, *own, *self.extra_keys]))
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         steps = self._evaluate(td)
@@ -153,7 +155,8 @@ class PolicyLoss(Keyed):
         if log_prob.shape != shape:
             raise UsageError(
                 f"{keys.advantage!r} has shape {list(advantage.shape)}, but the log-probability "
-                f"of {keys.action!r} has {list(log_prob.shape)}; expected {[*log_prob.shape, 1]}"
+                f"of {keys.action!r} has {list(log_prob.shape)}; expected {[*log_prob.shape, 1]}. "
+                "A distribution must sum over the action's own axes."
             )
         old = scoring.stored_log_prob(td, keys, shape) if self._weighs_by_ratio else None
         if entropy is not None and entropy.shape != shape:

@@ -72,6 +72,7 @@ class OnPolicyLearner:
         self.epochs, self.minibatch_size = epochs, minibatch_size
         self.micro_batch_size = micro_batch_size
         self.target_kl, self.reward_scale = target_kl, reward_scale
+        self.learning_rate = self._rate = learning_rate
         self.loss, self.estimator = loss, estimator
         self.losses: dict[Team, Loss] = (
             dict(loss.items()) if isinstance(loss, Mapping) else {(): loss}
@@ -99,12 +100,17 @@ class OnPolicyLearner:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_steps" not in state:  # it was pickled by version 0.1.0
+            self.learning_rate = self._rate = 0.0  # the optimiser has its own, until this changes
             self._steps = {
                 x: UpdateStep(self.losses[x], self.optimizers[x], team=x) for x in self.losses
             }
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
         """Learn from `batch`, which is left as it was, and return the minibatches' mean metrics."""
+        if self.learning_rate != self._rate:  # a hook has changed it
+            self._rate = self.learning_rate
+            for step in self._steps.values():
+                step.set_learning_rate(self._rate)
         metrics: dict[str, float] = {}
         for team, step in self._steps.items():
             step.optimizer, step.micro_batch_size = self.optimizers[team], self.micro_batch_size

@@ -32,7 +32,10 @@ class GuardedOptimizer(ABC):
     ) -> None:
         self.parameters = [p for p in dict.fromkeys(parameters) if p.requires_grad]
         if not self.parameters:
-            raise UsageError("the loss has no parameters to train")
+            raise UsageError(
+                "the loss has no parameters to train; a loaded policy's are frozen until you call "
+                "requires_grad_(True) on it"
+            )
         self.max_grad_norm, self.schedule = max_grad_norm, schedule
         self._pending: list[tuple[float, dict[str, Tensor]]] = []
         self._in_step: set[int] = set()  # the parameters that are known to be equal on all ranks

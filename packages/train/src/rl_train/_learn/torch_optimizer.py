@@ -1,7 +1,6 @@
 """Any optimiser of `torch.optim`, behind the optimiser protocol."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -83,7 +82,6 @@ class TorchOptimizer(GuardedOptimizer):
 
 def is_torch_optimizer(target: object) -> bool:
     """Whether this is a `torch.optim` optimiser or class that does not keep our protocol itself."""
-    target = target.func if isinstance(target, functools.partial) else target
     kind = target if isinstance(target, type) else type(target)
     return issubclass(kind, torch.optim.Optimizer) and not hasattr(kind, "backward")
 

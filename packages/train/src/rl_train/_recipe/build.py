@@ -23,8 +23,6 @@ from rl_train._recipe.part import Part
 from rl_train._recipe.plan import Plan
 from rl_train._recipe.settings import Arrangement
 
-_FOR_GOOD = contextlib.ExitStack()  # a worker process has one plan for all its life
-
 
 class Builder:
     """`builder[table]` is that table's component, built on first use."""
@@ -195,9 +193,8 @@ def _copy_env(env: Env) -> Env:
 
 
 def _in_worker(plan: Plan, rank: int) -> Builder:
-    builder = Builder(plan, rank)
-    _FOR_GOOD.enter_context(plan.origin.importable())
-    return builder
+    plan.origin.make_importable()  # for good: a worker has one plan for all its life
+    return Builder(plan, rank)
 
 
 def parse_device(name: str) -> torch.device:
@@ -222,12 +219,9 @@ def building(
     recipe: Mapping[str, Any], origin: Origin, only: Sequence[str] = ()
 ) -> Iterator[Builder]:
     """A builder of `recipe`, with its user's code importable and under its thread count."""
-    threads = torch.get_num_threads()
-    try:
-        with origin.importable():
-            plan = Plan(recipe, origin, only)
-            torch.set_num_threads(plan.settings.threads or threads)
-            with contextlib.closing(Builder(plan)) as builder:
-                yield builder
-    finally:
-        torch.set_num_threads(threads)
+    with contextlib.ExitStack() as stack:
+        stack.callback(origin.make_importable())
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        plan = Plan(recipe, origin, only)
+        torch.set_num_threads(plan.settings.threads or torch.get_num_threads())
+        yield stack.enter_context(contextlib.closing(Builder(plan)))

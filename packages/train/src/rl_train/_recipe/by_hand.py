@@ -1,6 +1,6 @@
 """Parts that were built by hand, and the parts that those hold."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -50,11 +50,22 @@ def _held(holder: str, part: object) -> Iterator[tuple[str, object]]:
         yield from {"storage": buffer.storage, "sampler": buffer.sampler}.items()
 
 
-def refuse_other_module(loss: Any, module: nn.Module) -> None:
-    """A loss on other networks would train them, while the run acts with and saves this module."""
-    losses = loss.values() if isinstance(loss, Mapping) else [loss]
-    if set(module.parameters()).isdisjoint(x for each in losses for x in each.parameters()):
-        raise UsageError(
-            "the loss was built by hand, and trains none of the module's weights; give the "
-            'module that it was built on as "module"'
-        )
+def by_team(component: Any) -> list[Any]:
+    return list(component.values()) if isinstance(component, Mapping) else [component]
+
+
+def refuse_strangers(components: Mapping[str, Any], by_hand: Collection[str]) -> None:
+    """A part on other networks would use those, while the run acts with and saves its module."""
+
+    def weights(table: str) -> set[nn.Parameter]:
+        parts = by_team(components.get(table))
+        return {x for part in parts if isinstance(part, nn.Module) for x in part.parameters()}
+
+    known = weights("module")
+    for table in ("loss", "estimator"):
+        if table in by_hand and weights(table) and known.isdisjoint(weights(table)):
+            raise UsageError(
+                f"the {table} was built by hand, and has none of the module's weights; give the "
+                'module that it was built on as "module"'
+            )
+        known |= weights(table)

@@ -2,7 +2,8 @@
 
 A class or function that can be imported is recorded as "module:Name" where a name is taken, and
 as `{ python = "module:Name" }` elsewhere. Anything else leaves `{ python_object = "what it was" }`,
-and must be passed again to reopen the run.
+and must be passed again to reopen the run. A tuple that no annotation would restore is
+`{ python_tuple = [...] }`.
 """
 
 import datetime
@@ -20,7 +21,7 @@ from rl_core import Options, UsageError, did_you_mean
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.settings import Settings
 
-_IMPORT, _ABSENT = "python", "python_object"
+_IMPORT, _ABSENT, _TUPLE = "python", "python_object", "python_tuple"
 _DATA = (bool, int, float, str, datetime.date, datetime.time, type(None))
 
 
@@ -52,8 +53,18 @@ def as_tables(recipe: Mapping[str, Any]) -> dict[str, Any]:
         if key == "device" and isinstance(value, torch.device):
             value = str(value)
         stays = isinstance(value, dict | list | tuple) or is_data(value) or key in Options(Settings)
-        tables[key] = value if stays else {"name": value}
+        tables[key] = value = value if stays else {"name": value}
+        if isinstance(value, dict) and "name" in value:
+            name, options = unwrapped(value["name"])
+            tables[key] = {**options, **value, "name": name}
     return tables
+
+
+def unwrapped(name: Any) -> tuple[Any, dict[str, Any]]:
+    """A `functools.partial` that sets only options, as the component and those options."""
+    if isinstance(name, functools.partial) and not name.args:
+        return name.func, _copied(name.keywords)
+    return name, {}
 
 
 def override(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,7 +77,8 @@ def override(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, 
             node = node.setdefault(table, {})
             if not isinstance(node, dict):
                 raise UsageError(f"cannot set {dotted}: {table} is not a table")
-        node[key] = value
+        name, options = unwrapped(value) if key == "name" and tables else (value, {})
+        node.update({**options, key: name})
         result = as_tables(result)
     return result
 
@@ -89,7 +101,9 @@ def record(recipe: Mapping[str, Any], origin: Origin) -> tuple[dict[str, Any], d
     objects: dict[str, Any] = {}
 
     def entry(key: str, value: Any) -> Any:
-        if type(value) is dict and all(isinstance(x, str) and "." not in x for x in value):
+        if type(value) is dict and all(
+            isinstance(x, str) and "." not in x and x != _TUPLE for x in value
+        ):
             return {name: entry(f"{key}.{name}", item) for name, item in value.items()}
         bare = _unmarked(value)
         if not is_data(bare):
@@ -134,8 +148,19 @@ def _describe(value: object) -> str:
     return f"an instance of {type(value).__name__}"
 
 
+def mark_tuples(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: mark_tuples(item) for key, item in value.items()}
+    if type(value) not in (list, tuple):
+        return value
+    items = [mark_tuples(item) for item in value]
+    return {_TUPLE: items} if type(value) is tuple else items
+
+
 def imported(value: Any, load: Callable[[str], object]) -> Any:
-    """`value` with each `{ python = "module:Name" }` replaced by what it names."""
+    """`value` with its tuples, and what each `{ python = "module:Name" }` names."""
+    if type(value) is dict and list(value) == [_TUPLE] and type(value[_TUPLE]) is list:
+        return tuple(imported(value[_TUPLE], load))
     if type(value) is dict and list(value) == [_IMPORT] and ":" in str(value[_IMPORT]):
         return load(value[_IMPORT])
     if type(value) is dict:

@@ -6,7 +6,7 @@ import inspect
 import operator
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -31,21 +31,24 @@ class Origin:
         homes = [x for x in self.folders if file.endswith(".py") and Path(x, file).is_file()]
         return rl_core.load(kind, str(Path(homes[0], name)) if homes else name)
 
-    @contextlib.contextmanager
-    def importable(self) -> Iterator[None]:
-        """Put the folders on the import path, and let pickles find the script's classes."""
+    def make_importable(self) -> Callable[[], None]:
+        """Put the folders on the import path, and let pickles find the script's classes.
+
+        Returns a function that undoes this.
+        """
         added = [folder for folder in dict.fromkeys(self.folders) if folder not in sys.path]
         main = vars(sys.modules["__main__"])
         stands_in = self.script is not None and "__getattr__" not in main
         sys.path.extend(added)
         if stands_in:  # they were pickled as `__main__.Name`, and now another program may be main
             main["__getattr__"] = self._from_script
-        try:
-            yield
-        finally:
+
+        def undo() -> None:
             sys.path[:] = [folder for folder in sys.path if folder not in added]
             if stands_in:
                 del main["__getattr__"]
+
+        return undo
 
     def _from_script(self, name: str) -> Any:
         with contextlib.suppress(UsageError):

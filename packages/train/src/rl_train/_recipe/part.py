@@ -10,7 +10,7 @@ from torch import nn
 
 from rl_core import Options
 from rl_train._recipe.by_hand import is_built
-from rl_train._recipe.objects import ByName
+from rl_train._recipe.objects import ByName, mark_tuples
 
 
 @dataclass
@@ -45,12 +45,22 @@ class Part:
         for key, option in self.options.items():
             items = option.default if isinstance(option.default, tuple | list) else [option.default]
             spelt = all(isinstance(x, bool | int | float | str | tuple | list) for x in items)
-            if spelt and key not in self.needs:
+            # A default that a subclass has changed must not be forced back when the run reopens.
+            if spelt and key not in self.needs and not option.may_be_preset:
                 table[key] = option.default
-        for key, value in (self.values | self.arrangement).items():
-            named = key in self.options and _takes_name(self.options[key].annotation)
-            table[key] = ByName(value) if named and callable(value) else _resolved(value)
-        return table
+        for key, value in (table | self.values).items():
+            annotation = self.options[key].annotation if key in self.options else Any
+            if _takes_name(annotation) and callable(value):
+                table[key] = ByName(value)
+            elif annotation is Any and not _has_parts(value):  # nothing would make a tuple again
+                table[key] = mark_tuples(value)
+            else:
+                table[key] = _resolved(value)
+        return table | {key: _resolved(value) for key, value in self.arrangement.items()}
+
+
+def _has_parts(value: object) -> bool:
+    return any(isinstance(x, Part) for x in (value if type(value) is list else [value]))
 
 
 def _resolved(value: Any) -> Any:

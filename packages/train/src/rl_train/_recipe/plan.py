@@ -33,8 +33,8 @@ ROOTS = ("env", "module", "collector", "learner")
 
 def _unspell(value: Any, *, deep: bool) -> Any:
     """TOML has no null, so it is spelt "none"."""
-    if deep and type(value) is list:
-        return [_unspell(item, deep=True) for item in value]
+    if deep and type(value) in (list, tuple):
+        return type(value)(_unspell(item, deep=True) for item in value)
     if deep and type(value) is dict:
         return {key: _unspell(item, deep=True) for key, item in value.items()}
     return None if isinstance(value, str) and value.lower() == "none" else value
@@ -57,7 +57,7 @@ def without_stale_options(recipe: Mapping[str, Any], changes: Mapping[str, Any])
     """Where `changes` swap a table's component, the table less what the new one does not take."""
     result = dict(recipe)
     for table, values in recipe.items():
-        name = changes.get(f"{table}.name")
+        name, _ = objects.unwrapped(changes.get(f"{table}.name"))
         if not isinstance(values, Mapping) or name is None:
             continue
         # A user's file is not imported here, and keeps the options: it is most often a subclass.
@@ -147,7 +147,6 @@ class Plan:
         if name is None:
             return False
         target = self._load(table, name, table)
-        target = target.func if isinstance(target, functools.partial) else target
         if not any(member.startswith("rl_") for member in dir(target)):
             return False
         self._plan(table, ())
@@ -163,9 +162,8 @@ class Plan:
         elif objects.is_data(name):
             raise UsageError(f"{label}.name must be a string, not {name!r}")
         if label == kind:
-            declaring = target.func if isinstance(target, functools.partial) else target
-            self.resolver.add(kind, declaring)
-            for table, values in optional.Part(declaring).recipe_defaults.items():
+            self.resolver.add(kind, target)
+            for table, values in optional.Part(target).recipe_defaults.items():
                 self._defaults[table] = {**values, **self._defaults.get(table, {})}
         return target
 

@@ -67,7 +67,7 @@ class Checkpointer:
             due = due or best is None or self.score > best
         return due or passed(self.settings.checkpoint_frames, before, self.run.frames)
 
-    def save(self, metrics_log: MetricsLog) -> None:
+    def save(self, metrics_log: MetricsLog, *, replace: bool = False) -> None:
         run, keep = self.run, self.settings.keep_checkpoints
         state = {
             "rows": metrics_log.rows,
@@ -83,7 +83,15 @@ class Checkpointer:
 
         def write() -> None:
             metrics_log.sync()  # its rows must outlast a crash, as the checkpoint will
-            checkpoints.save(run.directory, run.frames, self.module, state, score=score, keep=keep)
+            checkpoints.save(
+                run.directory,
+                run.frames,
+                self.module,
+                state,
+                score=score,
+                keep=keep,
+                replace=replace,
+            )
 
         distributed.on_rank_zero(write)
 
@@ -110,8 +118,9 @@ class Checkpointer:
         if weights and distributed.rank():
             self.module.load_state_dict(weights)
         state = rank_states.scatter(states if count == ranks else states[:1] * ranks)
+        self.score = distributed.on_rank_zero(lambda: checkpoint.summary("score"))
         run.frames, run.metrics = checkpoint.frames, state["metrics"]
-        self._next_save += run.metrics["seconds"]
+        self._next_save += run.metrics.get("seconds", 0)
         if component_state.restore(self._parts, state["components"], episodes=count == ranks):
             self.returns.load_state_dict(state["returns"])
         else:

@@ -19,6 +19,7 @@ from rl_train._runs import run_folder
 
 log = logging.getLogger("rl_train")
 MANIFEST, WEIGHTS, STATE = "checkpoint.json", "weights.safetensors", "state.pt"
+_NEW = ".new"
 
 
 class Damaged(Exception):
@@ -115,7 +116,7 @@ def for_weights(directory: Path, which: str | int) -> Checkpoint:
         raise UsageError(f"{directory} has no checkpoint yet; rl-core resume trains it")
     choices = {"last": every, "best": _by_score(every) or every}
     choices |= {str(x.frames): [x] for x in every}
-    name = str(which).lstrip("0")
+    name = str(which).lstrip("0") or "0"
     if name not in choices:
         hint = did_you_mean(name, choices) if name.isalpha() else f"It has {', '.join(choices)}."
         raise UsageError(f"{directory} has no checkpoint {which!r}. {hint}")
@@ -126,6 +127,7 @@ def for_weights(directory: Path, which: str | int) -> Checkpoint:
 
 def for_resuming(directory: Path) -> Checkpoint | None:
     """The newest whole checkpoint. Newer ones are renamed, since the run will pass them again."""
+    _take_up_replacements(directory / run_folder.CHECKPOINTS)
     every = listed(directory)
     candidates = [x for x in every if not x.summary("weights_only")]
     chosen = next(_whole(candidates, WEIGHTS, STATE), None)
@@ -149,11 +151,16 @@ def save(
     *,
     score: float | None,
     keep: int,
+    replace: bool = False,
 ) -> None:
-    """Write a checkpoint, and only then drop those that are neither among the last nor the best."""
+    """Write a checkpoint, and only then drop those that are neither among the last nor the best.
+
+    One that is already there for these frames is left, unless `replace` is set.
+    """
     home = directory / run_folder.CHECKPOINTS
     final = home / f"{frames:012}"
-    if final.exists():
+    exists = final.exists()
+    if exists and not replace:
         return
     writers: dict[str, Callable[[Path], None]] = {
         WEIGHTS: lambda path: safetensors.torch.save_model(module, str(path))
@@ -164,7 +171,7 @@ def save(
         shutil.rmtree(left_by_a_kill, ignore_errors=True)
     try:
         home.mkdir(exist_ok=True)
-        with atomic_write(final) as draft:
+        with atomic_write(final.with_suffix(_NEW) if exists else final) as draft:
             draft.mkdir()
             for file, write in writers.items():
                 write(draft / file)
@@ -172,14 +179,29 @@ def save(
             sums = {file: _crc32(draft / file) for file in writers}
             text = json.dumps({**manifest, "weights_only": state is None, "crc32": sums})
             (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
+        _take_up_replacements(home)
     except (OSError, UsageError, safetensors.SafetensorError) as error:
         reason = error.__cause__ or error
         raise WriteError(f"cannot write a checkpoint in {home}: {reason}") from error
     if state is not None:
         every = listed(directory)
         for old in set(every[keep:]) - set(_by_score(every)[:1]):
-            # Renamed first, so that a checkpoint is never half there.
-            shutil.rmtree(old.path.rename(home / ".partial"), ignore_errors=True)
+            _discard(old.path)
+
+
+def _take_up_replacements(home: Path) -> None:
+    """A folder cannot replace another in one move, so after a kill this finishes the job."""
+    for new in home.glob(f"*{_NEW}"):
+        if (old := new.with_suffix("")).exists():
+            _discard(old)
+        new.rename(old)
+
+
+def _discard(checkpoint: Path) -> None:
+    """It is renamed first, so that it is never half there."""
+    aside = checkpoint.with_name(".partial")
+    shutil.rmtree(aside, ignore_errors=True)
+    shutil.rmtree(checkpoint.rename(aside), ignore_errors=True)
 
 
 def _write_state(state: dict[str, Any], path: Path) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from rl_core import Hooks, UsageError, distributed, optional
@@ -17,7 +18,7 @@ from rl_train._collect.returns import Returns
 from rl_train._deploy.evaluate import Evaluator
 from rl_train._recipe import files, objects
 from rl_train._recipe.build import Builder, building
-from rl_train._recipe.by_hand import refuse_other_module
+from rl_train._recipe.by_hand import by_team, refuse_strangers
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.plan import ROOTS, without_stale_options
 from rl_train._runs import checkpoints, run_folder
@@ -134,10 +135,11 @@ def _build(
     by_hand = [table for table, part in plan.parts.items() if part.built]
     for table in (*ROOTS, *plan.listeners, *by_hand):
         builder[table]
-    if "loss" in by_hand:
-        refuse_other_module(builder["loss"], builder["module"])
+    refuse_strangers(builder.built, by_hand)
     if distributed.world_size() > 1:  # all start from the same weights, and then draw differently
-        distributed.broadcast(x for x in builder["module"].parameters() if not is_lazy(x))
+        networks = [x for table in ("module", "loss") for x in by_team(builder.built.get(table))]
+        weights = (x for each in networks if isinstance(each, nn.Module) for x in each.parameters())
+        distributed.broadcast(x for x in dict.fromkeys(weights) if not is_lazy(x))  # targets too
         seed_globals(derive_seed(settings.seed, f"rank {builder.rank}"))
     seed_envs(builder.built, settings.seed, "env")
     caller = Hooks(*(builder[table] for table in plan.listeners), strict=hooks, rank=builder.rank)
