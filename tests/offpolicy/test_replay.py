@@ -250,3 +250,13 @@ def test_a_rare_slice_is_found_and_its_ends_are_marked():
     assert not replay[-1]["next", "done"]
     with pytest.raises(ValueError, match="multiple of num_slices"):
         replay.sample(5)
+
+
+def test_following_an_episode_from_given_slots():
+    replay = ReplayBuffer(storage=LazyTensorStorage(9))
+    replay.extend(steps(torch.tensor([0, 1, 0, 1, 0]), [0, 0, 1, 1, 2]))
+    slots, counts = replay.follow(torch.tensor([0, 3]), 3)
+    assert (slots.tolist(), counts.tolist()) == ([[0, 2, 4], [3, 3, 3]], [3, 1])
+    assert (replay.steps_left().tolist(), replay.written) == ([3, 2, 2, 1, 1], 5)
+    with pytest.raises(IndexError, match="not among the buffer's rows"):
+        replay.follow(torch.tensor([5]), 2)

@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
         "new",
         metavar="NEW",
         nargs="?",
-        help="the version to judge, named as OLD is (default: this one)",
+        help="the version to judge, named as BASE is (default: this one)",
     )
     for own in (running, comparing):
         own.add_argument("--filter", "-k", default="", metavar="REGEX", help="picks rows by name")

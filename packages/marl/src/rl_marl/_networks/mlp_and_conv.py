@@ -62,19 +62,19 @@ class MultiAgentMLP(MultiAgentNetBase):
 
     def _each(self, x: Tensor, axis: int) -> Tensor:
         """The same as the base class's, without the cost of `vmap`."""
-        linears = [layer for layer in self.net.children() if isinstance(layer, nn.Linear)]
-        stock = is_unmodified(self.net, MLP) and all(is_unmodified(x, nn.Linear) for x in linears)
-        if not stock or not self._only_linears_learn:
+        layers: Any = self.net
+        if not (self._only_linears_learn and is_unmodified(layers, MLP)):
             return super()._each(x, axis)
-        batch = x.shape[:axis]
+        given, batch = x, x.shape[:axis]
         if self.centralized:
             x = x.reshape(-1, x.shape[-1]).expand(self.n_agents, -1, -1)
         else:
             x = x.reshape(-1, *x.shape[-2:]).transpose(0, 1)
-        layers: Any = self.net
         product = None
         for layer in layers:
             if isinstance(layer, nn.Linear):
+                if not is_unmodified(layer, nn.Linear):
+                    return super()._each(given, axis)
                 x = product = torch.baddbmm(layer.bias.unsqueeze(1), x, layer.weight.mT)
             elif x is product and is_unmodified(layer, nn.Tanh):
                 x, product = x.tanh_(), None  # nothing else needs the product

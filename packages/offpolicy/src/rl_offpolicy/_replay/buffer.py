@@ -146,7 +146,7 @@ class ReplayBuffer:
         """
         if length < 1:
             raise UsageError(f"length must be 1 or more, not {length}")
-        slots, counts = kernels.follow(self._ring.gaps, self._slots(index), length)
+        slots, counts = kernels.follow(self._ring.gaps[: len(self)], _array(index), length)
         return torch.from_numpy(slots), torch.from_numpy(counts)
 
     def steps_left(self) -> Tensor:

@@ -23,6 +23,8 @@ def follow(gaps: NDArray[np.int32], starts: NDArray[np.int64], length: int) -> t
     slots = np.empty((len(starts), length), np.int64)
     counts = np.ones(len(starts), np.int64)
     for row, slot in enumerate(starts):
+        if not 0 <= slot < len(gaps):
+            raise IndexError("a slot is not among the buffer's rows")
         slots[row, 0] = slot
         for step in range(1, length):
             if gaps[slot]:

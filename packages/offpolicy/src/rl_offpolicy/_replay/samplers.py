@@ -159,10 +159,11 @@ class SliceSampler(Sampler):
         return buffer.follow(starts[torch.randint(len(starts), (wanted,))], length)[0].flatten()
 
     def annotate(self, sample: TensorDictBase) -> None:
-        length = self._length(len(sample))
-        if "is_init" in sample:
-            sample["is_init"][::length] = True
-        if "next" in sample and "done" in (following := sample["next"]):
+        length = self._length(sample.batch_size[0])
+        entries: dict[Any, Any] = dict(sample.items())  # a dict is faster to ask
+        if "is_init" in entries:
+            entries["is_init"][::length] = True
+        if "next" in entries and "done" in (following := dict(entries["next"].items())):
             ends = following["done"][length - 1 :: length]
             if "truncated" in following:
                 following["truncated"][length - 1 :: length].masked_fill_(ends == 0, True)
