@@ -317,6 +317,7 @@ class Goal(toys.GymCounter):
 def test_a_reopened_run_builds_what_it_trained():
     recipe = {**TINY, "module": Relu, "env": {"id": Goal, "goal": (1, 2), "walls": [(3, None)]}}
     run = rl_train.train(recipe)
+    assert run.recipe["module"]["distribution"] == "normal"
     assert isinstance(
         rl_train.load_policy(run.directory).module.actor_network.network[1], torch.nn.ReLU
     )

@@ -75,7 +75,7 @@ def test_without_a_block_save_and_close_do_its_work():
 def test_a_finished_run_takes_no_further_step():
     with Trainer(TINY, overrides={"frames": 10}) as trainer:
         trainer.step()
-        with pytest.raises(UsageError, match="has its 10 frames"):
+        with pytest.raises(UsageError, match="has all its frames"):
             trainer.step()  # where a schedule would be at a rate of 0
 
 

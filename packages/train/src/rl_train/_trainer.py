@@ -101,9 +101,7 @@ class Trainer:
         """Collect a batch, learn from it, record it, and return its row of metrics."""
         self._refuse_if_over()
         if self.done:
-            why = (
-                "was stopped" if self.run._stopping else f"has its {self._settings.frames:,} frames"
-            )
+            why = "was stopped" if self.run._stopping else "has all its frames"
             raise UsageError(f"the run {why}; step only while not trainer.done, or resume it")
         with self._turn():
             before, self._whole = self.run.frames, False
@@ -172,10 +170,8 @@ class Trainer:
         self.run, self._hooks, self._evaluator = opened.run, opened.hooks, opened.evaluator
         self._checkpointer, self._metrics_log = opened.checkpointer, opened.metrics_log
         self._settings, self._device = opened.builder.plan.settings, opened.builder.device
-        self.run._metrics_log, self._random = (
-            self._metrics_log,
-            randomness.random_state(self._device),
-        )
+        self.run._metrics_log = self._metrics_log
+        self._random = randomness.random_state(self._device)
         self._signals, self._saving_seconds = [], 0.0
         self._closed = self._whole = False
         purpose = f"the caller, from {self.run.frames}"

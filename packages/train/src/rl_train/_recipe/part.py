@@ -39,14 +39,14 @@ class Part:
             return self.name
         return getattr(self.name, "__name__", type(self.name).__name__)
 
-    def resolved(self) -> dict[str, Any]:
+    def resolved(self, *, for_reopening: bool) -> dict[str, Any]:
         """The table with its defaults filled in, as far as TOML can spell them."""
         table: dict[str, Any] = {"name": ByName(self.name)}
         for key, option in self.options.items():
             items = option.default if isinstance(option.default, tuple | list) else [option.default]
             spelt = all(isinstance(x, bool | int | float | str | tuple | list) for x in items)
             # A default that a subclass has changed must not be forced back when the run reopens.
-            if spelt and key not in self.needs and not option.may_be_preset:
+            if spelt and key not in self.needs and not (for_reopening and option.may_be_preset):
                 table[key] = option.default
         for key, value in (table | self.values).items():
             annotation = self.options[key].annotation if key in self.options else Any
@@ -55,18 +55,20 @@ class Part:
             elif annotation is Any and not _has_parts(value):  # nothing would make a tuple again
                 table[key] = mark_tuples(value)
             else:
-                table[key] = _resolved(value)
-        return table | {key: _resolved(value) for key, value in self.arrangement.items()}
+                table[key] = _resolved(value, for_reopening)
+        return table | {
+            key: _resolved(value, for_reopening) for key, value in self.arrangement.items()
+        }
 
 
 def _has_parts(value: object) -> bool:
     return any(isinstance(x, Part) for x in (value if type(value) is list else [value]))
 
 
-def _resolved(value: Any) -> Any:
+def _resolved(value: Any, for_reopening: bool) -> Any:
     if isinstance(value, Part):
-        return value.resolved()
-    return [_resolved(item) for item in value] if type(value) is list else value
+        return value.resolved(for_reopening=for_reopening)
+    return [_resolved(item, for_reopening) for item in value] if type(value) is list else value
 
 
 def _choices(annotation: Any) -> tuple[Any, ...]:

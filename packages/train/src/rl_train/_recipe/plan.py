@@ -126,11 +126,15 @@ class Plan:
         """A spawned worker plans afresh, which imports the user's files there too."""
         return Plan, (self._recipe, self.origin, self._only)
 
-    def record(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def record(self, *, for_reopening: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
         """The recipe with every default filled in, as TOML can hold it; and its objects by key."""
         settings = {key: value for key, value in vars(self.settings).items() if value is not None}
         order = dict.fromkeys(["env", "module", "loss", "estimator", *self.parts])
-        tables = {key: self.parts[key].resolved() for key in order if key in self.parts}
+        tables = {
+            key: self.parts[key].resolved(for_reopening=for_reopening)
+            for key in order
+            if key in self.parts
+        }
         return objects.record(settings | tables, self.origin)
 
     def _is_held(self, table: str) -> bool:

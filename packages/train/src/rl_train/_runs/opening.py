@@ -65,7 +65,8 @@ def start(
         distributed.on_rank_zero(lambda: run_folder.refuse_taken(directory))
     recipe = objects.override(without_stale_options(recipe, changes), changes)
     builder = stack.enter_context(building(recipe, Origin(folders)))
-    recorded, given = builder.plan.record()
+    complete, _ = builder.plan.record()
+    recorded, given = builder.plan.record(for_reopening=True)
     if len(set(distributed.all_gather(tomli_w.dumps(recorded)))) > 1:
         raise UsageError("the ranks were given different recipes")
     caller, evaluator = _build(stack, builder, hooks)
@@ -82,7 +83,7 @@ def start(
     if not builder.rank:
         stack.push(free_the_folder)
         stack.enter_context(run_folder.locked(folder))
-    run = Run(folder, recorded, builder.built, _objects=given, _hooks=hooks)
+    run = Run(folder, complete, builder.built, _objects=given, _hooks=hooks)
     return Opened(
         run, builder, caller, evaluator, _checkpointer(run, builder), MetricsLog(folder, 0)
     )
