@@ -18,7 +18,7 @@ if __name__ == "__main__":
         "learner": rl_train.OnPolicyLearner(loss, estimator, reward_scale="running"),
     }
 
-    with rl_train.Trainer({"frames": 30_000, "eval_frames": 10_000, **parts}) as trainer:
+    with rl_train.Trainer({"frames": 15_000, "eval_frames": 5_000, **parts}) as trainer:
         while not trainer.done:
             metrics = trainer.step()
             if "eval/return_mean" in metrics:

@@ -42,13 +42,13 @@ class Curiosity:
 
 
 if __name__ == "__main__":
-    recipe = {"frames": 10_000, "env": {"id": "Acrobot-v1"}}
+    recipe = {"frames": 4_000, "env": {"id": "Acrobot-v1"}}
     torch.manual_seed(0)  # for the hook's first weights
     unbroken = rl_train.train(recipe, hooks=[Curiosity(6)])
 
     torch.manual_seed(0)
     with rl_train.Trainer(recipe, hooks=[Curiosity(6)]) as trainer:
-        while trainer.run.frames < 5_000:
+        while trainer.run.frames < 2_000:
             trainer.step()
     resumed = rl_train.resume(trainer.run.directory, hooks=[Curiosity(6)])
     print(f"Curiosity at the end: {unbroken.metrics['curiosity']} = {resumed.metrics['curiosity']}")

@@ -19,6 +19,6 @@ class DualClipLoss(ClipPPOLoss):
 
 
 if __name__ == "__main__":
-    changes = {"frames": 30_000, "loss.name": DualClipLoss, "loss.dual_clip": 2.0}
+    changes = {"frames": 15_000, "loss.name": DualClipLoss, "loss.dual_clip": 2.0}
     run = rl_train.train("cartpole-ppo", overrides=changes)
     print(rl_train.evaluate(run, episodes=10))

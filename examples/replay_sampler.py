@@ -20,6 +20,6 @@ class RecentSampler(Sampler):
 
 
 if __name__ == "__main__":
-    changes = {"frames": 12_000, "sampler": {"name": RecentSampler, "window": 2000}}
+    changes = {"frames": 8_000, "sampler": {"name": RecentSampler, "window": 2000}}
     run = rl_train.train("cartpole-dqn", overrides=changes)
     print(rl_train.evaluate(run, episodes=10))

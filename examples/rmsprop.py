@@ -9,7 +9,7 @@ import rl_train
 
 if __name__ == "__main__":
     changes = {
-        "frames": 30_000,
+        "frames": 15_000,
         "optimizer": {
             "name": torch.optim.RMSprop,
             "alpha": 0.99,

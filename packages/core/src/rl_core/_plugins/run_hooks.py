@@ -46,7 +46,7 @@ class Hooks:
         """Call `hook` on all that implement it."""
         row, seen = arguments.get("metrics"), dict[str, float]()
         for listener in self._implementing(hook):
-            if row is not None:  # a copy, so that a hook can log while it loops over the row
+            if isinstance(row, dict):  # a copy, so that a hook can log while it loops over it
                 arguments["metrics"] = seen = {**seen, **row}
             listener.call(hook, arguments)
 
