@@ -77,3 +77,10 @@ def test_they_serve_in_a_torchrl_actor():
     actor = ProbabilisticActor(network, ["loc", "scale"], distribution_class=TanhNormal)
     with set_interaction_type("deterministic"):
         assert_close(actor(TensorDict(x=torch.ones(2)))["action"], torch.ones(2).tanh())
+
+
+def test_a_logit_of_minus_infinity_rules_a_choice_out():
+    logits = torch.tensor([[0.0, -torch.inf, 1.0]], requires_grad=True)
+    entropy = MaskedCategorical(logits).entropy()
+    assert_close(entropy, torch.distributions.Categorical(logits=logits).entropy())
+    assert torch.autograd.grad(entropy, logits)[0].isfinite().all()

@@ -128,48 +128,6 @@ def test_a_shared_trunk_runs_once():
     assert len(calls) == 1
 
 
-@given(
-    name=st.sampled_from(["PPOLoss", "ClipPPOLoss", "A2CLoss"]),
-    shape=st.sampled_from([(1,), (2,), (33,), (5, 3)]),
-    real=st.sampled_from([None, 0, 0.3, 0.9]),
-    options=st.fixed_dictionaries(
-        {
-            "normalize_advantage": st.booleans(),
-            "normalize_advantage_exclude_dims": st.sampled_from([(), (-2,)]),
-            "loss_critic_type": st.sampled_from(["l1", "l2", "smooth_l1"]),
-            "entropy_coeff": st.sampled_from([0, 0.2]),
-            "critic_coeff": st.sampled_from([0.5, 1]),
-            "clip_value": st.sampled_from([None, 0.1]),
-        }
-    ),
-)
-def test_the_compiled_kernel_equals_plain_torch(name, shape, real, options):
-    assume(len(shape) > 1 or not options["normalize_advantage_exclude_dims"])
-    actor, critic = our_networks("normal")
-    loss, td = build(name, actor, critic, **options), minibatch(actor, critic, *shape)
-    if real is not None:
-        td["mask"] = torch.rand(*shape, 1) < real
-    plain = copy.deepcopy(loss).double()  # the kernel takes only float32
-    out, expected = loss(td), plain(td.apply(lambda x: x.double() if x.is_floating_point() else x))
-    assert "_Node" in out["loss_objective"].grad_fn.name()
-    close = {"atol": 1e-4, "rtol": 1e-3, "check_dtype": False}
-    assert_close(out.to_dict(), expected.to_dict(), **close)
-    assert_close(gradients(out, loss), gradients(expected, plain), **close)
-
-
-def test_second_derivatives():
-    actor, critic = our_networks("categorical")
-    loss, td, results = ClipPPOLoss(actor, critic), minibatch(actor, critic, 9), []
-    for reduction, scale in (("mean", 9), ("sum", 1)):  # the kernel, then plain torch
-        loss.reduction = reduction
-        total = sum(x for key, x in loss(td).items() if key.startswith("loss_")) * scale
-        slopes = torch.autograd.grad(total, list(loss.parameters()), create_graph=True)
-        results.append(
-            torch.autograd.grad(sum(x.square().sum() for x in slopes), list(loss.parameters()))
-        )
-    assert_close(*results, atol=1e-3, rtol=1e-3)
-
-
 @given(st.integers(1, 20), st.floats(0.05, 1), st.floats(0.05, 3))
 def test_the_clipped_surrogate_equals_a_loop(size, below, above):
     ratio, advantage = torch.randn(size).exp().tolist(), torch.randn(size).tolist()

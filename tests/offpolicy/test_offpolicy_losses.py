@@ -338,21 +338,3 @@ def test_a_number_of_critics_that_changes_the_algorithm_is_pointed_out(caplog):
     module = DeterministicActorCritic(OBSERVATIONS, Bounded(-1, 1, 2), hidden=[])
     DDPGLoss(module.actor_network, module.qvalue_network)
     assert "meant for one critic, but num_qvalue_nets is 2" in caplog.text
-
-
-@pytest.mark.parametrize("outputs", [1, 3])
-@pytest.mark.parametrize("options", [{}, {"frozen": True}, {"members": torch.tensor([2, 0])}])
-def test_an_ensembles_own_backward_pass_equals_autograds(outputs, options):
-    fused, x = Stack([4, 8, 8, outputs], nn.ReLU, 3), torch.randn(5, 4, requires_grad=True)
-    plain, results = copy.deepcopy(fused), []
-    plain.activation = nn.ReLU()
-    for network in (fused, plain):
-        out, inputs = network(x, **options), [x, *network.parameters()]
-        assert ("Relu" in out.grad_fn.name()) == (network is fused)
-        slopes = torch.autograd.grad(
-            out.sin().sum(), inputs, retain_graph=True, materialize_grads=True
-        )
-        (by_x,) = torch.autograd.grad(out.sin().sum(), x, create_graph=True)
-        second = torch.autograd.grad(by_x.square().sum(), inputs, materialize_grads=True)
-        results.append((out, slopes, second))
-    torch.testing.assert_close(*results)

@@ -48,6 +48,9 @@ class Part:
     """The names of its attributes that other components may ask for. Set it on the class."""
     recipe_defaults: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """Other tables' defaults in a recipe that uses it, by table. Set it on the class."""
+    traceable: bool = True
+    """False if its work cannot be a compiled graph of fixed shapes, so that `compile = "auto"` does
+    not try. Set it on the class."""
     load_state_dict: Callable[..., object] | None = None
     """Takes up what `state_dict` gave. A part that has both is checkpointed."""
 
@@ -65,6 +68,9 @@ class Env(Part):
     autoreset: bool = False
     """Whether it restarts its own rows. It then gets no partial reset, and its `step` writes a
     `mask` that is false for the filler step that follows an ending."""
+    pure: bool = False
+    """Whether `step` and `reset` are torch operations alone, which never look at a tensor's values,
+    and a partial reset of no row changes nothing. Acting and stepping then compile together."""
     render: Callable[[], NDArray[Any] | None] | None = None
     """Gives an RGB image of the first row."""
     render_fps: float = 30
@@ -143,6 +149,12 @@ class Learner(Part):
     loss: protocols.Loss | Mapping[str, protocols.Loss] | None = None
     estimator: protocols.Estimator | Mapping[str, protocols.Estimator] | None = None
     buffer: object | None = None
+
+    @staticmethod
+    def planned_updates(recipe: Mapping[str, Any]) -> float:
+        """About how many updates it will take, given the recipe with its defaults filled in.
+        `compile = "auto"` goes by this."""
+        return 0
 
 
 class Optimizer(Part):

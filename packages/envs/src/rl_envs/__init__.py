@@ -1,4 +1,4 @@
-"""Gymnasium environments, and transforms for any env."""
+"""Gymnasium environments, envs written in torch, and transforms for any env."""
 
 import lazy_loader
 

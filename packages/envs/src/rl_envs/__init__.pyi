@@ -1,5 +1,8 @@
 from ._gym.adapter import GymWrapper as GymWrapper
 from ._gym.make import GymEnv as GymEnv
+from ._tensor.env import TensorEnv as TensorEnv
+from ._tensor.task import TensorRandom as TensorRandom
+from ._tensor.task import TensorTask as TensorTask
 from ._transforms.episodes import RewardClipping as RewardClipping
 from ._transforms.episodes import RewardSum as RewardSum
 from ._transforms.episodes import StepCounter as StepCounter

@@ -8,6 +8,13 @@ _TRANSFORMS = [
     ("grayscale", "GrayScale", "Turn RGB images grey."),
     ("resize", "Resize", "Resize images."),
 ]
+_TASKS = [
+    ("CartPole-v1", "CartPole", "Keep a pole upright on a cart."),
+    ("Pendulum-v1", "Pendulum", "Swing a pendulum up."),
+    ("Acrobot-v1", "Acrobot", "Swing two links up by the joint between them."),
+    ("MountainCar-v0", "MountainCar", "Rock a car out of a valley."),
+    ("MountainCarContinuous-v0", "MountainCarContinuous", "The same, with a throttle."),
+]
 
 
 @hookimpl
@@ -19,6 +26,17 @@ def rl_components() -> list[Component]:
             "rl_envs:GymEnv",
             "Any Gymnasium environment, by its id.",
             example={"id": "Pendulum-v1", "num_envs": 2, "max_episode_steps": 9},
+        ),
+        Component(
+            "env",
+            "tensor",
+            "rl_envs:TensorEnv",
+            "An env written in torch, which compiles with the policy.",
+            example={"id": "Pendulum-v1", "num_envs": 2, "max_episode_steps": 9},
+        ),
+        *(
+            Component("task", name, f"rl_envs._tensor.classic_control:{to}", text)
+            for name, to, text in _TASKS
         ),
         *(Component("transform", name, f"rl_envs:{to}", text) for name, to, text in _TRANSFORMS),
         Component(

@@ -31,10 +31,11 @@ from rl_offpolicy._modules.policies import Explorer, Frames, frames_of
 from rl_offpolicy._replay.buffer import ReplayBuffer
 from rl_offpolicy._replay.datasets import check_dataset, chunks, load_dataset
 from rl_offpolicy._replay.rows import DONE, IS_INIT, REWARD, TRAJ_IDS, TRUNCATED
-from rl_offpolicy._replay.samplers import NothingToSample, Sampler
+from rl_offpolicy._replay.samplers import NothingToSample, RandomSampler, Sampler
 
 log = logging.getLogger("rl_offpolicy")
 Team = str | tuple[()]
+_AHEAD_BYTES = 2**22
 _ALWAYS_STORED = (*MASK_KEYS, DONE, TRUNCATED, IS_INIT, TRAJ_IDS)
 
 
@@ -53,7 +54,7 @@ class _ReplayLearner:
         reward_scale: Multiplies the rewards that are learnt from; stored and reported ones stay.
         make_optimizer: Makes an optimiser from parameters and a learning rate; by default, the
             component "adam" with no clipping.
-        compile: Pass the loss through `torch.compile`.
+        compile: Run each update as a compiled graph.
     """
 
     recipe_defaults = REPLAY_DEFAULTS
@@ -125,12 +126,25 @@ class _ReplayLearner:
             self._rate = self.learning_rate
             for step in self._steps.values():
                 step.set_learning_rate(self._rate)
+        for step in self._steps.values():
+            step.micro_batch_size = self.micro_batch_size
         before = self._steps_due()
         self._seen += frames_of(batch)
-        for _ in range(self._steps_due() - before):
-            self._learn(self._sample(), progress)
+        due = self._steps_due() - before
+        if due and self._can_sample_ahead():
+            self._learn_ahead(due, math.ceil(frames_of(batch) * self.updates_per_frame), progress)
+        else:
+            for _ in range(due):
+                self._learn(self._sample(), progress)
         metrics = {key: x for step in self._steps.values() for key, x in step.end_batch().items()}
         return metrics | {"buffer_size": len(self.buffer)}
+
+    @staticmethod
+    def planned_updates(recipe: Mapping[str, Any]) -> float:
+        """About how many updates the recipe's frames will earn."""
+        learner = recipe["learner"]
+        frames = max(recipe["frames"] - learner.get("learning_starts", 0), 0)
+        return frames * learner.get("updates_per_frame", 1)
 
     def _steps_due(self) -> int:
         return math.floor(max(self._seen - self.learning_starts, 0) * self.updates_per_frame + 1e-6)
@@ -138,11 +152,34 @@ class _ReplayLearner:
     def _may_grow(self) -> bool:
         return len(self.buffer) < self.buffer.storage.max_size
 
-    def _sample(self) -> TensorDictBase | None:
+    def _can_sample_ahead(self) -> bool:
+        """Whether one large sample, cut up, is as good as many: all rows are drawn independently."""
+        buffer = self.buffer
+        stock = type(buffer) is ReplayBuffer and type(buffer.sampler) is RandomSampler
+        patched = {"sample", "annotate"} & {*vars(buffer), *vars(buffer.sampler)}
+        compiled = all(step.compiles for step in self._steps.values())
+        return compiled and stock and not patched and len(buffer) > 0
+
+    def _learn_ahead(self, due: int, usual: int, progress: float) -> None:
+        """Sample for several updates at once, always the same number, since shapes are compiled."""
+        size = self.buffer.batch_size or 1
+        row = sum(
+            shape.numel() * dtype.itemsize for shape, dtype in self.buffer.storage.layout.values()
+        )
+        rounds = math.ceil(usual / max(_AHEAD_BYTES // (row * size), 1))
+        count = math.ceil(usual / rounds)
+        indices = torch.arange(count * size).split(size)
+        for done in range(0, due, count):
+            sample = self._sample(count * size)
+            assert sample is not None
+            for team, step in self._steps.items():
+                step.descend(self._rows(sample, team), indices[: due - done], progress)
+
+    def _sample(self, size: int | None = None) -> TensorDictBase | None:
         """None while the sampler has nothing to give. Other ranks still wait for our step."""
         gamma = optional.Loss(self.loss).gamma
         try:
-            return self.buffer.sample(n_steps=self.n_steps, gamma=gamma)
+            return self.buffer.sample(*filter(None, [size]), n_steps=self.n_steps, gamma=gamma)
         except NothingToSample as error:
             if not self._may_grow():
                 raise
@@ -154,7 +191,6 @@ class _ReplayLearner:
     def _learn(self, sample: TensorDictBase | None, progress: float) -> None:
         outputs = []
         for team, step in self._steps.items():
-            step.micro_batch_size = self.micro_batch_size
             outputs.append(
                 step(None if sample is None else self._rows(sample, team), progress) or []
             )

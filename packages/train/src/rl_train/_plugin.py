@@ -24,6 +24,12 @@ _COMPONENTS = [
         ":TorchOptimizer",
         "Lets any of torch.optim's optimisers train.",
     ),
+    (
+        "adapter",
+        "compiled-update",
+        "._compile.update:CompiledUpdate",
+        "Runs an update step as one graph.",
+    ),
 ]
 _RECIPES = {
     "cartpole-ppo": "PPO balances CartPole-v1 in seconds.",

@@ -1,10 +1,17 @@
-"""Shortcuts on torch's internals, which no other file here uses. Each has a public fallback."""
+"""torch's internals, which no other file here uses.
 
-from collections.abc import Sequence
+Each shortcut has a public fallback. Where one that compiling needs is missing, a run goes on eagerly.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
+from torch.fx import GraphModule
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -45,3 +52,66 @@ def adamw(
 
     grads, before = [grad / divisor for grad in grads], [step - 1 for step in steps]
     plain(parameters, grads, means, squares, [], before, foreach=False, **options)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+@contextlib.contextmanager
+def as_if_compiling() -> Iterator[None]:
+    """Code takes the paths that it has for `torch.compile`, and distributions check no values."""
+    before = torch.compiler._is_compiling_flag, Distribution._validate_args
+    torch.compiler._is_compiling_flag, Distribution._validate_args = True, False
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag, Distribution._validate_args = before
+
+
+def trace(
+    function: Callable[..., list[Tensor]], inputs: Sequence[Tensor], rewrites: Mapping[Any, Any]
+) -> GraphModule:
+    """The operations of `function`, run on tensors that have shapes but no values."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # The same tensor twice would be traced as one input.
+    distinct = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+    graph = make_fx(lambda *x: function(*x), rewrites, tracing_mode="fake")(*distinct)
+    graph.graph.set_codegen(torch.fx.CodeGen())
+    return graph
+
+
+def reads_a_value(error: Exception) -> bool:
+    """Whether tracing failed because something depends on what is in a tensor."""
+    kinds = ("DataDependent", "DynamicOutputShape")
+    return any(kind in type(error).__name__ for kind in kinds) or "subclasses" in str(error)
+
+
+def cpp_compiler() -> str:
+    from torch._inductor import config
+
+    return config.cpp.cxx[-1]
+
+
+def inductor_cache() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
+def compile_graph(
+    graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any], cache: str
+) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+    import torch._inductor
+    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+
+    with temporary_cache_dir(cache), torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        compiled: Any = torch._inductor.compile(graph, [x.detach() for x in inputs], options)
+
+    def run(inputs: list[Tensor]) -> Sequence[Tensor]:
+        with torch.no_grad():
+            return compiled(*inputs)
+
+    return run

@@ -141,7 +141,7 @@ def advance(env: Env, td: TensorDictBase, carried: TensorDictBase | None = None)
     if optional.Env(env).autoreset:
         return following.set("is_init", ~td["mask"])
     done = td["next"]["done"]
-    if done.any():
+    if (torch.compiler.is_compiling() and optional.Env(env).pure) or done.any():
         following = _observations(env, env.reset(following.set("_reset", done)))
         if carried is not None:
             following.update(carried)

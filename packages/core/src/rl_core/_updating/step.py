@@ -1,13 +1,13 @@
 """From rows of data to new weights."""
 
+import contextlib
 import itertools
 import math
-import statistics
-from collections.abc import Callable, Mapping
-from typing import cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rl_core import distributed, optional
@@ -15,15 +15,16 @@ from rl_core._errors import NonFiniteError, UsageError
 from rl_core._plugins.registry import make
 from rl_core._protocols import Loss, Optimizer
 
+_Veto = Callable[[Mapping[str, float]], bool]
 _UNITS = ("step", "sequence", "group")
 
 
 class UpdateStep:
     """One update of one loss: forward, backward, the optimiser's step, and target networks.
 
-    A learner decides which rows to learn from, calls this with each minibatch, and then calls
+    A learner decides which rows to learn from, calls this or `descend` with them, and then calls
     `end_batch`. The optimiser pools the ranks' gradients, clips them and guards against NaN.
-    Under torchrun, every rank must make the same number of calls.
+    Under torchrun, every rank must take the same number of updates.
 
     Args:
         loss: What to minimise.
@@ -32,7 +33,8 @@ class UpdateStep:
         team: The team that the loss is for, whose name goes into its metrics and errors.
         micro_batch_size: The most steps in one forward pass, to bound memory. The passes'
             gradients are added up, each weighted by its `count`.
-        compile: Pass the loss through `torch.compile`.
+        compile: Run each update as a compiled graph, which the plugin rl-train makes. A NaN then
+            raises in `end_batch`, though no weight has moved since it came.
     """
 
     def __init__(
@@ -49,11 +51,30 @@ class UpdateStep:
             raise UsageError('micro_batch_size needs a loss whose reduction is "mean"')
         if isinstance(optimizer, torch.optim.Optimizer) and not hasattr(optimizer, "backward"):
             optimizer = make("adapter", "torch-optimizer", optimizer, max_grad_norm=None)
-        self.optimizer = cast(Optimizer, optimizer)
         self.team, self.micro_batch_size = team, micro_batch_size
-        self._forward = torch.compile(loss) if compile else loss
-        self._scalars: list[dict[str, Tensor]] = []  # of each forward pass in this batch
+        self._forward, self._compile = loss, compile
+        self._optimizer: Any = None
+        self._compiled: Any = None
+        self.optimizer = cast(Optimizer, optimizer)
+        self._scalars: list[Mapping[str, Tensor | float]] = []  # of each forward pass in this batch
         self._steps: list[Mapping[str, float]] = []  # what each optimiser step returned
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """It may be replaced between batches."""
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        if optimizer is not self._optimizer:
+            self._optimizer, self._compiled = optimizer, None
+            if self._compile:
+                self._compiled = make("adapter", "compiled-update", self._forward, optimizer)
+
+    @property
+    def compiles(self) -> bool:
+        """Whether it was asked to, and has not had to give that up."""
+        return self._compiled is not None and not self._compiled.given_up
 
     def set_learning_rate(self, rate: float) -> None:
         """Change the optimiser's rate, before its schedule, for the parameters in no group."""
@@ -75,7 +96,7 @@ class UpdateStep:
         rows: TensorDictBase | None,
         progress: float = 0.0,
         *,
-        veto: Callable[[Mapping[str, float]], bool] | None = None,
+        veto: _Veto | None = None,
     ) -> list[TensorDictBase] | None:
         """Learn from `rows`. Returns the loss's output for each micro-batch, or None if vetoed.
 
@@ -84,43 +105,97 @@ class UpdateStep:
             progress: The share of the run that is over, for the optimiser's schedule.
             veto: Given the minibatch's metrics over all ranks, it says whether to drop the update.
         """
-        outputs = []
-        for micro_batch in [] if rows is None else self._micro_batches(rows):
-            out = self._forward(micro_batch)
-            self.optimizer.backward(out)
-            outputs.append(out)
-        scalars = [_scalars(out) for out in outputs]
-        self._scalars += scalars
-        if veto is not None and veto(_pooled_means(scalars)):
-            self.optimizer.zero_grad()
-            return None
-        try:
-            self._steps.append(self.optimizer.step(progress))
-        except NonFiniteError as error:
-            self._scalars, self._steps = [], []
-            if self.team:
-                raise NonFiniteError(f"for the team {self.team!r}, {error}") from None
-            raise
-        self._loss.after_step()
-        return outputs
+        if rows is not None and self._is_one_graph(veto):
+            for others in self._compiled.update(rows, [None], progress, None):
+                return [TensorDict({**self._compiled.latest(), **others})]
+        return self._in_stages(rows, progress, veto, None)
+
+    def descend(
+        self,
+        rows: TensorDictBase,
+        indices: Sequence[Tensor | None],
+        progress: float = 0.0,
+        *,
+        veto: _Veto | None = None,
+        pad_to: int | None = None,
+    ) -> bool:
+        """Learn from `rows[index]` for each index in turn. Returns false if a veto stopped that.
+
+        It is faster than a call for each, and takes `progress`, `veto` and None in the same way.
+        A compiled graph has fixed shapes, so if the indices differ in length, here or from batch to
+        batch, give the most as `pad_to`. The rows that it adds have `mask` false.
+        """
+        if indices and all(x is not None for x in indices) and self._is_one_graph(veto):
+            indices = indices[len(self._compiled.update(rows, indices, progress, pad_to)) :]
+        minibatches = _gather(rows, indices)
+        return all(self._in_stages(x, progress, veto, pad_to) is not None for x in minibatches)
 
     def end_batch(self) -> dict[str, float]:
-        """The mean metrics of the calls since the last batch's end, which the loss hears too."""
+        """The mean metrics of the updates since the last batch's end, which the loss hears too."""
+        with self._naming_the_team():
+            self._hear_compiled_updates()
         scalars, steps, self._scalars, self._steps = self._scalars, self._steps, [], []
         of_loss = _pooled_means(scalars)
-        of_optimizer = {
-            key: statistics.mean(float(x[key]) for x in steps) for key in (steps or [{}])[0]
-        }
+        of_optimizer = {key: _mean([float(x[key]) for x in steps]) for key in (steps or [{}])[0]}
         metrics = {**of_loss, **of_optimizer, "updates": len(steps)}
         if of_loss:
             self._loss.after_batch(metrics)
         return {f"{self.team}/{key}" if self.team else key: x for key, x in metrics.items()}
 
+    def _is_one_graph(self, veto: _Veto | None) -> bool:
+        """Whether nothing has to happen on the host between the gradients and the step."""
+        alone = distributed.world_size() == 1
+        return self.compiles and alone and veto is None and not self.micro_batch_size
+
+    def _in_stages(
+        self, rows: TensorDictBase | None, progress: float, veto: _Veto | None, pad_to: int | None
+    ) -> list[TensorDictBase] | None:
+        with self._naming_the_team():
+            self._hear_compiled_updates()
+            outputs = []
+            if rows is not None:
+                pad_to = pad_to and min(pad_to, self._most_rows(rows) or pad_to)
+                outputs = [self._backward(x, pad_to) for x in self._micro_batches(rows)]
+            scalars = [_scalars(out) for out in outputs]
+            self._scalars += scalars
+            if veto is not None and veto(_pooled_means(scalars)):
+                self.optimizer.zero_grad()
+                return None
+            self._steps.append(self.optimizer.step(progress))
+        self._loss.after_step()
+        return outputs
+
+    def _backward(self, rows: TensorDictBase, pad_to: int | None) -> TensorDictBase:
+        out = self._compiled.backward(rows, pad_to) if self.compiles else None
+        if out is None:
+            out = self._forward(rows)
+            self.optimizer.backward(out)
+        return out
+
+    def _hear_compiled_updates(self) -> None:
+        for of_loss, of_optimizer in () if self._compiled is None else self._compiled.drain():
+            self._scalars.append(of_loss)
+            self._steps.append(of_optimizer)
+
+    @contextlib.contextmanager
+    def _naming_the_team(self) -> Iterator[None]:
+        try:
+            yield
+        except NonFiniteError as error:
+            self._scalars, self._steps = [], []
+            if self.team:
+                raise NonFiniteError(f"for the team {self.team!r}, {error}") from None
+            raise
+
+    def _most_rows(self, rows: TensorDictBase) -> int | None:
+        return self.micro_batch_size and max(
+            self.micro_batch_size // rows.batch_size[1:].numel(), 1
+        )
+
     def _micro_batches(self, rows: TensorDictBase) -> list[TensorDictBase]:
         """Pieces of near-equal size. A group stays whole unless it is too large for one."""
-        if self.micro_batch_size is None:
+        if not (most_rows := self._most_rows(rows)):
             return [rows]
-        most_rows = max(self.micro_batch_size // rows.batch_size[1:].numel(), 1)
         sizes = [len(rows)]
         if self.minibatch_unit == "group":
             ids = rows["group_id"].reshape(len(rows), -1)[:, 0]
@@ -136,19 +211,49 @@ def _near_equal(total: int, most: int) -> list[int]:
     return [total // count + (index < total % count) for index in range(count)]
 
 
+def _gather(
+    rows: TensorDictBase, indices: Sequence[Tensor | None]
+) -> Iterator[TensorDictBase | None]:
+    """`rows[index]` for each index. One gather for all costs far less than one for each."""
+    given = [index for index in indices if index is not None]
+    every, sizes = torch.cat(given) if given else None, [len(index) for index in given]
+    columns = {
+        key: iter(
+            x.index_select(0, every.to(x.device)).split_with_sizes(sizes)
+            if isinstance(x, Tensor)
+            else x[every].split(sizes)
+        )
+        for key, x in rows.items()
+        if every is not None
+    }
+    for index in indices:
+        if index is None:
+            yield None
+        else:
+            entries = {key: next(parts) for key, parts in columns.items()}
+            yield TensorDict(entries, (len(index), *rows.shape[1:]))
+
+
+def _mean(values: list[float]) -> float:
+    """Exactly their value, if they are all equal."""
+    return values[0] + math.fsum(x - values[0] for x in values) / len(values)
+
+
 def _scalars(out: TensorDictBase) -> dict[str, Tensor]:
     entries: Mapping[str, Tensor] = dict(out.items())  # type: ignore[arg-type]
     return {key: x.detach() if x.requires_grad else x for key, x in entries.items() if not x.ndim}
 
 
-def _pooled_means(outputs: list[dict[str, Tensor]]) -> dict[str, float]:
+def _pooled_means(outputs: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """Each scalar's mean over the outputs of all ranks, weighted by `count`."""
     counts = [float(out["count"]) if "count" in out else 1.0 for out in outputs]
     sums = {}
     for key in dict.fromkeys(key for out in outputs for key in out if key != "count"):
         pairs = [(out[key], n) for out, n in zip(outputs, counts, strict=True) if key in out]
-        values = torch.stack([value for value, _ in pairs]).tolist()
-        total = sum(value * n for value, (_, n) in zip(values, pairs, strict=True))
+        values = [value for value, _ in pairs]
+        if all(isinstance(value, Tensor) for value in values):  # one wait for a device, not many
+            values = torch.stack(values).tolist()
+        total = sum(float(value) * n for value, (_, n) in zip(values, pairs, strict=True))
         sums[key] = total, sum(n for _, n in pairs)
     every = distributed.all_gather(sums)
     means = {}

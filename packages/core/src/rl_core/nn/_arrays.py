@@ -1,7 +1,7 @@
 """A small policy in NumPy, which acts on a few envs in a fraction of the time that torch takes."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,12 +9,17 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rl_core.nn._encoder import RunningMoments
-from rl_core.nn._fused import ONE_THREAD, read_layers
 from rl_core.nn._heads import ActionHead, Choice, Continuous
 from rl_core.nn._layers import MLP
 from rl_core.nn._torch import is_unmodified
 
 ArrayPolicy = Callable[[Any], dict[str, Any]]
+_Stage = Callable[[NDArray[np.float32]], NDArray[np.float32]]
+_ACTIVATIONS: dict[type, _Stage] = {
+    nn.Tanh: lambda x: np.tanh(x, x),
+    nn.ReLU: lambda x: np.maximum(x, 0, out=x),
+}
+_ONE_THREAD = 2**18  # multiply-adds; NumPy gives a larger product threads that torch cannot limit
 
 
 def array_policy(
@@ -47,29 +52,37 @@ def _array(x: Tensor) -> NDArray[np.float32]:
     return x.detach().numpy()
 
 
-def _network(network: nn.Module) -> Callable[[Any], Any]:
+def _network(network: nn.Module) -> _Stage:
     def in_torch(x: NDArray[np.float32]) -> NDArray[np.float32]:
         return _array(network(torch.from_numpy(x)))
 
-    stock = is_unmodified(network, MLP)
-    plan, parameters = read_layers(cast(MLP, network)) if stock else ([], [])
-    if not plan:
+    layers = list(network) if isinstance(network, MLP) and is_unmodified(network, MLP) else []
+    known = all(is_unmodified(layer, nn.Linear, *_ACTIVATIONS) for layer in layers)
+    if not layers or not known or not isinstance(layers[0], nn.Linear):
         return in_torch
-    weights = [_array(weight).T.copy() for weight in parameters[::2]]
-    layers = list(zip(weights, map(_array, parameters[1::2]), plan, strict=True))
-    most_rows = ONE_THREAD // max(weight.size for weight in weights)
+    stages = [_linear(x) if isinstance(x, nn.Linear) else _ACTIVATIONS[type(x)] for x in layers]
+    most_rows = _ONE_THREAD // max(weight.numel() for weight in network.parameters())
 
     def in_numpy(x: NDArray[np.float32]) -> NDArray[np.float32]:
         if len(x) > most_rows:
             return in_torch(x)
-        for weight, bias, activation in layers:
-            x = x.dot(weight)
-            x += bias
-            if activation:
-                activation.in_place(x)
+        for stage in stages:
+            x = stage(x)
         return x
 
     return in_numpy
+
+
+def _linear(layer: nn.Linear) -> _Stage:
+    weight = _array(layer.weight).T.copy()
+    bias = 0 if layer.bias is None else _array(layer.bias)
+
+    def apply(x: NDArray[np.float32]) -> NDArray[np.float32]:
+        x = x.dot(weight)
+        x += bias
+        return x
+
+    return apply
 
 
 def _sampler(part: nn.Module, rng: np.random.Generator) -> ArrayPolicy | None:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from rl_core._errors import UsageError, did_you_mean
-from rl_core.nn._fused import fused_mlp
 
 Activation = Callable[[], nn.Module]
 _Network = TypeVar("_Network", bound=nn.Module)
@@ -70,9 +69,7 @@ class MLP(nn.Sequential):
         super().__init__(*layers)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
-        out = fused_mlp(self, x)
-        return super().forward(x) if out is None else out
+        return super().forward(inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1))
 
 
 def init_orthogonal(network: _Network, last_gain: float) -> _Network:

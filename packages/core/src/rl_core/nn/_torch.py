@@ -3,15 +3,11 @@
 Where a later torch lacks one of them, the answer is no, and the plain path runs.
 """
 
-from collections.abc import Callable
-
 import torch
-from torch import Tensor, nn
-from torch.autograd import forward_ad
+from torch import nn
 from torch.nn.modules import module as _module
 
 _METHODS = frozenset(["forward", "get_dist", "build_dist_from_params", "dist", "params", "record"])
-onednn_linear: Callable[..., Tensor] | None = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 
 def is_unmodified(module: nn.Module, *types: type) -> bool:
@@ -39,25 +35,3 @@ def _is_proxy_of(module: nn.Module, types: tuple[type, ...]) -> bool:
         x in kind.__bases__ and (x.__module__, x.__name__) == (kind.__module__, kind.__name__)
         for x in types
     )
-
-
-def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    """`named_parameters(recurse=False)`, without its generators."""
-    return vars(module).get("_parameters") or dict(module.named_parameters(recurse=False))
-
-
-def is_ordinary(x: Tensor) -> bool:
-    """Whether this is a float32 CPU tensor, outside any tracing, transform or autocast."""
-    try:
-        return (
-            type(x) is Tensor
-            and x.is_cpu
-            and x.dtype is torch.float32
-            and not torch.is_autocast_enabled("cpu")
-            and not torch._C._are_functorch_transforms_active()
-            and not torch._C._get_tracing_state()
-            and not torch._C._len_torch_dispatch_stack()
-            and forward_ad._current_level < 0
-        )
-    except AttributeError:
-        return False

@@ -47,6 +47,7 @@ class CausalLM(nn.Module):
 
     provides = ("time_dim",)
     minibatch_unit = "group"
+    traceable = False  # which tokens are shared, and so every shape, depends on the batch
     # What an estimator asks for: the collector has stored the values, and time follows the rows.
     value_network, time_dim = None, 1
     _exports_at_run_end = True

@@ -1,5 +1,6 @@
 """The recurrence of `trace`, as a compiled loop for CPUs. Imported on first use."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -7,7 +8,17 @@ import numpy as np
 from numba.extending import overload
 from numpy.typing import NDArray
 
-from rl_objectives._numba import compiled
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    options = {
+        "fastmath": {"contract"},  # fused multiply-add; NaN keeps its rules
+        "error_model": "numpy",
+        "nogil": True,
+    }
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # there is nowhere to write the cache
+        return numba.njit(**options)(function)
 
 
 def _at(x: Any, row: int, i: int) -> Any:
@@ -21,7 +32,7 @@ def _compile_at(x, row, i):  # type: ignore[no-untyped-def]  # Numba wants the s
     return lambda x, row, i: x
 
 
-@compiled
+@_compiled
 def trace(
     gamma: float | NDArray[np.floating],
     lmbda: float | NDArray[np.floating],

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from rl_core import Module, Policy, checked
-from rl_objectives._losses.base import KERNEL_OBJECTIVES, ActorCriticLoss
+from rl_objectives._losses.base import ActorCriticLoss
 
 
 class A2CLoss(ActorCriticLoss):
@@ -48,6 +48,3 @@ class ReinforceLoss(A2CLoss):
         **options: Any,
     ) -> None:
         super().__init__(actor_network, critic_network, entropy_bonus=entropy_bonus, **options)
-
-
-KERNEL_OBJECTIVES.update({x: x.objective for x in (A2CLoss, ReinforceLoss)})

@@ -1,7 +1,6 @@
 """What every policy-gradient loss does around its own objective."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -13,7 +12,6 @@ from torch.distributions import Distribution
 from rl_core import Module, Policy, UsageError, checked
 from rl_core.batch import blank
 from rl_objectives._losses import reductions, scoring, terms
-from rl_objectives._losses.fused_loss import can_fuse, fused_loss
 from rl_objectives._reading import (
     Keyed,
     KeyMap,
@@ -26,14 +24,12 @@ from rl_objectives._reading import (
 
 Coefficient = Annotated[float, Interval(ge=0, le=1e6)]
 Entries = dict[str, Tensor]
-KERNEL_OBJECTIVES: dict[type, Callable[..., Tensor]] = {}
-"""The exact classes that the CPU kernel can stand in for, and the `objective` that it computes."""
 
 
 class Steps(NamedTuple):
-    """A minibatch's numbers, which share one shape. What does not apply is None.
+    """A minibatch's numbers. They share one shape and are 0 in masked steps.
 
-    Until `tidied`, they are as the batch had them, and the critic's have a last axis of size 1.
+    What does not apply is None.
     """
 
     log_prob: Tensor
@@ -51,10 +47,6 @@ class Steps(NamedTuple):
     def log_ratio(self) -> Tensor:
         """Or the log-probability itself, for a loss that has no ratio."""
         return self.log_prob if self.old_log_prob is None else self.log_prob - self.old_log_prob
-
-    def tidied(self) -> "Steps":
-        numbers = [x if x is None else self.real(x.view_as(self.log_prob)) for x in self[:7]]
-        return Steps._make([*numbers, *self[7:]])
 
     def real(self, x: Any, fill: int = 0) -> Any:
         return x if self.mask is None else blank(x, self.mask, fill)
@@ -116,27 +108,14 @@ class PolicyLoss(Keyed):
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         steps = self._evaluate(td)
-        normalize, apart = self.normalize_advantage, self.normalize_advantage_exclude_dims
-        numbers = list(steps[:7])
-        bounds = self._kernel_bounds()
-        if bounds is None or self.reduction != "mean" or not can_fuse(numbers):
-            return TensorDict(self._plain(steps))
-        if normalize and apart:
-            numbers[2] = reductions.standardize(steps.advantage.squeeze(-1), steps.mask, apart)
-        settings = (normalize and not apart, *bounds, *self._critic_settings())
-        out = fused_loss(
-            numbers, steps.mask, (*settings, float(self.entropy_coeff)), lambda: self._plain(steps)
-        )
-        needs = {
-            "loss_critic explained_variance": steps.value,
-            "loss_entropy entropy": steps.entropy,
-            "kl_approx kl ESS": steps.old_log_prob,
-            "value_clip_fraction": steps.old_value,
-            "clip_fraction": None if bounds[1] == math.inf else True,
-        }
-        for name in " ".join(names for names, x in needs.items() if x is None).split():
-            del out[name]
-        return TensorDict(out)
+        out = {}
+        if steps.old_log_prob is not None:
+            out.update(reductions.ratio_metrics(steps.log_ratio, steps.mask))
+        if steps.entropy is not None:
+            out["loss_entropy"] = self._reduce(steps.entropy, steps) * -self.entropy_coeff
+            out["entropy"] = steps.mean(steps.entropy)
+        out |= self._policy_terms(steps) | self._critic(steps)
+        return TensorDict({**out, "count": self._count(steps)})
 
     def _evaluate(self, td: TensorDictBase) -> Steps:
         """Run the networks, and check that every entry has the shape that it should."""
@@ -162,27 +141,19 @@ class PolicyLoss(Keyed):
         if entropy is not None and entropy.shape != shape:
             raise UsageError(f"the entropy has shape {list(entropy.shape)}, expected {list(shape)}")
         values = self._values(td, inputs, advantage.shape)
-        return Steps(log_prob, old, advantage, *values, entropy, mask, td, dist)
 
-    def _plain(self, steps: Steps) -> Entries:
-        steps = steps.tidied()
+        def tidied(x: Any) -> Any:
+            if x is not None and x.ndim > len(shape):
+                x = x.squeeze(-1)
+            return x if x is None or mask is None else blank(x, mask)
+
+        advantage = tidied(advantage)
         if self.normalize_advantage:
             apart = self.normalize_advantage_exclude_dims
-            steps = steps._replace(
-                advantage=reductions.standardize(steps.advantage, steps.mask, apart)
-            )
-        out = {}
-        if steps.old_log_prob is not None:
-            out.update(reductions.ratio_metrics(steps.log_ratio, steps.mask))
-        if steps.entropy is not None:
-            out["loss_entropy"] = self._reduce(steps.entropy, steps) * -self.entropy_coeff
-            out["entropy"] = steps.mean(steps.entropy)
-        return {
-            **out,
-            **self._policy_terms(steps),
-            **self._critic(steps),
-            "count": self._count(steps),
-        }
+            advantage = reductions.standardize(advantage, mask, apart)
+        value, old_value, target = map(tidied, values)
+        log_prob, old, entropy = map(tidied, (log_prob, old, entropy))
+        return Steps(log_prob, old, advantage, value, old_value, target, entropy, mask, td, dist)
 
     def objective(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """Each step's value to maximise. Override this to change the algorithm.
@@ -209,16 +180,6 @@ class PolicyLoss(Keyed):
             )
         return gain
 
-    def _kernel_bounds(self) -> tuple[float, float] | None:
-        """The range to which the CPU kernel clips the log-ratio; None if it may not stand in."""
-        known = KERNEL_OBJECTIVES.get(type(self))
-        if known is not type(self).objective or "objective" in vars(self):
-            return None
-        return self._clip_bounds()
-
-    def _clip_bounds(self) -> tuple[float, float]:
-        return -math.inf, math.inf
-
     def _values(
         self, td: TensorDictBase, inputs: TensorDictBase, shape: torch.Size
     ) -> tuple[Any, Any, Any]:
@@ -226,9 +187,6 @@ class PolicyLoss(Keyed):
 
     def _critic(self, steps: Steps) -> Entries:
         return {}
-
-    def _critic_settings(self) -> tuple[int, float, float]:
-        return 0, 0.0, 0.0
 
     def _read_advantage(self, td: TensorDictBase) -> Tensor:
         if self.tensor_keys.advantage not in td:
@@ -304,7 +262,3 @@ class ActorCriticLoss(PolicyLoss):
                 (value - steps.old_value).abs() > self.clip_value
             )
         return {"loss_critic": self._reduce(loss, steps) * self.critic_coeff, **out}
-
-    def _critic_settings(self) -> tuple[int, float, float]:
-        kind = list(terms.DISTANCES).index(self.loss_critic_type)
-        return kind, float(self.clip_value or 0), float(self.critic_coeff)

@@ -9,13 +9,7 @@ from torch import Tensor
 
 from rl_core import Module, Policy, UsageError, checked
 from rl_objectives._losses import scoring, terms
-from rl_objectives._losses.base import (
-    KERNEL_OBJECTIVES,
-    ActorCriticLoss,
-    Coefficient,
-    Entries,
-    Steps,
-)
+from rl_objectives._losses.base import ActorCriticLoss, Coefficient, Entries, Steps
 from rl_objectives._reading import listed
 
 _Below = Annotated[float, Interval(gt=0, le=1)]
@@ -67,9 +61,6 @@ class ClipPPOLoss(ActorCriticLoss):
     def _policy_terms(self, steps: Steps) -> Entries:
         clipped = clip_fraction(steps.log_ratio, self.clip_epsilon, steps)
         return {**super()._policy_terms(steps), "clip_fraction": clipped}
-
-    def _clip_bounds(self) -> tuple[float, float]:
-        return terms.log_bounds(self.clip_epsilon)
 
 
 class KLPENPPOLoss(ActorCriticLoss):
@@ -124,6 +115,3 @@ class KLPENPPOLoss(ActorCriticLoss):
             self.beta.mul_(self.increment).clamp_(max=1e6)
         elif metrics["kl"] < self.dtarg / 1.5 and self.beta * self.decrement >= 1e-6:
             self.beta.mul_(self.decrement)
-
-
-KERNEL_OBJECTIVES.update({x: x.objective for x in (PPOLoss, ClipPPOLoss)})

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from rl_core.batch import blank
 from rl_core.nn import ActionDistribution
-from rl_objectives._losses.fused_scores import Scores, fused_scores
 from rl_objectives._reading import Keys, constant, listed, read
 
 
-def score(dist: Any, td: TensorDictBase, keys: Keys, mask: Tensor | None, bonus: bool) -> Scores:
+def score(
+    dist: Any, td: TensorDictBase, keys: Keys, mask: Tensor | None, bonus: bool
+) -> tuple[Tensor, Tensor | None]:
     """The stored action's log-probability, summed over its parts; with `bonus`, the entropy."""
     composite = hasattr(dist, "dists")  # tensordict's, which finds its parts by key
     action = td.select(*listed(keys.action)) if composite else read(td, keys.action)
@@ -21,11 +22,7 @@ def score(dist: Any, td: TensorDictBase, keys: Keys, mask: Tensor | None, bonus:
         if isinstance(action, Tensor) and not isinstance(dist, ActionDistribution):
             # Zero may lie outside a stranger's support; one of its own samples does not.
             action = action + blank(dist.sample(), ~mask)
-
-    def plain() -> Scores:
-        return _summed(dist.log_prob(action)), entropy(dist) if bonus else None
-
-    return plain() if torch.compiler.is_compiling() else fused_scores(dist, action, bonus, plain)
+    return _summed(dist.log_prob(action)), entropy(dist) if bonus else None
 
 
 def stored_log_prob(td: TensorDictBase, keys: Keys, steps: torch.Size) -> Tensor:

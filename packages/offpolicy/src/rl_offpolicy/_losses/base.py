@@ -154,10 +154,12 @@ class OffPolicyLoss(nn.Module):
     def after_step(self) -> None:
         """Call this after each optimiser step: it moves the targets, and times a delayed actor."""
         self._count_steps(self._steps + 1)
-        if self._steps % self.target_update_interval == 0:
-            lerp_all(*self._weights, self.tau)
+        due = self._steps % self.target_update_interval == 0
+        if torch.compiler.is_compiling() or due:  # with no branch, one graph serves every step
+            lerp_all(*self._weights, self.tau * due)
             for target, source, key in self._statistics:
-                getattr(target, key).copy_(getattr(source, key))
+                old, new = getattr(target, key), getattr(source, key)
+                old.copy_(new.where(new.new_tensor(due, dtype=torch.bool), old))
 
     def _count_steps(self, steps: int) -> None:
         # A compiled loss reads only the flag, and so has two forms and not one for each count.

@@ -3,14 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rl_offpolicy._torch import own_parameters, runs_eagerly
+from rl_offpolicy._torch import own_parameters
 
-_relu_backward = torch.ops.aten.threshold_backward.grad_input
 _CACHED = 2**17  # a CPU's cache holds a few layers' outputs of this many numbers
 
 
@@ -55,60 +53,10 @@ class Stack(nn.Module):
     def _run(self, x: Tensor, tensors: list[Tensor]) -> Tensor:
         if self.size:
             x = x.expand(tensors[0].shape[0], -1, -1)
-        if self.size and self.activation is torch.relu_ and _can_fuse(x):
-            return _ReluNode.apply(x, *tensors)
-        return _layers(x, tensors, self.activation)[-1]
-
-
-def _layers(
-    x: Tensor, tensors: Sequence[Tensor], activation: Callable[[Tensor], Tensor]
-) -> list[Tensor]:
-    """Each layer's input, and then the output."""
-    product, values = torch.baddbmm if x.ndim == 3 else torch.addmm, [x]
-    for index in range(0, len(tensors), 2):
-        weight, bias = tensors[index : index + 2]
-        if index + 2 < len(tensors):
-            values.append(activation(product(bias, values[-1], weight)))
-        elif x.ndim == 3 and weight.shape[-1] == 1:  # faster with the single row first
-            values.append(product(bias, weight.mT, values[-1].mT).mT)
-        else:
-            values.append(product(bias, values[-1], weight))
-    return values
-
-
-def _can_fuse(x: Tensor) -> bool:
-    return (
-        runs_eagerly()
-        and torch.is_grad_enabled()
-        and x.is_cpu
-        and not torch.is_autocast_enabled("cpu")
-    )
-
-
-class _ReluNode(torch.autograd.Function):
-    """An ensemble's backward pass, in place and without autograd's slow one-column products."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *tensors: Tensor) -> Tensor:
-        *inputs, out = _layers(x, tensors, torch.relu_)
-        ctx.save_for_backward(*tensors, *inputs)
-        return out.clone() if out._is_view() else out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
-        tensors, inputs = saved[: len(wanted) - 1], saved[len(wanted) - 1 :]
-        again = torch.is_grad_enabled()  # a second derivative needs the inputs' own graph
-        inputs = _layers(inputs[0], tensors, torch.relu_)[:-1] if again else inputs
-        grads: list[Tensor | None] = [None] * len(wanted)
-        for depth in reversed(range(len(inputs))):
-            x, weight, single = inputs[depth], tensors[2 * depth], grad.shape[-1] == 1
-            if wanted[2 * depth + 1]:
-                grads[2 * depth + 1] = grad.mT.bmm(x).mT if single else x.mT.bmm(grad)
-            if wanted[2 * depth + 2]:
-                grads[2 * depth + 2] = grad.sum(-2, keepdim=True)
-            if depth or wanted[0]:
-                grad = grad * weight.mT if single else grad.bmm(weight.mT)
-            if depth:
-                grad = grad * (x > 0) if again else _relu_backward(grad, x, 0, grad_input=grad)
-        return grad if wanted[0] else None, *grads[1:]
+        product = torch.baddbmm if self.size else torch.addmm
+        *hidden, (weight, bias) = zip(tensors[::2], tensors[1::2], strict=True)
+        for inner_weight, inner_bias in hidden:
+            x = self.activation(product(inner_bias, x, inner_weight))
+        if self.size and weight.shape[-1] == 1:  # faster with the single row first
+            return product(bias, weight.mT, x.mT).mT
+        return product(bias, x, weight)

@@ -11,8 +11,9 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor
 
 import rl_core
-from rl_core import Env, Module, UsageError, checked
+from rl_core import Env, Module, UsageError, checked, optional
 from rl_train._collect.arrays import collect_arrays
+from rl_train._compile.steps import CompiledSteps
 from rl_train._torch import copy_all
 
 Steps = Annotated[int, Interval(ge=1, le=100_000)]
@@ -34,11 +35,20 @@ class Collector:
         module: The policy.
         steps: How many steps of each env make a batch.
         device: Where the module is, and the batches will be.
+        compile: In a tensor env, act and step in one compiled graph, several steps to a call.
     """
+
+    _compiled: CompiledSteps | None = None
 
     @checked
     def __init__(
-        self, env: Env, module: Module, *, steps: Steps = 128, device: torch.device | str = "cpu"
+        self,
+        env: Env,
+        module: Module,
+        *,
+        steps: Steps = 128,
+        device: torch.device | str = "cpu",
+        compile: bool = False,
     ) -> None:
         if len(env.batch_size) != 1:
             raise UsageError(
@@ -51,6 +61,8 @@ class Collector:
         self._storage: _Storage | None = None
         self._td: TensorDictBase | None = None
         self._episodes = torch.full(env.batch_size, -1, device=self.device)
+        if compile and optional.Env(env).pure:
+            self._compiled = CompiledSteps(self._act_and_step, steps)
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         while True:
@@ -81,6 +93,11 @@ class Collector:
             start = 1
         assert self._storage is not None
         assert self._td is not None
+        if self._compiled is not None:
+            while start % self._compiled.length:
+                self._step(start)
+                start += 1
+            start, self._td = self._compiled.fill(self._storage.data, start, self._td)
         following = collect_arrays(self.env, self.module, self._td, self._storage.data, start)
         if following is None:
             for time in range(start, self.steps):
@@ -92,13 +109,16 @@ class Collector:
     def _step(self, time: int) -> TensorDictBase:
         td = rl_core.reset(self.env) if self._td is None else self._td
         before = td.clone() if self._storage is None else None
-        step, self._td = rl_core.step_and_maybe_reset(self.env, act(self.module, td, self.device))
+        step, self._td = self._act_and_step(td)
         if before is not None:
             _check_step(self.env, before, step)
             self._storage = _Storage(step, self.steps, self.device)
         assert self._storage is not None
         self._storage.write(time, step)
         return step
+
+    def _act_and_step(self, td: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        return rl_core.step_and_maybe_reset(self.env, act(self.module, td, self.device))
 
     def _batch(self, length: int) -> TensorDictBase:
         assert self._storage is not None
@@ -123,6 +143,8 @@ class EpisodeCollector(Collector):
         module: The policy.
         steps: The longest episode. One that is still going then is truncated.
     """
+
+    traceable = False  # its batches differ in length
 
     @checked
     def __init__(self, env: Env, module: Module, *, steps: Steps = 1000, **options: Any) -> None:

@@ -72,8 +72,7 @@ class Adam(GuardedOptimizer):
         vars(self).update({"_groups": one_group, "_in_step": set(), **state})  # 0.1.0 had neither
 
     def _apply(self, grads: dict[int, Tensor], divisor: float, factor: float) -> None:
-        for i in grads.keys() - self._moments.keys():
-            self._moments[i] = (torch.zeros_like(grads[i]), torch.zeros_like(grads[i]))
+        self._make_moments(grads)
         if len(grads) == len(self.parameters):
             self._steps.add_(1)
         else:
@@ -94,6 +93,31 @@ class Adam(GuardedOptimizer):
                     weight_decay=own.get("weight_decay", self.weight_decay),
                     eps=own.get("eps", self.eps),
                 )
+
+    def _make_moments(self, indices: Iterable[int]) -> None:
+        for i in indices:
+            if i not in self._moments:
+                weight = self.parameters[i]
+                self._moments[i] = (torch.zeros_like(weight), torch.zeros_like(weight))
+
+    def _apply_in_graph(self, grads: dict[int, Tensor], go: Tensor, factor: float) -> None:
+        """`_apply` in plain operations that read nothing back. Unless `go`, it changes nothing."""
+        used = self._steps.new_tensor([i in grads for i in range(len(self.parameters))])
+        self._steps.add_(used * go)
+        steps = self._steps.clamp(min=1)
+        for members, own in self._groups:
+            beta1, beta2 = own.get("betas", self.betas)
+            rate = go * (own.get("lr", self.learning_rate) * factor)
+            kept = 1 - rate * own.get("weight_decay", self.weight_decay)
+            sizes, unbiasing = rate / (1 - beta1**steps), (1 - beta2**steps).rsqrt()
+            share1, share2 = go * (1 - beta1), go * (1 - beta2)
+            for i in (i for i in members if i in grads):
+                weight, (mean, square), grad = self.parameters[i], self._moments[i], grads[i]
+                grad = grad.where(go, 0)
+                mean.add_(share1 * (grad - mean))
+                square.add_(share2 * (grad * grad - square))
+                spread = square.sqrt() * unbiasing[i] + own.get("eps", self.eps)
+                weight.copy_(weight * kept - sizes[i] * mean / spread)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps, "moments": self._moments}

@@ -1,10 +1,9 @@
 """Cutting a batch into shuffled minibatches of real steps."""
 
 import math
-from collections.abc import Iterator
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase, pad
 from torch import Tensor
 
 from rl_core.batch import real_steps
@@ -18,7 +17,8 @@ class Minibatches:
     """
 
     def __init__(self, batch: TensorDictBase, unit: str, size: int | None) -> None:
-        self.data = batch.reshape(-1) if unit == "step" else batch.copy()
+        self.data = self._whole = batch.reshape(-1) if unit == "step" else batch.copy()
+        self._episodes = "group_id" in batch
         rows, real = len(self.data), real_steps(self.data)
         self._rows = torch.arange(rows)
         if real is not None:
@@ -27,36 +27,60 @@ class Minibatches:
                 self.data = self.data.exclude("mask")
 
         self._groups: list[Tensor] | None = None
-        width = self.data.batch_size[1:].numel()
+        self._widest = 1  # the most rows in a unit
         if unit == "group" and len(self._rows):
             ids = batch["group_id"].reshape(rows, -1)[:, 0].cpu()[self._rows]
             self._groups = [self._rows[ids == group] for group in ids.unique()]
-            width *= max(map(len, self._groups))
+            self._widest = max(map(len, self._groups))
         self._units = units = len(self._groups or self._rows)
-        self.count = min(units, 1) if size is None else math.ceil(units / max(size // width, 1))
+        most = size and max(size // (self.data.batch_size[1:].numel() * self._widest), 1)
+        self._most_rows = most and most * self._widest
+        self.pad_to: int | None = None
+        self.count = math.ceil(units / most) if most else min(units, 1)
         """How many make a pass. Raise it to match another rank; some may then be None."""
 
-    def __iter__(self) -> Iterator[TensorDictBase | None]:
-        shares = torch.randperm(self._units).tensor_split(self.count) if self._units else ()
-        chunks = [self._rows_of(units) for units in shares if len(units)]
-        if chunks:  # one gather for the whole pass costs far less than one for each minibatch
-            yield from _split(self.data, torch.cat(chunks), [len(chunk) for chunk in chunks])
-        yield from [None] * (self.count - len(chunks))
-
-    def _rows_of(self, units: Tensor) -> Tensor:
+    def shuffled(self) -> list[Tensor | None]:
+        """A pass, as indices of `data`."""
+        order = torch.randperm(self._units) if self._units else self._rows
         if self._groups is None:
-            return self._rows.index_select(0, units)
-        return torch.cat([self._groups[unit] for unit in units.tolist()])
+            shares = self._rows.index_select(0, order).tensor_split(self.count or 1)
+        else:
+            groups = ([self._groups[i] for i in x.tolist()] for x in order.tensor_split(self.count))
+            shares = tuple(torch.cat(share) for share in groups if share)
+        chunks = [share for share in shares if share.numel()]
+        return [*chunks, *[None] * (self.count - len(chunks))]
+
+    def fix_shapes(self) -> None:
+        """Pad `data`, and set `pad_to`, so that few compiled graphs serve every batch."""
+        data, rows = self._whole, len(self._whole)
+        longest = math.ceil(self._units / max(self.count, 1)) * self._widest
+        masked = real_steps(data) is not None
+        if not masked and longest * self.count == rows and not self._episodes:
+            return
+        if self._episodes:  # their lengths differ from batch to batch
+            sizes = [_round_up(size) for size in data.shape]
+            data, self.pad_to = self._with_mask(data), _round_up(longest)
+            self.data = pad(
+                data,
+                [x for old, new in zip(data.shape, sizes, strict=True) for x in (0, new - old)],
+            )
+            return
+        most = min(self._most_rows or rows, rows)
+        usual = math.ceil(rows / math.ceil(rows / most))  # if every step were real
+        self.data, self.pad_to = self._with_mask(data), usual if longest <= usual else most
+
+    def _with_mask(self, data: TensorDictBase) -> TensorDictBase:
+        """A team's mask has an axis of agents, as its advantages have."""
+        if "mask" in data:
+            return data
+        like = data.get("advantage", None)
+        shape = (*data.shape, 1) if like is None else like.shape
+        return data.copy().set(
+            "mask",
+            torch.ones(shape, dtype=torch.bool, device=None if like is None else like.device),
+        )
 
 
-def _split(td: TensorDictBase, rows: Tensor, sizes: list[int]) -> list[TensorDictBase]:
-    columns = {
-        key: value.index_select(0, rows.to(value.device)).split_with_sizes(sizes)
-        if isinstance(value, Tensor)
-        else value[rows].split(sizes)
-        for key, value in td.items()
-    }
-    return [
-        TensorDict({key: parts[i] for key, parts in columns.items()}, (size, *td.shape[1:]))
-        for i, size in enumerate(sizes)
-    ]
+def _round_up(size: int) -> int:
+    """To a power of four."""
+    return 4 ** math.ceil(math.log(max(size, 1), 4) - 1e-9)

@@ -1,6 +1,5 @@
 """The on-policy learner."""
 
-import itertools
 import logging
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
@@ -50,7 +49,7 @@ class OnPolicyLearner:
             "running" divides by the running deviation of the discounted return, and clips to ±10.
         make_optimizer: Makes an optimiser from parameters and a learning rate. One of
             `torch.optim` is wrapped in a `TorchOptimizer`.
-        compile: Pass the loss through `torch.compile`.
+        compile: Run each update as a compiled graph.
     """
 
     @checked
@@ -97,6 +96,14 @@ class OnPolicyLearner:
         self._scalers = {team: ReturnScaler() for team in self.losses}
         self._warned = False
 
+    @staticmethod
+    def planned_updates(recipe: Mapping[str, Any]) -> float:
+        """About how many updates the recipe's frames will earn."""
+        learner = recipe["learner"]
+        batch = recipe["env"].get("num_envs", 1) * recipe["collector"].get("steps", 128)
+        size = min(learner.get("minibatch_size") or batch, batch)
+        return recipe["frames"] * learner.get("epochs", 1) / size
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_steps" not in state:  # it was pickled by version 0.1.0
@@ -118,8 +125,9 @@ class OnPolicyLearner:
             self._scale_rewards(team, data)
             minibatches = self._minibatches(team, self.estimators[team](data))
             veto = self._moved_too_far if self.target_kl else None
-            for rows in itertools.chain.from_iterable([minibatches] * self.epochs):
-                if step(rows, progress, veto=veto) is None:
+            for _ in range(self.epochs):
+                indices, pad_to = minibatches.shuffled(), minibatches.pad_to
+                if not step.descend(minibatches.data, indices, progress, veto=veto, pad_to=pad_to):
                     break
             if minibatches.count:
                 metrics |= step.end_batch()
@@ -160,6 +168,8 @@ class OnPolicyLearner:
             data.filter_empty_()  # a node left with no entry would still be cut for each minibatch
         minibatches = Minibatches(data, self._steps[team].minibatch_unit, self.minibatch_size)
         minibatches.count = max(distributed.all_gather(minibatches.count))
+        if minibatches.count and self._steps[team].compiles:
+            minibatches.fix_shapes()
         if (
             loss.one_update
             and (updates := minibatches.count * self.epochs) > 1

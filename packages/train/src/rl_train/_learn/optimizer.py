@@ -45,23 +45,32 @@ class GuardedOptimizer(ABC):
         """Step on `grads / divisor`, keyed as `parameters` is, at `factor` times the rates."""
 
     def backward(self, losses: TensorDictBase) -> None:
-        entries: Any = losses.items()
-        terms = {key: x.sum() if x.ndim else x for key, x in entries if key.startswith("loss_")}
-        live = [x for x in terms.values() if x.requires_grad]
-        if not live:
-            raise UsageError(
-                f"the loss gave no loss_* entry with a gradient; it gave {sorted(losses.keys())}"
-            )
-        count = float(losses["count"]) if "count" in losses else 1.0
-        if count:
-            # The first micro-batch sets the unit, so a lone one needs no scaling.
-            weight = count / self._pending[0][0] if self._pending else 1.0
+        terms = loss_terms(losses)
+        live = with_gradient(terms, losses)
+        if weight := self._admit(terms, losses):
             torch.autograd.backward(live, [torch.full_like(live[0], weight)] * len(live))
-            self._pending.append((count, terms))
+
+    def _add_gradients(self, losses: TensorDictBase, grads: dict[int, Tensor]) -> None:
+        """`backward`, where a compiled graph has already found the gradients."""
+        if weight := self._admit(loss_terms(losses), losses):
+            for index, grad in grads.items():
+                parameter, grad = self.parameters[index], grad if weight == 1 else grad * weight
+                parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
+
+    def _admit(self, terms: dict[str, Tensor], losses: TensorDictBase) -> float:
+        """The weight of this micro-batch. The first sets the unit, so a lone one is not scaled."""
+        count = float(losses["count"]) if "count" in losses else 1.0
+        if not count:
+            return 0.0
+        self._pending.append((count, terms))
+        return count / self._pending[0][0]
+
+    def _factor(self, progress: float) -> float:
+        return _SCHEDULES[self.schedule](min(progress, 1.0))
 
     @torch.no_grad()
     def step(self, progress: float = 0.0) -> dict[str, float]:
-        factor = _SCHEDULES[self.schedule](min(progress, 1.0))
+        factor = self._factor(progress)
         grads = {i: p.grad for i, p in enumerate(self.parameters) if p.grad is not None}
         terms = [item for _, terms in self._pending for item in terms.items()]
         bad = {key for key, value in terms if not math.isfinite(value.item())}
@@ -110,7 +119,25 @@ class GuardedOptimizer(ABC):
     def _guard(self, norm: float, bad: list[str]) -> None:
         if bad or not math.isfinite(norm):
             self.zero_grad()
-            raise NonFiniteError(
-                f"{' and '.join(bad) or 'the gradient'} became NaN or infinite; "
-                "try a lower learning rate, or scale the rewards"
-            )
+            raise non_finite(bad)
+
+
+def loss_terms(losses: TensorDictBase) -> dict[str, Tensor]:
+    entries: Any = losses.items()
+    return {key: x.sum() if x.ndim else x for key, x in entries if key.startswith("loss_")}
+
+
+def with_gradient(terms: dict[str, Tensor], losses: TensorDictBase) -> list[Tensor]:
+    live = [x for x in terms.values() if x.requires_grad]
+    if not live:
+        raise UsageError(
+            f"the loss gave no loss_* entry with a gradient; it gave {sorted(losses.keys())}"
+        )
+    return live
+
+
+def non_finite(terms: list[str]) -> NonFiniteError:
+    return NonFiniteError(
+        f"{' and '.join(terms) or 'the gradient'} became NaN or infinite; "
+        "try a lower learning rate, or scale the rewards"
+    )

@@ -39,6 +39,11 @@ class Part:
             return self.name
         return getattr(self.name, "__name__", type(self.name).__name__)
 
+    def options_in_effect(self) -> dict[str, Any]:
+        """Its options' values, with the defaults."""
+        defaults = {key: x.default for key, x in self.options.items() if not x.required}
+        return defaults | self.values | self.arrangement
+
     def resolved(self, *, for_reopening: bool) -> dict[str, Any]:
         """The table with its defaults filled in, as far as TOML can spell them."""
         table: dict[str, Any] = {"name": ByName(self.name)}

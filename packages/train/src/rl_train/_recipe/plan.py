@@ -1,6 +1,7 @@
 """Check a recipe against the signatures of its components, before anything is built."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 import typing
@@ -13,6 +14,7 @@ import rl_core
 from rl_core import Options, Resolver, UsageError, did_you_mean, optional
 from rl_train._learn.torch_optimizer import TorchOptimizer, is_torch_optimizer
 from rl_train._recipe import objects
+from rl_train._recipe.auto_compile import repays_compiling
 from rl_train._recipe.by_hand import is_built, with_held_parts
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.part import Part, takes_factory, takes_tables
@@ -121,6 +123,9 @@ class Plan:
         for table in others:
             if table not in self.parts:
                 raise UsageError(f"nothing in this recipe uses the table [{table}]")
+        if self.settings.compile == "auto":  # the run records the choice, and keeps to it
+            choice = repays_compiling(self.parts, self.settings)
+            self.settings = dataclasses.replace(self.settings, compile=choice)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker plans afresh, which imports the user's files there too."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
@@ -19,7 +19,7 @@ class Settings:
     seed: Annotated[int, Interval(ge=0, lt=2**63)] = 0
     frames: _Frames = 100_000
     device: str = "cpu"
-    compile: bool = False
+    compile: bool | Literal["auto"] = "auto"
     threads: Annotated[int, Interval(ge=1, le=1024)] | None = None
     checkpoint_seconds: Annotated[float, Interval(gt=0)] = 60.0
     checkpoint_frames: _Frames | None = None

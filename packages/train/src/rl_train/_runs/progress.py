@@ -1,6 +1,7 @@
 """Progress on stderr: a live bar on a terminal, and plain lines elsewhere."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
 
@@ -24,7 +25,35 @@ def progress(total: int, *, quiet: bool) -> Iterator[Report]:
     """A function to call with the latest metrics after each iteration."""
     if quiet:
         yield lambda metrics: None
-    elif sys.stderr.isatty():
+        return
+    with _showing_notices(), _display(total) as report:
+        yield report
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr, flush=True)  # a live bar makes room for it
+
+
+@contextlib.contextmanager
+def _showing_notices() -> Iterator[None]:
+    """What explains a wait, such as compiling, is shown with the progress."""
+    logger, handler = logging.getLogger("rl_train.progress"), _Notices()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+@contextlib.contextmanager
+def _display(total: int) -> Iterator[Report]:
+    if sys.stderr.isatty():
         text = TextColumn("{task.description}", markup=False)
         columns = (BarColumn(20), TimeRemainingColumn(elapsed_when_finished=True), text)
         bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=4)

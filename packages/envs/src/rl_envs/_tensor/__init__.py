@@ -1,0 +1,1 @@
+"""Envs that are pure torch functions of a state."""

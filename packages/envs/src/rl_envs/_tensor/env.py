@@ -1,0 +1,310 @@
+"""Many copies of a task, stepped together."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from annotated_types import Interval
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+import rl_core
+from rl_core import Bounded, Categorical, Composite, Env, Options, Spec, UsageError, checked
+from rl_envs._tensor.task import TensorRandom, TensorTask, scramble
+
+
+class TensorEnv(Env):
+    """An env that is written in torch. Other options go to its task.
+
+    It runs on any device, is saved exactly in checkpoints, and compiles together with the policy.
+    Continuous actions are clipped to their bounds on their way in.
+
+    Args:
+        id: A task: "CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0",
+            "MountainCarContinuous-v0", or `file.py:Class` for a `TensorTask` of your own. From
+            Python, also such a class, a function that makes a task, or a task to copy.
+        num_envs: How many copies to step at once.
+        max_episode_steps: The step at which an episode is truncated; by default, the task's.
+        device: Where the states are.
+    """
+
+    pure = True
+
+    @checked
+    def __init__(
+        self,
+        id: str | Callable[..., TensorTask] | TensorTask,
+        *,
+        num_envs: Annotated[int, Interval(ge=1, le=2**20)] = 8,
+        max_episode_steps: Annotated[int, Interval(ge=1)] | None = None,
+        device: torch.device | str = "cpu",
+        **options: Any,
+    ) -> None:
+        self.device = torch.empty(0, device=device).device
+        self.task = task = _make_task(id, options, self.device)
+        """Its attributes may be changed at any time, as a curriculum does."""
+        self.max_episode_steps = max_episode_steps or task.max_episode_steps
+        self.batch_size = batch = torch.Size([num_envs])
+        self._observation, self._action = (
+            _on(spec, self.device) for spec in (task.observation_spec, task.action_spec)
+        )
+        specs = {"observation": self._observation.batched(num_envs)}
+        if task.action_mask is not None:
+            specs["action_mask"] = _mask_spec(self._action).batched(num_envs)
+        self.observation_spec = Composite(specs, shape=batch)
+        self.action_spec = self._action.batched(num_envs)
+        if isinstance(self.action_spec, Composite):
+            self.action_spec = Composite(action=self.action_spec, shape=batch)
+
+        self._seed: int | None = None
+        self._started = False
+        self._keys = self._counts = self._ages = torch.zeros(
+            batch, dtype=torch.int64, device=device
+        )
+        self._try_out()
+
+    @property
+    def state(self) -> Any:
+        """Every copy's state, with a first axis for the copies. It may be set."""
+        leaves = iter(self._leaves)
+        return _map(lambda _: next(leaves), self._example)
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        leaves: list[Tensor] = []
+
+        def keep(before: Tensor, now: Tensor) -> None:
+            if (now.shape[1:], now.dtype, len(now)) != (
+                before.shape,
+                before.dtype,
+                len(self._ages),
+            ):
+                raise UsageError(
+                    f"the state of {type(self.task).__name__} began with {_describe(before)}, and "
+                    f"must keep to that, but now has {_describe(now[0])} for {len(now)} copies"
+                )
+            leaves.append(now.contiguous())
+
+        _map(keep, self._example, state)
+        self._leaves = tuple(leaves)
+
+    def set_seed(self, seed: int) -> None:
+        self._seed = seed
+
+    def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
+        if td is None or "_reset" not in td or not self._started:
+            if self._seed is not None or not self._started:
+                self._start_streams()
+            marked = torch.ones_like(self._ages, dtype=torch.bool)
+        else:
+            marked = td["_reset"].reshape(-1)
+
+        def restart(state: Any, marked: Tensor, key: Tensor, count: Tensor) -> tuple[Any, Any]:
+            fresh = self.task.reset(TensorRandom(key, count))
+            state = _map(lambda old, new: torch.where(marked, new, old), state, fresh)
+            return state, self._observe(state)
+
+        self.state, seen = self._for_each(restart, self.state, marked, self._keys, self._counts)
+        self._counts, self._ages = self._counts + marked, self._ages.masked_fill(marked, 0)
+        return TensorDict(seen, self.batch_size)
+
+    def step(self, td: TensorDictBase) -> TensorDictBase:
+        if not self._started:
+            raise UsageError("reset the env before its first step")
+        action = _clipped(self._action, td["action"])
+        self.state, seen = self._for_each(self._step, self.state, action, self._keys, self._counts)
+        self._counts, self._ages = self._counts + 1, self._ages + 1
+        limit, ages = self.max_episode_steps, self._ages.unsqueeze(1)
+        seen["truncated"] = ages >= limit if limit else torch.zeros_like(seen["terminated"])
+        seen["done"] = seen["terminated"] | seen["truncated"]
+        return td.set("next", TensorDict(seen, self.batch_size))
+
+    def state_dict(self) -> dict[str, Any]:
+        streams = {"keys": self._keys, "counts": self._counts, "seed": self._seed}
+        return {
+            "state": list(self._leaves),
+            "ages": self._ages,
+            "started": self._started,
+            **streams,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        leaves = (x.to(self.device) for x in state["state"])
+        self.state = _map(lambda _: next(leaves), self._example)
+        self._keys, self._counts, self._ages = (
+            state[key].to(self.device) for key in ("keys", "counts", "ages")
+        )
+        self._seed, self._started = state["seed"], state["started"]
+
+    def _start_streams(self) -> None:
+        seed = int(torch.randint(2**62, ())) if self._seed is None else self._seed
+        first, second = np.random.SeedSequence(seed).generate_state(2).tolist()
+        rows = torch.arange(len(self._ages), device=self.device)
+        self._keys = (scramble(rows + second) >> 1 << 32) + scramble(rows + first)
+        self._counts, self._seed, self._started = torch.zeros_like(rows), None, True
+
+    def _step(self, state: Any, action: Any, key: Tensor, count: Tensor) -> tuple[Any, Any]:
+        outcome = self.task.step(state, action, TensorRandom(key, count))
+        if not isinstance(outcome, tuple) or len(outcome) != 3:
+            raise UsageError(
+                f"{type(self.task).__name__}.step must return (state, reward, terminated)"
+            )
+        state, reward, terminated = outcome
+        seen = self._observe(state)
+        for name, value, dtype in (
+            ("reward", reward, torch.float32),
+            ("terminated", terminated, torch.bool),
+        ):
+            value = torch.as_tensor(value)
+            if value.numel() != 1 or (dtype is torch.bool and value.dtype is not dtype):
+                raise UsageError(
+                    f"{type(self.task).__name__}.step gives {_describe(value)} as {name!r}, which "
+                    f"must be one {'boolean' if dtype is torch.bool else 'number'}"
+                )
+            seen[name] = value.to(dtype).reshape(1)
+        return state, seen
+
+    def _observe(self, state: Any) -> dict[str, Any]:
+        seen = {
+            "observation": self._fitted(self._observation, self.task.observe(state), "observation")
+        }
+        if self.task.action_mask is not None:
+            spec = self.observation_spec["action_mask"].unbatched(1)
+            seen["action_mask"] = self._fitted(spec, self.task.action_mask(state), "action_mask")
+        return seen
+
+    def _fitted(self, spec: Any, value: Any, name: str) -> Any:
+        """`value` in the spec's dtype, if it has the spec's shape and that loses no fraction."""
+        if isinstance(spec, Composite):
+            if not isinstance(value, Mapping) or value.keys() != spec.keys():
+                raise UsageError(f"the {name} must be a dict of {[*spec]}, as its spec is")
+            return {key: self._fitted(x, value[key], f"{name}.{key}") for key, x in spec.items()}
+        if not (
+            isinstance(value, Tensor)
+            and value.shape == spec.shape
+            and torch.can_cast(value.dtype, spec.dtype)
+        ):
+            raise UsageError(
+                f"{type(self.task).__name__} gives {_describe(value)} as its {name}, but the spec "
+                f"has {_describe(spec.zero())}"
+            )
+        return value.to(spec.dtype)
+
+    def _for_each(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        """`function`, which is written for one copy, over all of them."""
+        with contextlib.nullcontext() if self.device.type == "cpu" else self.device:
+            return torch.vmap(function)(*inputs)
+
+    def _try_out(self) -> None:
+        """Find the state's form, and any mistake in the task, before a run starts."""
+        streams = self._keys, self._counts
+        try:
+            first = self._for_each(lambda *x: self.task.reset(TensorRandom(*x)), *streams)
+            self._example = _map(lambda x: x[0].clone(), first)
+            self.state = first
+            state, action = (
+                _map(torch.clone, first),
+                _clipped(self._action, self._action.zero(self.batch_size)),
+            )
+            self.state, _ = self._for_each(self._step, state, action, *streams)
+            _map(self._refuse_changed, first, state)
+        except UsageError:
+            raise
+        except Exception as error:  # torch refuses what it cannot batch in many ways
+            raise UsageError(f"{type(self.task).__name__} cannot run: {_advice(error)}") from error
+
+    def _refuse_changed(self, before: Tensor, after: Tensor) -> None:
+        if not torch.allclose(before, after, 0, 0, equal_nan=True):
+            raise UsageError(
+                f"{type(self.task).__name__}.step changes its state in place, as `x += 1` does; "
+                "make a new tensor, as `x = x + 1` does"
+            )
+
+
+def _make_task(id: Any, options: dict[str, Any], device: torch.device) -> TensorTask:
+    maker = rl_core.load("task", id) if isinstance(id, str) else id
+    label = id if isinstance(id, str) else getattr(id, "__name__", type(id).__name__)
+    if isinstance(maker, TensorTask):
+        task = copy.deepcopy(maker)
+        if options:
+            raise UsageError(f"{label} is built already, and takes no {', '.join(options)}")
+    else:
+        task = maker(**Options(maker).check(options, owner=f"the task {label!r}"))
+    if not isinstance(task, TensorTask):
+        raise UsageError(
+            f'{label} is not a subclass of rl_envs.TensorTask; a Gymnasium env takes name = "gym"'
+        )
+    for name in ("observation_spec", "action_spec"):
+        if not isinstance(getattr(task, name, None), Spec):
+            raise UsageError(f"{label} needs an {name}, such as rl_core.Bounded(-1, 1, 3)")
+    for name in dir(task):
+        if isinstance(
+            value := vars(task).get(name, getattr(type(task), name, None)), Tensor | nn.Module
+        ):
+            setattr(task, name, value.to(device))
+    return task
+
+
+def _on(spec: Any, device: torch.device) -> Any:
+    if isinstance(spec, Composite):
+        return Composite({key: _on(x, device) for key, x in spec.items()}, shape=spec.shape)
+    spec = copy.copy(spec)
+    vars(spec).update({k: x.to(device) for k, x in vars(spec).items() if isinstance(x, Tensor)})
+    spec.device = device
+    return spec
+
+
+def _mask_spec(action: Spec) -> Spec:
+    if not isinstance(action, Categorical):
+        raise UsageError(f"an action_mask needs an action that is a choice, not {action}")
+    shape = (*action.shape, int(torch.as_tensor(action.n).max()))
+    return Categorical(2, shape, dtype=torch.bool, device=action.device)
+
+
+def _clipped(spec: Any, action: Any) -> Any:
+    if isinstance(spec, Composite):
+        return {key: _clipped(x, action[key]) for key, x in spec.items()}
+    if action.shape[1:] != spec.shape:
+        raise UsageError(
+            f"'action' has shape {list(action.shape)}, for copies that each take {spec}"
+        )
+    return action.to(spec.dtype).clamp(spec.low, spec.high) if isinstance(spec, Bounded) else action
+
+
+def _map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """`function` on the tensors in the same places of states that are laid out alike."""
+    if isinstance(tree, Tensor) and all(isinstance(x, Tensor) for x in others):
+        return function(tree, *others)
+    if isinstance(tree, dict) and all(
+        isinstance(x, dict) and x.keys() == tree.keys() for x in others
+    ):
+        return {key: _map(function, tree[key], *(x[key] for x in others)) for key in tree}
+    if isinstance(tree, tuple | list) and all(
+        isinstance(x, tuple | list) and len(x) == len(tree) for x in others
+    ):
+        items = [_map(function, *each) for each in zip(tree, *others, strict=True)]
+        return getattr(type(tree), "_make", type(tree))(items)
+    raise UsageError("a task's state must be a tensor, or tuples and dicts of them that stay alike")
+
+
+def _describe(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return f"a {type(value).__name__}"
+    return f"{str(value.dtype).removeprefix('torch.')} of shape {list(value.shape)}"
+
+
+def _advice(error: Exception) -> str:
+    text = str(error)
+    if "randomness" in text:
+        return "draw from rng, as in rng.uniform(-1, 1, 3), and not from torch"
+    if "data-dependent control flow" in text or ".item()" in text:
+        return (
+            "it uses a tensor as a Python value. Choose with torch.where and not with `if`, and "
+            "join tensors with torch.stack and not with torch.tensor"
+        )
+    if "must only return Tensors" in text:
+        return "every part of the state must be a tensor, such as torch.tensor(0)"
+    return f"{type(error).__name__}: {text}"

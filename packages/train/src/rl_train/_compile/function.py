@@ -1,0 +1,196 @@
+"""A function of tensors that runs as compiled graphs, for as long as those are faithful to it."""
+
+import collections
+import logging
+import traceback
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_core import UsageError
+from rl_train._compile import inductor
+from rl_train._compile.form import Form, Function, Outputs, Runner, layout
+from rl_train._compile.state import Slot, State, Untraceable, is_library
+from rl_train._runs import randomness
+from rl_train._torch import as_if_compiling, reads_a_value
+
+log = logging.getLogger("rl_train")
+_MOST_SHAPES = 8
+_MOST_CHANGES = 3  # of one value that is part of the graph
+
+
+class Compiled:
+    """Calls `function(static, tensors)`, which gives tensors by name, as a compiled graph.
+
+    It may read and change any Python state and any tensors. Each call has the effect that the
+    function itself would have now, and draws the same random numbers. A new graph is made for each
+    `static` value, each set of shapes, and each branch that the function takes.
+
+    If that cannot be done, the call changes nothing and returns None, as all later ones do.
+    `refusal` then says why, unless the function raised a `UsageError`, which it will do again.
+
+    Args:
+        function: What to compile.
+        what: Its name, for the line that tells the user of the wait.
+    """
+
+    def __init__(self, function: Callable[[Any, Sequence[Tensor]], Outputs], what: str) -> None:
+        self._function, self._what = function, what
+        self.refusal: str | None = None
+        self._forms: dict[Hashable, list[Form]] = {}
+        self._candidates: list[Form] = []  # those for the latest shapes, the last used first
+        self._checked: set[Form] = set()
+        self._runners: dict[str, Runner] = {}
+        self._counters: set[Hashable] = set()  # the places of whole numbers that change
+        self._misses = collections.Counter[str]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self._function, self._what)
+
+    def __call__(
+        self, static: Hashable, tensors: Sequence[Tensor], *, again: bool = False
+    ) -> Outputs | None:
+        """`again` promises the last call's shapes, and that no other code has changed anything."""
+        if self.refusal is not None:
+            return None
+        if not again:
+            modes = torch.get_num_threads(), _autocast(tensors[0].device.type)
+            self._candidates = self._forms.setdefault((static, modes, *map(layout, tensors)), [])
+            self._checked.clear()
+        misfits = []
+        for index, form in enumerate(self._candidates):
+            misfit = form.misfit(thorough=form not in self._checked)
+            if misfit is None:
+                self._checked.add(form)
+                if index:
+                    self._candidates.insert(0, self._candidates.pop(index))
+                return form(tensors)
+            misfits.append(misfit)
+        try:
+            self._count(misfits[0] if misfits else None)
+            return self._add_form(lambda inputs: self._function(static, inputs), tensors)
+        except Exception as error:  # whatever the cause, the function itself can still be called
+            log.debug("%s is not compiled", self._what, exc_info=True)
+            self.refusal = "" if isinstance(error, UsageError) else _explain(error)
+            self._forms.clear()
+            return None
+
+    def _count(self, misfit: Slot | str | None) -> None:
+        if len(self._forms) > _MOST_SHAPES:
+            raise Untraceable(f"its input has had more than {_MOST_SHAPES} different shapes")
+        if isinstance(misfit, Slot) and misfit.write and _are_whole(misfit.value, misfit.read()):
+            self._counters.add(misfit.place)
+        if misfit is not None:
+            name = misfit if isinstance(misfit, str) else misfit.name
+            self._misses[name] += 1
+            if self._misses[name] >= _MOST_CHANGES:
+                raise Untraceable(f"{name} keeps changing, and each value needs a graph of its own")
+
+    def _add_form(self, function: Function, tensors: Sequence[Tensor]) -> Outputs:
+        inductor.require_compiler(tensors[0].device)
+        device = tensors[0].device
+        draws = randomness.random_state(device)
+        state = State((self._function, function))
+        expected = rehearse(function, tensors, state, self._counters)
+        with randomness.own_randomness(device):
+            form = self._trace(function, tensors, state)
+            if form.misfit(thorough=True) is not None:
+                raise Untraceable("it reads something that changes by itself")
+            key = inductor.key(form.graph, form.inputs(tensors))
+            if key not in self._runners:
+                self._runners[key] = inductor.build(
+                    form.graph, form.inputs(tensors), key, self._what
+                )
+            form.run = self._runners[key]
+        try:
+            outputs = form(tensors)
+            for name, value in expected.items():
+                if not agree(outputs[name], value, 1e-2, 1e-3):
+                    raise Untraceable("its compiled form gave other numbers")
+        except Exception:
+            state.undo()
+            randomness.set_random_state(draws, device)
+            raise
+        self._candidates.insert(0, form)
+        forms = [x for each in self._forms.values() for x in each]
+        written = set().union(*(x.written for x in forms))
+        for each in forms:
+            each.expect_changes_in(written)
+        return outputs
+
+    def _trace(self, function: Function, tensors: Sequence[Tensor], state: State) -> Form:
+        """With numbers as symbols; or if some code cannot bear those, with none."""
+        counters = set(self._counters)
+
+        def varies(slot: Slot, value: object) -> bool:
+            return isinstance(value, float) or (type(value) is int and slot.place in counters)
+
+        def attempt(varies: Callable[[Slot, object], bool]) -> Form:
+            try:
+                with as_if_compiling():
+                    return Form(function, tensors, state, varies)
+            finally:
+                state.undo()
+
+        try:
+            return attempt(varies)
+        except Exception as error:
+            if isinstance(error, Untraceable) or reads_a_value(error):
+                raise
+            log.debug("%s cannot be traced with symbols", self._what, exc_info=True)
+        return attempt(lambda slot, value: False)
+
+
+def rehearse(
+    function: Function, tensors: Sequence[Tensor], state: State, counters: set[Hashable]
+) -> Outputs:
+    """What `function` gives, with all that it does undone. Its counters are added to `counters`."""
+    device = tensors[0].device
+    before = randomness.random_state(device)
+    try:
+        with as_if_compiling(), state.watching():
+            outputs = function(tensors)
+        after = randomness.random_state(device)
+        counters |= {x.place for x in state.slots if x.write and _are_whole(x.value, x.read())}
+        outputs = {name: x.detach().clone() for name, x in outputs.items()}
+    finally:
+        randomness.set_random_state(before, device)
+        state.undo()
+    if any(before[kind] != after[kind] for kind in ("python", "numpy")):
+        raise Untraceable("it draws random numbers outside torch")
+    return outputs
+
+
+def agree(x: Tensor, y: Tensor, share: float, floor: float) -> bool:
+    """Whether, in the mean, they differ by no more than a share of their size plus `floor`."""
+    x, y = (each.float().nan_to_num(0, 0, 0) for each in (x, y))
+    return x.shape == y.shape and bool((x - y).abs().sum() <= (share * y.abs() + floor).sum())
+
+
+def _are_whole(before: object, now: object) -> bool:
+    return type(before) is type(now) is int and before != now
+
+
+def _autocast(kind: str) -> torch.dtype | None:
+    on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if on else None
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, Untraceable):
+        return str(error)
+    places = [
+        f"{Path(frame.f_code.co_filename).name}, line {line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not is_library(name := frame.f_globals.get("__name__", ""))
+        and not name.startswith((__package__, "rl_train._torch"))
+    ]
+    where = f" ({places[-1]})" if places else ""
+    if reads_a_value(error):
+        return f"Python code or a shape depends on the values in a tensor{where}"
+    return (
+        f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}{where}"
+    )

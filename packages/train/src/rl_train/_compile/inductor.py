@@ -1,0 +1,94 @@
+"""Turning a graph into machine code with torch's Inductor, through a cache that checks itself.
+
+Inductor trusts its cache, and a truncated library would crash the process that loads it. So each
+graph has a folder of its own there, with its files' digests, and one that fails them is rebuilt.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+from torch.fx import GraphModule
+
+from rl_train import _torch
+from rl_train._compile.form import Runner, layout
+from rl_train._compile.state import Untraceable
+
+notices = logging.getLogger("rl_train.progress")
+_DIGESTS = "digests.json"
+_OPTIONS = {
+    "fallback_random": True,  # the numbers that eager torch would draw
+    "size_asserts": False,  # a form has checked its inputs already
+    "alignment_asserts": False,
+}
+_CPU_OPTIONS = {
+    "cpp_wrapper": True,  # no Python between the kernels
+    # Trying out the processor, and precompiling headers, would each take longer than compiling.
+    "cpp.vec_isa_ok": True,
+    "cpp_cache_precompile_headers": False,
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
+
+
+def require_compiler(device: torch.device) -> None:
+    name = _torch.cpp_compiler()
+    if device.type == "cpu" and not shutil.which(name):
+        raise Untraceable(f"there is no C++ compiler; install {name}, or name another in CXX")
+
+
+def key(graph: GraphModule, inputs: Sequence[Tensor]) -> str:
+    """The same for two graphs only if the same code serves both."""
+    numbers = {node: str(number) for number, node in enumerate(graph.graph.nodes)}
+    steps = [
+        getattr(graph, node.target).tolist()
+        if node.op == "get_attr"
+        else (
+            node.op == "placeholder" or str(node.target),
+            torch.fx.map_arg((node.args, node.kwargs), numbers.__getitem__),
+        )
+        for node in graph.graph.nodes
+    ]
+    machine = torch.__version__, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    text = repr((steps, [*map(layout, inputs)], machine, _OPTIONS, _CPU_OPTIONS))
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def build(graph: GraphModule, inputs: Sequence[Tensor], key: str, what: str) -> Runner:
+    folder = Path(_torch.inductor_cache()) / "rl-core" / key
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    on_cpu = all(x.is_cpu for x in inputs)
+    with FileLock(folder.with_suffix(".lock")):  # ranks and sweeps compile a graph once
+        cached = _is_whole(folder)
+        if cached:
+            notices.info("Compiling %s, from the cache.", what)
+        else:
+            notices.info("Compiling %s. This takes a while, once; compile = false skips it.", what)
+            shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(exist_ok=True)
+        run = _torch.compile_graph(
+            graph, inputs, {**_OPTIONS, **(_CPU_OPTIONS if on_cpu else {})}, os.fspath(folder)
+        )
+        (folder / _DIGESTS).write_text(json.dumps(_digests(folder)), encoding="utf-8")
+    return run
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    return {
+        file.relative_to(folder).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest()
+        for file in folder.rglob("*")
+        if file.is_file() and file.name != _DIGESTS
+    }
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return json.loads((folder / _DIGESTS).read_bytes()) == _digests(folder)
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,249 @@
+"""The compiled form of `rl_core.UpdateStep`."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
+from torch import Tensor, nn
+
+from rl_core import Loss, Optimizer, distributed, optional
+from rl_train._compile.flat import Structure, flatten
+from rl_train._compile.form import Outputs
+from rl_train._compile.function import Compiled, agree, rehearse
+from rl_train._compile.state import State
+from rl_train._learn.adam import Adam
+from rl_train._learn.optimizer import GuardedOptimizer, loss_terms, non_finite, with_gradient
+
+log = logging.getLogger("rl_train")
+Metrics = dict[str, float]
+
+
+class _Rows(NamedTuple):
+    """How to make a minibatch of a list of tensors, the last of which may say which rows to take."""
+
+    structure: Structure
+    indexed: bool
+    padded: bool
+
+    def build(self, tensors: Sequence[Tensor]) -> TensorDictBase:
+        if self.indexed:
+            *tensors, index = tensors
+            real = index >= 0
+            index = index.where(real, ~index) if self.padded else index
+            tensors = [x.index_select(0, index) for x in tensors]
+        rows = self.structure.build(tensors)
+        if self.padded:
+            mask = rows["mask"] if "mask" in rows else real.new_ones((*rows.shape, 1))
+            rows["mask"] = mask & real.view(-1, *[1] * (mask.ndim - 1))
+        return rows
+
+
+def _flatten(rows: TensorDictBase, *, indexed: bool, padded: bool) -> tuple[_Rows, list[Tensor]]:
+    structure, tensors = flatten(rows)
+    return _Rows(structure, indexed, padded), tensors
+
+
+def _pad(index: Tensor, size: int | None, filler: int = 0) -> Tensor:
+    """Padding repeats a row, whose number is inverted to mark it."""
+    if not size or len(index) == size:
+        return index
+    return torch.cat([index, (~index[filler]).expand(size - len(index))])
+
+
+class CompiledUpdate:
+    """Runs an update as one graph, or else its loss and gradients. `UpdateStep` makes it.
+
+    The whole update takes the rows by index, and reads nothing back from the device until `drain`.
+    A step whose loss or gradient is not finite is left out, and so are all those after it.
+
+    Each method says what it could not do, and the caller then does that eagerly.
+
+    Args:
+        loss: What to minimise.
+        optimizer: It holds the loss's parameters.
+    """
+
+    def __init__(self, loss: Loss, optimizer: Optimizer, /) -> None:
+        self.loss, self._optimizer = loss, optimizer
+        self._factor = 1.0
+        self._pending: list[tuple[tuple[str, ...], Tensor, float]] = []
+        self._paddable: set[Any] = set()
+        self._whole = Compiled(self._update, "the update")
+        self._gradients = Compiled(self._loss_and_gradients, "the loss and its gradients")
+        self.given_up = self._ready = False
+
+    def update(
+        self,
+        rows: TensorDictBase,
+        indices: Sequence[Tensor | None],
+        progress: float,
+        pad_to: int | None,
+    ) -> list[Outputs]:
+        """Whole updates on `rows[index]`, or on all rows for None. It may stop before the last.
+
+        It returns, for each that it took, the loss's entries that are not scalars.
+        """
+        optimizer = self._optimizer
+        if not (self._can_run(rows) and _is_stock(optimizer, Adam, "step", "_apply")):
+            return []
+        assert isinstance(optimizer, Adam)
+        optimizer._make_moments(range(len(optimizer.parameters)))
+        self._factor = optimizer._factor(progress)
+        rate = optimizer.learning_rate * self._factor
+        static, columns = _flatten(rows, indexed=indices[0] is not None, padded=bool(pad_to))
+        results, size = [], None
+        for index in indices:
+            tensors = columns
+            if index is not None:
+                index = _pad(index, pad_to).to(columns[0].device)
+                tensors = [*columns, index]
+            again, size = size == tensors[-1].shape, tensors[-1].shape
+            if not again and not self._may_pad(static, tensors):
+                break
+            if (outputs := self._whole(static, tensors, again=again)) is None:
+                break
+            names = next(iter(outputs))
+            self._pending.append((names, outputs.pop(names), rate))
+            results.append(outputs)
+        return results
+
+    def latest(self) -> dict[str, Tensor]:
+        """The loss's scalars in the last whole update, still on the device."""
+        names, values, _ = self._pending[-1]
+        return dict(zip(names, values.unbind(), strict=False))
+
+    def drain(self) -> list[tuple[Metrics, Metrics]]:
+        """The loss's and the optimiser's metrics of each whole update since the last call."""
+        pending, self._pending = self._pending, []
+        values = iter(torch.cat([x for _, x, _ in pending]).tolist() if pending else ())
+        steps = []
+        for names, _, rate in pending:
+            of_loss = dict(zip(names, values, strict=False))
+            norm, healthy = next(values), next(values)
+            if not healthy:
+                self._healthy.fill_(True)
+                losses = {key: x for key, x in of_loss.items() if key.startswith("loss_")}
+                raise non_finite(sorted(key for key, x in losses.items() if not math.isfinite(x)))
+            steps.append((of_loss, {"grad_norm": norm, "learning_rate": rate}))
+        return steps
+
+    def backward(self, rows: TensorDictBase, pad_to: int | None) -> TensorDictBase | None:
+        """The loss on `rows`, with its gradients added to the optimiser's; or None."""
+        if not self._can_run(rows):
+            return None
+        static, tensors = _flatten(rows, indexed=bool(pad_to), padded=bool(pad_to))
+        if pad_to:
+            index = _pad(torch.arange(len(rows), device=tensors[0].device), pad_to)
+            tensors = [*(x[index.clamp(min=0)] for x in tensors), index]
+        if not self._may_pad(static, tensors):
+            return None
+        if (outputs := self._gradients(static, tensors)) is None:
+            self._give_up(self._gradients.refusal)
+            return None
+        out = TensorDict({key: x for key, x in outputs.items() if not isinstance(key, int)})
+        grads = {key: x for key, x in outputs.items() if isinstance(key, int)}
+        assert isinstance(self._optimizer, GuardedOptimizer)
+        self._optimizer._add_gradients(out, grads)
+        return out
+
+    def _loss_and_gradients(self, static: _Rows, tensors: Sequence[Tensor]) -> Outputs:
+        """The loss's entries by name, and the gradients by the place of their parameters."""
+        assert isinstance(self._optimizer, GuardedOptimizer)
+        with torch.enable_grad():
+            out = self.loss(static.build(tensors))
+            live = with_gradient(loss_terms(out), out)
+            trained = {i: x for i, x in enumerate(self._optimizer.parameters) if x.requires_grad}
+            grads = torch.autograd.grad(live, list(trained.values()), allow_unused=True)
+        entries: Any = out.items(True, True)
+        return {key: x.detach() for key, x in entries} | {
+            i: grad for i, grad in zip(trained, grads, strict=True) if grad is not None
+        }
+
+    def _update(self, static: _Rows, tensors: Sequence[Tensor]) -> Outputs:
+        """First, under their names, the loss's scalars with the gradient's norm and the guard."""
+        optimizer = self._optimizer
+        assert isinstance(optimizer, Adam)
+        found = self._loss_and_gradients(static, tensors)
+        grads = {key: found.pop(key) for key in list(found) if isinstance(key, int)}
+        terms = {key: x.sum() for key, x in found.items() if str(key).startswith("loss_")}
+        scalars = {key: x for key, x in found.items() if isinstance(key, str) and not x.ndim}
+        with torch.no_grad():
+            counts = scalars["count"] != 0 if "count" in scalars else torch.ones_like(self._healthy)
+            squares = [
+                x.to(torch.promote_types(x.dtype, torch.float32)).square().sum()
+                for x in grads.values()
+            ]
+            norm = sum(squares[1:], squares[0]).sqrt().where(counts, 0)
+            self._healthy &= ~counts | sum(terms.values(), norm).isfinite()
+            if optimizer.max_grad_norm:
+                scale = (optimizer.max_grad_norm / (norm + 1e-6)).clamp(max=1)
+                grads = {i: grad * scale for i, grad in grads.items()}
+            optimizer._apply_in_graph(grads, self._healthy & counts, self._factor)
+        optional.Loss(self.loss).after_step()
+        values = torch.stack([x.to(norm) for x in (*scalars.values(), norm, self._healthy)])
+        return {tuple(scalars): values} | {k: x for k, x in found.items() if k not in scalars}
+
+    def _can_run(self, rows: TensorDictBase) -> bool:
+        optimizer, loss = self._optimizer, self.loss
+        if not _is_stock(optimizer, GuardedOptimizer, "backward"):
+            self._give_up(f"the optimiser {type(optimizer).__name__} has a backward of its own")
+        elif not self._ready:
+            assert isinstance(optimizer, GuardedOptimizer)
+            for part in (loss, optional.Loss(loss).actor_network):
+                if not optional.Part(part).traceable:
+                    self._give_up(f"{type(part).__name__} cannot be traced")
+            if any(map(is_non_tensor, rows.values(True))):
+                self._give_up("the batch has entries that are not tensors")
+            # A lazy layer gets its size in an eager update.
+            self._ready = not any(map(nn.parameter.is_lazy, optimizer.parameters))
+            self._healthy = torch.tensor(True, device=optimizer.parameters[0].device)
+        return self._ready and not self.given_up
+
+    def _may_pad(self, static: _Rows, tensors: Sequence[Tensor]) -> bool:
+        """Whether masked rows leave the loss as it is, which is tried out on half a minibatch."""
+        *columns, index = tensors
+        if not static.padded or static.structure in self._paddable or int((index >= 0).sum()) < 2:
+            return True
+        half = index[: int((index >= 0).sum()) // 2]
+
+        def outcome(padded: bool, index: Tensor) -> tuple[Outputs, bool]:
+            drew = []
+
+            def run(inputs: Sequence[Tensor]) -> Outputs:
+                before = torch.get_rng_state()
+                outputs = self._loss_and_gradients(static._replace(padded=padded), inputs)
+                drew.append(not torch.equal(before, torch.get_rng_state()))
+                return outputs
+
+            return rehearse(run, [*columns, index], State(self), set()), drew[0]
+
+        try:
+            masked, drew = outcome(True, _pad(half, len(index)))
+            # Random draws follow the number of rows, so then compare with other padding.
+            other, _ = outcome(drew, _pad(half, len(index), -1) if drew else half)
+        except Exception:  # compiling meets it too, and says what it is
+            return True
+        if all(
+            agree(masked[key], x, 1e-3, 1e-7) for key, x in other.items() if isinstance(key, int)
+        ):
+            self._paddable.add(static.structure)
+        else:
+            self._give_up("minibatches differ in size, and masked rows would change this loss")
+        return not self.given_up
+
+    def _give_up(self, reason: str | None) -> None:
+        if reason and not self.given_up and not distributed.rank():
+            log.warning("the update runs eagerly, not compiled: %s", reason)
+        self.given_up = True
+
+
+def _is_stock(optimizer: object, kind: type, *methods: str) -> bool:
+    """Whether a graph may stand in for these methods, since they are still those of `kind`."""
+    return isinstance(optimizer, kind) and all(
+        getattr(type(optimizer), name) is getattr(kind, name) and name not in vars(optimizer)
+        for name in methods
+    )

@@ -1,0 +1,26 @@
+"""What `compile = "auto"` means for a recipe. It looks at nothing but the recipe."""
+
+from collections.abc import Mapping
+
+from rl_core import optional
+from rl_train._recipe.part import Part
+from rl_train._recipe.settings import DEFAULT_NUM_ENVS, Settings
+
+# Compiling for the first time takes about as long as this many eager updates of small networks lose.
+_UPDATES_TO_REPAY = 8000
+_STEPS_AN_UPDATE = 3  # eager steps of a pure env that lose as much as one update
+
+
+def repays_compiling(parts: Mapping[str, Part], settings: Settings) -> bool:
+    learner = parts.get("learner")
+    if learner is None or learner.built or "compile" not in learner.needs:
+        return False
+    traceable = all(optional.Part(part.target).traceable for part in parts.values())
+    if not traceable or settings.device.startswith("mps"):
+        return False
+    tables = {name: part.options_in_effect() for name, part in parts.items()}
+    tables["env"].setdefault("num_envs", DEFAULT_NUM_ENVS)
+    work = optional.Learner(learner.target).planned_updates({**vars(settings), **tables})
+    if optional.Env(parts["env"].target).pure and "compile" in parts["collector"].needs:
+        work += settings.frames / tables["env"]["num_envs"] / _STEPS_AN_UPDATE
+    return work >= _UPDATES_TO_REPAY
