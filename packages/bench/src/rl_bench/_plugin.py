@@ -1,7 +1,8 @@
 from rl_core import Component, hookimpl
 
 _BENCHMARKS = {
-    "ppo": "PPO end to end, against Stable-Baselines3.",
+    "ppo": "Eager PPO end to end, against Stable-Baselines3.",
+    "compiled": "Compiled PPO, SAC and DQN, against Stable-Baselines3.",
     "estimators": "Value estimators, against TorchRL.",
     "losses": "On-policy losses, eager and compiled, against TorchRL.",
     "rollouts": "Rollouts in single, transformed, serial and parallel envs, against TorchRL.",
@@ -14,6 +15,10 @@ _BENCHMARKS = {
     "llm-grpo": "A GRPO step on distilgpt2, against no sharing and against TRL.",
     "scaling": "Time and memory at ten times the usual size.",
 }
+_AGAINST_JAX = {
+    "sbx": "Compiled PPO, SAC and DQN, against SBX.",
+    "rejax": "Compiled PPO in tensor envs, against Rejax.",
+}
 
 
 @hookimpl
@@ -25,5 +30,8 @@ def rl_components() -> list[Component]:
             for name, summary in _BENCHMARKS.items()
         ),
         # Last, since a process cannot fork once it has started JAX.
-        Component("benchmark", "sbx", "rl_bench._rows.ppo:sbx_rows", "PPO, against SBX."),
+        *(
+            Component("benchmark", name, f"rl_bench._rows.compiled:{name}_rows", summary)
+            for name, summary in _AGAINST_JAX.items()
+        ),
     ]

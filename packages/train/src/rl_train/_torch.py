@@ -7,6 +7,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -101,17 +102,39 @@ def inductor_cache() -> str:
 
 
 def compile_graph(
-    graph: GraphModule, inputs: Sequence[Tensor], options: dict[str, Any], cache: str
+    graph: GraphModule,
+    inputs: Sequence[Tensor],
+    options: dict[str, Any],
+    cache: str,
+    tanh: Callable[[str], str],
 ) -> Callable[[list[Tensor]], Sequence[Tensor]]:
+    """The graph as a function of a list, which it empties. `tanh` writes C++ for a float vector."""
     import torch._inductor
+    from torch._inductor.codegen.cpp import CppVecOverrides
+    from torch._inductor.output_code import CompiledFxGraph
     from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
-    with temporary_cache_dir(cache), torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    own_tanh, post_compile, made = CppVecOverrides.tanh, CompiledFxGraph.post_compile, []
+
+    def either_tanh(x: Any) -> str:
+        return tanh(x) if x.dtype is torch.float32 else own_tanh(x)
+
+    def keep(code: CompiledFxGraph, given: Sequence[object], *args: Any, **more: Any) -> None:
+        post_compile(code, given, *args, **more)
+        made.append((code, len(given)))
+
+    with (
+        temporary_cache_dir(cache),
+        mock.patch.object(CppVecOverrides, "tanh", staticmethod(either_tanh)),
+        mock.patch.object(CompiledFxGraph, "post_compile", keep),
+        torch.no_grad(),
+        warnings.catch_warnings(action="ignore"),
+    ):
         compiled: Any = torch._inductor.compile(graph, [x.detach() for x in inputs], options)
-
-    def run(inputs: list[Tensor]) -> Sequence[Tensor]:
-        with torch.no_grad():
-            return compiled(*inputs)
-
-    return run
+    # The wrappers around the code cost as much as a small graph. They have work to do only where
+    # they pass it other inputs, or get other outputs from it.
+    code, taken = made[-1]
+    given = len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
+    if options.get("cpp_wrapper") and (taken, len(code.output_strides)) == (len(inputs), given):
+        return code.current_callable
+    return torch.no_grad()(lambda tensors: compiled(*tensors))

@@ -1,7 +1,6 @@
-"""PPO on CartPole-v1, from building the agent to the end of training, with the same settings."""
+"""Eager PPO on CartPole-v1, from building the agent to the end of training, with the same settings."""
 
 import functools
-import os
 import tempfile
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import rl_train
 from rl_bench._harness.side import Rows, Side
 
 BATCHES = 32
-_SIZES = ((8, 128, 256, 2.0), (64, 64, 1024, 2.5))  # envs, steps, minibatch, target
+_SIZES = ((8, 128, 256, 2.0), (64, 64, 1024, 2.0))  # envs, steps, minibatch, target
 
 
 class _Answer(NamedTuple):
@@ -28,19 +27,13 @@ def rows(device: str = "cpu") -> Rows:
     }
 
 
-def sbx_rows() -> Rows:
-    return {
-        f"{envs} envs": functools.partial(_row, settings(envs, steps, minibatch), _sbx, 1)
-        for envs, steps, minibatch, _ in _SIZES
-    }
-
-
 def settings(
     envs: int, steps: int, minibatch: int, mode: str | None = None, device: str = "cpu"
 ) -> dict[str, Any]:
     return {
         "frames": BATCHES * envs * steps,
         "device": device,
+        "compile": False,
         "env": {"id": "CartPole-v1", "num_envs": envs, "vectorization_mode": mode},
         "loss": {
             "normalize_advantage": True,
@@ -88,31 +81,3 @@ def _sb3(recipe: dict[str, Any]) -> dict[str, Side]:
         return _Answer(model.num_timesteps, size, updates // BATCHES)
 
     return {"Stable-Baselines3": theirs}
-
-
-def _sbx(recipe: dict[str, Any]) -> dict[str, Side]:
-    """One agent goes on from call to call, since each new one is compiled anew."""
-    flags = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
-    os.environ.setdefault("XLA_FLAGS", flags)
-    import jax
-    import sbx
-
-    from rl_bench._rows import sb3
-
-    model = sbx.PPO(
-        "MlpPolicy",
-        sb3.make_env(recipe, recipe["env"]["num_envs"]),
-        learning_rate=recipe["learner"]["learning_rate"],
-        policy_kwargs={"net_arch": list(recipe["module"]["hidden"])},
-        seed=0,
-        **sb3.ppo_options(recipe),
-    )
-
-    def theirs() -> _Answer:
-        before = int(model.policy.actor_state.step)
-        policy = model.learn(recipe["frames"]).policy
-        weights = jax.tree.leaves((policy.actor_state.params, policy.vf_state.params))
-        updates = (int(policy.actor_state.step) - before) // BATCHES
-        return _Answer(model.num_timesteps, sum(x.size for x in weights), updates)
-
-    return {"SBX": theirs}

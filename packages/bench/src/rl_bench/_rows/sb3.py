@@ -45,7 +45,7 @@ def make_agent(recipe: Recipe, env: Any) -> Any:
         policy_kwargs=policy,
         device=recipe["device"],
         seed=recipe["seed"],
-        **(ppo_options(recipe) if name == "ppo" else _replay_options(recipe, env)),
+        **(ppo_options(recipe) if name == "ppo" else replay_options(recipe, env)),
     )
 
 
@@ -65,7 +65,7 @@ def ppo_options(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _replay_options(recipe: Recipe, env: Any) -> dict[str, Any]:
+def replay_options(recipe: Recipe, env: Any) -> dict[str, Any]:
     """As near as it goes: its DQN is not double, and has the smooth L1 distance."""
     module, loss, learner = recipe["module"], recipe["loss"], recipe["learner"]
     steps, rate = recipe["collector"]["steps"], learner["updates_per_frame"]

@@ -9,7 +9,8 @@ from urllib.parse import unquote, urlparse
 CATALOGUE = {
     "bench": {"command": "bench"},
     "envs": {
-        "env": "gym",
+        "env": "gym tensor",
+        "task": "CartPole-v1 Pendulum-v1 Acrobot-v1 MountainCar-v0 MountainCarContinuous-v0",
         "transform": "step-counter reward-sum reward-clip frame-stack grayscale resize",
         "adapter": "transformed",
         "converter": "gym-space",
@@ -48,9 +49,9 @@ CATALOGUE = {
         "collector": "steps episodes sync async",
         "learner": "on-policy",
         "optimizer": "adam",
-        "adapter": "torch-optimizer",
+        "adapter": "torch-optimizer compiled-update",
         "logger": "tensorboard",
-        "recipe": "cartpole-ppo pendulum-ppo halfcheetah-ppo pong-ppo",
+        "recipe": "cartpole-ppo cartpole-tensor-ppo pendulum-ppo halfcheetah-ppo pong-ppo",
     },
 }
 

@@ -19,11 +19,12 @@ from torch.fx import GraphModule
 
 from rl_train import _torch
 from rl_train._compile.form import Runner, layout
+from rl_train._compile.rewrites import tanh_in_cpp
 from rl_train._compile.state import Untraceable
 
 notices = logging.getLogger("rl_train.progress")
 _DIGESTS = "digests.json"
-_OPTIONS = {
+_OPTIONS: dict[str, object] = {
     "fallback_random": True,  # the numbers that eager torch would draw
     "size_asserts": False,  # a form has checked its inputs already
     "alignment_asserts": False,
@@ -33,6 +34,8 @@ _CPU_OPTIONS = {
     # Trying out the processor, and precompiling headers, would each take longer than compiling.
     "cpp.vec_isa_ok": True,
     "cpp_cache_precompile_headers": False,
+    # Inductor writes a value out anew for each use, which in a chain of uses takes exponential time.
+    "realize_opcount_threshold": 12,
     "cpp.enable_floating_point_contract_flag": "fast",
 }
 
@@ -56,7 +59,9 @@ def key(graph: GraphModule, inputs: Sequence[Tensor]) -> str:
         for node in graph.graph.nodes
     ]
     machine = torch.__version__, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-    text = repr((steps, [*map(layout, inputs)], machine, _OPTIONS, _CPU_OPTIONS))
+    memories = [x.untyped_storage().data_ptr() for x in inputs]
+    given = [(layout(x), memories.index(own)) for x, own in zip(inputs, memories, strict=True)]
+    text = repr((steps, given, machine, _OPTIONS, _CPU_OPTIONS, tanh_in_cpp("x")))
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
@@ -72,9 +77,8 @@ def build(graph: GraphModule, inputs: Sequence[Tensor], key: str, what: str) -> 
             notices.info("Compiling %s. This takes a while, once; compile = false skips it.", what)
             shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
-        run = _torch.compile_graph(
-            graph, inputs, {**_OPTIONS, **(_CPU_OPTIONS if on_cpu else {})}, os.fspath(folder)
-        )
+        options = _OPTIONS | _CPU_OPTIONS if on_cpu else _OPTIONS
+        run = _torch.compile_graph(graph, inputs, options, os.fspath(folder), tanh_in_cpp)
         (folder / _DIGESTS).write_text(json.dumps(_digests(folder)), encoding="utf-8")
     return run
 

@@ -1,5 +1,6 @@
 """Other ways to write a few operations, which Inductor turns into faster code for a CPU."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,31 +19,27 @@ def _is_plain(x: Tensor) -> bool:
     return x.device.type == "cpu" and x.dtype is torch.float32
 
 
-def tanh(x: Tensor) -> Any:
-    """It is several times as fast as the library's."""
-    if not _is_plain(x):
-        return NotImplemented
-    x = x.clamp(-9, 9)
-    square = x * x
-    return (x * _polynomial(_ABOVE, square) / _polynomial(_BELOW, square)).clamp(-1, 1)
+def tanh_in_cpp(x: str) -> str:
+    """For a vector of float32. It is several times as fast as the library's."""
 
+    def polynomial(terms: tuple[float, ...]) -> str:
+        first, *others = (f"V({term!r}f)" for term in terms)
+        return functools.reduce(lambda total, term: f"fmadd({total}, s, {term})", others, first)
 
-def _polynomial(terms: tuple[float, ...], x: Tensor) -> Tensor:
-    total = x * terms[0] + terms[1]
-    for term in terms[2:]:
-        total = total * x + term
-    return total
+    quotient = f"x * {polynomial(_ABOVE)} / {polynomial(_BELOW)}"
+    return (
+        "[](auto x) { using namespace at::vec; using V = decltype(x); "
+        f"x = clamp(x, V(-9), V(9)); V s = x * x; return clamp({quotient}, V(-1), V(1)); }}({x})"
+    )
 
 
 def _product(a: Tensor, b: Tensor) -> Any:
     """BLAS is slow where one side is narrow, as in a network's first and last layers."""
     rows, inner, columns = *a.shape[-2:], b.shape[-1]
-    if not _is_plain(a) or not inner:
+    if not _is_plain(a):
         return NotImplemented
-    if inner <= _NARROW:  # a few multiplications, which are fused with what follows
-        b = b.contiguous()
-        terms = [a[..., i : i + 1] * b[..., i : i + 1, :] for i in range(inner)]
-        return sum(terms[1:], terms[0])
+    if inner == 1:
+        return a * b
     if columns <= _NARROW < rows and a.stride(-2) == 1:
         return (b.mT @ a.mT).mT.contiguous()
     return NotImplemented
@@ -54,7 +51,6 @@ def _product_with_bias(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> A
 
 
 TABLE: dict[Any, Callable[..., Any]] = {
-    _aten.tanh.default: tanh,
     _aten.mm.default: _product,
     _aten.bmm.default: _product,
     _aten.addmm.default: _product_with_bias,

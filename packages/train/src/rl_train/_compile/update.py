@@ -179,10 +179,10 @@ class CompiledUpdate:
             ]
             norm = sum(squares[1:], squares[0]).sqrt().where(counts, 0)
             self._healthy &= ~counts | sum(terms.values(), norm).isfinite()
+            scale = torch.ones_like(norm)
             if optimizer.max_grad_norm:
                 scale = (optimizer.max_grad_norm / (norm + 1e-6)).clamp(max=1)
-                grads = {i: grad * scale for i, grad in grads.items()}
-            optimizer._apply_in_graph(grads, self._healthy & counts, self._factor)
+            optimizer._apply_in_graph(grads, scale, self._healthy & counts, self._factor)
         optional.Loss(self.loss).after_step()
         values = torch.stack([x.to(norm) for x in (*scalars.values(), norm, self._healthy)])
         return {tuple(scalars): values} | {k: x for k, x in found.items() if k not in scalars}

@@ -100,8 +100,10 @@ class Adam(GuardedOptimizer):
                 weight = self.parameters[i]
                 self._moments[i] = (torch.zeros_like(weight), torch.zeros_like(weight))
 
-    def _apply_in_graph(self, grads: dict[int, Tensor], go: Tensor, factor: float) -> None:
-        """`_apply` in plain operations that read nothing back. Unless `go`, it changes nothing."""
+    def _apply_in_graph(
+        self, grads: dict[int, Tensor], scale: Tensor, go: Tensor, factor: float
+    ) -> None:
+        """A step on `grads * scale` that reads nothing back. Unless `go`, it changes nothing."""
         used = self._steps.new_tensor([i in grads for i in range(len(self.parameters))])
         self._steps.add_(used * go)
         steps = self._steps.clamp(min=1)
@@ -110,10 +112,12 @@ class Adam(GuardedOptimizer):
             rate = go * (own.get("lr", self.learning_rate) * factor)
             kept = 1 - rate * own.get("weight_decay", self.weight_decay)
             sizes, unbiasing = rate / (1 - beta1**steps), (1 - beta2**steps).rsqrt()
-            share1, share2 = go * (1 - beta1), go * (1 - beta2)
+            numbers = go * (1 - beta1), go * (1 - beta2), kept, scale.where(go, 0)
+            # Stacked, they are worked out once, and not again for every weight.
+            share1, share2, kept, gain = torch.stack([x.to(steps) for x in numbers])
             for i in (i for i in members if i in grads):
                 weight, (mean, square), grad = self.parameters[i], self._moments[i], grads[i]
-                grad = grad.where(go, 0)
+                grad = (grad * gain).where(gain != 0, 0)
                 mean.add_(share1 * (grad - mean))
                 square.add_(share2 * (grad * grad - square))
                 spread = square.sqrt() * unbiasing[i] + own.get("eps", self.eps)

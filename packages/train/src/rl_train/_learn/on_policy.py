@@ -125,8 +125,10 @@ class OnPolicyLearner:
             self._scale_rewards(team, data)
             minibatches = self._minibatches(team, self.estimators[team](data))
             veto = self._moved_too_far if self.target_kl else None
-            for _ in range(self.epochs):
-                indices, pad_to = minibatches.shuffled(), minibatches.pad_to
+            # Eagerly, each pass is a copy of the batch. Compiled, each call has checks to make.
+            at_once, pad_to = self.epochs if step.compiles and not veto else 1, minibatches.pad_to
+            for _ in range(self.epochs // at_once):
+                indices = [index for _ in range(at_once) for index in minibatches.shuffled()]
                 if not step.descend(minibatches.data, indices, progress, veto=veto, pad_to=pad_to):
                     break
             if minibatches.count:

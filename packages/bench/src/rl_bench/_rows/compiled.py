@@ -1,0 +1,192 @@
+"""Compiled training in its steady state: a run is warmed up, and each call takes it further."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import rl_train
+from rl_bench._harness.side import Rows, Side
+from rl_bench._rows import ppo
+
+Recipe = dict[str, Any]
+
+
+class Work(NamedTuple):
+    """What a call did."""
+
+    frames: int
+    updates: int
+
+
+class _Workload(NamedTuple):
+    recipe: str | Recipe
+    changes: dict[str, Any]
+    batches: int  # in a call
+    target: float
+
+
+def _ppo(envs: int, steps: int, minibatch: int, kind: str, target: float) -> _Workload:
+    env = {"name": kind, "id": "CartPole-v1", "num_envs": envs}
+    return _Workload(ppo.settings(envs, steps, minibatch) | {"env": env}, {}, 4, target)
+
+
+_LARGE = {"module.hidden": [256, 256], "buffer.batch_size": 256}
+_WORKLOADS = {
+    "PPO, 8 envs": _ppo(8, 128, 256, "gym", 5),
+    "PPO, 64 envs": _ppo(64, 64, 1024, "gym", 6),
+    "PPO, 8 tensor envs": _ppo(8, 128, 256, "tensor", 12),
+    "PPO, 64 tensor envs": _ppo(64, 64, 1024, "tensor", 10),
+    "SAC, 64x64": _Workload("pendulum-sac", {}, 4, 7),
+    "SAC, 256x256": _Workload("pendulum-sac", _LARGE, 2, 1.7),
+    "DQN": _Workload("cartpole-dqn", {"learner.n_steps": 1}, 16, 3.3),
+}
+
+
+def rows(device: str = "cpu") -> Rows:
+    return {
+        name: functools.partial(_row, x, _sb3, x.target, device) for name, x in _WORKLOADS.items()
+    }
+
+
+def sbx_rows() -> Rows:
+    chosen = {name: x for name, x in _WORKLOADS.items() if "tensor" not in name}
+    return {name: functools.partial(_row, x, _sbx, None) for name, x in chosen.items()}
+
+
+def rejax_rows() -> Rows:
+    chosen = {name: x for name, x in _WORKLOADS.items() if "tensor" in name}
+    return {name: functools.partial(_row, x, _rejax, 0.6) for name, x in chosen.items()}
+
+
+def steady(
+    recipe: str | Recipe, changes: dict[str, Any], batches: int
+) -> tuple[Callable[[], Work], Recipe, Callable[[], None]]:
+    """A function that trains on so many more batches, the whole recipe, and what ends the run."""
+    changes = changes | {"compile": True, "frames": 10**12, "optimizer.schedule": "constant"}
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        trainer = rl_train.Trainer(recipe, out=folder, overrides=changes, quiet=True)
+        stack.callback(trainer.close)
+
+        def train(batches: int = batches) -> Work:
+            before, rows = trainer.run.frames, [trainer.step() for _ in range(batches)]
+            updates = sum(x for row in rows for key, x in row.items() if key.endswith("updates"))
+            return Work(trainer.run.frames - before, int(updates))
+
+        while not train(1).updates:  # off-policy learners wait for their first frames
+            pass
+        return train, dict(trainer.run.recipe), stack.pop_all().close
+
+
+def _row(
+    workload: _Workload,
+    peer: Callable[[Recipe, int], dict[str, Side]],
+    target: float | None,
+    device: str = "cpu",
+) -> dict[str, Any]:
+    changes = workload.changes | {"device": device}
+    ours, recipe, close = steady(workload.recipe, changes, workload.batches)
+    frames = workload.batches * recipe["env"]["num_envs"] * recipe["collector"]["steps"]
+
+    def check(mine: Work, theirs: Work) -> None:
+        assert mine.updates == theirs.updates, f"the work differs: {mine} and {theirs}"
+
+    return {
+        "ours": ours,
+        "peer": lambda: peer(recipe, frames),
+        "check": check,
+        "target": target,
+        "work": lambda work: work.frames,
+        "unit": "frame",
+        "close": close,
+    }
+
+
+def _going_on(model: Any, frames: int, updates: Callable[[], int]) -> Side:
+    def train() -> Work:
+        before = model.num_timesteps, updates()
+        model.learn(frames, reset_num_timesteps=False, log_interval=None)
+        return Work(model.num_timesteps - before[0], updates() - before[1])
+
+    model.learn(getattr(model, "learning_starts", 0) + frames)
+    return train
+
+
+def _sb3(recipe: Recipe, frames: int) -> dict[str, Side]:
+    from rl_bench._rows import sb3
+
+    model = sb3.make_agent(recipe, sb3.make_env(recipe, recipe["env"]["num_envs"]))
+
+    def updates() -> int:
+        optimizer = getattr(model, "critic", model.policy).optimizer
+        return int(next(iter(optimizer.state.values()))["step"])
+
+    return {"Stable-Baselines3": _going_on(model, frames, updates)}
+
+
+def import_jax() -> Any:
+    """On one thread, as far as XLA's flags go."""
+    flags = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+    os.environ.setdefault("XLA_FLAGS", flags)
+    import jax
+
+    return jax
+
+
+def _sbx(recipe: Recipe, frames: int) -> dict[str, Side]:
+    import_jax()
+    import sbx
+
+    from rl_bench._rows import sb3
+
+    name, env = recipe["loss"]["name"], sb3.make_env(recipe, recipe["env"]["num_envs"])
+    options = sb3.ppo_options(recipe) if name == "ppo-clip" else sb3.replay_options(recipe, env)
+    model = getattr(sbx, name.removesuffix("-clip").upper())(
+        "MlpPolicy",
+        env,
+        learning_rate=recipe["learner"]["learning_rate"],
+        policy_kwargs={"net_arch": list(recipe["module"]["hidden"])},
+        seed=0,
+        **options,
+    )
+    state = "actor_state" if name == "ppo-clip" else "qf_state"
+    return {"SBX": _going_on(model, frames, lambda: int(getattr(model.policy, state).step))}
+
+
+def _rejax(recipe: Recipe, frames: int) -> dict[str, Side]:
+    """All the batches of a call are one compiled loop, with no evaluation and no logging."""
+    jax = import_jax()
+    import rejax
+
+    envs, steps, learner = (
+        recipe["env"]["num_envs"],
+        recipe["collector"]["steps"],
+        recipe["learner"],
+    )
+    algorithm = rejax.PPO.create(
+        env=recipe["env"]["id"],
+        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": recipe["module"]["hidden"]},
+        num_envs=envs,
+        num_steps=steps,
+        num_epochs=learner["epochs"],
+        num_minibatches=envs * steps // learner["minibatch_size"],
+        learning_rate=learner["learning_rate"],
+        max_grad_norm=recipe["optimizer"]["max_grad_norm"],
+        ent_coef=recipe["loss"]["entropy_coeff"],
+    )
+    state, batches = algorithm.init_state(jax.random.PRNGKey(0)), frames // (envs * steps)
+    go_on = jax.jit(
+        lambda x: jax.lax.fori_loop(0, batches, lambda _, y: algorithm.train_iteration(y), x)
+    )
+
+    def train() -> Work:
+        nonlocal state
+        before, state = state, jax.block_until_ready(go_on(state))
+        updates = int(state.actor_ts.step) - int(before.actor_ts.step)
+        return Work(int(state.global_step) - int(before.global_step), updates)
+
+    train()  # the second call is compiled anew, for the dtypes that the first gives
+    return {"Rejax": train}
