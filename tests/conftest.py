@@ -24,6 +24,29 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--inductor", action="store_true", help="compile every traced graph, which takes an hour"
+    )
+
+
+@pytest.fixture
+def graphs(request, monkeypatch):
+    """What has been compiled. Without --inductor, the traced graphs are interpreted instead."""
+    from rl_train._compile import inductor
+
+    built, build = [], inductor.build
+
+    def note(graph, inputs, key, what):
+        built.append(what)
+        if request.config.getoption("--inductor"):
+            return build(graph, inputs, key, what)
+        return torch.no_grad()(lambda tensors: graph(*tensors))
+
+    monkeypatch.setattr(inductor, "build", note)
+    return built
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_elsewhere(tmp_path, monkeypatch):
     torch.manual_seed(0)

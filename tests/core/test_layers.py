@@ -1,14 +1,6 @@
-import copy
-
-import numpy as np
 import pytest
 import torch
 import torchrl.modules
-from hypothesis import given
-from hypothesis import strategies as st
-from tensordict import TensorDict
-from torch import nn
-from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 from rl_core.nn import MLP, ConvNet

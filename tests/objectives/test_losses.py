@@ -1,9 +1,8 @@
-import copy
 import math
 
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 from policies import Dial, dialled, gradients, minibatch, our_networks, torchrl_networks
 from tensordict import TensorDict, assert_allclose_td

@@ -20,7 +20,6 @@ from rl_offpolicy import (
     StochasticActorCritic,
     TD3Loss,
 )
-from rl_offpolicy._modules.stack import Stack
 
 OBSERVATIONS = Composite(observation=Unbounded(8))
 VARIANTS = [

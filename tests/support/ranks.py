@@ -33,6 +33,8 @@ RECIPES = {
         "learner": {"minibatch_size": 20, "target_kl": 2e-4, "reward_scale": "running"},
     },
     "rmsprop": TINY | {"optimizer": {"name": "torch.optim:RMSprop"}},
+    "compiled": TINY | {"compile": True, "learner": {"minibatch_size": 20}},
+    "eager": TINY | {"learner": {"minibatch_size": 20}},
     "lazy": TINY | {"module": {"name": "ranks:lazy"}},
     "workers": TINY | {"collector": {"name": "sync", "steps": 8}},
     "teams": {

@@ -61,6 +61,9 @@ def test_ranks_agree(pair):
         torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
         assert (first["beta"], first["frames"]) == (second["beta"], second["frames"])
         assert first["actions"] is None or not torch.equal(first["actions"], second["actions"])
+    compiled, eager = (found[0][name]["weights"] for name in ("compiled", "eager"))
+    torch.testing.assert_close(compiled, eager, rtol=1e-5, atol=1e-5)
+    assert any(not torch.equal(x, eager[key]) for key, x in compiled.items())  # it was compiled
     (first, epsilon), (second, _) = (own["dqn"] for own in found)
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     assert epsilon == pytest.approx(0.525)  # the frames of both ranks count

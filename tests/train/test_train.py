@@ -123,18 +123,6 @@ def test_a_long_run_holds_no_more_than_a_short_one():
     assert late - early < 90 * 100  # a kept row of metrics would be over 1,000 bytes
 
 
-def test_a_compiled_run_follows_the_eager_one():
-    overrides = {"frames": 600, "loss.normalize_advantage": True}
-    eager = rl_train.train(TINY, overrides=overrides).metrics
-    graphs = torch._dynamo.utils.counters["stats"]
-    before = graphs["unique_graphs"]
-    torch.compiler.reset()
-    compiled = rl_train.train(TINY, overrides={**overrides, "compile": True}).metrics
-    assert 0 < graphs["unique_graphs"] - before <= 3  # not one for each minibatch size
-    for key in ("loss_objective", "loss_critic", "entropy"):
-        assert compiled[key] == pytest.approx(eager[key], abs=1e-4)
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_training_on_a_gpu():
     run = rl_train.train("cartpole-ppo", overrides={"device": "cuda", "frames": 40_000})

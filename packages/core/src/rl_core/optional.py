@@ -49,8 +49,8 @@ class Part:
     recipe_defaults: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """Other tables' defaults in a recipe that uses it, by table. Set it on the class."""
     traceable: bool = True
-    """False if its work cannot be a compiled graph of fixed shapes, so that `compile = "auto"` does
-    not try. Set it on the class."""
+    """False if it makes no small graph of fixed shapes, so that `compile = "auto"` means false. A
+    loss or an `actor_network` that says so is never compiled. Set it on the class."""
     load_state_dict: Callable[..., object] | None = None
     """Takes up what `state_dict` gave. A part that has both is checkpointed."""
 

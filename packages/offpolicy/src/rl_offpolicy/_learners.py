@@ -153,7 +153,7 @@ class _ReplayLearner:
         return len(self.buffer) < self.buffer.storage.max_size
 
     def _can_sample_ahead(self) -> bool:
-        """Whether one large sample, cut up, is as good as many: all rows are drawn independently."""
+        """Whether one large sample, cut up, is as good as many: rows are drawn independently."""
         buffer = self.buffer
         stock = type(buffer) is ReplayBuffer and type(buffer.sampler) is RandomSampler
         patched = {"sample", "annotate"} & {*vars(buffer), *vars(buffer.sampler)}

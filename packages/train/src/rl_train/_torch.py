@@ -1,6 +1,6 @@
 """torch's internals, which no other file here uses.
 
-Each shortcut has a public fallback. Where one that compiling needs is missing, a run goes on eagerly.
+Each shortcut has a public fallback. Without those that compiling needs, a run goes on eagerly.
 """
 
 import contextlib
@@ -79,7 +79,7 @@ def trace(
     # The same tensor twice would be traced as one input.
     distinct = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
     graph = make_fx(lambda *x: function(*x), rewrites, tracing_mode="fake")(*distinct)
-    graph.graph.set_codegen(torch.fx.CodeGen())
+    graph.graph.set_codegen(torch.fx.graph.CodeGen())
     return graph
 
 
@@ -119,7 +119,7 @@ def compile_graph(
     def either_tanh(x: Any) -> str:
         return tanh(x) if x.dtype is torch.float32 else own_tanh(x)
 
-    def keep(code: CompiledFxGraph, given: Sequence[object], *args: Any, **more: Any) -> None:
+    def keep(code: Any, given: Any, *args: Any, **more: Any) -> None:
         post_compile(code, given, *args, **more)
         made.append((code, len(given)))
 

@@ -11,16 +11,19 @@ from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 import rl_objectives
+import rl_train
 from rl_bench._harness.side import Rows, Side
-from rl_core import Bounded, Composite, Unbounded
+from rl_core import Bounded, Composite, Unbounded, UpdateStep
 from rl_core.nn import ActorCritic
 
 _LOSSES = {"ppo": "ClipPPOLoss", "a2c": "A2CLoss", "reinforce": "ReinforceLoss"}
-# name: shared layers, hidden layers, batch size, target
-_NETS: dict[str, tuple[list[int], list[int], list[int], float]] = {
-    "64x64": ([], [64, 64], [64], 2.0),
-    "TorchRL's actor": ([], [], [64], 1.4),
-    "shared trunk": ([128] * 3, [128] * 2, [128, 10], 1.4),
+EAGER_TARGET, UPDATE_TARGET = 1.1, 3
+_UPDATES = 16  # in a call
+# name: shared layers, hidden layers, batch size
+_NETS: dict[str, tuple[list[int], list[int], list[int]]] = {
+    "64x64": ([], [64, 64], [64]),
+    "TorchRL's actor": ([], [], [64]),
+    "shared trunk": ([128] * 3, [128] * 2, [128, 10]),
 }
 
 
@@ -31,7 +34,11 @@ def rows(device: str = "cpu") -> Rows:
 
 
 def compiled_rows(losses: Iterable[str], row: Callable[[str, str, bool], dict[str, Any]]) -> Rows:
-    return {
+    """The loss alone under `torch.compile`, and a whole update as a learner takes it."""
+    updates: Rows = {
+        f"{x}, compiled update": functools.partial(row, x, "update", True) for x in losses
+    }
+    return updates | {
         f"{loss}, compiled, {mode}{'' if backward else ', forward only'}": functools.partial(
             row, loss, mode, backward
         )
@@ -42,7 +49,7 @@ def compiled_rows(losses: Iterable[str], row: Callable[[str, str, bool], dict[st
 
 
 def timed(loss: nn.Module, data: TensorDictBase, mode: str | None, backward: bool) -> Side:
-    """A loss's call, on the data's device. CQL's `loss_actor_bc` is only a metric in TorchRL."""
+    """A loss's call, on the data's device."""
     loss.to(data["action"].device)
     forward = torch.compile(loss, mode=mode) if mode else loss
     parameters = list(loss.parameters())
@@ -50,8 +57,7 @@ def timed(loss: nn.Module, data: TensorDictBase, mode: str | None, backward: boo
     def run() -> TensorDictBase:
         out = forward(data.copy())
         if backward:
-            terms = [x for key, x in out.items() if key[:4] == "loss" and key != "loss_actor_bc"]
-            sum(terms[1:], terms[0]).backward()
+            _total(out).backward()
             for parameter in parameters:
                 parameter.grad = None
         return out
@@ -59,10 +65,58 @@ def timed(loss: nn.Module, data: TensorDictBase, mode: str | None, backward: boo
     return run
 
 
+def update_row(
+    loss: Any, make_theirs: Callable[[], dict[str, Any]], data: TensorDictBase
+) -> dict[str, Any]:
+    """Loss, gradients, clipping, Adam and target networks. TorchRL's loss is eager or compiled."""
+    device, rate = data["action"].device, 1e-5  # so low that the losses stay where they are
+    step = UpdateStep(loss.to(device), rl_train.Adam(loss.parameters(), rate), compile=True)
+    indices = [torch.arange(len(data))] * _UPDATES
+
+    def ours() -> float:
+        step.descend(data, indices)
+        assert step.compiles
+        return step.end_batch()["updates"]
+
+    def updating(loss: Any, forward: Any) -> Side:
+        from torchrl.objectives import SoftUpdate
+
+        parameters = list(loss.to(device).parameters())
+        optimizer = torch.optim.Adam(parameters, rate, fused=True)
+        has_targets = any(name.startswith("target_") for name, _ in loss.named_children())
+        targets = SoftUpdate(loss, tau=0.005) if has_targets else None
+
+        def theirs() -> float:
+            for _ in range(_UPDATES):
+                _total(forward(data.copy())).backward()
+                nn.utils.clip_grad_norm_(parameters, 0.5, foreach=True)
+                optimizer.step()
+                optimizer.zero_grad()
+                if targets is not None:
+                    targets.step()
+            return _UPDATES
+
+        return theirs
+
+    def peer() -> dict[str, Side]:
+        sides = {label: updating(x, x) for label, x in make_theirs().items()}
+        first = next(iter(make_theirs().values()))
+        return sides | {"TorchRL, compiled": updating(first, torch.compile(first))}
+
+    return {"ours": ours, "peer": peer, "target": UPDATE_TARGET, "work": float, "unit": "update"}
+
+
+def _total(out: TensorDictBase) -> Tensor:
+    """CQL's `loss_actor_bc` is only a metric in TorchRL."""
+    entries: Any = out.items()
+    terms = [x for key, x in entries if key[:4] == "loss" and key != "loss_actor_bc"]
+    return sum(terms[1:], terms[0])
+
+
 def _row(
     device: str, kind: str, nets: str, mode: str | None = None, backward: bool = True
 ) -> dict[str, Any]:
-    shared, hidden, batch, target = _NETS[nets]
+    shared, hidden, batch = _NETS[nets]
     torch.manual_seed(0)
     module = ActorCritic(
         Composite(observation=Unbounded(8)),
@@ -83,23 +137,25 @@ def _row(
     data = data.to(device).clear_device_()
     side = functools.partial(timed, data=data, mode=mode, backward=backward)
 
-    def peer() -> dict[str, Side]:
+    def make_theirs() -> dict[str, Any]:
         import torchrl.objectives
 
         make = getattr(torchrl.objectives, _LOSSES[kind])
         forms = {"TorchRL": True, "TorchRL, not functional": False}
-        return {
-            label: side(make(*_torchrl_networks(module), functional=functional))
-            for label, functional in forms.items()
-        }
+        return {key: make(*_torchrl_networks(module), functional=x) for key, x in forms.items()}
+
+    def peer() -> dict[str, Side]:
+        return {label: side(loss) for label, loss in make_theirs().items()}
 
     def check(ours: TensorDictBase, theirs: TensorDictBase) -> None:
         for key, other in (("loss_objective", "loss_actor"), ("loss_critic", "loss_value")):
             expected = theirs[key if key in theirs else other]
             torch.testing.assert_close(ours[key], expected, atol=1e-4, rtol=1e-4)
 
-    ours = side(getattr(rl_objectives, _LOSSES[kind])(*networks))
-    return {"ours": ours, "peer": peer, "check": check, "target": 1 if mode else target}
+    loss = getattr(rl_objectives, _LOSSES[kind])(*networks)
+    if mode == "update":
+        return update_row(loss, make_theirs, data)
+    return {"ours": side(loss), "peer": peer, "check": check, "target": 1 if mode else EAGER_TARGET}
 
 
 class LocScale(nn.Module):

@@ -1,27 +1,26 @@
-"""Multi-agent networks, and MAPPO on VMAS navigation from start to last update."""
+"""Multi-agent networks, and MAPPO on VMAS navigation, compiled and in its steady state."""
 
 import functools
-import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from tensordict.nn import TensorDictModule
 
 import rl_marl
-import rl_train
 from rl_bench._harness.side import Rows, Side
+from rl_bench._rows.compiled import steady
 from rl_bench._rows.losses import LocScale
 from rl_core import UsageError
 
 AGENTS, ENVS, STEPS, EPOCHS, MINIBATCH = 3, 256, 50, 4, 1600
-FRAMES = 4 * ENVS * STEPS
 
 
 def rows(device: str = "cpu") -> Rows:
     return {
         "unshared MLP, batch 32": functools.partial(_mlp, 32, 2.2, device),
         "unshared MLP, batch 1024": functools.partial(_mlp, 1024, 1.1, device),
-        "MAPPO end to end": functools.partial(_mappo, device),
+        "MAPPO, compiled": functools.partial(_mappo, device),
     }
 
 
@@ -46,25 +45,22 @@ def _mappo(device: str) -> dict[str, Any]:
     if device != "cpu":
         raise UsageError("it runs only on a CPU")
 
-    def ours() -> tuple[int, int]:
-        with tempfile.TemporaryDirectory() as folder:
-            changes = {"frames": FRAMES, "env.num_envs": ENVS, "learner.minibatch_size": MINIBATCH}
-            run = rl_train.train("vmas-navigation-mappo", out=folder, overrides=changes, quiet=True)
-        return run.frames, int(run.metrics["agents/updates"])
+    changes = {"env.num_envs": ENVS, "learner.minibatch_size": MINIBATCH}
+    ours, _, close = steady("vmas-navigation-mappo", changes, 1)
 
     def peer() -> dict[str, Side]:
         import torchrl  # noqa: F401
 
-        return {"TorchRL": _torchrl_mappo}
+        return {"TorchRL": functools.partial(next, _torchrl_mappo())}
 
     def check(mine: tuple[int, int], theirs: tuple[int, int]) -> None:
         assert mine == theirs, f"the frames and updates differ: {mine} and {theirs}"
 
     work = {"work": lambda answer: answer[0], "unit": "frame"}
-    return {"ours": ours, "peer": peer, "check": check, "target": 1.5, **work}
+    return {"ours": ours, "peer": peer, "check": check, "target": 1.8, "close": close, **work}
 
 
-def _torchrl_mappo() -> tuple[int, int]:
+def _torchrl_mappo() -> Iterator[tuple[int, int]]:
     """The same settings, with minibatches cut straight from the batch rather than a buffer."""
     from torchrl.collectors import Collector
     from torchrl.envs import VmasEnv
@@ -101,13 +97,12 @@ def _torchrl_mappo() -> tuple[int, int]:
     estimator.set_keys(reward=env.reward_key, value=value, **flags)
     optimizer = torch.optim.Adam(loss.parameters(), 3e-3, fused=True)
 
-    frames = updates = 0
-    for batch in Collector(env, actor, frames_per_batch=ENVS * STEPS, total_frames=FRAMES):
+    for batch in Collector(env, actor, frames_per_batch=ENVS * STEPS, total_frames=-1):
         for name, key in flags.items():
             batch["next", key] = batch["next", name][..., None].expand(ENVS, STEPS, AGENTS, 1)
         with torch.no_grad():
             data = estimator(batch).exclude("next", ("agents", "info"), "collector").reshape(-1)
-        frames, updates = frames + len(data), 0
+        updates = 0
         for _ in range(EPOCHS):
             for chosen in torch.randperm(len(data)).split(MINIBATCH):
                 out = loss(data[chosen])
@@ -116,4 +111,4 @@ def _torchrl_mappo() -> tuple[int, int]:
                 optimizer.step()
                 optimizer.zero_grad()
                 updates += 1
-    return frames, updates
+        yield len(data), updates

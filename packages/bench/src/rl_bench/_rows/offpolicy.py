@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import rl_offpolicy
 from rl_bench._harness.side import Rows, Side
-from rl_bench._rows.losses import compiled_rows, timed
+from rl_bench._rows.losses import EAGER_TARGET, compiled_rows, timed, update_row
 from rl_core import Bounded, Categorical, Composite, Unbounded
 
 LOSSES = ("dqn", "ddpg", "td3", "sac", "redq", "cql", "iql")
@@ -23,7 +23,7 @@ def rows(device: str = "cpu") -> Rows:
 
 
 def _row(device: str, kind: str, mode: str | None = None, backward: bool = True) -> dict[str, Any]:
-    """Neither side takes an optimiser step, so TD3 computes its actor's loss in every call."""
+    """Where neither side takes an optimiser step, TD3 computes its actor's loss in every call."""
     torch.manual_seed(0)
     module, data = example(kind, width=128, rows=128)
     if mode:
@@ -32,11 +32,14 @@ def _row(device: str, kind: str, mode: str | None = None, backward: bool = True)
     data = data.to(device).clear_device_()
     side = functools.partial(timed, data=data, mode=mode, backward=backward)
 
-    def peer() -> dict[str, Side]:
+    def make_theirs() -> dict[str, Any]:
         forms: dict[str, Any] = {"TorchRL": {}}
-        if kind not in ("dqn", "ddpg") and not mode:
+        if kind not in ("dqn", "ddpg") and mode in (None, "update"):
             forms["TorchRL, no vmap"] = {"deactivate_vmap": True}
-        return {label: side(torchrl_loss(kind, module, **x)) for label, x in forms.items()}
+        return {label: torchrl_loss(kind, module, **x) for label, x in forms.items()}
+
+    def peer() -> dict[str, Side]:
+        return {label: side(loss) for label, loss in make_theirs().items()}
 
     def check(ours: TensorDictBase, theirs: TensorDictBase) -> None:
         key = "loss_value" if kind == "ddpg" else "loss_qvalue"
@@ -44,8 +47,11 @@ def _row(device: str, kind: str, mode: str | None = None, backward: bool = True)
         expected = theirs["loss" if kind == "dqn" else key]
         torch.testing.assert_close(ours[key], expected, atol=1e-4, rtol=1e-4 if exact else 0.2)
 
+    if mode == "update":  # with TD3's actor in every step, as TorchRL's loss has it
+        loss = our_loss(kind, module, **({"policy_delay": 1} if kind == "td3" else {}))
+        return update_row(loss, make_theirs, data)
     ours = side(our_loss(kind, module))
-    return {"ours": ours, "peer": peer, "check": check, "target": 1 if mode else 2}
+    return {"ours": ours, "peer": peer, "check": check, "target": 1 if mode else EAGER_TARGET}
 
 
 def example(kind: str, *, width: int, rows: int) -> tuple[Any, TensorDict]:

@@ -1,4 +1,4 @@
-"""Eager PPO on CartPole-v1, from building the agent to the end of training, with the same settings."""
+"""Eager PPO on CartPole-v1, from building the agent to the end of training."""
 
 import functools
 import tempfile

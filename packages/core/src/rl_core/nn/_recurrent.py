@@ -26,6 +26,7 @@ class RecurrentActorCritic(ActorCritic):
     """
 
     minibatch_unit = "sequence"
+    traceable = False  # its graph has a copy of the GRU for each step, and takes minutes to compile
 
     @checked
     def __init__(

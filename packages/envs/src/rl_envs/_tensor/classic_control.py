@@ -1,4 +1,4 @@
-"""The classic control tasks, with the constants, rewards and time limits that Gymnasium gives them."""
+"""The classic control tasks, with Gymnasium's constants, rewards and time limits."""
 
 import math
 

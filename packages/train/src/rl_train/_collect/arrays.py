@@ -10,12 +10,19 @@ from torch import nn
 
 from rl_core import Env, Module, array_stepper, optional
 from rl_core.nn import is_unmodified
+from rl_train._compile.acting import CompiledPolicy
+from rl_train._compile.flat import Structure
 
 Arrays = dict[Any, Any]
 
 
 def collect_arrays(
-    env: Env, module: Any, td: TensorDictBase, batch: TensorDictBase, start: int
+    env: Env,
+    module: Any,
+    td: TensorDictBase,
+    batch: TensorDictBase,
+    start: int,
+    compiled: CompiledPolicy | None,
 ) -> TensorDictBase | None:
     """Fill `batch` from step `start` on, and return the next input; None if it cannot be done."""
     step = array_stepper(env)
@@ -25,7 +32,7 @@ def collect_arrays(
     if "next" in (key[0] for key in module.out_keys):  # a recurrent state
         return None
     shortcut = None if "action_mask" in td else _array_policy(module)
-    act = shortcut or functools.partial(_in_torch, module, td.batch_size)
+    act = shortcut or functools.partial(_in_torch, module, compiled, td.batch_size)
 
     def by_time(node: TensorDictBase) -> Arrays:
         return {k: x.numpy().swapaxes(0, 1) for k, x in node.items() if isinstance(x, torch.Tensor)}
@@ -51,8 +58,15 @@ def _is_array(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu and value.dtype is not torch.bfloat16
 
 
-def _in_torch(module: Module, batch_size: torch.Size, now: Arrays) -> Arrays:
-    inputs = {key: torch.from_numpy(value) for key, value in now.items()}
+def _in_torch(
+    module: Module, compiled: CompiledPolicy | None, batch_size: torch.Size, now: Arrays
+) -> Arrays:
+    inputs = {key: torch.from_numpy(now[key]) for key in sorted(now)}
+    if compiled is not None:
+        structure = Structure(tuple((key,) for key in inputs), batch_size[1:], ())
+        written = compiled.outputs(structure, [x.contiguous() for x in inputs.values()])
+        if written is not None:
+            return {key: value.numpy() for (key,), value in written.items()}
     outputs = module(TensorDict(inputs, batch_size)).items()
     return {
         key: value.numpy(force=True)

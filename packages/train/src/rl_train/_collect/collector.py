@@ -1,7 +1,7 @@
 """Collectors: act in an env and keep the steps in buffers that are allocated once."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import torch
@@ -13,13 +13,15 @@ from torch import Tensor
 import rl_core
 from rl_core import Env, Module, UsageError, checked, optional
 from rl_train._collect.arrays import collect_arrays
-from rl_train._compile.steps import CompiledSteps
+from rl_train._compile.acting import CompiledPolicy, CompiledSteps
 from rl_train._torch import copy_all
 
 Steps = Annotated[int, Interval(ge=1, le=100_000)]
 
 
-def act(module: Module, td: TensorDictBase, device: torch.device) -> TensorDictBase:
+def act(
+    module: Callable[[TensorDictBase], TensorDictBase], td: TensorDictBase, device: torch.device
+) -> TensorDictBase:
     """Run `module`, which is on `device`, and leave the result where the env keeps its data."""
     home = td["is_init"].device
     return module(td) if home == device else module(td.to(device)).to(home).clear_device_()
@@ -35,10 +37,11 @@ class Collector:
         module: The policy.
         steps: How many steps of each env make a batch.
         device: Where the module is, and the batches will be.
-        compile: In a tensor env, act and step in one compiled graph, several steps to a call.
+        compile: Act through a compiled graph; in a tensor env, with several steps to a call.
     """
 
     _compiled: CompiledSteps | None = None
+    _policy: CompiledPolicy | None = None
 
     @checked
     def __init__(
@@ -63,10 +66,14 @@ class Collector:
         self._episodes = torch.full(env.batch_size, -1, device=self.device)
         if compile and optional.Env(env).pure:
             self._compiled = CompiledSteps(self._act_and_step, steps)
+        elif compile:
+            self._policy = CompiledPolicy(module)
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         while True:
             with torch.no_grad(), set_interaction_type(InteractionType.RANDOM):
+                if self._policy is not None:
+                    self._policy.start_batch()
                 batch = self._collect()
                 self._number_episodes(batch)
             following = batch["next"]
@@ -98,7 +105,9 @@ class Collector:
                 self._step(start)
                 start += 1
             start, self._td = self._compiled.fill(self._storage.data, start, self._td)
-        following = collect_arrays(self.env, self.module, self._td, self._storage.data, start)
+        following = collect_arrays(
+            self.env, self.module, self._td, self._storage.data, start, self._policy
+        )
         if following is None:
             for time in range(start, self.steps):
                 self._step(time)
@@ -118,7 +127,9 @@ class Collector:
         return step
 
     def _act_and_step(self, td: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        return rl_core.step_and_maybe_reset(self.env, act(self.module, td, self.device))
+        # The first step is eager: it is checked, and NumPy may take all the others.
+        policy = self.module if self._policy is None or self._storage is None else self._policy
+        return rl_core.step_and_maybe_reset(self.env, act(policy, td, self.device))
 
     def _batch(self, length: int) -> TensorDictBase:
         assert self._storage is not None

@@ -1,4 +1,4 @@
-"""One traced graph of a function, with the conditions under which it does what the function does."""
+"""One traced graph of a function, with the conditions under which it can stand in for it."""
 
 import functools
 import itertools
@@ -86,10 +86,11 @@ class Form:
                 slot.write(value)  # symbols read their slots, and must find numbers there
         kept = _drop_unused_inputs(self.graph, first=1 + len(arguments))
         self._sources = [x for x, keep in zip([*held.values()], kept, strict=True) if keep]
-        self._inputs = [tensor for tensor, _ in self._sources]
+        self._inputs = [tensor for tensor, _ in self._sources] + _lift_constants(self.graph)
+        self.graph = GraphModule({}, self.graph.graph)
         self._guards, self._numbers = [*self._tape.guards.values()], [*self._tape.inputs.values()]
         self._volatile_inputs: list[tuple[int, Read]] = []
-        self._numbers_may_change = False
+        self._numbers_may_change = self._writes_alone = False
         del self._tape
 
     @property
@@ -97,8 +98,8 @@ class Form:
         """The places that a call assigns to."""
         return {slot.place for slot, _ in self._effects}
 
-    def expect_changes_in(self, places: set[Hashable]) -> None:
-        """Name all that may change between two calls with no other code between them."""
+    def expect_changes_in(self, places: set[Hashable], *, alone: bool) -> None:
+        """Name all that may change between two calls in a row, and if no other form is called."""
         self._volatile = [x for x in self._slots if x.place in places]
         self._volatile_inputs = [
             (index, read)
@@ -106,6 +107,7 @@ class Form:
             for slot, read in holders
             if slot.place in places
         ]
+        self._writes_alone = alone
         self._numbers_may_change = any(isinstance(x.value, int | float) for x in self._volatile)
 
     def misfit(self, *, thorough: bool) -> Slot | str | None:
@@ -116,12 +118,15 @@ class Form:
             suspects = itertools.chain(itertools.compress(self._slots, changed), self._mutable)
         for slot in suspects:
             if self._pattern(slot, slot.read()) != self._patterns[slot]:
-                return slot  # type: ignore[no-any-return]
+                return slot
         if thorough:
             for index, (_, ((first, read), *others)) in enumerate(self._sources):
                 self._inputs[index] = tensor = read()
                 if any(other() is not tensor for _, other in others):
                     return first
+        elif self._writes_alone:  # the tensors that its graph gives have fitted, and always will
+            self._volatile = [x for x in self._volatile if not _is_tensors(x.value)]
+            self._writes_alone = False
         for index, read in self._volatile_inputs:
             self._inputs[index] = read()
         if thorough or self._numbers_may_change:
@@ -142,7 +147,7 @@ class Form:
             write(value)  # type: ignore[misc]
         return dict(zip(self._keys, outputs, strict=False))
 
-    def _pattern(self, slot: Slot, value: Any) -> Hashable:
+    def _pattern(self, slot: Slot, value: Any) -> object:
         """Equal for two values if one graph serves both."""
         if isinstance(value, Tensor):
             return layout(value), value.requires_grad, has_gradient_hooks(value)
@@ -171,7 +176,7 @@ class Form:
 
 
 def layout(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    return tensor.shape, tensor.is_contiguous() or tensor.stride(), tensor.dtype, tensor.device
 
 
 def _item(read: Read, index: int) -> Read:
@@ -187,6 +192,10 @@ def _leaves(value: Any, read: Read, kinds: Any) -> list[tuple[Any, Read]]:
     if isinstance(value, tuple):
         return [x for i, item in enumerate(value) for x in _leaves(item, _item(read, i), kinds)]
     return [(value, read)] if isinstance(value, kinds) else []
+
+
+def _is_tensors(value: object) -> bool:
+    return all(map(_is_tensors, value)) if isinstance(value, tuple) else isinstance(value, Tensor)
 
 
 def _effect(slot: Slot, value: Any, outputs: list[Tensor]) -> _Effect:
@@ -214,5 +223,20 @@ def _drop_unused_inputs(graph: GraphModule, first: int) -> list[bool]:
     for node in inputs:
         if not node.users:
             graph.graph.erase_node(node)
-    graph.recompile()
     return kept
+
+
+def _lift_constants(graph: GraphModule) -> list[Tensor]:
+    """Make the graph's constant tensors its last inputs, and return them."""
+    constants = []
+    for number, node in enumerate(graph.graph.find_nodes(op="get_attr")):
+        constants.append(getattr(graph, node.target).detach())
+        with graph.graph.inserting_after(graph.graph.find_nodes(op="placeholder")[-1]):
+            given = graph.graph.placeholder(f"constant_{number}")
+        node.replace_all_uses_with(given, propagate_meta=True)
+        graph.graph.erase_node(node)
+    for node in graph.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.lift_fresh_copy.default
+    ):
+        node.target = torch.ops.aten.clone.default
+    return constants

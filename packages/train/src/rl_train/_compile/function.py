@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_core import UsageError
+from rl_core import UsageError, distributed
 from rl_train._compile import inductor
 from rl_train._compile.form import Form, Function, Outputs, Runner, layout
 from rl_train._compile.state import Slot, State, Untraceable, is_library
@@ -18,6 +18,7 @@ from rl_train._runs import randomness
 from rl_train._torch import as_if_compiling, reads_a_value
 
 log = logging.getLogger("rl_train")
+_MOST_OPERATIONS = 10_000  # which take several minutes to compile
 _MOST_SHAPES = 8
 _MOST_CHANGES = 3  # of one value that is part of the graph
 
@@ -30,31 +31,34 @@ class Compiled:
     `static` value, each set of shapes, and each branch that the function takes.
 
     If that cannot be done, the call changes nothing and returns None, as all later ones do.
-    `refusal` then says why, unless the function raised a `UsageError`, which it will do again.
 
     Args:
         function: What to compile.
-        what: Its name, for the line that tells the user of the wait.
+        what: Its name, for what the user is told.
+        warns: Whether to say why, if it is not compiled.
     """
 
-    def __init__(self, function: Callable[[Any, Sequence[Tensor]], Outputs], what: str) -> None:
-        self._function, self._what = function, what
-        self.refusal: str | None = None
+    def __init__(
+        self, function: Callable[[Any, Sequence[Tensor]], Outputs], what: str, warns: bool
+    ) -> None:
+        self._function, self._what, self._warns = function, what, warns
+        self.given_up = False
         self._forms: dict[Hashable, list[Form]] = {}
         self._candidates: list[Form] = []  # those for the latest shapes, the last used first
         self._checked: set[Form] = set()
         self._runners: dict[str, Runner] = {}
         self._counters: set[Hashable] = set()  # the places of whole numbers that change
-        self._misses = collections.Counter[str]()
+        self.misses = collections.Counter[str]()
+        """How often a change to each value has needed a new graph."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self._function, self._what)
+        return Compiled, (self._function, self._what, self._warns)
 
     def __call__(
         self, static: Hashable, tensors: Sequence[Tensor], *, again: bool = False
     ) -> Outputs | None:
         """`again` promises the last call's shapes, and that no other code has changed anything."""
-        if self.refusal is not None:
+        if self.given_up:
             return None
         if not again:
             modes = torch.get_num_threads(), _autocast(tensors[0].device.type)
@@ -70,11 +74,18 @@ class Compiled:
                 return form(tensors)
             misfits.append(misfit)
         try:
+            if not inductor.has_compiler(tensors[0].device.type):
+                self.given_up = True
+                return None
             self._count(misfits[0] if misfits else None)
             return self._add_form(lambda inputs: self._function(static, inputs), tensors)
         except Exception as error:  # whatever the cause, the function itself can still be called
             log.debug("%s is not compiled", self._what, exc_info=True)
-            self.refusal = "" if isinstance(error, UsageError) else _explain(error)
+            if self._warns and not isinstance(
+                error, UsageError
+            ):  # the eager call raises that again
+                warn_of_eager(self._what, _explain(error))
+            self.given_up = True
             self._forms.clear()
             return None
 
@@ -85,25 +96,24 @@ class Compiled:
             self._counters.add(misfit.place)
         if misfit is not None:
             name = misfit if isinstance(misfit, str) else misfit.name
-            self._misses[name] += 1
-            if self._misses[name] >= _MOST_CHANGES:
+            self.misses[name] += 1
+            if self.misses[name] >= _MOST_CHANGES:
                 raise Untraceable(f"{name} keeps changing, and each value needs a graph of its own")
 
     def _add_form(self, function: Function, tensors: Sequence[Tensor]) -> Outputs:
-        inductor.require_compiler(tensors[0].device)
         device = tensors[0].device
         draws = randomness.random_state(device)
         state = State((self._function, function))
         expected = rehearse(function, tensors, state, self._counters)
         with randomness.own_randomness(device):
             form = self._trace(function, tensors, state)
+            if len(form.graph.graph.nodes) > _MOST_OPERATIONS:
+                raise Untraceable(f"its graph has over {_MOST_OPERATIONS:,} operations")
             if form.misfit(thorough=True) is not None:
                 raise Untraceable("it reads something that changes by itself")
-            key = inductor.key(form.graph, form.inputs(tensors))
-            if key not in self._runners:
-                self._runners[key] = inductor.build(
-                    form.graph, form.inputs(tensors), key, self._what
-                )
+            inputs = form.inputs([x.clone() for x in tensors])  # they may share memory, just now
+            if (key := inductor.key(form.graph, inputs)) not in self._runners:
+                self._runners[key] = inductor.build(form.graph, inputs, key, self._what)
             form.run = self._runners[key]
         try:
             outputs = form(tensors)
@@ -118,7 +128,7 @@ class Compiled:
         forms = [x for each in self._forms.values() for x in each]
         written = set().union(*(x.written for x in forms))
         for each in forms:
-            each.expect_changes_in(written)
+            each.expect_changes_in(written, alone=len(forms) == 1)
         return outputs
 
     def _trace(self, function: Function, tensors: Sequence[Tensor], state: State) -> Form:
@@ -142,6 +152,11 @@ class Compiled:
                 raise
             log.debug("%s cannot be traced with symbols", self._what, exc_info=True)
         return attempt(lambda slot, value: False)
+
+
+def warn_of_eager(what: str, reason: str) -> None:
+    if not distributed.rank():
+        log.warning("cannot compile %s, so that runs eagerly: %s", what, reason)
 
 
 def rehearse(

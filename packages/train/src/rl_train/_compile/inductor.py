@@ -4,6 +4,7 @@ Inductor trusts its cache, and a truncated library would crash the process that 
 graph has a folder of its own there, with its files' digests, and one that fails them is rebuilt.
 """
 
+import functools
 import hashlib
 import json
 import logging
@@ -17,46 +18,51 @@ from filelock import FileLock
 from torch import Tensor
 from torch.fx import GraphModule
 
+from rl_core import distributed
 from rl_train import _torch
 from rl_train._compile.form import Runner, layout
 from rl_train._compile.rewrites import tanh_in_cpp
-from rl_train._compile.state import Untraceable
 
+log = logging.getLogger("rl_train")
 notices = logging.getLogger("rl_train.progress")
 _DIGESTS = "digests.json"
 _OPTIONS: dict[str, object] = {
     "fallback_random": True,  # the numbers that eager torch would draw
     "size_asserts": False,  # a form has checked its inputs already
     "alignment_asserts": False,
+    "pattern_matcher": False,  # it would undo the rewrites
 }
 _CPU_OPTIONS = {
     "cpp_wrapper": True,  # no Python between the kernels
     # Trying out the processor, and precompiling headers, would each take longer than compiling.
     "cpp.vec_isa_ok": True,
     "cpp_cache_precompile_headers": False,
-    # Inductor writes a value out anew for each use, which in a chain of uses takes exponential time.
+    # Inductor writes a value out anew for each use, which in a chain takes exponential time.
     "realize_opcount_threshold": 12,
     "cpp.enable_floating_point_contract_flag": "fast",
 }
 
 
-def require_compiler(device: torch.device) -> None:
-    name = _torch.cpp_compiler()
-    if device.type == "cpu" and not shutil.which(name):
-        raise Untraceable(f"there is no C++ compiler; install {name}, or name another in CXX")
+@functools.cache
+def has_compiler(device_type: str) -> bool:
+    """If not, it says so, once."""
+    if device_type != "cpu" or shutil.which(name := _torch.cpp_compiler()):
+        return True
+    if not distributed.rank():
+        log.warning(
+            "there is no C++ compiler, so the run goes on eagerly; install %s, or set CXX",
+            name,
+        )
+    return False
 
 
 def key(graph: GraphModule, inputs: Sequence[Tensor]) -> str:
     """The same for two graphs only if the same code serves both."""
     numbers = {node: str(number) for number, node in enumerate(graph.graph.nodes)}
     steps = [
-        getattr(graph, node.target).tolist()
-        if node.op == "get_attr"
-        else (
-            node.op == "placeholder" or str(node.target),
-            torch.fx.map_arg((node.args, node.kwargs), numbers.__getitem__),
-        )
+        (str(node.target), torch.fx.map_arg((node.args, node.kwargs), numbers.__getitem__))
         for node in graph.graph.nodes
+        if node.op != "placeholder"
     ]
     machine = torch.__version__, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
     memories = [x.untyped_storage().data_ptr() for x in inputs]

@@ -40,9 +40,17 @@ def _product(a: Tensor, b: Tensor) -> Any:
         return NotImplemented
     if inner == 1:
         return a * b
-    if columns <= _NARROW < rows and a.stride(-2) == 1:
+    narrow_rows, narrow_columns = rows <= _NARROW, columns <= _NARROW
+    if (narrow_columns and a.stride(-1) == 1) or (narrow_rows and b.stride(-2) == 1):
+        return (_laid_out(a).unsqueeze(-2) * _laid_out(b.mT).unsqueeze(-3)).sum(-1)
+    if narrow_columns and not narrow_rows and a.stride(-2) == 1:
         return (b.mT @ a.mT).mT.contiguous()
     return NotImplemented
+
+
+def _laid_out(x: Tensor) -> Tensor:
+    """With its rows contiguous. Inductor would skip a plain copy."""
+    return x if x.stride(-1) == 1 or x.shape[-1] == 1 else torch.stack(x.unbind(-2), -2)
 
 
 def _product_with_bias(bias: Tensor, a: Tensor, b: Tensor, **scales: float) -> Any:

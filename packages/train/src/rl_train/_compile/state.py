@@ -11,6 +11,7 @@ import copy
 import functools
 import logging
 import math
+import pickle
 import random
 import sys
 import types
@@ -26,11 +27,12 @@ from rl_train._torch import has_gradient_hooks
 
 MISSING: Any = object()
 _MOST_SLOTS = 50_000
+_IGNORED = {"__init__", "__dict__", "__doc__", "__name__"}
 _LIBRARIES = {"torch", "tensordict", "numpy", "sympy", *sys.stdlib_module_names}
 ATOMS = (str, bytes, int, float, np.generic, type(None), torch.dtype, torch.device)
 BAGS = (set, collections.deque, np.ndarray)
 """Containers that are watched as a whole."""
-_STREAMS = (Iterator, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 
 
 class Untraceable(Exception):
@@ -96,13 +98,18 @@ class State:
                 if not torch.equal(holder.cpu(), before):
                     holder.detach().copy_(before)
             elif isinstance(holder, list):
-                changed += [name] * (len(holder) != len(before))
+                changed += [f"it changes the contents of {name}"] * (len(holder) != len(before))
                 holder[:] = before
             elif isinstance(holder, BAGS) and contents(holder) != contents(before):
-                changed.append(name)
+                changed.append(f"it changes the contents of {name}")
                 _refill(holder, before)
+            elif (
+                isinstance(holder, _Generator) and pickle.dumps(_generator_state(holder)) != before
+            ):
+                changed.append(f"it draws from {name}, a generator of its own")
+                _generator_state(holder, pickle.loads(before))
         if changed:
-            raise Untraceable(f"it changes the contents of {changed[0]}")
+            raise Untraceable(changed[0])
 
     def _notice(self, frame: types.FrameType, event: str, callee: Any) -> None:
         code = frame.f_code
@@ -115,8 +122,7 @@ class State:
         elif event == "call":
             self._enter(frame, own=not is_library(frame.f_globals.get("__name__")))
         elif event == "c_call" and not is_library(frame.f_globals.get("__name__")):
-            if callee is print or getattr(callee, "__module__", None) == "time":
-                raise Untraceable(f"{code.co_qualname} calls {callee.__name__}()")
+            _refuse_if_it_leaves_no_trace(callee, code.co_qualname)
 
     def _enter(self, frame: types.FrameType, *, own: bool) -> None:
         code = frame.f_code
@@ -131,7 +137,7 @@ class State:
                 self._search(owner, set(getattr(owner, "__dict__", ())))
 
     def _learn(self, names: set[str]) -> None:
-        if names := names - self._names - {"__init__"}:
+        if names := names - self._names - _IGNORED:
             self._names |= names
             for owner in list(self._owners):
                 self._search(owner, names)
@@ -191,8 +197,10 @@ class State:
             self._copies.append((value, value.detach().to("cpu", copy=True), name))
         elif isinstance(value, BAGS):
             self._copies.append((value, copy.copy(value), name))
-        elif isinstance(value, _STREAMS):
-            raise Untraceable(f"it draws from {name}, a {type(value).__name__}")
+        elif isinstance(value, _Generator):
+            self._copies.append((value, pickle.dumps(_generator_state(value)), name))
+        elif isinstance(value, Iterator):
+            raise Untraceable(f"it draws from {name}, an iterator")
         elif isinstance(value, logging.Logger):
             return
         elif isinstance(value, dict):
@@ -230,6 +238,11 @@ class State:
             self._search(value, self._names)
 
 
+def _refuse_if_it_leaves_no_trace(builtin: Any, caller: str) -> None:
+    if builtin is print or getattr(builtin, "__module__", None) == "time":
+        raise Untraceable(f"{caller} calls {builtin.__name__}()")
+
+
 class _Index(tuple[int, int]):
     """The place of a list's item, which is put back with the whole list."""
 
@@ -265,3 +278,15 @@ def _refill(bag: Any, before: Any) -> None:
     else:
         bag.clear()
         (bag.update if isinstance(bag, set) else bag.extend)(before)
+
+
+def _generator_state(generator: Any, new: Any = None) -> Any:
+    """Get it, or with `new` set it."""
+    if isinstance(generator, torch.Generator):
+        return (
+            generator.get_state().numpy() if new is None else generator.set_state(torch.tensor(new))
+        )
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = new or generator.bit_generator.state
+        return generator.bit_generator.state
+    return generator.__getstate__() if new is None else generator.__setstate__(new)

@@ -3,7 +3,7 @@
 A trace would record `loss * self.coeff` with the coefficient's present value. So while tracing,
 the attribute holds a `Symbol`. Python arithmetic on it gives other symbols, and a symbol that meets
 a tensor becomes an input of the graph, which is worked out on the host before each call. Where the
-value itself is needed, as in an `if`, the graph is guarded: it holds only while that stays the same.
+value itself is needed, as in an `if`, the graph is guarded: it holds while that stays the same.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _TAKE_TENSORS = {
     *(prefix + name for name in _ARITHMETIC for prefix in ("", "r", "i")),
     *_COMPARISONS,
     *("addcmul", "addcdiv", "lerp", "where", "masked_fill", "fill", "remainder"),
-    *("clamp", "clip", "clamp_min", "clamp_max"),
+    *("clamp", "clip", "clamp_min", "clamp_max", "broadcast_tensors"),
 }
 _FILLS = {"full": 1, "full_like": 1, "new_full": 2, "new_tensor": 1, "tensor": 0, "as_tensor": 0}
 

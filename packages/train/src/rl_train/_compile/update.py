@@ -1,6 +1,5 @@
 """The compiled form of `rl_core.UpdateStep`."""
 
-import logging
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,21 +8,21 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-from rl_core import Loss, Optimizer, distributed, optional
+from rl_core import Loss, Optimizer, optional
 from rl_train._compile.flat import Structure, flatten
 from rl_train._compile.form import Outputs
-from rl_train._compile.function import Compiled, agree, rehearse
+from rl_train._compile.function import Compiled, agree, rehearse, warn_of_eager
 from rl_train._compile.state import State
 from rl_train._learn.adam import Adam
 from rl_train._learn.optimizer import GuardedOptimizer, loss_terms, non_finite, with_gradient
 
-log = logging.getLogger("rl_train")
 Metrics = dict[str, float]
 
 
 class _Rows(NamedTuple):
-    """How to make a minibatch of a list of tensors, the last of which may say which rows to take."""
+    """How to make a minibatch of a list of tensors, the last of which may pick the rows."""
 
     structure: Structure
     indexed: bool
@@ -47,11 +46,20 @@ def _flatten(rows: TensorDictBase, *, indexed: bool, padded: bool) -> tuple[_Row
     return _Rows(structure, indexed, padded), tensors
 
 
-def _pad(index: Tensor, size: int | None, filler: int = 0) -> Tensor:
+def _pad(index: Tensor, size: int, filler: int = 0) -> Tensor:
     """Padding repeats a row, whose number is inverted to mark it."""
-    if not size or len(index) == size:
-        return index
     return torch.cat([index, (~index[filler]).expand(size - len(index))])
+
+
+def _padded(indices: Sequence[Any], size: int | None, device: torch.device) -> Sequence[Any]:
+    """The indices on the device, in one copy, and padded if there is a `size`."""
+    if indices[0] is None:
+        return indices
+    if not size:
+        return torch.cat(list(indices)).to(device).split([x.shape[0] for x in indices])
+    first = _pad(indices[0], size)
+    table = pad_sequence([first, *indices[1:]], True, padding_value=~int(first[0]))
+    return table.to(device).unbind()
 
 
 class CompiledUpdate:
@@ -72,8 +80,9 @@ class CompiledUpdate:
         self._factor = 1.0
         self._pending: list[tuple[tuple[str, ...], Tensor, float]] = []
         self._paddable: set[Any] = set()
-        self._whole = Compiled(self._update, "the update")
-        self._gradients = Compiled(self._loss_and_gradients, "the loss and its gradients")
+        self._whole = Compiled(self._update, "the update", warns=False)
+        self._gradients = Compiled(self._loss_and_gradients, "the loss", warns=True)
+        self._gradients.misses = self._whole.misses
         self.given_up = self._ready = False
 
     def update(
@@ -91,16 +100,15 @@ class CompiledUpdate:
         if not (self._can_run(rows) and _is_stock(optimizer, Adam, "step", "_apply")):
             return []
         assert isinstance(optimizer, Adam)
+        if any(x.grad is not None for x in optimizer.parameters):  # someone's, which must count
+            return []
         optimizer._make_moments(range(len(optimizer.parameters)))
         self._factor = optimizer._factor(progress)
         rate = optimizer.learning_rate * self._factor
         static, columns = _flatten(rows, indexed=indices[0] is not None, padded=bool(pad_to))
         results, size = [], None
-        for index in indices:
-            tensors = columns
-            if index is not None:
-                index = _pad(index, pad_to).to(columns[0].device)
-                tensors = [*columns, index]
+        for index in _padded(indices, pad_to, columns[0].device):
+            tensors = columns if index is None else [*columns, index]
             again, size = size == tensors[-1].shape, tensors[-1].shape
             if not again and not self._may_pad(static, tensors):
                 break
@@ -142,7 +150,7 @@ class CompiledUpdate:
         if not self._may_pad(static, tensors):
             return None
         if (outputs := self._gradients(static, tensors)) is None:
-            self._give_up(self._gradients.refusal)
+            self.given_up = True
             return None
         out = TensorDict({key: x for key, x in outputs.items() if not isinstance(key, int)})
         grads = {key: x for key, x in outputs.items() if isinstance(key, int)}
@@ -195,7 +203,7 @@ class CompiledUpdate:
             assert isinstance(optimizer, GuardedOptimizer)
             for part in (loss, optional.Loss(loss).actor_network):
                 if not optional.Part(part).traceable:
-                    self._give_up(f"{type(part).__name__} cannot be traced")
+                    self._give_up(f"{type(part).__name__} says that it is not traceable")
             if any(map(is_non_tensor, rows.values(True))):
                 self._give_up("the batch has entries that are not tensors")
             # A lazy layer gets its size in an eager update.
@@ -235,9 +243,9 @@ class CompiledUpdate:
             self._give_up("minibatches differ in size, and masked rows would change this loss")
         return not self.given_up
 
-    def _give_up(self, reason: str | None) -> None:
-        if reason and not self.given_up and not distributed.rank():
-            log.warning("the update runs eagerly, not compiled: %s", reason)
+    def _give_up(self, reason: str) -> None:
+        if not self.given_up:
+            warn_of_eager("the update", reason)
         self.given_up = True
 
 

@@ -111,9 +111,9 @@ class Adam(GuardedOptimizer):
             beta1, beta2 = own.get("betas", self.betas)
             rate = go * (own.get("lr", self.learning_rate) * factor)
             kept = 1 - rate * own.get("weight_decay", self.weight_decay)
-            sizes, unbiasing = rate / (1 - beta1**steps), (1 - beta2**steps).rsqrt()
             numbers = go * (1 - beta1), go * (1 - beta2), kept, scale.where(go, 0)
             # Stacked, they are worked out once, and not again for every weight.
+            sizes, unbiasing = torch.stack([rate / (1 - beta1**steps), (1 - beta2**steps).rsqrt()])
             share1, share2, kept, gain = torch.stack([x.to(steps) for x in numbers])
             for i in (i for i in members if i in grads):
                 weight, (mean, square), grad = self.parameters[i], self._moments[i], grads[i]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 
@@ -32,9 +33,14 @@ class ReturnScaler:
         known, kept = len(self._ids), self._sums.view(-1, *returns.shape[2:])
         every, place = torch.cat([self._ids, ids[:, 0]]).unique(return_inverse=True)
         table = kept.new_zeros(len(every), *kept.shape[1:]).index_copy_(0, place[:known], kept)
-        latest = table[place[known:]]
-        for step, rate in zip(returns.unbind(1), decay.unbind(1), strict=True):
-            latest = step.add_(latest) * rate
+        carried = table[place[known:]].numpy()  # NumPy's small operations start sooner
+        with np.errstate(all="ignore"):
+            for step, rate in zip(
+                *(x.numpy(force=True).swapaxes(0, 1) for x in (returns, decay)), strict=True
+            ):
+                step += carried
+                carried = step * rate
+        latest = torch.from_numpy(carried)
         waiting, going = ~torch.isin(self._ids, ids[:, 0]), latest.flatten(1).any(1)
         self._ids = torch.cat([self._ids[waiting], ids[going, -1]])
         self._sums = torch.cat([kept[waiting], latest[going]])

@@ -6,7 +6,7 @@ from rl_core import optional
 from rl_train._recipe.part import Part
 from rl_train._recipe.settings import DEFAULT_NUM_ENVS, Settings
 
-# Compiling for the first time takes about as long as this many eager updates of small networks lose.
+# A first compilation takes about as long as this many eager updates of small networks lose.
 _UPDATES_TO_REPAY = 8000
 _STEPS_AN_UPDATE = 3  # eager steps of a pure env that lose as much as one update
 
@@ -19,8 +19,17 @@ def repays_compiling(parts: Mapping[str, Part], settings: Settings) -> bool:
     if not traceable or settings.device.startswith("mps"):
         return False
     tables = {name: part.options_in_effect() for name, part in parts.items()}
-    tables["env"].setdefault("num_envs", DEFAULT_NUM_ENVS)
-    work = optional.Learner(learner.target).planned_updates({**vars(settings), **tables})
-    if optional.Env(parts["env"].target).pure and "compile" in parts["collector"].needs:
-        work += settings.frames / tables["env"]["num_envs"] / _STEPS_AN_UPDATE
+    env = tables["env"]
+    env["num_envs"] = env.get("num_envs") or DEFAULT_NUM_ENVS
+    bare = not (env.get("transforms") or env.get("num_workers"))
+    try:
+        work = optional.Learner(learner.target).planned_updates({**vars(settings), **tables})
+        if (
+            optional.Env(parts["env"].target).pure
+            and bare
+            and "compile" in parts["collector"].needs
+        ):
+            work += settings.frames / env["num_envs"] / _STEPS_AN_UPDATE
+    except TypeError:  # someone's own part gives a usual option another meaning
+        return False
     return work >= _UPDATES_TO_REPAY

@@ -1,0 +1,272 @@
+"""Nothing that a loss reads from Python is frozen: it is followed, or the loss runs eagerly."""
+
+import copy
+import cProfile
+import itertools
+import math
+import pickle
+import random
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+from policies import minibatch, our_networks
+from runs import TINY, weights
+from tensordict import TensorDict
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+
+import rl_train
+from rl_core import NonFiniteError, UpdateStep, UsageError
+from rl_objectives import ClipPPOLoss
+from rl_train import Adam
+
+GAIN, COUNTER = 1.0, itertools.count()
+
+
+class Own(nn.Module):
+    """A stranger's loss, whose prediction goes through `extra`."""
+
+    shared = 1.0
+
+    def __init__(self, extra):
+        super().__init__()
+        self.network, self.extra = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 1)), extra
+        self.coeff, self.calls, self.flag, self.pair = 0.5, 0, True, (0.1, 0.9)
+        self.config = types.SimpleNamespace(table={"weight": 2.0}, items=[1.0])
+        self.scale, self.array, self.history = torch.ones(()), np.ones(1, np.float32), []
+        self.norm, self.dropout = nn.BatchNorm1d(1), nn.Dropout(0.5)
+        self.rng = np.random.default_rng(0)
+
+    def forward(self, td):
+        error = self.extra(self, self.network(td["x"])) - td["y"]
+        return TensorDict(loss_own=error.square().mean())
+
+
+def train(extra, change, compile, *, pad_to=None):
+    global GAIN, COUNTER
+    COUNTER = itertools.count()
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    GAIN = Own.shared = 1.0
+    loss, data = Own(extra), TensorDict(x=torch.randn(8, 3), y=torch.randn(8, 1), batch_size=[8])
+    step, metrics = UpdateStep(loss, Adam(loss.parameters(), 0.05), compile=compile), []
+    for batch in range(1, 7):
+        step.descend(data, [torch.arange(6), torch.arange(2, 8)], pad_to=pad_to)
+        metrics.append(step.end_batch())
+        change(loss, batch)
+    return loss.state_dict(), metrics, loss.calls, loss.scale, loss.coeff, len(loss.history)
+
+
+def assert_follows(extra, change=lambda loss, batch: None, **options):
+    assert_close(*(train(extra, change, x, **options) for x in (True, False)), atol=1e-4, rtol=1e-4)
+
+
+def setting(name, value):
+    return lambda loss, batch: setattr(loss, name, value(batch))
+
+
+COEFF = setting("coeff", lambda batch: 1 / (batch + 2))
+
+
+def counting(self, x):
+    self.calls += 1
+    self.coeff *= 0.9
+    return x * self.coeff / self.calls
+
+
+def running_mean(self, x):
+    self.scale = 0.9 * self.scale + 0.1 * x.detach().mean()
+    return x - self.scale
+
+
+def in_a_closure():
+    gain = 1.0
+
+    def change(loss, batch):
+        nonlocal gain
+        gain = 1.0 if batch == 6 else batch / 2
+
+    return lambda self, x: x * gain, change
+
+
+def in_a_global(loss, batch):
+    global GAIN
+    GAIN = batch / 2
+
+
+def at(when, act):
+    return lambda loss, batch: act(loss) if batch == when else None
+
+
+FOLLOWED = {  # what the loss does, what changes between batches, and how many graphs that takes
+    "arithmetic": (lambda s, x: (1 - s.coeff) * x / s.coeff**2 - s.coeff, COEFF, 1),
+    "math": (lambda s, x: x * math.log1p(s.coeff) + round(s.coeff, 2), COEFF, 1),
+    "keywords": (lambda s, x: torch.add(x, x, alpha=s.coeff).clamp(-1, max=s.coeff), COEFF, 1),
+    "factories": (lambda s, x: x * torch.tensor(s.coeff) + torch.full_like(x, s.coeff), COEFF, 1),
+    "a choice": (lambda s, x: torch.where(x > s.coeff, s.coeff, x) + 0.1 * x, COEFF, 1),
+    "a type check": (lambda s, x: x * s.coeff if isinstance(s.coeff, float) else x, COEFF, 1),
+    "a distribution": (lambda s, x: torch.distributions.Normal(x, s.coeff).rsample(), COEFF, 1),
+    "a branch": (lambda s, x: x * max(s.coeff, 0.22), COEFF, 2),
+    "item": (lambda s, x: x * x.mean().item(), COEFF, 1),
+    "a mask as an index": (lambda s, x: x + x[x > 0].sum() / 9, COEFF, 1),
+    "a pair": (lambda s, x: x * s.pair[1], setting("pair", lambda batch: (0.0, batch / 3)), 1),
+    "a made-up name": (lambda self, x: getattr(self, "".join("ffeoc"[::-1])) * x, COEFF, 1),
+    "a dict": (
+        lambda s, x: x * s.config.table["weight"],
+        lambda loss, batch: loss.config.table.update(weight=batch / 2),
+        1,
+    ),
+    "a list": (
+        lambda s, x: x * s.config.items[0],
+        lambda loss, batch: loss.config.items.__setitem__(0, batch / 2),
+        1,
+    ),
+    "a class": (lambda s, x: x * s.shared, lambda _, batch: setattr(Own, "shared", batch / 2), 1),
+    "a global": (lambda s, x: x * GAIN, in_a_global, 1),
+    "a closure": (*in_a_closure(), 1),
+    "a whole number": (lambda s, x: x / (1 + s.calls), setting("calls", int), 2),
+    "a flag": (lambda s, x: x if s.flag else -x, setting("flag", lambda batch: batch % 2 == 0), 2),
+    "a new tensor": (lambda s, x: x * s.scale, setting("scale", lambda n: torch.tensor(n / 2)), 1),
+    "an array": (lambda s, x: x * torch.tensor(s.array), at(3, lambda s: s.array.fill(2)), 1),
+    "its own counters": (counting, lambda *_: None, 1),
+    "its own tensor": (running_mean, lambda *_: None, 1),
+    "layers with state": (lambda s, x: x + s.dropout(s.norm(x)), at(3, lambda s: s.eval()), 2),
+    "a frozen layer": (lambda s, x: x, at(2, lambda s: s.network[0].requires_grad_(False)), 2),
+    "a patched method": (
+        lambda s, x: x,
+        at(2, lambda s: setattr(s.network[0], "forward", lambda x: x.new_ones(6, 4))),
+        2,
+    ),
+    "a new hook": (
+        lambda s, x: x,
+        at(2, lambda s: s.network[0].register_forward_hook(lambda _, x, out: 2 * out)),
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_what_changes_is_followed_with_no_graph_for_each_value(graphs, caplog, name):
+    extra, change, count = FOLLOWED[name]
+    assert_follows(extra, change)
+    assert "cannot compile" not in caplog.text
+    assert graphs == ["the update"] * count
+
+
+EAGER = {
+    "if": (lambda s, x: x if x.sum() > 0 else -x, "values in a tensor (test_python_state.py, line"),
+    "numpy": (lambda s, x: x * float(x.detach().numpy().max()), "depends on the values in a"),
+    "random": (lambda s, x: x * random.random(), "draws random numbers outside torch"),
+    "np.random": (lambda s, x: x * np.random.rand(), "draws random numbers outside torch"),
+    "generator": (lambda s, x: x * s.rng.random(), "it draws from Own.rng"),
+    "iterator": (lambda s, x: x * next(COUNTER), "it draws from COUNTER"),
+    "clock": (lambda s, x: x + 0 * time.time(), "calls time()"),
+    "print": (lambda s, x: print("here") or x, "calls print()"),
+    "history": (lambda s, x: s.history.append(x) or x, "changes the contents of Own.history"),
+    "object": (lambda s, x: setattr(s, "last", {"x": x}) or x, "stores a new dict in Own.last"),
+    "float": (lambda s, x: x * float(s.coeff), "Own.coeff keeps changing"),
+    "constant": (lambda s, x: functional.leaky_relu(x, s.coeff), "Own.coeff keeps changing"),
+}
+
+
+@pytest.mark.parametrize("name", EAGER)
+def test_what_cannot_be_followed_runs_eagerly_after_one_line(graphs, caplog, name):
+    extra, reason = EAGER[name]
+    assert_follows(extra, COEFF)
+    (line,) = (x.getMessage() for x in caplog.records if x.name == "rl_train")
+    assert line.startswith("cannot compile the ")
+    assert reason in line
+    assert len(graphs) <= 4 * ("changing" in reason)
+
+
+def test_a_gradient_hook_is_never_dropped(graphs, caplog):
+    assert_follows(lambda s, x: x, at(2, lambda s: s.network[0].bias.register_hook(torch.neg)))
+    assert "has a gradient hook" in caplog.text
+
+
+def test_a_loss_that_ignores_the_mask_is_not_given_padding(graphs, caplog):
+    assert_follows(lambda s, x: x, pad_to=8)
+    assert "masked rows would change this loss" in caplog.text
+    assert_follows(lambda s, x: x + torch.randn_like(x), pad_to=8)
+    assert not graphs
+
+
+def test_a_graph_that_gives_other_numbers_is_not_used(monkeypatch, caplog):
+    def wrong(graph, *_):
+        return torch.no_grad()(lambda tensors: [x * 1.5 for x in graph(*tensors)])
+
+    monkeypatch.setattr("rl_train._compile.inductor.build", wrong)
+    assert_follows(counting)
+    assert "its compiled form gave other numbers" in caplog.text
+
+
+def test_an_after_step_that_cannot_be_traced_leaves_the_loss_compiled(graphs, monkeypatch):
+    def after_step(self):
+        self.history.append(self.network[0].bias[0].item())
+
+    monkeypatch.setattr(Own, "after_step", after_step, raising=False)
+    assert_follows(lambda s, x: x)
+    assert graphs == ["the loss"]
+
+
+class Schedule:
+    def rl_iteration_end(self, run):
+        loss, learner, left = (
+            run.components["loss"],
+            run.components["learner"],
+            1 - run.frames / 400,
+        )
+        loss.clip_epsilon, loss.entropy_coeff, loss.critic_coeff = 0.002 * left, left, 2 * left
+        learner.learning_rate, learner.optimizers[()].max_grad_norm = 0.01 * left, left
+
+
+def test_a_hooks_schedules_need_no_second_graph(graphs):
+    for compile in (False, True):
+        rl_train.train(TINY | {"compile": compile}, out=str(compile), hooks=[Schedule()])
+    assert_close(weights("True"), weights("False"), atol=1e-5, rtol=1e-5)
+    assert graphs == ["the update"]
+
+
+def ppo_step():
+    actor, critic = our_networks("normal")
+    loss = ClipPPOLoss(actor, critic)
+    step = UpdateStep(loss, Adam(loss.parameters(), 0.1), team="red", compile=True)
+    return loss, step, minibatch(actor, critic, 12)
+
+
+def test_no_weight_moves_from_a_nan_on(graphs):
+    loss, step, data = ppo_step()
+    data["value_target"][5] = torch.nan
+    first, bad, last = torch.arange(12).split(4)
+    step.descend(data, [first])
+    good = copy.deepcopy((loss.state_dict(), step.optimizer.state_dict()))
+    step.descend(data, [bad, last])
+    with pytest.raises(NonFiniteError, match="for the team 'red', loss_critic became NaN"):
+        step.end_batch()
+    assert_close((loss.state_dict(), step.optimizer.state_dict()), good, atol=0, rtol=0)
+    step.descend(data, [last])
+    assert step.end_batch()["red/updates"] == 1
+    assert step.optimizer.state_dict()["steps"][0] == 2
+    assert graphs == ["the update"]
+
+
+def test_a_mistake_in_the_batch_is_reported_as_it_is_eagerly(graphs, caplog):
+    _, step, data = ppo_step()
+    with pytest.raises(UsageError, match="no entry 'advantage'"):
+        step(data.exclude("advantage"))
+    assert "cannot compile" not in caplog.text
+
+
+def test_a_compiled_step_can_be_copied_and_profiled(graphs):
+    _, step, data = ppo_step()
+    with cProfile.Profile() as profile:
+        step(data)
+        step.end_batch()
+    assert any("end_batch" in str(entry.code) for entry in profile.getstats())
+    copies = [step, copy.deepcopy(step), pickle.loads(pickle.dumps(step))]
+    first, *others = (dict(each(data)[0]) for each in copies)
+    assert_close(others, [first, first])
+    assert graphs == ["the update"] * 3

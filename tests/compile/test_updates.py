@@ -1,0 +1,144 @@
+"""A compiled update is the eager one: for every loss, and in whole runs of every kind."""
+
+import copy
+
+import pytest
+import torch
+import toys  # noqa: F401
+from policies import minibatch, our_networks, torchrl_networks
+from runs import TINY, TINY_DQN, untimed, weights
+from torch.testing import assert_close
+
+import rl_objectives
+import rl_train
+from rl_bench._rows import offpolicy
+from rl_core import UpdateStep
+from rl_train import Adam
+
+CLOSE = {"atol": 1e-5, "rtol": 1e-5}
+
+
+def assert_same_updates(loss, data, sizes, pad_to=None, **options):
+    """Over two batches of updates on minibatches of these sizes."""
+    results = []
+    for compile in (False, True):
+        own = copy.deepcopy(loss)
+        step = UpdateStep(own, Adam(own.parameters(), 1e-3, **options), compile=compile)
+        torch.manual_seed(1)
+        metrics = []
+        for progress in (0.0, 0.5):
+            indices = [torch.randperm(len(data))[:size] for size in sizes]
+            step.descend(data, indices, progress, pad_to=pad_to)
+            metrics.append(step.end_batch())
+        results.append((own.state_dict(), metrics, torch.rand(1)))
+    assert_close(*results, **CLOSE)
+    moved = zip(loss.parameters(), own.parameters(), strict=True)
+    assert max((x - y).abs().max() for x, y in moved) > 1e-3
+
+
+def with_masked_nans(data):
+    data["mask"] = mask = torch.rand(*data.shape, 1) < 0.7
+    data["observation"] = data["observation"].where(mask, torch.nan)
+    return data
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "options"),
+    [
+        ("ClipPPOLoss", "masked", {"clip_epsilon": (0.05, 0.1), "clip_value": 0.1}),
+        ("ClipPPOLoss", "mixed", {"entropy_bonus": False}),
+        ("KLPENPPOLoss", "normal", {"dtarg": 1e-4}),
+        ("PPOLoss", "tanh-normal", {"entropy_bonus": False, "loss_critic_type": "l1"}),
+        ("A2CLoss", "categorical", {"reduction": "sum"}),
+        ("ReinforceLoss", "normal", {"reduction": "none"}),
+        ("GRPOLoss", "categorical", {"kl_to_ref_coeff": 0.1, "aggregation": "prompt_mean"}),
+    ],
+)
+def test_policy_losses_with_masks_and_uneven_minibatches(graphs, name, kind, options):
+    actor, critic = our_networks(kind)
+    networks, shape = ([actor], (12, 4)) if name == "GRPOLoss" else ([actor, critic], (40,))
+    data = with_masked_nans(minibatch(actor, critic, *shape, masked_actions=kind == "masked"))
+    loss = getattr(rl_objectives, name)(*networks, normalize_advantage=True, **options)
+    assert_same_updates(loss, data, [10, 7, 9], 10, schedule="cosine", weight_decay=0.1)
+    assert graphs == ["the update"]
+
+
+@pytest.mark.parametrize("kind", ["categorical", "tanh-normal"])
+def test_torchrls_networks(graphs, kind):
+    actor, critic = torchrl_networks(kind)
+    loss = rl_objectives.ClipPPOLoss(actor, critic)
+    assert_same_updates(loss, minibatch(actor, critic, 20), [10, 10])
+    assert graphs == ["the update"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "forms"),
+    [
+        ("dqn", {"double_dqn": True, "target_update_interval": 3}, 1),
+        ("ddpg", {}, 1),
+        ("td3", {"policy_delay": 3, "tau": 0.3}, 2),
+        ("sac", {"min_alpha": 0.999}, 1),
+        ("redq", {}, 1),
+        ("cql", {"num_random": 2}, 1),
+        ("iql", {}, 1),
+    ],
+)
+def test_off_policy_losses_with_their_noise_and_targets(graphs, kind, options, forms):
+    module, data = offpolicy.example(kind, width=16, rows=40)
+    data = with_masked_nans(data).set("priority_weight", torch.rand(40))
+    data["steps_to_next_obs"] = torch.randint(1, 4, (40, 1))
+    draws = kind in ("td3", "sac", "redq", "cql")  # and so would draw more for padded rows
+    sizes, pad_to = ([16] * 4, None) if draws else ([16, 11, 13, 16], 16)
+    assert_same_updates(offpolicy.our_loss(kind, module, **options), data, sizes, pad_to)
+    assert graphs == ["the update"] * forms
+
+
+def test_a_minibatch_with_no_real_step_moves_nothing(graphs):
+    actor, critic = our_networks("normal")
+    data = minibatch(actor, critic, 8).set("mask", torch.zeros(8, 1, dtype=torch.bool))
+    loss = rl_objectives.ClipPPOLoss(actor, critic)
+    before = copy.deepcopy(loss.state_dict())
+    step = UpdateStep(loss, Adam(loss.parameters(), 0.1, weight_decay=0.1), compile=True)
+    assert step(data)[0]["count"] == 0
+    assert step.end_batch()["grad_norm"] == 0
+    assert_close(loss.state_dict(), before, atol=0, rtol=0)
+    assert not step.optimizer.state_dict()["steps"].any()
+    assert graphs == ["the update"]
+
+
+TEAMS = {"name": "pettingzoo", "id": "toy_teams:Skirmish", "num_envs": 2}
+TENSOR = {"name": "tensor", "id": "Pendulum-v1", "num_envs": 3, "max_episode_steps": 7}
+UPDATE, LOSS, ACTING = "the update", "the loss", "acting"
+RUNS = {
+    "fillers": (TINY, {"module.normalize_observations": True, "loss.name": "ppo-kl"}, {UPDATE}),
+    "groups": (TINY, {"learner.param_groups": {"critic_network": {"lr": 0.01}}}, {UPDATE}),
+    "recurrent": (TINY, {"module.name": "recurrent", "collector.steps": 6}, {UPDATE, ACTING}),
+    "teams": (TINY, {"env": TEAMS, "frames": 96, "learner.minibatch_size": 7}, {UPDATE, ACTING}),
+    "episodes": (TINY, {"loss.name": "grpo", "learner.minibatch_size": None}, {UPDATE, ACTING}),
+    "tensor env": (TINY, {"env": TENSOR}, {UPDATE, "acting and stepping"}),
+    "workers": (TINY, {"collector.name": "sync"}, {UPDATE}),
+    "lazy": (TINY, {"module": {"name": "ranks:lazy"}}, {UPDATE}),
+    "rmsprop": (TINY, {"optimizer.name": "torch.optim:RMSprop"}, {LOSS}),
+    "target_kl": (TINY, {"learner.target_kl": 1e-5}, {LOSS}),
+    "micro-batches": (TINY, {"learner.micro_batch_size": 12}, {LOSS}),
+    "n-step": (
+        TINY_DQN,
+        {"learner.n_steps": 3, "module.normalize_observations": True},
+        {UPDATE, ACTING},
+    ),
+    "priorities": (TINY_DQN, {"sampler.name": "prioritized"}, {UPDATE, ACTING}),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_compiled_run_follows_the_eager_one(graphs, caplog, name):
+    recipe, changes, compiled = RUNS[name]
+    recipe = recipe | {key: x for key, x in changes.items() if "." not in key}
+    changes = {key: x for key, x in changes.items() if "." in key}
+    for compile in (False, True):
+        rl_train.train(recipe, out=str(compile), overrides=changes | {"compile": compile})
+    assert "cannot compile" not in caplog.text
+    assert set(graphs) == compiled
+    assert len(graphs) <= 4
+    assert_close(weights("True"), weights("False"), atol=1e-4, rtol=1e-4)
+    assert_close(untimed("True"), untimed("False"), atol=1e-3, rtol=1e-3)
