@@ -39,7 +39,7 @@ class MoreWind:
 
 if __name__ == "__main__":
     recipe = {
-        "frames": 1_000_000,
+        "frames": 400_000,
         "compile": True,
         "threads": 1,
         "env": {"name": "tensor", "id": Docking, "num_envs": 64},

@@ -25,9 +25,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--inductor", action="store_true", help="compile every traced graph, which takes an hour"
-    )
+    parser.addoption("--inductor", action="store_true", help="compile every traced graph")
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ def test_auto_goes_by_the_planned_work_and_is_recorded(recipe, changes, expected
 
 
 def test_a_longer_resume_keeps_the_choice(graphs):
-    rl_train.train(TINY, out="run")
+    rl_train.train(TINY | {"compile": "auto"}, out="run")
     with rl_train.Trainer.resume("run", frames=10**8) as trainer:
         trainer.step()
     assert not graphs

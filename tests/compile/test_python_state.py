@@ -2,12 +2,15 @@
 
 import copy
 import cProfile
+import dataclasses
+import functools
 import itertools
 import math
 import pickle
 import random
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -21,10 +24,32 @@ from torch.testing import assert_close
 
 import rl_train
 from rl_core import NonFiniteError, UpdateStep, UsageError
+from rl_envs import GymEnv
 from rl_objectives import ClipPPOLoss
+from rl_offpolicy import QValuePolicy
 from rl_train import Adam
 
 GAIN, COUNTER = 1.0, itertools.count()
+
+
+@dataclasses.dataclass(slots=True)
+class Count:
+    steps: int = 0
+
+
+class Decay(Count):
+    __slots__ = ()
+
+    def __call__(self):
+        self.steps += 1
+        return 1 / self.steps
+
+
+class Notes(dict):
+    gain = 1.0
+
+    def __init__(self):
+        self.gain = 0.5
 
 
 class Own(nn.Module):
@@ -39,6 +64,9 @@ class Own(nn.Module):
         self.config = types.SimpleNamespace(table={"weight": 2.0}, items=[1.0])
         self.scale, self.array, self.history = torch.ones(()), np.ones(1, np.float32), []
         self.norm, self.dropout = nn.BatchNorm1d(1), nn.Dropout(0.5)
+        self.gains, self.decay = types.SimpleNamespace(**{"a b": 1.0}), Decay()
+        self.notes, self.hidden = Notes(), Notes()
+        self.weak = weakref.ref(self.hidden)
         self.rng = np.random.default_rng(0)
 
     def forward(self, td):
@@ -124,6 +152,27 @@ FOLLOWED = {  # what the loss does, what changes between batches, and how many g
         lambda loss, batch: loss.config.items.__setitem__(0, batch / 2),
         1,
     ),
+    "numpy's numbers": (
+        lambda s, x: x * np.exp(-s.coeff) * np.sqrt(2),
+        setting("coeff", lambda batch: np.float32(batch / 4)),
+        1,
+    ),
+    "all fields": (
+        lambda s, x: x * sum(vars(s.gains).values()),
+        lambda s, n: setattr(s.gains, "a b", n / 2),
+        1,
+    ),
+    "inherited slots": (lambda s, x: x * s.decay(), lambda *_: None, 1),
+    "a dict's attribute": (
+        lambda s, x: x * s.notes.gain,
+        lambda s, n: setattr(s.notes, "gain", n / 2),
+        1,
+    ),
+    "a weak reference": (
+        lambda s, x: x * s.weak().gain,
+        lambda s, n: setattr(s.weak(), "gain", n / 2),
+        1,
+    ),
     "a class": (lambda s, x: x * s.shared, lambda _, batch: setattr(Own, "shared", batch / 2), 1),
     "a global": (lambda s, x: x * GAIN, in_a_global, 1),
     "a closure": (*in_a_closure(), 1),
@@ -156,6 +205,11 @@ def test_what_changes_is_followed_with_no_graph_for_each_value(graphs, caplog, n
     assert graphs == ["the update"] * count
 
 
+@functools.cache
+def cached():
+    return torch.ones(1)
+
+
 EAGER = {
     "if": (lambda s, x: x if x.sum() > 0 else -x, "values in a tensor (test_python_state.py, line"),
     "numpy": (lambda s, x: x * float(x.detach().numpy().max()), "depends on the values in a"),
@@ -167,6 +221,10 @@ EAGER = {
     "print": (lambda s, x: print("here") or x, "calls print()"),
     "history": (lambda s, x: s.history.append(x) or x, "changes the contents of Own.history"),
     "object": (lambda s, x: setattr(s, "last", {"x": x}) or x, "stores a new dict in Own.last"),
+    "data": (lambda s, x: setattr(s.scale, "data", s.scale * 0.9) or x * s.scale, "use copy_"),
+    "seeding": (lambda s, x: torch.manual_seed(1) and x + torch.randn(()), "state of torch's gen"),
+    "freezing": (lambda s, x: s.network[0].requires_grad_(False) and x, "switches the gradient"),
+    "cached": (lambda s, x: x * cached(), "such as a cached one"),
     "float": (lambda s, x: x * float(s.coeff), "Own.coeff keeps changing"),
     "constant": (lambda s, x: functional.leaky_relu(x, s.coeff), "Own.coeff keeps changing"),
 }
@@ -189,9 +247,37 @@ def test_a_gradient_hook_is_never_dropped(graphs, caplog):
 
 def test_a_loss_that_ignores_the_mask_is_not_given_padding(graphs, caplog):
     assert_follows(lambda s, x: x, pad_to=8)
-    assert "masked rows would change this loss" in caplog.text
+    assert "masked rows would change" in caplog.text
     assert_follows(lambda s, x: x + torch.randn_like(x), pad_to=8)
     assert not graphs
+
+
+def test_padding_is_tried_again_when_a_term_comes_to_count(graphs, caplog):
+    class Late(Own):
+        def forward(self, td):
+            out = self.network(td["x"])
+            real = td.get("mask", torch.ones_like(out))
+            return TensorDict(loss_own=(real * out**2).sum() / real.sum() + self.coeff * out.mean())
+
+    loss, data = Late(None), TensorDict(x=torch.randn(6, 3), batch_size=[6])
+    step = UpdateStep(loss, Adam(loss.parameters(), 0.05), compile=True)
+    for loss.coeff in (0.0, 1.0):
+        assert step.compiles
+        step.descend(data, [torch.arange(6)], pad_to=8)
+    assert not step.compiles
+    assert "masked rows would change" in caplog.text
+
+
+def test_the_collectors_module_may_be_replaced(graphs):
+    env = GymEnv("CartPole-v1", num_envs=2)
+    first, second = (QValuePolicy(env.observation_spec, env.action_spec) for _ in range(2))
+    collector = rl_train.Collector(env, first, steps=3, compile=True)
+    batches = iter(collector)
+    next(batches)
+    collector.module = second
+    batch = next(batches)
+    assert_close(batch["action_value"], second(batch.select("observation"))["action_value"])
+    assert graphs == ["acting"]
 
 
 def test_a_graph_that_gives_other_numbers_is_not_used(monkeypatch, caplog):

@@ -323,3 +323,14 @@ def test_mistakes_that_would_be_silent():
         )
     with pytest.raises(UsageError, match="every group has one episode"):
         rl_objectives.GroupRelativeEstimator()(batch.set("group_id", torch.arange(36).view(4, 9)))
+
+
+@given(envs=st.integers(1, 4), steps=st.integers(1, 6), ending=st.sampled_from([0, 0.3, 1]))
+def test_reused_values_are_the_critics_own(envs, steps, ending):
+    critic = ActorCritic(Composite(observation=Unbounded(3)), Categorical(2)).critic_network
+    seen, done = torch.randn(envs, steps + 1, 3), torch.rand(envs, steps, 1) < ending
+    last = seen[:, 1:].where(~done, torch.randn(envs, steps, 3))
+    following = {"observation": last, "reward": torch.ones(envs, steps, 1), "done": done}
+    batch = TensorDict(observation=seen[:, :-1], next=following, batch_size=[envs, steps])
+    expected = critic(batch["next"].copy())["state_value"]
+    assert_close(rl_objectives.GAE(value_network=critic)(batch)["next", "state_value"], expected)

@@ -29,6 +29,9 @@ def test_it_runs_and_the_command_line_reopens_its_run(script, cli):
     if script.stem == "own_env":
         assert rows(run)[-1]["frames"] < 50_000
         assert rows(run)[-1]["wasted_steps"] < 0.5
+    elif script.stem == "tensor_env":
+        assert result.stderr.count("Compiling") == 2  # though the wind changes in every batch
+        assert rows(run)[-1]["length_mean"] < 15
     elif script.stem == "curiosity":
         unbroken, resumed = re.findall(r"\d\.\d+", last)
         assert unbroken == resumed

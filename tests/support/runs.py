@@ -8,6 +8,7 @@ import torch
 
 TINY = {
     "frames": 256,
+    "compile": False,  # also where a test makes it endless
     "env": {"id": "CartPole-v1", "num_envs": 4},
     "module": {"hidden": [8]},
     "collector": {"steps": 16},

@@ -96,9 +96,10 @@ def test_a_pass_visits_each_real_step_once_and_keeps_units_whole(unit, size, mic
     width, seen = {"step": 1, "sequence": 5, "group": 10}[unit], []
     recorder = Recorder(unit)
     step = UpdateStep(recorder, Adam(recorder.parameters(), 0), micro_batch_size=micro)
-    for rows in Minibatches(batch, unit, size):
+    minibatches = Minibatches(batch, unit, size)
+    for index in minibatches.shuffled():
         minibatch = recorder.pieces = []
-        step(rows)
+        step.descend(minibatches.data, [index])
         assert sum(piece.numel() for piece in minibatch) <= max(size or 30, width)
         earlier = {x // width for x in seen}
         for piece in minibatch:
@@ -112,7 +113,7 @@ def test_a_pass_visits_each_real_step_once_and_keeps_units_whole(unit, size, mic
 
 def test_there_is_no_tiny_last_minibatch():
     batch = TensorDict(x=torch.zeros(5, 13), batch_size=[5, 13])
-    assert [len(piece) for piece in Minibatches(batch, "step", 64)] == [33, 32]
+    assert [len(index) for index in Minibatches(batch, "step", 64).shuffled()] == [33, 32]
 
 
 def test_micro_batches_give_the_same_update_and_the_batch_is_left_alone():

@@ -109,7 +109,7 @@ def start(*arguments):
 
 
 def train(*settings):
-    settings = [f"--set={x}" for x in ("frames=1000000000", *settings)]
+    settings = [f"--set={x}" for x in ("frames=1000000000", "compile=false", *settings)]
     return start("-m", "rl_core", "train", "cartpole-ppo", "--out", "run", *settings)
 
 

@@ -33,7 +33,7 @@ _COMPONENTS = [
 ]
 _RECIPES = {
     "cartpole-ppo": "PPO balances CartPole-v1 in seconds.",
-    "cartpole-tensor-ppo": "The same in a tensor env, compiled: two million frames in a minute.",
+    "cartpole-tensor-ppo": "The same in a tensor env, with acting and learning compiled.",
     "pendulum-ppo": "PPO swings up Pendulum-v1, with continuous actions.",
     "halfcheetah-ppo": "PPO runs MuJoCo's HalfCheetah-v5.",
     "pong-ppo": "PPO plays Atari's Pong from pixels, in worker processes.",

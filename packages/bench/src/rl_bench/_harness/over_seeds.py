@@ -19,7 +19,7 @@ from rl_bench._results.intervals import interval
 from rl_bench._results.tables import Table
 
 THRESHOLDS: dict[str, float | None] = {
-    **dict.fromkeys(["cartpole-ppo", "cartpole-dqn"], 475),
+    **dict.fromkeys(["cartpole-ppo", "cartpole-tensor-ppo", "cartpole-dqn"], 475),
     **{f"pendulum-{x}": -200 for x in ("ppo", "sac", "td3", "ddpg", "redq")},
     **dict.fromkeys(["pendulum-cql", "pendulum-iql"], -300),
     "vmas-navigation-mappo": 2.5,

@@ -73,7 +73,7 @@ class Collector:
         while True:
             with torch.no_grad(), set_interaction_type(InteractionType.RANDOM):
                 if self._policy is not None:
-                    self._policy.start_batch()
+                    self._policy.start_batch(self.module)
                 batch = self._collect()
                 self._number_episodes(batch)
             following = batch["next"]

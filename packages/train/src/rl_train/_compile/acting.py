@@ -24,8 +24,9 @@ class CompiledPolicy:
         self._compiled = Compiled(self._act, "acting", warns=True)
         self._latest: Hashable = None
 
-    def start_batch(self) -> None:
-        self._latest = None
+    def start_batch(self, module: Module) -> None:
+        """Anything may have changed since the last, even which module acts."""
+        self._module, self._latest = module, None
 
     def __call__(self, td: TensorDictBase) -> TensorDictBase:
         if not self._compiled.given_up and (written := self.outputs(*flatten(td))) is not None:

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from rl_train._compile import rewrites
-from rl_train._compile.state import ATOMS, BAGS, MISSING, Slot, State, Untraceable, contents
+from rl_train._compile.backups import ATOMS, BAGS, contents
+from rl_train._compile.state import MISSING, Slot, State, Untraceable
 from rl_train._compile.symbols import MOST_INPUTS, Read, Symbol, Tape, apply
 from rl_train._torch import has_gradient_hooks, trace
 
@@ -52,6 +53,7 @@ class Form:
         self._readers, self._values = [x.read for x in self._slots], [x.value for x in self._slots]
         self._mutable = [x for x in self._slots if _leaves(x.value, x.read, (Tensor, *BAGS))]
         self._volatile: list[Slot] = []
+        self._zeros: set[bytes] = set()
 
         held: dict[int, tuple[Tensor, list[tuple[Slot, Read]]]] = {}
         for slot in self._mutable:
@@ -108,7 +110,7 @@ class Form:
             if slot.place in places
         ]
         self._writes_alone = alone
-        self._numbers_may_change = any(isinstance(x.value, int | float) for x in self._volatile)
+        self._numbers_may_change = any(not _is_tensors(x.value) for x in self._volatile)
 
     def misfit(self, *, thorough: bool) -> Slot | str | None:
         """What has changed so that the graph does not hold. If nothing has, a call may follow."""
@@ -137,6 +139,12 @@ class Form:
             if not self._vector.is_cpu:
                 self._vector.copy_(torch.tensor(self._host), non_blocking=True)
         return None
+
+    def has_new_zeros(self) -> bool:
+        """Whether other numbers are 0 than ever before, so that other terms may count."""
+        count = len(self._zeros)
+        self._zeros.add((self._host == 0).tobytes())
+        return len(self._zeros) > count
 
     def inputs(self, arguments: Sequence[Tensor]) -> list[Tensor]:
         return [self._vector, *arguments, *self._inputs]

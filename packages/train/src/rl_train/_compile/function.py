@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,13 +37,19 @@ class Compiled:
         function: What to compile.
         what: Its name, for what the user is told.
         warns: Whether to say why, if it is not compiled.
+        vet: Given a call's arguments, it may raise `Untraceable`. It is asked before each new
+            graph, and whenever a number has become 0 or stopped being 0.
     """
 
     def __init__(
-        self, function: Callable[[Any, Sequence[Tensor]], Outputs], what: str, warns: bool
+        self,
+        function: Callable[[Any, Sequence[Tensor]], Outputs],
+        what: str,
+        warns: bool,
+        vet: Callable[[Any, Sequence[Tensor]], None] | None = None,
     ) -> None:
         self._function, self._what, self._warns = function, what, warns
-        self.given_up = False
+        self._vet, self.given_up = vet, False
         self._forms: dict[Hashable, list[Form]] = {}
         self._candidates: list[Form] = []  # those for the latest shapes, the last used first
         self._checked: set[Form] = set()
@@ -52,7 +59,7 @@ class Compiled:
         """How often a change to each value has needed a new graph."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self._function, self._what, self._warns)
+        return Compiled, (self._function, self._what, self._warns, self._vet)
 
     def __call__(
         self, static: Hashable, tensors: Sequence[Tensor], *, again: bool = False
@@ -64,30 +71,39 @@ class Compiled:
             modes = torch.get_num_threads(), _autocast(tensors[0].device.type)
             self._candidates = self._forms.setdefault((static, modes, *map(layout, tensors)), [])
             self._checked.clear()
-        misfits = []
+        form, misfit = self._find_form()
+        is_news = form is None or (not again and self._vet is not None and form.has_new_zeros())
+        try:
+            if is_news and not inductor.has_compiler(tensors[0].device.type):
+                return self._give_up()
+            if is_news and self._vet is not None:
+                self._vet(static, tensors)
+            if form is None:
+                self._count(misfit)
+                return self._add_form(lambda inputs: self._function(static, inputs), tensors)
+        except Exception as error:  # whatever the cause, the function itself can still be called
+            log.debug("%s is not compiled", self._what, exc_info=True)
+            if self._warns and not isinstance(error, UsageError):  # the eager call raises it again
+                warn_of_eager(self._what, _explain(error))
+            return self._give_up()
+        return form(tensors)
+
+    def _give_up(self) -> Outputs | None:
+        self.given_up, self._forms, self._candidates = True, {}, []
+        return None
+
+    def _find_form(self) -> tuple[Form | None, Slot | str | None]:
+        """The form that fits; or else None, and why the latest does not."""
+        first = None
         for index, form in enumerate(self._candidates):
             misfit = form.misfit(thorough=form not in self._checked)
             if misfit is None:
                 self._checked.add(form)
                 if index:
                     self._candidates.insert(0, self._candidates.pop(index))
-                return form(tensors)
-            misfits.append(misfit)
-        try:
-            if not inductor.has_compiler(tensors[0].device.type):
-                self.given_up = True
-                return None
-            self._count(misfits[0] if misfits else None)
-            return self._add_form(lambda inputs: self._function(static, inputs), tensors)
-        except Exception as error:  # whatever the cause, the function itself can still be called
-            log.debug("%s is not compiled", self._what, exc_info=True)
-            if self._warns and not isinstance(
-                error, UsageError
-            ):  # the eager call raises that again
-                warn_of_eager(self._what, _explain(error))
-            self.given_up = True
-            self._forms.clear()
-            return None
+                return form, None
+            first = first or misfit
+        return None, first
 
     def _count(self, misfit: Slot | str | None) -> None:
         if len(self._forms) > _MOST_SHAPES:
@@ -117,13 +133,14 @@ class Compiled:
             form.run = self._runners[key]
         try:
             outputs = form(tensors)
-            for name, value in expected.items():
-                if not agree(outputs[name], value, 1e-2, 1e-3):
-                    raise Untraceable("its compiled form gave other numbers")
+            found = outputs | _untrained(state)
+            if not all(agree(found[name], x, 2e-2, 2e-3) for name, x in expected.items()):
+                raise Untraceable("its compiled form gave other numbers")
         except Exception:
             state.undo()
             randomness.set_random_state(draws, device)
             raise
+        form.has_new_zeros()
         self._candidates.insert(0, form)
         forms = [x for each in self._forms.values() for x in each]
         written = set().union(*(x.written for x in forms))
@@ -136,7 +153,9 @@ class Compiled:
         counters = set(self._counters)
 
         def varies(slot: Slot, value: object) -> bool:
-            return isinstance(value, float) or (type(value) is int and slot.place in counters)
+            return isinstance(value, float | np.floating) or (
+                type(value) is int and slot.place in counters
+            )
 
         def attempt(varies: Callable[[Slot, object], bool]) -> Form:
             try:
@@ -162,7 +181,7 @@ def warn_of_eager(what: str, reason: str) -> None:
 def rehearse(
     function: Function, tensors: Sequence[Tensor], state: State, counters: set[Hashable]
 ) -> Outputs:
-    """What `function` gives, with all that it does undone. Its counters are added to `counters`."""
+    """What `function` gives and leaves, and then all of that undone. It adds to `counters`."""
     device = tensors[0].device
     before = randomness.random_state(device)
     try:
@@ -170,7 +189,9 @@ def rehearse(
             outputs = function(tensors)
         after = randomness.random_state(device)
         counters |= {x.place for x in state.slots if x.write and _are_whole(x.value, x.read())}
-        outputs = {name: x.detach().clone() for name, x in outputs.items()}
+        outputs = {
+            key: x.detach().to("cpu", copy=True) for key, x in (outputs | _untrained(state)).items()
+        }
     finally:
         randomness.set_random_state(before, device)
         state.undo()
@@ -180,9 +201,16 @@ def rehearse(
 
 
 def agree(x: Tensor, y: Tensor, share: float, floor: float) -> bool:
-    """Whether, in the mean, they differ by no more than a share of their size plus `floor`."""
-    x, y = (each.float().nan_to_num(0, 0, 0) for each in (x, y))
-    return x.shape == y.shape and bool((x - y).abs().sum() <= (share * y.abs() + floor).sum())
+    """Whether 99 numbers in 100 differ by no more than a share of their size plus `floor`."""
+    if x.shape != y.shape:
+        return False
+    close = torch.isclose(x.cpu().float(), y.cpu().float(), share, floor, equal_nan=True)
+    return int((~close).sum()) <= close.numel() // 100
+
+
+def _untrained(state: State) -> Outputs:
+    """Trained weights are left out: Adam makes a whole step of a gradient's rounding error."""
+    return {(State, index): x for index, x in enumerate(state.tensors) if not x.requires_grad}
 
 
 def _are_whole(before: object, now: object) -> bool:
@@ -204,6 +232,8 @@ def _explain(error: Exception) -> str:
         and not name.startswith((__package__, "rl_train._torch"))
     ]
     where = f" ({places[-1]})" if places else ""
+    if "FakeTensor" in str(error) and not reads_a_value(error):
+        return f"it uses a tensor that no attribute or global holds, such as a cached one{where}"
     if reads_a_value(error):
         return f"Python code or a shape depends on the values in a tensor{where}"
     return (

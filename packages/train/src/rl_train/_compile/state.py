@@ -1,38 +1,37 @@
 """Finding the Python state that a function reads, by running it once and undoing that run.
 
 Before any code runs, a profiler hook takes the names that it mentions. Every attribute, global and
-closure variable of such a name that can be reached from the function is a `Slot`, and so is every
-item of a list or dict found in one.
+closure variable of such a name that can be reached from the function is a `Slot`. So is every item
+of a list or dict found in one, and every number that a reached object holds.
 """
 
 import collections
 import contextlib
-import copy
 import functools
+import gc
+import io
 import logging
 import math
-import pickle
-import random
 import sys
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from rl_train._compile.backups import ATOMS, Restore, back_up
 from rl_train._torch import has_gradient_hooks
 
 MISSING: Any = object()
 _MOST_SLOTS = 50_000
 _IGNORED = {"__init__", "__dict__", "__doc__", "__name__"}
 _LIBRARIES = {"torch", "tensordict", "numpy", "sympy", *sys.stdlib_module_names}
-ATOMS = (str, bytes, int, float, np.generic, type(None), torch.dtype, torch.device)
-BAGS = (set, collections.deque, np.ndarray)
-"""Containers that are watched as a whole."""
-_Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+NUMBERS = (int, float, np.number, np.bool_)
+_NOT_STATE = (*ATOMS, logging.Logger, io.IOBase)
+_SEEDING = {"manual_seed", "seed", "set_rng_state"}
 
 
 class Untraceable(Exception):
@@ -64,15 +63,17 @@ class State:
         self._codes: set[types.CodeType] = set()
         self._seen: dict[int, object] = {}
         self._owners: list[Any] = []  # objects, classes and modules, which are searched by name
-        self._copies: list[tuple[Any, Any, str]] = []  # of what can be changed in place
+        self._dicts: list[tuple[dict[Any, Any], set[Any], str]] = []  # with their first keys
+        self._restores: list[Restore] = []
+        self.tensors: list[Tensor] = []
         self._importing: types.FrameType | None = None
         self._visit(root, "")
 
     @property
     def slots(self) -> list[Slot]:
         """With the keys that have since been added to a dict or an object."""
-        for holder, before, name in self._copies:
-            for key in holder.keys() - before.keys() if isinstance(holder, dict) else ():
+        for holder, keys, name in self._dicts:
+            for key in [key for key in holder if key not in keys]:
                 self._add_item(holder, key, f"{name}.{key}", MISSING)
         return list(self._slots.values())
 
@@ -89,27 +90,11 @@ class State:
 
     def undo(self) -> None:
         """Put everything back. It raises if there was a change that a graph cannot repeat."""
-        changed = []
         for slot in reversed(self.slots):
             if slot.write and not isinstance(slot.place, _Index) and slot.read() is not slot.value:
                 slot.write(slot.value)
-        for holder, before, name in self._copies:
-            if isinstance(holder, Tensor):
-                if not torch.equal(holder.cpu(), before):
-                    holder.detach().copy_(before)
-            elif isinstance(holder, list):
-                changed += [f"it changes the contents of {name}"] * (len(holder) != len(before))
-                holder[:] = before
-            elif isinstance(holder, BAGS) and contents(holder) != contents(before):
-                changed.append(f"it changes the contents of {name}")
-                _refill(holder, before)
-            elif (
-                isinstance(holder, _Generator) and pickle.dumps(_generator_state(holder)) != before
-            ):
-                changed.append(f"it draws from {name}, a generator of its own")
-                _generator_state(holder, pickle.loads(before))
-        if changed:
-            raise Untraceable(changed[0])
+        if changes := [change for restore in self._restores if (change := restore())]:
+            raise Untraceable(changes[0])
 
     def _notice(self, frame: types.FrameType, event: str, callee: Any) -> None:
         code = frame.f_code
@@ -120,6 +105,8 @@ class State:
         elif event == "call" and code.co_name == "<module>":
             self._importing = frame
         elif event == "call":
+            if code.co_name in _SEEDING and frame.f_globals.get("__name__") == "torch.random":
+                raise Untraceable("it sets the state of torch's generator")
             self._enter(frame, own=not is_library(frame.f_globals.get("__name__")))
         elif event == "c_call" and not is_library(frame.f_globals.get("__name__")):
             _refuse_if_it_leaves_no_trace(callee, code.co_qualname)
@@ -129,8 +116,11 @@ class State:
         if code not in self._codes:
             self._codes.add(code)
             self._learn({*code.co_names, *(x for x in code.co_consts if isinstance(x, str))})
-            for name in frame.f_globals.keys() & code.co_names if own else ():
-                self._add_item(frame.f_globals, name, name, frame.f_globals[name])
+            for name in code.co_names if own else ():
+                if name in frame.f_globals:
+                    self._add_item(frame.f_globals, name, name, frame.f_globals[name])
+                elif name in sys.modules:  # it may be imported inside the function
+                    self._visit(sys.modules[name], name)
         if own and "getattr" in code.co_names:  # with a name that may be put together as it runs
             owner = frame.f_locals.get("self")
             if id(owner) in self._seen:
@@ -143,10 +133,8 @@ class State:
                 self._search(owner, names)
 
     def _search(self, owner: Any, names: set[str]) -> None:
-        label = (
-            owner.__name__ if isinstance(owner, type | types.ModuleType) else type(owner).__name__
-        )
-        own = getattr(owner, "__dict__", {})
+        named = isinstance(owner, type | types.ModuleType | types.FunctionType)
+        label, own = (owner if named else type(owner)).__name__, getattr(owner, "__dict__", {})
         for key in [key for key in own if key in names]:  # in an order that repeats
             if isinstance(owner, type):
                 write = functools.partial(setattr, owner, key)
@@ -154,7 +142,7 @@ class State:
                 self._add(Slot(f"{label}.{key}", (id(owner), key), read, write, own[key]))
             else:
                 self._add_item(own, key, f"{label}.{key}", own[key])
-        for key in [key for key in getattr(type(owner), "__slots__", ()) if key in names]:
+        for key in [key for key in _declared_slots(type(owner)) if key in names]:
             self._add_attribute(owner, key, f"{label}.{key}")
 
     def _add(self, slot: Slot) -> None:
@@ -180,30 +168,28 @@ class State:
         with contextlib.suppress(ValueError):  # a closure's variable that has no value yet
             self._add(Slot(name, (id(owner), key), read, write, read()))
 
-    def _add_length(self, holder: dict[Any, Any] | list[Any], name: str) -> None:
+    def _add_length(self, holder: Any, name: str) -> None:
         """It comes before the items, so that a check stops before it reads one that is gone."""
-        self._copies.append((holder, dict(holder) if isinstance(holder, dict) else [*holder], name))
+        if isinstance(holder, dict):
+            self._dicts.append((holder, set(holder), name))
         self._add(Slot(name, id(holder), holder.__len__, None, len(holder)))
 
     def _visit(self, value: Any, name: str) -> None:
         if isinstance(value, str):
             self._learn({value})
-        if isinstance(value, ATOMS) or value is MISSING or id(value) in self._seen:
+        if isinstance(value, _NOT_STATE) or value is MISSING or id(value) in self._seen:
             return
         self._seen[id(value)] = value
+        if isinstance(value, Iterator):
+            raise Untraceable(f"it draws from {name}, an iterator")
+        if restore := back_up(value, name):
+            self._restores.append(restore)
         if isinstance(value, Tensor):
             if has_gradient_hooks(value):
                 raise Untraceable(f"{name} has a gradient hook")
-            self._copies.append((value, value.detach().to("cpu", copy=True), name))
-        elif isinstance(value, BAGS):
-            self._copies.append((value, copy.copy(value), name))
-        elif isinstance(value, _Generator):
-            self._copies.append((value, pickle.dumps(_generator_state(value)), name))
-        elif isinstance(value, Iterator):
-            raise Untraceable(f"it draws from {name}, an iterator")
-        elif isinstance(value, logging.Logger):
+            self.tensors.append(value)
             return
-        elif isinstance(value, dict):
+        if isinstance(value, dict):
             self._add_length(value, name)
             for key, item in list(value.items()):
                 self._add_item(value, key, f"{name}[{key!r}]", item)
@@ -214,28 +200,43 @@ class State:
                     functools.partial(x, index) for x in (value.__getitem__, value.__setitem__)
                 )
                 self._add(Slot(f"{name}[{index}]", _Index((id(value), index)), read, write, item))
-        else:
-            for part in _fixed_parts(value):
-                self._visit(part, name)
-            self._visit_variables(value)
-
-    def _visit_variables(self, value: Any) -> None:
+        for part in _fixed_parts(value):
+            self._visit(part, name)
         if isinstance(value, types.FunctionType):
-            for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-                self._add_attribute(cell, "cell_contents", name)
-            return
-        if isinstance(value, types.ModuleType):
-            searched = value is math or not is_library(value.__name__)
-        elif isinstance(value, type):
-            searched = not is_library(value.__module__)
-        else:
-            searched = hasattr(value, "__dict__") or hasattr(value, "__slots__")
-            searched = searched and not isinstance(value, types.MethodType | tuple)
-            if searched and hasattr(value, "__dict__"):  # a new attribute may hide a method
-                self._add_length(vars(value), type(value).__name__)
-        if searched:
-            self._owners.append(value)
-            self._search(value, self._names)
+            for free, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+                self._add_attribute(cell, "cell_contents", free)
+        if _has_attributes(value):
+            self._watch_attributes(value)
+
+    def _watch_attributes(self, owner: Any) -> None:
+        names, own = self._names, getattr(owner, "__dict__", None)
+        if not isinstance(owner, types.ModuleType | types.FunctionType):
+            if own is not None:  # a new attribute may hide a method
+                self._add_length(own, (owner if isinstance(owner, type) else type(owner)).__name__)
+            # Numbers are often read by no name in the code, as `**vars(config)` reads them.
+            fields = [*(own or ()), *_declared_slots(type(owner))]
+            values = (own[x] if own and x in own else getattr(owner, x, None) for x in fields)
+            names = names | {
+                x for x, y in zip(fields, values, strict=True) if isinstance(y, NUMBERS)
+            }
+        self._owners.append(owner)
+        self._search(owner, names)
+
+
+def _has_attributes(value: Any) -> bool:
+    if isinstance(value, types.ModuleType):
+        return value is math or not is_library(value.__name__)
+    if isinstance(value, type | types.FunctionType):
+        return not is_library(value.__module__)
+    if isinstance(value, dict | list | tuple | types.MethodType):
+        return not is_library(type(value).__module__)
+    return hasattr(value, "__dict__") or bool(_declared_slots(type(value)))
+
+
+def _declared_slots(kind: type) -> list[str]:
+    """The attributes that `__slots__` gives it, by their mangled names."""
+    members = (x for base in kind.__mro__ if "__slots__" in vars(base) for x in vars(base).items())
+    return [name for name, x in members if isinstance(x, types.MemberDescriptorType)]
 
 
 def _refuse_if_it_leaves_no_trace(builtin: Any, caller: str) -> None:
@@ -249,8 +250,12 @@ class _Index(tuple[int, int]):
 
 def _fixed_parts(value: Any) -> list[Any]:
     """What `value` refers to, and cannot be made to refer to something else."""
-    if isinstance(value, tuple):
-        return list(value)
+    if isinstance(value, tuple | set | collections.deque):
+        return [*value, type(value)]
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if isinstance(value, types.MappingProxyType):
+        return gc.get_referents(value)
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, types.MethodType):
@@ -264,29 +269,3 @@ def _fixed_parts(value: Any) -> list[Any]:
     if isinstance(value, staticmethod | classmethod):
         return [value.__func__]
     return list(value.__bases__) if isinstance(value, type) else [type(value)]
-
-
-def contents(bag: Any) -> Hashable:
-    if isinstance(bag, np.ndarray):
-        return bag.shape, bag.dtype, bag.tobytes()
-    return tuple(x if isinstance(x, ATOMS) else id(x) for x in bag)
-
-
-def _refill(bag: Any, before: Any) -> None:
-    if isinstance(bag, np.ndarray):
-        bag[...] = before
-    else:
-        bag.clear()
-        (bag.update if isinstance(bag, set) else bag.extend)(before)
-
-
-def _generator_state(generator: Any, new: Any = None) -> Any:
-    """Get it, or with `new` set it."""
-    if isinstance(generator, torch.Generator):
-        return (
-            generator.get_state().numpy() if new is None else generator.set_state(torch.tensor(new))
-        )
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = new or generator.bit_generator.state
-        return generator.bit_generator.state
-    return generator.__getstate__() if new is None else generator.__setstate__(new)

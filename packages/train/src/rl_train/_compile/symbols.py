@@ -13,9 +13,12 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from rl_train._compile.state import NUMBERS
 
 MOST_INPUTS = 256
 Read = Callable[[], Any]
@@ -52,7 +55,8 @@ class Tape(TorchFunctionMode):
     def tensor(self, symbol: Symbol, like: Tensor | None) -> Tensor:
         """The symbol in the dtype that torch would give its number in an operation with `like`."""
         dtype = torch.result_type(
-            torch.empty(1, dtype=torch.bool) if like is None else like, symbol.value
+            torch.empty(1, dtype=torch.bool) if like is None else like,
+            np.asarray(symbol.value).item(),
         )
         if like is not None and like.ndim and dtype in (torch.float16, torch.bfloat16):
             dtype = torch.float32
@@ -118,6 +122,11 @@ class Symbol:
     def __torch_function__(cls, *_: object, **__: object) -> Any:
         return NotImplemented  # it lets a symbol past torch's argument checks, to the tape
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
+        if method == "__call__" and not options:
+            return apply(ufunc, *args)
+        return getattr(ufunc, method)(*_pinned(args), **options)
+
     def __bool__(self) -> bool:
         return apply(bool, self).pin()
 
@@ -135,10 +144,10 @@ def apply(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     if tensors := [x for x in args if isinstance(x, Tensor)]:
         return function(*(first.tape.tensor(x, tensors[0]) if x is first else x for x in args))
-    if not all(isinstance(x, int | float) for x in args):
+    if not all(isinstance(x, NUMBERS) for x in args):
         return function(*_pinned(args))
     value = function(*(x.value if type(x) is Symbol else x for x in args))
-    if not isinstance(value, int | float):
+    if not isinstance(value, NUMBERS):
         return function(*_pinned(args))
     key = (function, *(x.key if type(x) is Symbol else repr(x) for x in args))
     reads = [x.read if type(x) is Symbol else functools.partial(_same, x) for x in args]

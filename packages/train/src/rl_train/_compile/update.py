@@ -14,7 +14,7 @@ from rl_core import Loss, Optimizer, optional
 from rl_train._compile.flat import Structure, flatten
 from rl_train._compile.form import Outputs
 from rl_train._compile.function import Compiled, agree, rehearse, warn_of_eager
-from rl_train._compile.state import State
+from rl_train._compile.state import State, Untraceable
 from rl_train._learn.adam import Adam
 from rl_train._learn.optimizer import GuardedOptimizer, loss_terms, non_finite, with_gradient
 
@@ -79,9 +79,8 @@ class CompiledUpdate:
         self.loss, self._optimizer = loss, optimizer
         self._factor = 1.0
         self._pending: list[tuple[tuple[str, ...], Tensor, float]] = []
-        self._paddable: set[Any] = set()
-        self._whole = Compiled(self._update, "the update", warns=False)
-        self._gradients = Compiled(self._loss_and_gradients, "the loss", warns=True)
+        self._whole = Compiled(self._update, "the update", warns=False, vet=self._vet)
+        self._gradients = Compiled(self._loss_and_gradients, "the loss", warns=True, vet=self._vet)
         self._gradients.misses = self._whole.misses
         self.given_up = self._ready = False
 
@@ -110,8 +109,6 @@ class CompiledUpdate:
         for index in _padded(indices, pad_to, columns[0].device):
             tensors = columns if index is None else [*columns, index]
             again, size = size == tensors[-1].shape, tensors[-1].shape
-            if not again and not self._may_pad(static, tensors):
-                break
             if (outputs := self._whole(static, tensors, again=again)) is None:
                 break
             names = next(iter(outputs))
@@ -147,8 +144,6 @@ class CompiledUpdate:
         if pad_to:
             index = _pad(torch.arange(len(rows), device=tensors[0].device), pad_to)
             tensors = [*(x[index.clamp(min=0)] for x in tensors), index]
-        if not self._may_pad(static, tensors):
-            return None
         if (outputs := self._gradients(static, tensors)) is None:
             self.given_up = True
             return None
@@ -211,11 +206,11 @@ class CompiledUpdate:
             self._healthy = torch.tensor(True, device=optimizer.parameters[0].device)
         return self._ready and not self.given_up
 
-    def _may_pad(self, static: _Rows, tensors: Sequence[Tensor]) -> bool:
-        """Whether masked rows leave the loss as it is, which is tried out on half a minibatch."""
+    def _vet(self, static: _Rows, tensors: Sequence[Tensor]) -> None:
+        """Masked rows must leave the loss as it is, which is tried out on half a minibatch."""
         *columns, index = tensors
-        if not static.padded or static.structure in self._paddable or int((index >= 0).sum()) < 2:
-            return True
+        if not static.padded or int((index >= 0).sum()) < 2:
+            return
         half = index[: int((index >= 0).sum()) // 2]
 
         def outcome(padded: bool, index: Tensor) -> tuple[Outputs, bool]:
@@ -229,19 +224,17 @@ class CompiledUpdate:
 
             return rehearse(run, [*columns, index], State(self), set()), drew[0]
 
-        try:
-            masked, drew = outcome(True, _pad(half, len(index)))
-            # Random draws follow the number of rows, so then compare with other padding.
-            other, _ = outcome(drew, _pad(half, len(index), -1) if drew else half)
-        except Exception:  # compiling meets it too, and says what it is
-            return True
-        if all(
-            agree(masked[key], x, 1e-3, 1e-7) for key, x in other.items() if isinstance(key, int)
-        ):
-            self._paddable.add(static.structure)
-        else:
-            self._give_up("minibatches differ in size, and masked rows would change this loss")
-        return not self.given_up
+        masked, drew = outcome(True, _pad(half, len(index)))
+        # Random draws follow the number of rows, so then compare with other padding.
+        other, _ = outcome(drew, _pad(half, len(index), -1) if drew else half)
+        for key, x in other.items():
+            if isinstance(key, int):  # a gradient
+                same = agree(masked[key], x, 1e-3, 1e-3 * float(x.abs().max().nan_to_num()) + 1e-6)
+            else:
+                same = isinstance(key, tuple) or x.ndim > 0 or agree(masked[key], x, 1e-2, 1e-4)
+            if not same:
+                what = "its gradients" if isinstance(key, int) else repr(key)
+                raise Untraceable(f"minibatches need padding, and masked rows would change {what}")
 
     def _give_up(self, reason: str) -> None:
         if not self.given_up:
