@@ -55,6 +55,17 @@ def adamw(
     plain(parameters, grads, means, squares, [], before, foreach=False, **options)
 
 
+def tensor_traits(tensor: Tensor) -> tuple[object, ...]:
+    """All that a graph assumes of a tensor, besides its strides."""
+    return (
+        tensor.shape,
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad,
+        has_gradient_hooks(tensor),
+    )
+
+
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

@@ -1,7 +1,6 @@
 """One traced graph of a function, with the conditions under which it can stand in for it."""
 
 import functools
-import itertools
 import math
 import operator
 import types
@@ -15,9 +14,10 @@ from torch.fx import GraphModule
 
 from rl_train._compile import rewrites
 from rl_train._compile.backups import ATOMS, BAGS, contents
-from rl_train._compile.state import MISSING, Slot, State, Untraceable
+from rl_train._compile.state import MISSING, Slot, State, Untraceable, item_reader, leaves
 from rl_train._compile.symbols import MOST_INPUTS, Read, Symbol, Tape, apply
-from rl_train._torch import has_gradient_hooks, trace
+from rl_train._compile.watch import Watch
+from rl_train._torch import tensor_traits, trace
 
 Outputs = dict[Any, Tensor]
 Function = Callable[[Sequence[Tensor]], Outputs]
@@ -50,14 +50,13 @@ class Form:
     ) -> None:
         self._varies, self._slots = varies, state.slots
         self._patterns = {x: self._pattern(x, x.value) for x in self._slots}
-        self._readers, self._values = [x.read for x in self._slots], [x.value for x in self._slots]
-        self._mutable = [x for x in self._slots if _leaves(x.value, x.read, (Tensor, *BAGS))]
+        self._watch = Watch(self._slots)
         self._volatile: list[Slot] = []
         self._zeros: set[bytes] = set()
 
         held: dict[int, tuple[Tensor, list[tuple[Slot, Read]]]] = {}
-        for slot in self._mutable:
-            for tensor, read in _leaves(slot.value, slot.read, Tensor):
+        for slot in self._slots:
+            for tensor, read in leaves(slot.value, slot.read, Tensor):
                 held.setdefault(id(tensor), (tensor, []))[1].append((slot, read))
         tensors = [tensor for tensor, _ in held.values()]
         device = next(iter([*arguments, *tensors])).device
@@ -83,16 +82,14 @@ class Form:
         self.graph: GraphModule = trace(
             traced, [self._vector, *arguments, *tensors], rewrites.TABLE
         )
-        for slot, value in zip(self._slots, self._values, strict=True):
-            if slot.write and slot.read() is not value:
-                slot.write(value)  # symbols read their slots, and must find numbers there
         kept = _drop_unused_inputs(self.graph, first=1 + len(arguments))
         self._sources = [x for x, keep in zip([*held.values()], kept, strict=True) if keep]
         self._inputs = [tensor for tensor, _ in self._sources] + _lift_constants(self.graph)
         self.graph = GraphModule({}, self.graph.graph)
         self._guards, self._numbers = [*self._tape.guards.values()], [*self._tape.inputs.values()]
         self._volatile_inputs: list[tuple[int, Read]] = []
-        self._numbers_may_change = self._writes_alone = False
+        self._holding = {slot for _, holders in self._sources for slot, _ in holders}
+        self._numbers_may_change = self._writes_alone = self._has_moved = False
         del self._tape
 
     @property
@@ -114,19 +111,19 @@ class Form:
 
     def misfit(self, *, thorough: bool) -> Slot | str | None:
         """What has changed so that the graph does not hold. If nothing has, a call may follow."""
-        suspects: Any = self._volatile
-        if thorough:
-            changed = map(operator.is_not, map(operator.call, self._readers), self._values)
-            suspects = itertools.chain(itertools.compress(self._slots, changed), self._mutable)
-        for slot in suspects:
+        moved = False
+        for slot in self._watch.suspects() if thorough else self._volatile:
             if self._pattern(slot, slot.read()) != self._patterns[slot]:
                 return slot
-        if thorough:
+            moved = moved or slot in self._holding
+        if thorough and (moved or self._has_moved):  # some tensor is not the one that was traced
+            self._has_moved = True
             for index, (_, ((first, read), *others)) in enumerate(self._sources):
                 self._inputs[index] = tensor = read()
                 if any(other() is not tensor for _, other in others):
                     return first
-        elif self._writes_alone:  # the tensors that its graph gives have fitted, and always will
+        if not thorough and self._writes_alone:
+            # The tensors that its own graph gives have fitted once, and so always will.
             self._volatile = [x for x in self._volatile if not _is_tensors(x.value)]
             self._writes_alone = False
         for index, read in self._volatile_inputs:
@@ -158,7 +155,7 @@ class Form:
     def _pattern(self, slot: Slot, value: Any) -> object:
         """Equal for two values if one graph serves both."""
         if isinstance(value, Tensor):
-            return layout(value), value.requires_grad, has_gradient_hooks(value)
+            return layout(value), tensor_traits(value)
         if self._varies(slot, value):
             return type(value)
         if isinstance(value, ATOMS):
@@ -178,7 +175,9 @@ class Form:
                 functools.partial(value, **options) if options else value, *args
             )
         if isinstance(value, tuple):
-            items = [self._stand_in(slot, x, _item(read, i), fakes) for i, x in enumerate(value)]
+            items = [
+                self._stand_in(slot, x, item_reader(read, i), fakes) for i, x in enumerate(value)
+            ]
             return value if all(map(operator.is_, items, value)) else _like(value, items)
         return value
 
@@ -187,19 +186,8 @@ def layout(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.is_contiguous() or tensor.stride(), tensor.dtype, tensor.device
 
 
-def _item(read: Read, index: int) -> Read:
-    return lambda: read()[index]
-
-
 def _like(example: Any, items: list[Any]) -> Any:
     return getattr(type(example), "_make", type(example))(items)
-
-
-def _leaves(value: Any, read: Read, kinds: Any) -> list[tuple[Any, Read]]:
-    """The things of these kinds that `value` is or has in tuples, and how to read each anew."""
-    if isinstance(value, tuple):
-        return [x for i, item in enumerate(value) for x in _leaves(item, _item(read, i), kinds)]
-    return [(value, read)] if isinstance(value, kinds) else []
 
 
 def _is_tensors(value: object) -> bool:

@@ -47,11 +47,26 @@ class Slot:
     read: Callable[[], Any]
     write: Callable[[Any], object] | None  # None for a container's length
     value: Any
+    holder: Any = None  # the container whose length it is, or the dict whose item
+    key: Hashable = None
 
 
 def is_library(module_name: object) -> bool:
     """Whether this code's globals and classes can be taken not to change."""
     return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def item_reader(read: Callable[[], Any], index: int) -> Callable[[], Any]:
+    return lambda: read()[index]
+
+
+def leaves(value: Any, read: Callable[[], Any], kinds: Any) -> list[tuple[Any, Callable[[], Any]]]:
+    """The things of these kinds that `value` is or has in tuples, and how to read each anew."""
+    if isinstance(value, tuple):
+        return [
+            x for i, item in enumerate(value) for x in leaves(item, item_reader(read, i), kinds)
+        ]
+    return [(value, read)] if isinstance(value, kinds) else []
 
 
 class State:
@@ -160,7 +175,7 @@ class State:
                 holder[key] = new
 
         read = functools.partial(holder.get, key, MISSING)
-        self._add(Slot(name, (id(holder), key), read, write, value))
+        self._add(Slot(name, (id(holder), key), read, write, value, holder, key))
 
     def _add_attribute(self, owner: object, key: str, name: str) -> None:
         read = functools.partial(getattr, owner, key, MISSING)
@@ -169,10 +184,9 @@ class State:
             self._add(Slot(name, (id(owner), key), read, write, read()))
 
     def _add_length(self, holder: Any, name: str) -> None:
-        """It comes before the items, so that a check stops before it reads one that is gone."""
         if isinstance(holder, dict):
             self._dicts.append((holder, set(holder), name))
-        self._add(Slot(name, id(holder), holder.__len__, None, len(holder)))
+        self._add(Slot(name, id(holder), holder.__len__, None, len(holder), holder))
 
     def _visit(self, value: Any, name: str) -> None:
         if isinstance(value, str):
