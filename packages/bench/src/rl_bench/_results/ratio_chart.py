@@ -14,7 +14,7 @@ def draw(results: Sequence[Mapping[str, Any]], path: Path) -> None:
 
     groups: dict[str, list[Mapping[str, Any]]] = {}
     for result in (x for x in results if "ratio" in x):
-        group = result["name"].partition("/")[0] + ", compiled" * ("compiled" in result["name"])
+        group = result["name"].partition("/")[0] + ", compiled" * (", compiled" in result["name"])
         groups.setdefault(f"{group} vs {result['peer'].split(',')[0]}", []).append(result)
     if not groups:
         raise UsageError("no row has a ratio to a peer, so there is nothing to chart")
