@@ -151,7 +151,7 @@ class State:
         named = isinstance(owner, type | types.ModuleType | types.FunctionType)
         label, own = (owner if named else type(owner)).__name__, getattr(owner, "__dict__", {})
         for key in [key for key in own if key in names]:  # in an order that repeats
-            if isinstance(owner, type):
+            if isinstance(own, types.MappingProxyType):  # a class, or an alias of one
                 write = functools.partial(setattr, owner, key)
                 read = functools.partial(own.get, key, MISSING)
                 self._add(Slot(f"{label}.{key}", (id(owner), key), read, write, own[key]))
