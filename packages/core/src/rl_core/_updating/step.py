@@ -34,7 +34,7 @@ class UpdateStep:
         micro_batch_size: The most steps in one forward pass, to bound memory. The passes'
             gradients are added up, each weighted by its `count`.
         compile: Run each update as a compiled graph, which the plugin rl-train makes. A NaN then
-            raises in `end_batch`, though no weight has moved since it came.
+            raises in `end_batch`, and no optimiser step is taken from it on.
     """
 
     def __init__(

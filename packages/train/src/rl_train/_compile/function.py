@@ -232,10 +232,10 @@ def _explain(error: Exception) -> str:
         and not name.startswith((__package__, "rl_train._torch"))
     ]
     where = f" ({places[-1]})" if places else ""
-    if "FakeTensor" in str(error) and not reads_a_value(error):
-        return f"it uses a tensor that no attribute or global holds, such as a cached one{where}"
     if reads_a_value(error):
         return f"Python code or a shape depends on the values in a tensor{where}"
+    if "FakeTensor" in str(error):
+        return f"it uses a tensor that no attribute or global holds, such as a cached one{where}"
     return (
         f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}{where}"
     )

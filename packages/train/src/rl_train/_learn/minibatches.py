@@ -83,4 +83,4 @@ class Minibatches:
 
 def _round_up(size: int) -> int:
     """To a power of four."""
-    return 4 ** math.ceil(math.log(max(size, 1), 4) - 1e-9)
+    return 4 ** math.ceil((max(size, 1) - 1).bit_length() / 2)
