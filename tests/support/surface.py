@@ -16,8 +16,9 @@ from rl_core._plugins.hooks import Specs
 from rl_train._recipe.settings import Arrangement, Settings
 
 RECORD = Path(__file__).with_name("surface.txt")
-MODULES = """rl_core rl_core.batch rl_core.distributed rl_core.nn rl_core.optional rl_core.testing
-rl_envs rl_envs_llm rl_marl rl_objectives rl_objectives.functional rl_offpolicy rl_train"""
+MODULES = """rl_core rl_core.batch rl_core.convert rl_core.distributed rl_core.nn rl_core.optional
+rl_core.testing rl_envs rl_envs_llm rl_marl rl_objectives rl_objectives.functional rl_offpolicy
+rl_train"""
 
 
 def _plain(value):

@@ -1,4 +1,5 @@
 from . import batch as batch
+from . import convert as convert
 from . import distributed as distributed
 from . import optional as optional
 from ._errors import NonFiniteError as NonFiniteError
@@ -8,6 +9,7 @@ from ._errors import import_extra as import_extra
 from ._files import atomic_write as atomic_write
 from ._files import find_file as find_file
 from ._files import read_text as read_text
+from ._memory import check_memory as check_memory
 from ._plugins.hooks import Component as Component
 from ._plugins.hooks import hookimpl as hookimpl
 from ._plugins.old_paths import keep_old_paths as keep_old_paths

@@ -3,7 +3,7 @@ from ._collect.collector import EpisodeCollector as EpisodeCollector
 from ._collect.multi import MultiAsyncCollector as MultiAsyncCollector
 from ._collect.multi import MultiSyncCollector as MultiSyncCollector
 from ._deploy.evaluate import evaluate as evaluate
-from ._deploy.policy import export as export
+from ._deploy.export import export as export
 from ._deploy.policy import load_policy as load_policy
 from ._learn.adam import Adam as Adam
 from ._learn.on_policy import OnPolicyLearner as OnPolicyLearner

@@ -1,6 +1,5 @@
 """Collectors: act in an env and keep the steps in buffers that are allocated once."""
 
-import os
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
@@ -11,8 +10,9 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor
 
 import rl_core
-from rl_core import Env, Module, UsageError, checked, optional
+from rl_core import Env, Module, UsageError, check_memory, checked, optional
 from rl_train._collect.arrays import collect_arrays
+from rl_train._collect.checks import check_step
 from rl_train._compile.acting import CompiledPolicy, CompiledSteps
 from rl_train._torch import copy_all
 
@@ -120,7 +120,7 @@ class Collector:
         before = td.clone() if self._storage is None else None
         step, self._td = self._act_and_step(td)
         if before is not None:
-            _check_step(self.env, before, step)
+            check_step(self.env, before, step)
             self._storage = _Storage(step, self.steps, self.device)
         assert self._storage is not None
         self._storage.write(time, step)
@@ -213,46 +213,13 @@ class _Storage:
         copy_all(self._views[time], self._leaves(step))
 
 
-def _check_step(env: Env, before: TensorDictBase, step: TensorDictBase) -> None:
-    """Later steps are copied into this one's layout, which would hide a wrong shape or dtype."""
-    wanted = {}
-    for key, spec in env.observation_spec.leaves():
-        wanted[key] = wanted["next", *key] = (spec.shape, spec.dtype)
-    for group in dict.fromkeys([(), *env.groups]):
-        shape = torch.Size([*env.observation_spec[group].shape, 1])
-        path = ("next", group) if group else ("next",)
-        wanted |= {
-            (*path, flag): (shape, torch.bool) for flag in ("done", "terminated", "truncated")
-        }
-        if group in env.groups:
-            wanted[*path, "reward"] = (shape, None)
-    for key, (shape, dtype) in wanted.items():
-        value = step.get(key, None)
-        if value is None:
-            raise UsageError(f"the env's step has no entry {'.'.join(key)!r}")
-        if value.shape != shape or not (
-            value.dtype == dtype if dtype else value.is_floating_point()
-        ):
-            raise UsageError(
-                f"the env's {'.'.join(key)!r} is {value.dtype} of shape {list(value.shape)}, "
-                f"expected {dtype or 'floating point'} of shape {list(shape)}"
-            )
-    for key, _ in env.observation_spec.leaves():
-        if not torch.allclose(before[key], step[key], 0, 0, equal_nan=True):
-            raise UsageError(
-                f"{'.'.join(key)!r} was changed in place during a step, so the batch would hold "
-                "the wrong one; the env must return a new tensor each time"
-            )
-
-
 def _check_memory(env: Env, steps: int, device: torch.device) -> None:
-    if device.type != "cpu" or not hasattr(os, "sysconf"):
-        return
     observation = sum(x.shape.numel() * x.dtype.itemsize for _, x in env.observation_spec.leaves())
-    needed = steps * (2 * observation + 64 * env.batch_size.numel())
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > memory:
-        raise UsageError(
-            f"a batch of {env.batch_size[0]:,} envs by {steps:,} steps needs {needed / 1e9:,.0f} "
-            f"GB and this machine has {memory / 1e9:,.0f} GB; lower env.num_envs or collector.steps"
-        )
+    rows = env.batch_size.numel()
+    check_memory(
+        steps * (2 * observation + 64 * rows),
+        f"a batch of {rows:,} envs by {steps:,} steps, at {observation // rows:,} bytes an "
+        "observation,",
+        "lower env.num_envs or collector.steps, or shrink the observation in env.transforms",
+        device=device,
+    )

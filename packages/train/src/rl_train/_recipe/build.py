@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +32,7 @@ class Builder:
     def __init__(self, plan: Plan, rank: int | None = None) -> None:
         self.plan, self.rank = plan, distributed.rank() if rank is None else rank
         self.device = parse_device(plan.settings.device)
+        self._process = os.getpid()
         self.built: dict[str, Any] = {}
         self._borrowed: set[str] = set()  # built by hand, and so the user's to close
         self._settings = {
@@ -127,6 +130,8 @@ class Builder:
 
     def _make_rows(self, part: Part, changes: dict[str, Any], first: Env | None = None) -> Env:
         """An env that has no batch axis and no `num_envs` of its own is copied by `SerialEnv`."""
+        if os.getpid() != self._process:  # a forked worker cannot use an accelerator
+            self.device = self._settings["device"] = torch.device("cpu")
         plan = Arrangement(**{"num_envs": 1} | part.arrangement if part.built else part.arrangement)
         changes = {k: x for k, x in changes.items() if k != "evaluation" or k in part.options}
         count = None if "num_envs" in part.options else changes.pop("num_envs", plan.num_envs)
@@ -194,6 +199,7 @@ def _copy_env(env: Env) -> Env:
 
 def _in_worker(plan: Plan, rank: int) -> Builder:
     plan.origin.make_importable()  # for good: a worker has one plan for all its life
+    plan.settings = dataclasses.replace(plan.settings, device="cpu")
     return Builder(plan, rank)
 
 
@@ -222,6 +228,9 @@ def building(
     with contextlib.ExitStack() as stack:
         stack.callback(origin.make_importable())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        plan = Plan(recipe, origin, only)
-        torch.set_num_threads(plan.settings.threads or torch.get_num_threads())
-        yield stack.enter_context(contextlib.closing(Builder(plan)))
+        builder = Builder(Plan(recipe, origin, only))
+        torch.set_num_threads(builder.plan.settings.threads or torch.get_num_threads())
+        if builder.device.type != "cpu" and builder.device.index is not None:
+            # Whatever waits for "the device", or makes a tensor on it, then means this one.
+            stack.enter_context(torch.accelerator.device_index(builder.device.index))
+        yield stack.enter_context(contextlib.closing(builder))

@@ -1,0 +1,3 @@
+"""Checking and converting what an env hands us."""
+
+__all__: list[str] = []
