@@ -3,21 +3,36 @@
 python3 dev.py rl-core train cartpole-ppo    any installed command, in the current folder
 python3 dev.py test | lint | format          the scripts in pyproject.toml
 python3 dev.py build [DIR]                   every wheel and sdist, into dist or DIR
+python3 dev.py test-oldest | test-newest     the tests on our lower bounds, or on the latest of all
 """
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import tomllib
 import venv
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent
 BIN = "Scripts" if os.name == "nt" else "bin"
 HATCH = ROOT / ".hatch" / BIN / "hatch"
 ENV = ROOT / ".venv"
 MEMBERS = sorted(ROOT.glob("packages/*/pyproject.toml"))
+
+
+def read(file: Path) -> dict[str, Any]:
+    return tomllib.loads(file.read_text(encoding="utf-8"))
+
+
+def hatch_env() -> dict[str, Any]:
+    return read(ROOT / "pyproject.toml")["tool"]["hatch"]["envs"]["default"]
+
+
+def run(*command: str | Path) -> None:
+    subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
 
 
 def set_up() -> None:
@@ -27,10 +42,6 @@ def set_up() -> None:
     stamp = ENV / "pyproject.sha256"
     if stamp.exists() and stamp.read_text() == digest:
         return
-
-    def run(*command: str | Path) -> None:
-        subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
-
     print("Setting up the environment in .venv; this can take a few minutes.", file=sys.stderr)
     if not any(HATCH.parent.glob("hatch*")):
         venv.create(ROOT / ".hatch", with_pip=True)
@@ -43,17 +54,38 @@ def set_up() -> None:
     stamp.write_text(digest)
 
 
+def test_at(end: str, args: list[str]) -> int:
+    """Run the tests at one end of the packages' declared ranges, in an environment of its own."""
+    declared = {
+        requirement
+        for project in (read(member)["project"] for member in MEMBERS)
+        for group in (project["dependencies"], *project.get("optional-dependencies", {}).values())
+        for requirement in group
+        if not requirement.startswith("rl-")
+    }
+    wanted = [x.replace(">=", "==") if end == "oldest" else x for x in sorted(declared)]
+    wanted += [re.split("[=~]=", x)[0] for x in hatch_env()["dependencies"]]
+    wanted += [f"--editable={member.parent}" for member in MEMBERS]
+    folder = ROOT / f".venv-{end}"
+    python = folder / BIN / "python"
+    venv.create(folder, with_pip=True, upgrade_deps=True)
+    run(python, "-m", "pip", "install", "--quiet", "--upgrade", "--upgrade-strategy=eager", *wanted)
+    run(python, "-m", "pip", "list")
+    return subprocess.call([python, "-m", "pytest", *(args or ["-n", "2"])], cwd=ROOT)
+
+
 def main(args: list[str]) -> int:
     if not args or args[0] in ("-h", "--help"):
         print(__doc__)
         return 0
+    if args[0] in ("test-oldest", "test-newest"):
+        return test_at(args[0].removeprefix("test-"), args[1:])
     set_up()
     if args[0] == "build":
         build: list[str | Path] = [ENV / BIN / "python", "-m", "hatchling", "build", "--directory"]
         out = Path(args[1]).resolve() if args[1:] else ROOT / "dist"
         return max(subprocess.call([*build, out], cwd=member.parent) for member in MEMBERS)
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-    if args[0] in project["tool"]["hatch"]["envs"]["default"]["scripts"]:
+    if args[0] in hatch_env()["scripts"]:
         os.chdir(ROOT)
         args = [str(HATCH), "run", *args]
     os.environ["PATH"] = f"{ENV / BIN}{os.pathsep}{os.environ['PATH']}"
