@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from tensordict import TensorDict
 
-from rl_core import optional
+from rl_core import convert, optional
 from rl_core._protocols import Env
 from rl_core._specs import Composite
 from rl_core._stepping.mdp import OUTCOME
@@ -29,15 +29,27 @@ def array_stepper(env: Env) -> Callable[[Any], tuple[Arrays, Arrays]] | None:
     for owner in (env, *type(env).__mro__):
         names = getattr(owner, "__dict__", {})
         if "array_step" in names:
-            return functools.partial(_step_and_maybe_reset, env, optional.Env(env).autoreset)
+            return functools.partial(_step_and_maybe_reset, env, optional.Env(env).autoreset, {})
         if "step" in names:  # a subclass or a patch does more than the shortcut knows of
             break
     return None
 
 
-def _step_and_maybe_reset(env: Any, autoreset: bool, action: NDArray[Any]) -> tuple[Arrays, Arrays]:
-    outcome = env.array_step(action)
-    return outcome, advance_arrays(env, outcome, autoreset)
+def _step_and_maybe_reset(
+    env: Any, autoreset: bool, forms: dict[str, object], action: NDArray[Any]
+) -> tuple[Arrays, Arrays]:
+    outcome = _in_form(env, env.array_step(action), forms)
+    return outcome, _in_form(env, advance_arrays(env, outcome, autoreset), forms)
+
+
+def _in_form(env: Env, arrays: Arrays, forms: dict[str, object]) -> Arrays:
+    """NumPy would broadcast and cast an observation as it is stored. `forms` has those that fit."""
+    for key, spec in env.observation_spec.items():
+        value = arrays[key]
+        if type(value) is not np.ndarray or (value.shape, value.dtype) != forms.get(key):
+            arrays[key] = value = convert.to_array(value, spec, f"the env's {key!r}")
+            forms[key] = value.shape, value.dtype
+    return arrays
 
 
 def advance_arrays(env: Env, outcome: Arrays, autoreset: bool) -> Arrays:

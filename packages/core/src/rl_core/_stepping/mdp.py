@@ -141,7 +141,9 @@ def advance(env: Env, td: TensorDictBase, carried: TensorDictBase | None = None)
     if optional.Env(env).autoreset:
         return following.set("is_init", ~td["mask"])
     done = td["next"]["done"]
-    if (torch.compiler.is_compiling() and optional.Env(env).pure) or done.any():
+    # Looking at `done` would break a graph, or wait for the device. A pure env needs no look.
+    blind = torch.compiler.is_compiling() or not done.is_cpu
+    if (blind and optional.Env(env).pure) or done.any():
         following = _observations(env, env.reset(following.set("_reset", done)))
         if carried is not None:
             following.update(carried)

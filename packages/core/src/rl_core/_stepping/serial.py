@@ -13,6 +13,7 @@ from rl_core import optional
 from rl_core._errors import UsageError
 from rl_core._plugins.options import checked
 from rl_core._protocols import Env
+from rl_core._specs import Composite
 from rl_core._stepping.arrays import Arrays, array_stepper
 
 
@@ -35,9 +36,11 @@ class SerialEnv(Env):
             raise ValueError(f"got {len(makers)} functions for {num_workers} envs")
         self.envs = [make_env() for make_env in makers]
         first = self.envs[0]
-        for index, env in enumerate(self.envs):
-            if _layout(env) != _layout(first):
-                raise ValueError(f"env {index} has {_layout(env)}, but env 0 has {_layout(first)}")
+        if len(set(map(id, self.envs))) < num_workers:
+            raise UsageError("the rows would share one env; each call must make a new one")
+        for index, env in enumerate(self.envs[1:], 1):
+            if not _alike(env, first):
+                raise UsageError(f"env {index} has {_layout(env)}, but env 0 has {_layout(first)}")
         self.batch_size = torch.Size([num_workers, *first.batch_size])
         self.observation_spec = first.observation_spec.batched(num_workers)
         self.action_spec = first.action_spec.batched(num_workers)
@@ -121,5 +124,26 @@ def _stack(rows: list[TensorDictBase]) -> TensorDictBase:
     return TensorDict.maybe_dense_stack(rows)
 
 
+def _alike(env: Env, other: Env) -> bool:
+    return (
+        _same_spec(env.observation_spec, other.observation_spec)
+        and _same_spec(env.action_spec, other.action_spec)
+        and optional.Env(env).autoreset == optional.Env(other).autoreset
+    )
+
+
+def _same_spec(one: Any, other: Any) -> bool:
+    if type(one) is not type(other) or one.shape != other.shape:
+        return False
+    if isinstance(one, Composite):
+        return {*one} == {*other} and all(_same_spec(one[key], other[key]) for key in one)
+    limits = [name for name in ("n", "low", "high") if hasattr(one, name)]
+    pairs = [(getattr(one, name), getattr(other, name)) for name in limits]
+    return getattr(one, "dtype", None) == getattr(other, "dtype", None) and all(
+        torch.as_tensor(x == y).all() for x, y in pairs
+    )
+
+
 def _layout(env: Env) -> str:
-    return f"observations {env.observation_spec} and actions {env.action_spec}"
+    restarts = ", and restarts its own rows" if optional.Env(env).autoreset else ""
+    return f"observations {env.observation_spec} and actions {env.action_spec}{restarts}"

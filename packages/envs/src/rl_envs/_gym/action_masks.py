@@ -1,16 +1,20 @@
 """Action masks, from the three places where Gymnasium envs keep them."""
 
+import functools
 import logging
+import operator
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector.utils import iterate
 from numpy.typing import NDArray
+from tensordict import NestedKey
 
-from rl_core import Bounded, UsageError
+from rl_core import Composite, UsageError, convert
+from rl_envs._gym.spaces import codec, entry_of, row_of
 
 log = logging.getLogger("rl_envs")
 
@@ -33,17 +37,25 @@ def in_method(env: Any) -> bool:
     return hasattr(vector, "envs") and in_method(vector.envs[0])
 
 
+def warn_of_unused_mask() -> None:
+    log.warning(
+        "the env gives an action mask that is not kept to; set action_mask to true to keep to it "
+        "(for Discrete or MultiDiscrete actions, also in a Dict or Tuple), or to false to ignore it"
+    )
+
+
 class ActionMasks:
-    """The latest mask of each row of a vector env, in `allowed`."""
+    """The latest mask of each row of a vector env."""
 
     def __init__(self, env: Any, batch: torch.Size) -> None:
         space = env.single_action_space
-        if not has_choices(space):
+        self._converter = convert.ActionMasks(codec(space, torch.Size()).spec)
+        if self._converter.spec is None:
             raise UsageError(f"action masks need Discrete or MultiDiscrete actions, not {space}")
-        counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-        self.valid = np.arange(counts.max()) < counts[..., None]  # shorter choices are padded
-        self.allowed = np.stack([self.valid] * env.num_envs)
-        self.spec = Bounded(0, 1, (*batch, *self.valid.shape), dtype=torch.bool)
+        self.spec = self._converter.spec.batched(*batch)
+        self._leaves = dict(Composite(action_mask=self.spec).leaves())
+        self.allowed = self._convert(None, env.num_envs)
+        """An array of rows for each part of the action that is a choice."""
         self._in_observation = in_observation(env.single_observation_space)
         self._in_method = in_method(env)
         self._unseen = not (self._in_observation or self._in_method)
@@ -56,29 +68,44 @@ class ActionMasks:
         rows: NDArray[np.bool_] | None = None,
     ) -> None:
         """Read the masks of `rows`, or of all. A row that gives none may take any action."""
-        if self._unseen and "action_mask" not in info:
-            log.warning("action_mask is true, but the env gave none at its first reset")
-        self._unseen = False
-        masks: Any = info.get("action_mask", [None] * env.num_envs)
+        indices = range(env.num_envs) if rows is None else np.flatnonzero(rows).tolist()
         if self._in_observation:
-            masks = list(iterate(env.observation_space["action_mask"], observations["action_mask"]))
-        elif self._in_method:
-            masks = env.unwrapped.call("action_masks")
-        given = info.get("_action_mask", [True] * env.num_envs)
-        for index in range(env.num_envs) if rows is None else np.flatnonzero(rows):
-            mask = masks[index] if given[index] else None
-            self.allowed[index] = self.valid if mask is None else self._padded(mask)
+            space = env.single_observation_space["action_mask"]
+            batch = entry_of(observations, "action_mask")
+            masks = [row_of(space, batch, index) for index in indices]
+        else:
+            if self._in_method:
+                info = {"action_mask": env.unwrapped.call("action_masks")}
+            elif hasattr(env.unwrapped, "action_masks"):
+                info = {"action_mask": env.unwrapped.action_masks()}
+            if self._unseen and "action_mask" not in info:
+                log.warning("action_mask is true, but the env gave none at its first reset")
+            masks = [_row_of_info(info, "action_mask", index) for index in indices]
+        self._unseen = False
+        for allowed, new in zip(self.allowed, self._convert(masks, len(masks)), strict=True):
+            allowed[... if rows is None else rows] = new
 
-    def _padded(self, mask: Any) -> Any:
-        flat = np.concatenate([np.ravel(part) for part in mask]) if type(mask) is tuple else mask
-        flat = np.ravel(flat)
-        if flat.size == self.valid.size:
-            return self.valid & (flat != 0).reshape(self.valid.shape)
-        if flat.size != self.valid.sum():
-            raise UsageError(
-                f"the env's action mask has {flat.size} entries for {self.valid.sum()} choices; "
-                "mend it, or set action_mask to false"
-            )
-        padded = self.valid.copy()
-        padded[self.valid] = flat != 0
-        return padded
+    def entries(self, unmasked: NDArray[np.bool_] | None = None) -> dict[NestedKey, NDArray[Any]]:
+        """The masks in new memory, by key. The rows in `unmasked` allow every action."""
+        arrays = [allowed.copy() for allowed in self.allowed]
+        if unmasked is not None:
+            for array, every in zip(arrays, self._convert(None, 1), strict=True):
+                array[unmasked] = every
+        return {
+            key if key[1:] else key[0]: array.reshape(spec.shape)
+            for (key, spec), array in zip(self._leaves.items(), arrays, strict=True)
+        }
+
+    def _convert(self, masks: list[Any] | None, count: int) -> list[NDArray[np.bool_]]:
+        tree = self._converter.to_array(masks, "the env's action_mask", batch=(count,))
+        return [functools.reduce(operator.getitem, key[1:], tree) for key in self._leaves]
+
+
+def _row_of_info(info: Mapping[str, Any], key: str, index: int) -> Any:
+    """A vector env's info has an array for each key, and flags under `_key` for who gave one."""
+    if key not in info or (f"_{key}" in info and not info[f"_{key}"][index]):
+        return None
+    if isinstance(value := info[key], Mapping):
+        flags = {f"_{name}" for name in value}
+        return {name: _row_of_info(value, name, index) for name in value if name not in flags}
+    return value[index]

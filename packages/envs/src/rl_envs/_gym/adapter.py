@@ -1,5 +1,7 @@
 """A Gymnasium env or vector env, behind the env protocol."""
 
+import functools
+import logging
 import pickle
 from typing import Any
 
@@ -9,24 +11,25 @@ import numpy as np
 import torch
 from gymnasium.utils import EzPickle
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
-from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
 from rl_core import Composite, Env, UsageError
-from rl_envs._gym import action_masks
+from rl_envs._gym import action_masks, outcomes
 from rl_envs._gym.copies import Copies
-from rl_envs._gym.spaces import codec
+from rl_envs._gym.spaces import codec, entry_of, is_unbatched, row_of, unbatched
 
+log = logging.getLogger("rl_envs")
 _MASKED_OBSERVATION = {"observation", "action_mask"}
 
 
 class GymWrapper(Env):
     """Wraps a `gymnasium.Env` (batch size `[]`) or a `VectorEnv` (batch size `[num_envs]`).
 
-    Floats become float32, and choices count from 0. Continuous actions are clipped to the space
-    on their way in, and stay as they were in the TensorDict. In each of Gymnasium's autoreset
-    modes, `next.observation` at an episode's end is the true last one:
+    Floats become float32 and choices count from 0; data that would change in any other way is
+    refused. Continuous actions are clipped to the space on their way in, and stay as they were in
+    the TensorDict. In each of Gymnasium's autoreset modes, `next.observation` at an episode's end
+    is the true last one:
 
     - next-step: the env declares `autoreset`, and the step after an ending has `mask` false.
     - same-step: the row has already restarted, and a partial reset returns its new observation.
@@ -34,9 +37,13 @@ class GymWrapper(Env):
 
     Args:
         env: The env.
-        action_mask: Whether to give an `action_mask`. By default, if the env has that key in a
-            Dict observation or has a method `action_masks()`. True also looks in the info.
+        action_mask: Whether to give an `action_mask`. By default, if the action is Discrete or
+            MultiDiscrete, and the env has that key in a Dict observation or has a method
+            `action_masks()`. True also looks in the info, and masks Dict and Tuple actions.
     """
+
+    _clips_rewards = False
+    _final: Any = None
 
     def __init__(
         self,
@@ -46,28 +53,52 @@ class GymWrapper(Env):
     ) -> None:
         batched = isinstance(env, VectorEnv)
         self.gym_env = vector = env if isinstance(env, VectorEnv) else Copies([env])
-        self.batch_size = batch = torch.Size([vector.num_envs] if batched else [])
+        self.batch_size = torch.Size([vector.num_envs] if batched else [])
         self._mode = AutoresetMode(vector.metadata.get("autoreset_mode", "NextStep"))
         self.autoreset = self._mode is AutoresetMode.NEXT_STEP
+        self._read_spaces(action_mask)
+        masks = {"action_mask": self._masks.spec} if self._masks else {}
+        self.observation_spec = Composite(
+            masks, observation=self._observations.spec, shape=self.batch_size
+        )
+        self.action_spec = self._actions.spec
+        if isinstance(self.action_spec, Composite):
+            self.action_spec = Composite(action=self.action_spec, shape=self.batch_size)
+        self.render_fps = vector.metadata.get("render_fps") or 30
+        self._column = (*self.batch_size, 1)
+        self._seed: int | None = None
+        self._ended = np.zeros(vector.num_envs, bool)
+        self._latest: Any = None
+
+    def _read_spaces(self, action_mask: bool | None) -> None:
+        vector, batch = self.gym_env, self.batch_size
         space: Any = vector.single_observation_space
-        if action_mask is None and action_masks.has_choices(vector.single_action_space):
-            action_mask = action_masks.in_observation(space) or action_masks.in_method(vector)
+        self._watch_for_mask = action_mask is None
+        if action_mask is None:
+            offered = action_masks.in_observation(space) or action_masks.in_method(vector)
+            action_mask = offered and action_masks.has_choices(vector.single_action_space)
+            if action_mask:
+                self._watch_for_mask = False
+            elif offered or hasattr(vector.unwrapped, "action_masks"):
+                self._note_unused_mask()
         self._masks = action_masks.ActionMasks(vector, batch) if action_mask else None
         self._unwrap = bool(
             action_mask and action_masks.in_observation(space) and {*space} == _MASKED_OBSERVATION
         )
         self._observations = codec(space["observation"] if self._unwrap else space, batch)
         self._actions = codec(vector.single_action_space, batch)
-        masks = {"action_mask": self._masks.spec} if self._masks else {}
-        self.observation_spec = Composite(masks, observation=self._observations.spec, shape=batch)
-        self.action_spec = self._actions.spec
-        if isinstance(self.action_spec, Composite):
-            self.action_spec = Composite(action=self.action_spec, shape=batch)
-        self.render_fps = vector.metadata.get("render_fps") or 30
-        self._column = (*batch, 1)
-        self._seed: int | None = None
-        self._ended = np.zeros(vector.num_envs, bool)
-        self._latest: Any = None
+
+    def _note_unused_mask(self) -> None:
+        if self._watch_for_mask:
+            action_masks.warn_of_unused_mask()
+        self._watch_for_mask = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_watch_for_mask" not in state:  # pickled by version 0.1.0, whose converters differ
+            self._read_spaces(state["_masks"] is not None)
+            if self._masks:
+                self._masks.allowed = [state["_masks"].allowed]
 
     def set_seed(self, seed: int) -> None:
         self._seed = seed
@@ -82,9 +113,11 @@ class GymWrapper(Env):
             self._restart(marked, self._seed)
             self._seed = None
         self._ended = self._ended & ~marked
-        entries = {"observation": self._observations.to_torch(self._own(self._latest))}
+        entries: dict[Any, Any] = {
+            "observation": self._observations.to_torch(self._own(self._latest))
+        }
         if self._masks:
-            entries["action_mask"] = torch.from_numpy(self._allowed(self._masks))
+            entries |= {key: torch.from_numpy(x) for key, x in self._masks.entries().items()}
         return TensorDict(entries, self.batch_size)
 
     def _restart(self, rows: NDArray[np.bool_], seed: int | None) -> None:
@@ -92,7 +125,7 @@ class GymWrapper(Env):
         if not count:
             return
         if count == len(rows):
-            self._latest, info = self.gym_env.reset(seed=seed)
+            result = self.gym_env.reset(seed=seed)
         else:
             # An env's own vector form may ignore `reset_mask` and silently restart every row.
             if self._mode is not AutoresetMode.DISABLED and not type(
@@ -102,9 +135,12 @@ class GymWrapper(Env):
                     f"{self.gym_env} restarts its own rows and cannot reset only some of them; "
                     "make it with vectorization_mode='sync'"
                 )
-            self._latest, info = self.gym_env.reset(options={"reset_mask": rows})
+            result = self.gym_env.reset(options={"reset_mask": rows})
+        self._latest, info = outcomes.reset_result(result)
         if self._masks:
             self._masks.update(self.gym_env, self._latest, info, rows)
+        elif "action_mask" in info:
+            self._note_unused_mask()
 
     def step(self, td: TensorDictBase) -> TensorDictBase:
         observation, outcome = self._step(td["action"])
@@ -120,49 +156,60 @@ class GymWrapper(Env):
         outcome["observation"] = self._observations.to_array(observation)
         return outcome
 
-    def _step(self, action: NDArray[Any]) -> tuple[Any, dict[str, Any]]:
+    def _step(self, action: NDArray[Any]) -> tuple[Any, dict[Any, Any]]:
         if self._latest is None:
             raise UsageError("reset the env before its first step")
-        column, outcome = self._column, {}
+        column = self._column
+        outcome: dict[Any, Any] = {}
         if self.autoreset:
             outcome["mask"] = ~self._ended.reshape(column)
         elif self._mode is AutoresetMode.DISABLED and np.count_nonzero(self._ended):
             raise UsageError("an episode has ended; reset its row before the next step")
-        observation, reward, terminated, truncated, info = self.gym_env.step(
-            self._actions.to_gym(action)
+        observation, reward, terminated, truncated, info = outcomes.step(
+            self.gym_env, self._actions.to_gym(action)
         )
         self._latest = observation
-        outcome["reward"] = _column(reward, np.float32, column)
-        outcome["terminated"] = terminated = _column(terminated, bool, column)
-        outcome["truncated"] = truncated = _column(truncated, bool, column)
+        reward, terminated, truncated = outcomes.columns(reward, terminated, truncated, column)
+        if self._clips_rewards:
+            outcome["raw_reward"], reward = reward, reward.clip(-1, 1)
+        outcome["reward"] = reward
+        outcome["terminated"] = terminated
+        outcome["truncated"] = truncated
         outcome["done"] = done = terminated | truncated
         self._ended = done.flatten()
+        restarted = self._mode is AutoresetMode.SAME_STEP and self._ended.any()
         if self._masks:
             self._masks.update(self.gym_env, observation, info)
-            outcome["action_mask"] = self._allowed(self._masks)
-        if self._mode is AutoresetMode.SAME_STEP and self._ended.any():
-            observation = self._with_final(info["final_obs"])
-            if self._masks:  # what it has read is of the new episode
-                outcome["action_mask"][self._ended] = self._masks.valid
-        return self._own(observation), outcome
+            # The mask of a row that has restarted is of its new episode.
+            outcome |= self._masks.entries(unmasked=self._ended if restarted else None)
+        elif "action_mask" in info:
+            self._note_unused_mask()
+        return self._own(self._with_final(info) if restarted else observation), outcome
 
     def _own(self, observation: Any) -> Any:
-        return observation["observation"] if self._unwrap else observation
+        return entry_of(observation, "observation") if self._unwrap else observation
 
-    def _allowed(self, masks: action_masks.ActionMasks) -> NDArray[np.bool_]:
-        return masks.allowed.reshape(masks.spec.shape).copy()
-
-    def _with_final(self, final: Any) -> Any:
+    def _with_final(self, info: dict[str, Any]) -> Any:
         """The latest observations, with the last of the old episode in each row that ended."""
-        env = self.gym_env
-        rows = list(iterate(env.observation_space, self._latest))
-        if not (isinstance(final, np.ndarray) and final.dtype == object):
-            final = list(iterate(env.observation_space, final))  # batched like the observations
-        for index in np.flatnonzero(self._ended):
-            rows[index] = final[index]
-        space = env.single_observation_space
-        out: Any = create_empty_array(space, env.num_envs)
-        return concatenate(space, rows, out)
+        if "final_obs" not in info:
+            raise UsageError(
+                f"{self.gym_env} restarts rows in the same step, but its info has no 'final_obs'"
+            )
+        space, final = self.gym_env.single_observation_space, info["final_obs"]
+        if is_unbatched(final):
+            self._watch_for_reuse(final[self._ended.argmax()])
+        return unbatched(
+            [
+                row_of(space, final if ended else self._latest, index)
+                for index, ended in enumerate(self._ended)
+            ]
+        )
+
+    def _watch_for_reuse(self, final: Any) -> None:
+        """Gymnasium keeps `final_obs` without copying it, and then resets the env."""
+        if final is self._final and isinstance(final, np.ndarray | dict):
+            _warn_of_reuse(str(self.gym_env))
+        self._final = final
 
     def render(self) -> Any:
         """An image of the first row, if the env was made with `render_mode="rgb_array"`."""
@@ -187,14 +234,15 @@ class GymWrapper(Env):
         finally:
             if makers is not None:
                 vector.env_fns = makers
-        return state | ({"allowed": self._masks.allowed.tolist()} if self._masks else {})
+        return state | ({"masks": [x.tolist() for x in self._masks.allowed]} if self._masks else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         loaded = pickle.loads(state["pickle"])
         self.close()
         self.gym_env, self._latest, self._ended, self._seed = loaded
         if self._masks:
-            self._masks.allowed[:] = state["allowed"]
+            stored = state.get("masks") or [state["allowed"]]  # as version 0.1.0 wrote it
+            self._masks.allowed = [np.array(x, bool) for x in stored]
 
     def close(self) -> None:
         self.gym_env.close()
@@ -207,8 +255,10 @@ def _pickled(value: object) -> bytes:
         return cloudpickle.dumps(value)
 
 
-def _column(values: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
-    try:
-        return np.array(values, dtype).reshape(shape)
-    except ValueError:  # some rows gave a number and others an array of one
-        return np.array([np.asarray(x).item() for x in values], dtype).reshape(shape)
+@functools.cache
+def _warn_of_reuse(env: str) -> None:
+    log.warning(
+        "the copies in %s reuse their observation's array, so in same-step mode a reset overwrites "
+        "an episode's last observation; return a new array, or take another autoreset_mode",
+        env,
+    )

@@ -4,13 +4,15 @@ import contextlib
 import copy
 import functools
 import importlib
+import importlib.util
 import logging
-import os
 import re
+import typing
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 import gymnasium
+import torch
 from annotated_types import Interval
 from gymnasium.envs.registration import (
     EnvSpec,
@@ -19,22 +21,38 @@ from gymnasium.envs.registration import (
     load_env_creator,
     parse_env_id,
 )
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 import rl_core
-from rl_core import Options, UsageError, checked, did_you_mean, import_extra
-from rl_envs._gym.action_masks import has_choices, in_observation
+from rl_core import (
+    Composite,
+    Options,
+    UsageError,
+    check_memory,
+    checked,
+    convert,
+    did_you_mean,
+    import_extra,
+)
+from rl_envs._gym.action_masks import has_choices, in_method, in_observation
 from rl_envs._gym.adapter import GymWrapper
 from rl_envs._gym.copies import Copies
+from rl_envs._gym.outcomes import reset_result
+from rl_envs._gym.processes import in_processes
+from rl_envs._gym.spaces import codec
 from rl_envs._gym.wrappers import Wrapper, find_wrapper
 
 log = logging.getLogger("rl_envs")
 Source = str | Callable[..., gymnasium.Env[Any, Any]] | gymnasium.Env[Any, Any]
 _MAKE_OPTIONS = ("max_episode_steps", "disable_env_checker")
+_PROCESS_BYTES = 5e6  # the least that a forked Python comes to hold of its own
+_FEW_ROWS = 256
 
 
 class GymEnv(GymWrapper):
     """Any Gymnasium environment, by its id. Other options go to the environment itself.
+
+    Each copy gets a deep copy of those, as `rl_core.convert.copy_options` makes it.
 
     Args:
         id: A registered id; `module:Id`, to import the module that registers it first; or
@@ -46,8 +64,10 @@ class GymEnv(GymWrapper):
             turn ("sync").
         wrappers: Gymnasium wrappers for each copy, innermost first. Each is a name in
             `gymnasium.wrappers`, a `file.py:Class`, or a table of such a `name` and its options.
-        action_mask: Whether to give an `action_mask`. By default, if the env has that key in its
-            info or its Dict observation, or has a method `action_masks()`.
+        action_mask: Whether to give an `action_mask`. By default, if the action is Discrete or
+            MultiDiscrete, and the env has that key in its first info or its Dict observation, or
+            has a method `action_masks()`. True also takes later ones, and masks Dict and Tuple
+            actions.
         render_mode: "rgb_array" makes `render` work.
     """
 
@@ -66,19 +86,25 @@ class GymEnv(GymWrapper):
         if render_mode is not None:
             kwargs["render_mode"] = render_mode
         try:
-            make = functools.partial(_make, _find(id), [*map(find_wrapper, wrappers)], kwargs)
+            spec = _find(id)
+            if vectorization_mode == "vector_entry_point" and num_envs is not None:
+                self._take_over_clipping(spec, kwargs)
+            make = functools.partial(_make, spec, [*map(find_wrapper, wrappers)], kwargs)
             env = make(num_envs, vectorization_mode)
             native = isinstance(env, VectorEnv) and not isinstance(env, Copies | AsyncVectorEnv)
-            chosen = native and vectorization_mode is None and _find(id).entry_point is not None
-            actions = getattr(env, "single_action_space", env.action_space)
+            chosen = native and vectorization_mode is None and spec.entry_point is not None
+            actions = env.single_action_space if isinstance(env, VectorEnv) else env.action_space
+            has_method = False
             if chosen or (action_mask is None and has_choices(actions) and not native):
-                observations, in_info = _probe(make)
+                observations, in_info, has_method = _probe(make)
                 if action_mask is None and in_info and has_choices(actions):
                     action_mask = True
                 if chosen and (action_mask or observations != env.single_observation_space):
-                    env.close()  # such as Atari's, which shrinks and stacks the frames
+                    env.close()
                     env, chosen = make(num_envs, "sync"), False
             super().__init__(env, action_mask=action_mask)
+            if has_method:
+                self._note_unused_mask()
         except UsageError:
             raise
         except Exception as error:  # envs refuse a wrong option in every way
@@ -87,21 +113,35 @@ class GymEnv(GymWrapper):
             ) from error
         self._make_copies = functools.partial(make, num_envs, "sync") if chosen else None
 
+    def _take_over_clipping(self, spec: EnvSpec, kwargs: dict[str, Any]) -> None:
+        """Atari's vector form clips rewards. We do it, to keep the score as `raw_reward`."""
+        if _is_atari(spec):
+            self._clips_rewards = {**spec.kwargs, **kwargs}.get("reward_clipping", True)
+            kwargs["reward_clipping"] = False
+
     def _give_up_autoreset(self) -> None:
         """If the vector form was only our choice, take copies, whose rows can be reset at will."""
         if self._make_copies is not None:
             self.close()
             seed, copies, self._make_copies = self._seed, self._make_copies(), None
+            watching = self._watch_for_mask
             super().__init__(copies, action_mask=False)
-            self._seed = seed
+            self._seed, self._watch_for_mask = seed, watching
 
 
-def _probe(make: Callable[..., Any]) -> tuple[Any, bool]:
-    """One more copy's observation space, and whether its info has a mask. No real row is reset."""
+def _probe(make: Callable[..., Any]) -> tuple[Any, bool, bool]:
+    """One more copy's observation space, and whether it has a mask in its info and in a method.
+
+    No real row is reset for this.
+    """
     with contextlib.closing(make(None, None)) as env:
         if in_observation(env.unwrapped.observation_space) > in_observation(env.observation_space):
             log.warning("a wrapper hides the observation's action_mask, so it is not kept to")
-        return env.observation_space, "action_mask" in env.reset()[1]
+        return env.observation_space, "action_mask" in reset_result(env.reset())[1], in_method(env)
+
+
+def _is_atari(spec: EnvSpec) -> bool:
+    return str(spec.vector_entry_point).startswith("ale_py.")
 
 
 def _find(id: Source) -> EnvSpec:
@@ -118,10 +158,9 @@ def _find(id: Source) -> EnvSpec:
         return EnvSpec(name, entry_point=rl_core.load("env", id))
     if name.upper().startswith("ALE/") or "NoFrameskip" in name:
         import_extra("ale_py", "ale-py")  # which registers the games
-    if name not in gymnasium.registry and name.strip() and " " not in name:
-        namespace, short, version = parse_env_id(name)
-        if version is None:
-            name = get_env_id(namespace, short, find_highest_version(namespace, short))
+    if _with_version(name) not in gymnasium.registry and importlib.util.find_spec("ale_py"):
+        importlib.import_module("ale_py")  # for the games' older ids, such as Pong-v4
+    name = _with_version(name)
     if name not in gymnasium.registry:
         family = name.lower().rpartition("-v")[0]
         versions = [x for x in gymnasium.registry if x.lower().rpartition("-v")[0] == family]
@@ -132,6 +171,15 @@ def _find(id: Source) -> EnvSpec:
             "An env that another package registers is named as 'module:Id'."
         )
     return gymnasium.registry[name]
+
+
+def _with_version(name: str) -> str:
+    if name in gymnasium.registry or not name.strip() or " " in name:
+        return name
+    namespace, short, version = parse_env_id(name)
+    if version is not None:
+        return name
+    return get_env_id(namespace, short, find_highest_version(namespace, short))
 
 
 def _make(
@@ -145,46 +193,90 @@ def _make(
         mode = mode or "vector_entry_point"
         num_envs = num_envs or 1
     elif mode is None and num_envs is not None and spec.vector_entry_point is not None:
-        native = _options(spec.vector_entry_point)
-        fits = native.open or all(name in native for name in {**spec.kwargs, **kwargs})
-        mode = "vector_entry_point" if fits and not (wrappers or spec.additional_wrappers) else None
-    entry_point = spec.vector_entry_point if mode == "vector_entry_point" else spec.entry_point
-    if entry_point is not None and not (options := _options(entry_point)).open:
+        # Atari's vector form shrinks and stacks the frames.
+        unlike = wrappers or spec.additional_wrappers or _is_atari(spec)
+        mode = None if unlike or _not_taken(spec, kwargs) else "vector_entry_point"
+    native = mode == "vector_entry_point" and num_envs is not None
+    if entry_point := spec.vector_entry_point if native else spec.entry_point:
+        kwargs = _checked_options(spec.id, _options(entry_point), kwargs)
+    one = functools.partial(_one, spec, wrappers, kwargs)
+    if num_envs is None:
+        return one()
+    if native:
+        if wrappers:
+            raise UsageError(f"the vector form of {spec.id} has no single envs to put wrappers on")
+        return _vector_form(spec, kwargs, num_envs)
+    first = one()
+    if mode == "async":
+        first.close()
+        _check_size(first.observation_space, num_envs, _PROCESS_BYTES)
+        return in_processes(one, num_envs)
+    _check_size(first.observation_space, num_envs)
+    return Copies([first, *(one() for _ in range(num_envs - 1))])
+
+
+def _one(
+    spec: EnvSpec, wrappers: list[Callable[[Any], Any]], kwargs: dict[str, Any]
+) -> gymnasium.Env[Any, Any]:
+    env = gymnasium.make(spec, **convert.copy_options(kwargs))
+    return functools.reduce(lambda env, wrap: wrap(env), wrappers, env)
+
+
+def _vector_form(spec: EnvSpec, kwargs: dict[str, Any], num_envs: int) -> VectorEnv[Any, Any, Any]:
+    if spec.vector_entry_point is not None and (names := _not_taken(spec, kwargs)):
+        advice = '; set vectorization_mode = "sync"' if spec.entry_point else ""
+        raise UsageError(f"the vector form of {spec.id} does not take {names[0]}{advice}")
+
+    def make(count: int) -> VectorEnv[Any, Any, Any]:
+        return gymnasium.make_vec(spec, count, "vector_entry_point", **convert.copy_options(kwargs))
+
+    if num_envs > _FEW_ROWS:
+        with contextlib.closing(make(1)) as small:
+            _check_size(small.single_observation_space, num_envs)
+    return make(num_envs)
+
+
+def _not_taken(spec: EnvSpec, kwargs: dict[str, Any]) -> list[str]:
+    """The options, given or registered, that the env's vector form has no parameter for."""
+    assert spec.vector_entry_point is not None
+    options = _options(spec.vector_entry_point)
+    limit = [] if spec.max_episode_steps is None else ["max_episode_steps"]
+    return [] if options.open else [x for x in (*kwargs, *spec.kwargs, *limit) if x not in options]
+
+
+def _check_size(space: gymnasium.Space[Any], num_envs: int, overhead: float = 0) -> None:
+    leaves = Composite(observation=codec(space, torch.Size()).spec).leaves()
+    size = sum(spec.shape.numel() * spec.dtype.itemsize for _, spec in leaves)
+    check_memory(
+        num_envs * (3 * size + overhead),  # the env's own observation, and a step's two
+        f"an env of {num_envs:,} copies, at {size:,} bytes an observation,",
+        "lower num_envs",
+    )
+
+
+def _checked_options(id: str, options: Options, kwargs: dict[str, Any]) -> dict[str, Any]:
+    if not options.open:
         known = [*options, *_MAKE_OPTIONS, *Options(GymEnv)]
         for name in kwargs:
             if name not in known:
                 hint = did_you_mean(name, known)
                 if name == "seed":
                     hint = "Call set_seed, or put it at the top of the recipe."
-                raise UsageError(f"{spec.id} has no option {name!r}. {hint}")
+                raise UsageError(f"{id} has no option {name!r}. {hint}")
         if "render_mode" in kwargs and "render_mode" not in options:
-            raise UsageError(f"{spec.id} takes no render_mode, so it cannot render")
+            raise UsageError(f"{id} takes no render_mode, so it cannot render")
+    kwargs = dict(kwargs)
     if kwargs.get("max_episode_steps") is not None:
         kwargs["max_episode_steps"] = _step_limit(max_episode_steps=kwargs["max_episode_steps"])
-
-    def one() -> gymnasium.Env[Any, Any]:
-        return functools.reduce(
-            lambda env, wrap: wrap(env), wrappers, gymnasium.make(spec, **kwargs)
-        )
-
-    if num_envs is None:
-        return one()
-    if mode == "vector_entry_point":
-        if wrappers:
-            raise UsageError(f"the vector form of {spec.id} has no single envs to put wrappers on")
-        return gymnasium.make_vec(spec, num_envs, mode, **kwargs)
-    if mode != "async":
-        return Copies([one() for _ in range(num_envs)])
-    vector_kwargs = {"copy": False, "autoreset_mode": AutoresetMode.DISABLED}
-    wrappers = [*wrappers, functools.partial(_leave_process_group, os.getpid())]
-    return gymnasium.make_vec(spec, num_envs, mode, vector_kwargs, wrappers, **kwargs)
+    for name, value in kwargs.items():  # TOML has only lists
+        if type(value) is list and name in options and _wants_tuple(options[name].annotation):
+            kwargs[name] = tuple(value)
+    return kwargs
 
 
-def _leave_process_group(parent: int, env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
-    """Ctrl-C goes to the whole group, and would kill a worker before the run is saved."""
-    if os.getpid() != parent and hasattr(os, "setpgrp"):
-        os.setpgrp()
-    return env
+def _wants_tuple(annotation: object) -> bool:
+    kinds = {typing.get_origin(x) or x for x in (annotation, *typing.get_args(annotation))}
+    return tuple in kinds and list not in kinds
 
 
 @checked

@@ -1,5 +1,6 @@
 """Gymnasium spaces as specs, with the conversions of their values in both directions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,39 @@ from numpy.typing import NDArray
 from tensordict import TensorDict
 from torch import Tensor
 
-from rl_core import Bounded, Categorical, Composite, Spec, Unbounded, UsageError
+from rl_core import Bounded, Categorical, Composite, Spec, Unbounded, UsageError, convert
+
+OBSERVATION = "the env's observation"
 
 
 class Codec:
     """Converts the values of `space` for a vector env whose rows we lay out as `batch`."""
 
     spec: Spec
+    start: Any = None
+    """What Gymnasium calls the first choice, in the form that `convert` takes."""
 
-    def to_torch(self, value: Any) -> Any:
-        """An observation, in new memory: Gymnasium may reuse its own."""
-        return torch.from_numpy(self.to_array(value))
+    def _lay_out(self, row: Spec, batch: torch.Size) -> None:
+        self.row_spec, self.spec, self.batch = row, row.batched(*batch), batch
+        self._rows = (batch.numel(),)
 
-    def to_array(self, value: Any) -> NDArray[Any]:
-        raise NotImplementedError
+    def to_torch(self, value: Any, name: str = OBSERVATION) -> Any:
+        """An observation, checked and in new memory: Gymnasium may reuse its own."""
+        return self._tensors(self.to_array(value, name))
+
+    def to_array(self, value: Any, name: str = OBSERVATION) -> Any:
+        arrays = convert.to_array(value, self.row_spec, name, batch=self._rows, start=self.start)
+        return arrays if len(self.batch) == 1 else self._reshaped(arrays)
+
+    def from_rows(self, rows: Sequence[Any], name: str = OBSERVATION) -> Any:
+        """`to_torch` of values that have not been batched."""
+        return self.to_torch(unbatched(rows), name)
+
+    def _tensors(self, arrays: Any) -> Any:
+        return torch.from_numpy(arrays)
+
+    def _reshaped(self, arrays: Any) -> Any:
+        return arrays.reshape(self.spec.shape)
 
     def to_gym(self, value: Any) -> Any:
         """An action, from a tensor or an array, within the space and in its dtype."""
@@ -33,7 +53,7 @@ def codec(space: spaces.Space[Any], batch: torch.Size) -> Codec:
     """Convert the values of a Gymnasium space, `batch.numel()` at a time.
 
     The result has the `spec`, `to_torch(observations)` and `to_gym(actions)`. On Gymnasium's side
-    the values are batched as a vector env's are.
+    the values are batched as a vector env's are; `from_rows` takes a list of observations instead.
     """
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return _Nested(space, batch)
@@ -53,24 +73,28 @@ class _Numbers(Codec):
     def __init__(self, space: spaces.Box, batch: torch.Size) -> None:
         self.space = space
         self.whole = not np.issubdtype(space.dtype, np.floating)
-        self.dtype: Any = np.float32
-        if self.whole:  # torch can do little with unsigned types wider than a byte
-            self.dtype = space.dtype if space.dtype.itemsize == 1 else np.int64
         self.shape = (*batch, *space.shape)
         self.gym_shape = (batch.numel(), *space.shape)
-        with np.errstate(over="ignore"):
-            low, high = (torch.tensor(x.astype(self.dtype)) for x in (space.low, space.high))
-        self.spec = Bounded(low, high, self.shape, dtype=low.dtype)
+        low, high = (torch.tensor(_as_ours(x)) for x in (space.low, space.high))
         if low.isinf().all() and high.isinf().all():
-            self.spec = Unbounded(self.shape, dtype=low.dtype)
-
-    def to_array(self, value: Any) -> NDArray[Any]:
-        return np.array(value, self.dtype, order="C").reshape(self.shape)
+            self._lay_out(Unbounded(space.shape, dtype=low.dtype), batch)
+        else:
+            self._lay_out(Bounded(low, high, space.shape, dtype=low.dtype), batch)
 
     def to_gym(self, value: Any) -> Any:
         action = _as_array(value, self.shape).reshape(self.gym_shape)
         action = np.minimum(np.maximum(action, self.space.low), self.space.high)
         return (np.rint(action) if self.whole else action).astype(self.space.dtype, copy=False)
+
+
+def _as_ours(bound: NDArray[Any]) -> NDArray[Any]:
+    """In float32, bytes or int64: torch can do little with wider unsigned types."""
+    if bound.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return bound.astype(np.float32)
+    if bound.dtype == np.uint64:
+        bound = np.minimum(bound, np.uint64(2**63 - 1))
+    return np.array(bound, bound.dtype if bound.itemsize == 1 else np.int64)
 
 
 class _Choices(Codec):
@@ -83,10 +107,7 @@ class _Choices(Codec):
         self.start = np.asarray(space.start, np.int64)
         self.shape = (*batch, *space.shape)
         self.gym_shape = (batch.numel(), *space.shape)
-        self.spec = Categorical(self.counts.tolist(), self.shape)
-
-    def to_array(self, value: Any) -> NDArray[Any]:
-        return np.asarray(np.asarray(value, np.int64) - self.start).reshape(self.shape)
+        self._lay_out(Categorical(self.counts.tolist(), space.shape), batch)
 
     def to_gym(self, value: Any) -> Any:
         action = _as_array(value, self.shape).reshape(self.gym_shape)
@@ -102,16 +123,46 @@ class _Nested(Codec):
         self.is_tuple = isinstance(space, spaces.Tuple)
         parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         self.parts: dict[Any, Codec] = {key: codec(part, batch) for key, part in parts}
-        self.batch = batch
-        self.spec = Composite({str(k): part.spec for k, part in self.parts.items()}, shape=batch)
+        self.start = {str(key): part.start for key, part in self.parts.items()}
+        self._lay_out(Composite({str(k): part.row_spec for k, part in self.parts.items()}), batch)
 
-    def to_torch(self, value: Any) -> TensorDict:
-        parts = {str(key): part.to_torch(value[key]) for key, part in self.parts.items()}
+    def _tensors(self, arrays: Any) -> TensorDict:
+        parts = {str(key): part._tensors(arrays[str(key)]) for key, part in self.parts.items()}
         return TensorDict(parts, self.batch)
+
+    def _reshaped(self, arrays: Any) -> Any:
+        return {str(key): part._reshaped(arrays[str(key)]) for key, part in self.parts.items()}
 
     def to_gym(self, value: TensorDict) -> Any:
         parts = {key: part.to_gym(value[str(key)]) for key, part in self.parts.items()}
         return tuple(parts.values()) if self.is_tuple else parts
+
+
+def unbatched(rows: Sequence[Any]) -> NDArray[np.object_]:
+    """A batch that leaves each row as the env gave it. Gymnasium's `concatenate` would cast it."""
+    return np.fromiter(rows, object, len(rows))
+
+
+def row_of(space: spaces.Space[Any], batch: Any, index: int) -> Any:
+    """One row of a batch of values of `space`."""
+    if not is_unbatched(batch):
+        if isinstance(space, spaces.Dict):
+            return {key: row_of(part, batch[key], index) for key, part in space.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(row_of(part, batch[key], index) for key, part in enumerate(space))
+    return batch[index]
+
+
+def entry_of(batch: Any, key: str) -> Any:
+    """One entry of a batch of Dict observations."""
+    try:
+        return unbatched([row[key] for row in batch]) if is_unbatched(batch) else batch[key]
+    except (LookupError, TypeError):
+        raise UsageError(f"{OBSERVATION} has no entry {key!r}") from None
+
+
+def is_unbatched(batch: object) -> bool:
+    return isinstance(batch, np.ndarray) and batch.dtype.hasobject
 
 
 def _as_array(action: Tensor | NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:

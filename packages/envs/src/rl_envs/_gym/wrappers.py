@@ -8,7 +8,7 @@ from typing import Any
 from gymnasium import wrappers
 
 import rl_core
-from rl_core import Options, UsageError, did_you_mean
+from rl_core import Options, UsageError, convert, did_you_mean
 
 log = logging.getLogger("rl_envs")
 Wrapper = str | Mapping[str, Any] | Callable[..., Any]
@@ -25,7 +25,7 @@ def find_wrapper(wrapper: Wrapper) -> Callable[[Any], Any]:
     options = {"name": wrapper} if isinstance(wrapper, str) else dict(wrapper)
     name = options.pop("name", None)
     if callable(name):
-        return functools.partial(name, **options)
+        return functools.partial(_wrap, name, options)
     if not isinstance(name, str):
         raise UsageError(f'a wrapper needs a name, as in {{ name = "ClipAction" }}, not {wrapper}')
     if ":" in name:
@@ -48,7 +48,11 @@ def find_wrapper(wrapper: Wrapper) -> Callable[[Any], Any]:
             raise UsageError(f"the wrapper {name!r} has no option {key!r}. {hint}")
     # TOML has only lists, and Gymnasium insists on tuples for shapes.
     options = {key: tuple(x) if key == "shape" else x for key, x in options.items()}
-    return functools.partial(target, **options)
+    return functools.partial(_wrap, target, options)
+
+
+def _wrap(wrapper: Callable[..., Any], options: Mapping[str, Any], env: Any) -> Any:
+    return wrapper(env, **convert.copy_options(options))
 
 
 @functools.cache

@@ -73,12 +73,22 @@ class _OfObservations(Transform):
     def _apply(self, x: Tensor, shape: torch.Size) -> Tensor:
         raise NotImplementedError
 
+    def _shape(self, shape: torch.Size) -> list[int]:
+        """The shape that `_apply` gives. Applying it to find out could take all the memory."""
+        raise NotImplementedError
+
     def _spec(self, leaf: Any, shape: torch.Size) -> Spec:
         """For a transform that mixes pixels: each stays within the range of all."""
-        size = self._apply(leaf.zero(), shape).shape
+        size = [*leaf.shape[: len(leaf.shape) - len(shape)], *self._shape(shape)]
         if isinstance(leaf, Bounded):
-            return Bounded(leaf.low.min(), leaf.high.max(), size, dtype=leaf.dtype)
+            low, high = _unexpanded(leaf.low).min(), _unexpanded(leaf.high).max()
+            return Bounded(low, high, size, dtype=leaf.dtype)
         return Unbounded(size, dtype=leaf.dtype, device=leaf.device)
+
+
+def _unexpanded(x: Tensor) -> Tensor:
+    """`x` with one entry on each axis along which it is only broadcast."""
+    return x[tuple(slice(None) if stride else slice(1) for stride in x.stride())]
 
 
 def _channel_axis(shape: torch.Size) -> int:
@@ -113,6 +123,11 @@ class GrayScale(_OfObservations):
         weights = torch.tensor([0.299, 0.587, 0.114], device=x.device)
         return _as_before(x.movedim(axis, -1).float() @ weights, x).unsqueeze(axis)
 
+    def _shape(self, shape: torch.Size) -> list[int]:
+        size = list(shape)
+        size[_channel_axis(shape)] = 1
+        return size
+
 
 class Resize(_OfObservations):
     """Resizes images, bilinearly and with antialiasing. Bytes stay bytes.
@@ -142,6 +157,11 @@ class Resize(_OfObservations):
         )
         out = (out if direct else _as_before(out, x)).reshape(*planes.shape[:-2], *self.size)
         return (out.squeeze(-3) if len(shape) == 2 else out.movedim(-3, axis)).contiguous()
+
+    def _shape(self, shape: torch.Size) -> list[int]:
+        if len(shape) == 2:
+            return [*self.size]
+        return [*self.size, shape[-1]] if _channel_axis(shape) == -1 else [shape[0], *self.size]
 
 
 class CatFrames(_OfObservations):
@@ -188,10 +208,19 @@ class CatFrames(_OfObservations):
             raise UsageError(
                 f"CatFrames cannot join observations of {list(shape)} on axis {self.dim}"
             )
+        like, axis = self._frame(torch.empty(()).expand(leaf.shape), shape)
+        size = list(like.shape)
+        size[axis] *= self.N
+
+        def joined(limit: Tensor) -> Tensor:
+            frame = _unexpanded(self._frame(limit, shape)[0])
+            if frame.min() == frame.max():
+                return frame.min()
+            return torch.cat([frame] * self.N, axis) if frame.shape[axis] > 1 else frame
+
         if isinstance(leaf, Bounded):
-            low, high = (self._apply(x, shape) for x in (leaf.low, leaf.high))
-            return Bounded(low, high, dtype=leaf.dtype)
+            return Bounded(joined(leaf.low), joined(leaf.high), size, dtype=leaf.dtype)
         if isinstance(leaf, Categorical):
             counts = torch.as_tensor(leaf.n, device=leaf.device).expand(leaf.shape)
-            return Categorical(self._apply(counts, shape), dtype=leaf.dtype)
-        return super()._spec(leaf, shape)
+            return Categorical(joined(counts).expand(size), dtype=leaf.dtype)
+        return Unbounded(size, dtype=leaf.dtype, device=leaf.device)

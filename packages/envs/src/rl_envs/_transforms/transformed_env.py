@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
-from rl_core import Composite, Env, UsageError, array_stepper, optional
+from rl_core import Composite, Env, UsageError, array_stepper, check_memory, optional
 from rl_envs._gym.make import GymEnv
 
 Entries = dict[NestedKey, Tensor]
@@ -66,6 +66,7 @@ class TransformedEnv(Env):
         self.observation_spec = env.observation_spec
         for each in self.transforms:
             self.observation_spec = each.transform_spec(self.observation_spec, env.groups)
+            _check_size(self.observation_spec, type(each).__name__)
         self._written: list[Entries] = []  # by each transform, at the last step or reset
         self._hidden: Entries = {}  # the env's own observations that were written over
         self._raw_keys = [key if key[1:] else key[0] for key, _ in env.observation_spec.leaves()]
@@ -182,6 +183,17 @@ class TransformedEnv(Env):
 
     def close(self) -> None:
         self.base_env.close()
+
+
+def _check_size(spec: Composite, transform: str) -> None:
+    leaves = [leaf for _, leaf in spec.leaves()]
+    size, rows = sum(x.shape.numel() * x.dtype.itemsize for x in leaves), spec.shape.numel()
+    check_memory(
+        2 * size,  # a step's observation and the next
+        f"one step of {rows:,} envs, at {size // rows:,} bytes an observation after {transform},",
+        "lower num_envs, or the size that env.transforms ask for",
+        device=leaves[0].device,
+    )
 
 
 def under(group: str | tuple[()], name: str) -> NestedKey:

@@ -1,9 +1,11 @@
 """PettingZoo's parallel envs, behind the env protocol."""
 
 import importlib
+import itertools
 import pkgutil
+import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -15,13 +17,20 @@ from rl_core import (
     Composite,
     Env,
     Options,
+    Unbounded,
     UsageError,
     checked,
+    convert,
     did_you_mean,
     import_extra,
 )
-from rl_marl._envs.pettingzoo_team import Team, converter
+from rl_marl._envs.limits import check_counts
+from rl_marl._envs.pettingzoo_state import state_converter
+from rl_marl._envs.pettingzoo_team import Team
 from rl_marl._envs.teams import GroupMap, teams
+
+_REWARD = Unbounded((), dtype=torch.float32)
+_FLAG = Unbounded((), dtype=torch.bool)
 
 
 class PettingZooWrapper(Env):
@@ -29,35 +38,52 @@ class PettingZooWrapper(Env):
 
     Each team has `observation`, `mask` (false for an agent that is dead or not yet there) and, if
     the env gives them in its observations or its infos, `action_mask`. An agent's flags end its
-    own trace; the root flags are set once no agent is left.
+    own trace, even if it stays in the env's `agents`; the root flags are set once no agent is left.
 
     Args:
         env: The env.
         group_map: Each team's agents. By default, agents whose names differ only in their number
             are a team.
-        return_state: Give the env's global state as `state`, if it has one.
+        return_state: Give the env's global state as `state`, if it has one. True gives only a
+            state that has a `state_space`.
+        action_mask: Whether to give an `action_mask`. By default, to teams with Discrete or
+            MultiDiscrete actions, if the env has that key in its first infos or in their Dict
+            observations. True also takes later ones, and masks Dict and Tuple actions.
     """
 
     recipe_defaults: ClassVar[Mapping[str, Any]] = {"module": {"name": "multi-agent"}}
 
     def __init__(
-        self, env: Any, *, group_map: GroupMap | None = None, return_state: bool = True
+        self,
+        env: Any,
+        *,
+        group_map: GroupMap | None = None,
+        return_state: bool | Literal["auto"] = "auto",
+        action_mask: bool | None = None,
     ) -> None:
         self.pettingzoo_env, self.batch_size = env, torch.Size()
         self._seed: int | None = None
+        self._finished: set[Any] = set()  # agents whose episode is over, but which are still listed
         self.render_fps = env.metadata.get("render_fps") or 30
-        observations, infos = env.reset()
+        observations, infos = _dicts(env.reset(), "reset", "observations", "infos")
         ids = {str(agent): agent for agent in env.possible_agents}
         spaces = {name: (env.observation_space(x), env.action_space(x)) for name, x in ids.items()}
         self.group_map = teams(spaces, group_map)
         self.groups = list(self.group_map)
-        masks = any("action_mask" in info for info in infos.values())
+        self._known = set(ids.values())
+        masks = any(isinstance(x, Mapping) and "action_mask" in x for x in infos.values())
         self._teams = {
-            team: Team([ids[name] for name in names], *spaces[names[0]], masks_in_info=masks)
+            team: Team(
+                team,
+                [ids[name] for name in names],
+                *spaces[names[0]],
+                masks_in_info=masks,
+                action_mask=action_mask,
+            )
             for team, names in self.group_map.items()
         }
         specs = {name: team.observation_spec for name, team in self._teams.items()}
-        self._state = _state_converter(env) if return_state else None
+        self._state = state_converter(env, infer=return_state == "auto") if return_state else None
         self.observation_spec = Composite(
             specs | ({"state": self._state.spec} if self._state else {})
         )
@@ -70,37 +96,57 @@ class PettingZooWrapper(Env):
     def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
         if td is None or "_reset" not in td or td["_reset"].any():
             seed, self._seed = self._seed, None
-            self._latest = self._observe(*self.pettingzoo_env.reset(seed=seed))
+            result = self.pettingzoo_env.reset(seed=seed)
+            self._finished = set()
+            self._latest = self._observe(*_dicts(result, "reset", "observations", "infos"))
         return self._latest.copy()
 
     def step(self, td: TensorDictBase) -> TensorDictBase:
         env = self.pettingzoo_env
-        acting = set(env.agents)
+        acting = self._alive()
         if not acting:
             raise UsageError("the episode has ended; reset the env before the next step")
         actions = {}
         for name, team in self._teams.items():
             actions.update(team.actions(td[name, "action"]))
-        observations, rewards, terminated, truncated, infos = env.step(
-            {agent: actions[agent] for agent in env.agents}
+        result = env.step({agent: actions[agent] for agent in env.agents})
+        observations, rewards, *ends, infos = _dicts(
+            result, "step", "observations", "rewards", "terminations", "truncations", "infos"
         )
+        terminated, truncated = map(self._flagged, ends, ("termination", "truncation"))
+        self._finished = (self._finished | terminated | truncated) & set(env.agents)
         self._latest = self._observe(observations, infos)
-        following, left = self._latest.copy(), acting - set(env.agents)
-        cut = {x for x in left if truncated.get(x) and not terminated.get(x)}
+        following, alive = self._latest.copy(), self._alive()
+        left = acting - alive
+        cut = (left & truncated) - terminated
         for name, team in self._teams.items():
-            reward = [[float(rewards.get(x, 0)) if x in acting else 0.0] for x in team.agents]
-            following[name].set("reward", torch.tensor(reward))
+            rows = [rewards.get(x, 0.0) if x in acting else 0.0 for x in team.agents]
+            reward = convert.to_array(rows, _REWARD, f"the env's {name}.reward", batch=(len(rows),))
+            following[name].set("reward", torch.from_numpy(reward[:, None]))
             for key, ended in (("done", left), ("terminated", left - cut), ("truncated", cut)):
                 following[name].set(key, team.flags(ended))
-        over = not env.agents
+        over = not alive
         flags = {"done": over, "terminated": over and not cut, "truncated": over and bool(cut)}
         return td.set("next", following.update({k: torch.tensor([x]) for k, x in flags.items()}))
 
+    def _alive(self) -> set[Any]:
+        return set(self.pettingzoo_env.agents) - self._finished
+
+    def _flagged(self, flags: Mapping[Any, Any], name: str) -> set[Any]:
+        agents = [agent for agent in flags if agent in self._known]
+        rows = [flags[agent] for agent in agents]
+        values = convert.to_array(rows, _FLAG, f"the env's {name}", batch=(len(rows),))
+        return set(itertools.compress(agents, values))
+
     def _observe(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> TensorDictBase:
-        alive = set(self.pettingzoo_env.agents)
+        alive = self._alive()
+        if strangers := alive - self._known:
+            raise UsageError(f"the env's agent {strangers.pop()!r} is not in its possible_agents")
         entries = {k: team.observe(observations, infos, alive) for k, team in self._teams.items()}
         if self._state:
-            entries["state"] = self._state.to_torch(self.pettingzoo_env.state())
+            entries["state"] = self._state.from_rows(
+                [self.pettingzoo_env.state()], "the env's state"
+            )
         return TensorDict(entries)
 
     def render(self) -> NDArray[np.uint8] | None:
@@ -111,12 +157,15 @@ class PettingZooWrapper(Env):
         self.pettingzoo_env.close()
 
 
-def _state_converter(env: Any) -> Any:
-    try:
-        space, _ = env.state_space, env.state()
-    except (AttributeError, NotImplementedError):
-        return None
-    return converter(space, torch.Size())
+def _dicts(result: Any, method: str, *names: str) -> list[Mapping[Any, Any]]:
+    """What `method` returned, which must be a dict by agent for each of `names`."""
+    whole = isinstance(result, tuple | list) and len(result) == len(names)
+    if not whole or not all(isinstance(part, Mapping) for part in result):
+        raise UsageError(
+            f"the env's {method} must return ({', '.join(names)}), each a dict by agent, "
+            f"not {reprlib.repr(result)}"
+        )
+    return list(result)
 
 
 class PettingZooEnv(PettingZooWrapper):
@@ -128,7 +177,11 @@ class PettingZooEnv(PettingZooWrapper):
             function that makes one. From Python, also that class or function itself.
         group_map: Each team's agents. By default, agents whose names differ only in their number
             are a team.
-        return_state: Give the env's global state as `state`, if it has one.
+        return_state: Give the env's global state as `state`, if it has one. True gives only a
+            state that has a `state_space`.
+        action_mask: Whether to give an `action_mask`. By default, to teams with Discrete or
+            MultiDiscrete actions, if the env has that key in its first infos or in their Dict
+            observations. True also takes later ones, and masks Dict and Tuple actions.
         render_mode: "rgb_array" makes `render` work.
     """
 
@@ -138,12 +191,14 @@ class PettingZooEnv(PettingZooWrapper):
         id: str | Callable[..., Any],
         *,
         group_map: GroupMap | None = None,
-        return_state: bool = True,
+        return_state: bool | Literal["auto"] = "auto",
+        action_mask: bool | None = None,
         render_mode: str | None = None,
         **kwargs: Any,
     ) -> None:
         import_extra("pettingzoo", "pettingzoo")
-        make, raw = _find(id)
+        source, registered = _registered(id)
+        make, raw = _find(source)
         if render_mode is not None:
             kwargs["render_mode"] = render_mode
         options = Options(raw)
@@ -151,7 +206,30 @@ class PettingZooEnv(PettingZooWrapper):
             if name not in options and not options.open:
                 known = {*options, *Options(PettingZooEnv), "num_envs"} - {name}
                 raise UsageError(f"{id} has no option {name!r}. {did_you_mean(name, known)}")
-        super().__init__(make(**kwargs), group_map=group_map, return_state=return_state)
+        if getattr(raw, "__module__", "").partition(".")[0] in ("mpe2", "pettingzoo"):
+            check_counts(registered | kwargs)
+        super().__init__(
+            make(**convert.copy_options(registered | kwargs)),
+            group_map=group_map,
+            return_state=return_state,
+            action_mask=action_mask,
+        )
+
+
+def _registered(id: str | Callable[..., Any]) -> tuple[str | Callable[..., Any], dict[str, Any]]:
+    """The entry point and the options of an id in PettingZoo's registry; any other id as it is."""
+    if not isinstance(id, str) or ".py:" in id:
+        return id, {}
+    if id.startswith("mpe/"):
+        import_extra("mpe2", "mpe2")  # which registers its envs
+    registry = importlib.import_module("pettingzoo").parallel_registry
+    if id not in registry:
+        if "/" in id:
+            raise UsageError(f"PettingZoo has no parallel env {id!r}. {did_you_mean(id, registry)}")
+        return id, {}
+    spec = registry[id]
+    limit = {} if spec.max_cycles in (None, -1) else {"max_cycles": spec.max_cycles}
+    return spec.entry_point, limit | spec.kwargs
 
 
 def _find(id: str | Callable[..., Any]) -> tuple[Any, Any]:
@@ -163,11 +241,6 @@ def _find(id: str | Callable[..., Any]) -> tuple[Any, Any]:
                 f"id must be a name, or a class or function that makes an env, not {id!r}"
             )
         return make, make
-    if "/" in id:
-        entry_point = _entry_point(id)
-        if callable(entry_point):
-            return entry_point, entry_point
-        id = entry_point
     path, _, name = id.partition(":")
     if path.startswith("mpe2"):
         import_extra("mpe2", "mpe2")
@@ -186,12 +259,3 @@ def _find(id: str | Callable[..., Any]) -> tuple[Any, Any]:
     if make is None:
         raise UsageError(f"{path} has no {name or 'parallel_env'}, so it is not a parallel env")
     return make, getattr(module, "raw_env", make) if name in ("", "parallel_env") else make
-
-
-def _entry_point(id: str) -> Any:
-    if id.startswith("mpe/"):
-        import_extra("mpe2", "mpe2")  # which registers its envs
-    registry = importlib.import_module("pettingzoo").parallel_registry
-    if id not in registry:
-        raise UsageError(f"PettingZoo has no parallel env {id!r}. {did_you_mean(id, registry)}")
-    return registry[id].entry_point

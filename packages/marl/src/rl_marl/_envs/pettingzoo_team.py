@@ -1,84 +1,128 @@
 """One team of a PettingZoo env: from dicts by agent to tensors with an agent axis, and back."""
 
 import copy
+import functools
+import logging
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
 import rl_core
-from rl_core import Bounded, Categorical, Composite
+from rl_core import Bounded, Categorical, Composite, UsageError, convert
+
+log = logging.getLogger("rl_marl")
 
 
 class Team:
-    def __init__(self, agents: list[Any], observed: Any, actions: Any, masks_in_info: bool) -> None:
+    """Agents that have the same spaces.
+
+    Args:
+        name: The team's.
+        agents: Their ids in the env.
+        observed: One agent's observation space.
+        actions: One agent's action space.
+        masks_in_info: Whether the env's first infos had an `action_mask`.
+        action_mask: The wrapper's option.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        agents: list[Any],
+        observed: Any,
+        actions: Any,
+        *,
+        masks_in_info: bool,
+        action_mask: bool | None,
+    ) -> None:
         from gymnasium import spaces, vector
 
-        self.agents, self._vector, size = agents, vector.utils, torch.Size([len(agents)])
+        self.name, self.agents, size = name, agents, torch.Size([len(agents)])
         self._wrapped = isinstance(observed, spaces.Dict) and "action_mask" in observed.spaces
         if self._wrapped:
             rest = {key: part for key, part in observed.items() if key != "action_mask"}
             self._key = "observation" if list(rest) == ["observation"] else None
             observed = rest[self._key] if self._key else spaces.Dict(rest)
-        self._observed, self._batched_actions = observed, vector.utils.batch_space(actions, size[0])
+        self._batched_actions = vector.utils.batch_space(actions, size[0])
         self._observations, self._actions = converter(observed, size), converter(actions, size)
         self._absent = copy.deepcopy(observed).sample()  # only its form matters
-        entries = {"observation": self._observations.spec, "mask": _flags(*size, 1)}
-        choice = self._actions.spec
-        self._choices = None
-        if (self._wrapped or masks_in_info) and isinstance(choice, Categorical):
-            self._choices = (*choice.shape, int(torch.as_tensor(choice.n).max()))
-            entries["action_mask"] = _flags(*self._choices)
+        entries = {
+            "observation": self._observations.spec,
+            "mask": Bounded(False, True, (*size, 1), dtype=torch.bool),
+        }
+        self._watch_for_mask = action_mask is None
+        if action_mask is None:
+            offered = self._wrapped or masks_in_info
+            action_mask = offered and isinstance(self._actions.spec, Categorical)
+        self._masks = convert.ActionMasks(self._actions.row_spec) if action_mask else None
+        if self._masks and self._masks.spec is not None:
+            entries["action_mask"] = self._masks.spec.batched(*size)
         self.observation_spec = Composite(entries, shape=size)
         self.action_spec = Composite(action=self._actions.spec, shape=size)
 
     def observe(
         self, observations: Mapping[Any, Any], infos: Mapping[Any, Any], alive: set[Any]
     ) -> TensorDictBase:
-        rows = [
-            self._unwrap(observations[x]) if x in observations else self._absent
-            for x in self.agents
-        ]
-        out: Any = self._vector.create_empty_array(self._observed, len(rows))
-        observation = self._observations.to_torch(
-            self._vector.concatenate(self._observed, rows, out)
-        )
+        absent = [index for index, agent in enumerate(self.agents) if agent not in observations]
+        for index in absent:
+            if self.agents[index] in alive:
+                raise UsageError(
+                    f"the env gave no observation for its agent {self.agents[index]!r}"
+                )
+        rows = [self._unwrap(x, observations) for x in self.agents]
+        observation = self._observations.from_rows(rows, f"the env's {self.name}.observation")
         td = TensorDict(observation=observation, mask=self.flags(alive), batch_size=[len(rows)])
-        if absent := [i for i, agent in enumerate(self.agents) if agent not in observations]:
+        if absent:
             td["observation"][absent] = 0
-        if self._choices:
-            allowed = np.ones(self._choices, bool)
-            for row, agent in zip(allowed, self.agents, strict=True):
-                source = (observations if self._wrapped else infos).get(agent, {})
-                if agent in alive and "action_mask" in source:
-                    _fill(row, source["action_mask"])
-            td["action_mask"] = torch.from_numpy(allowed)
+        masks = [self._mask(x, observations, infos) if x in alive else None for x in self.agents]
+        if self._masks:
+            name = f"the env's {self.name}.action_mask"
+            if (allowed := self._masks.to_array(masks, name, batch=(len(rows),))) is not None:
+                td["action_mask"] = allowed
+        elif self._watch_for_mask and any(mask is not None for mask in masks):
+            _warn_of_unused_mask(self.name)
         return td
 
-    def _unwrap(self, observation: Any) -> Any:
-        return observation[self._key] if self._wrapped and self._key else observation
+    def _unwrap(self, agent: Any, observations: Mapping[Any, Any]) -> Any:
+        observation = observations.get(agent, self._absent)
+        if not self._wrapped or agent not in observations:
+            return observation
+        if not isinstance(observation, Mapping) or (self._key and self._key not in observation):
+            raise UsageError(f"the env's observation for {agent!r} is not the Dict of its space")
+        if self._key:
+            return observation[self._key]
+        return {key: part for key, part in observation.items() if key != "action_mask"}
+
+    def _mask(self, agent: Any, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> Any:
+        if self._wrapped and "action_mask" in observations[agent]:
+            return observations[agent]["action_mask"]
+        return mask_in_info(infos, agent)
 
     def actions(self, action: Any) -> dict[Any, Any]:
-        each = self._vector.iterate(self._batched_actions, self._actions.to_gym(action))
+        from gymnasium.vector.utils import iterate
+
+        each = iterate(self._batched_actions, self._actions.to_gym(action))
         return dict(zip(self.agents, each, strict=True))
 
     def flags(self, agents: set[Any]) -> torch.Tensor:
         return torch.tensor([[agent in agents] for agent in self.agents])
 
 
-def _fill(row: Any, mask: Any) -> None:
-    """A MultiDiscrete's mask has a part for each choice, and the shorter ones are padded."""
-    if row.ndim == 1:
-        row[: len(mask)], row[len(mask) :] = mask, False
-    else:
-        for inner, part in zip(row, mask, strict=True):
-            _fill(inner, part)
+def mask_in_info(infos: Mapping[Any, Any], agent: Any) -> Any:
+    info = infos.get(agent)
+    return info.get("action_mask") if isinstance(info, Mapping) else None
 
 
-def _flags(*shape: int) -> Bounded:
-    return Bounded(False, True, shape, dtype=torch.bool)
+@functools.cache
+def _warn_of_unused_mask(team: str) -> None:
+    log.warning(
+        "the env gives the team %r an action mask that is not kept to; set action_mask to true to "
+        "keep to it (for Discrete or MultiDiscrete actions, also in a Dict or Tuple), or to false "
+        "to ignore it",
+        team,
+    )
 
 
 def converter(space: Any, batch: torch.Size) -> Any:

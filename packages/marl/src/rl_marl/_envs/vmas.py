@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
+import functools
 import io
-import random
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -26,10 +26,17 @@ from rl_core import (
     Unbounded,
     UsageError,
     checked,
+    convert,
     did_you_mean,
     import_extra,
 )
+from rl_marl._envs.limits import check_counts
 from rl_marl._envs.teams import GroupMap, teams
+from rl_marl._envs.vmas_randomness import Randomness
+
+_REWARD = Unbounded(1, dtype=torch.float32)
+_FLAG = Unbounded(1, dtype=torch.bool)
+_NO_ROOM = "It is taking many iterations to spawn"
 
 
 class VmasEnv(Env):
@@ -61,9 +68,10 @@ class VmasEnv(Env):
     ) -> None:
         with contextlib.redirect_stderr(io.StringIO()):  # its import of gym prints a notice
             vmas = import_extra("vmas", "vmas")
-        self._shared_state = vmas.simulator.environment.Environment.vmas_random_state
+        check_counts(kwargs if isinstance(scenario, str) else {"n_agents": kwargs.get("n_agents")})
+        self._device = torch.device(device)
         self.set_seed(int(torch.randint(2**31, ())))
-        with self._own_randomness(), _refusing_unused_options(vmas, scenario, kwargs):
+        with self._randomness.in_use(), _refusing_wrong_options(vmas, scenario, kwargs):
             self.vmas_env = vmas.make_env(
                 # A scenario holds its world, so an env for evaluation must not share it.
                 scenario() if isinstance(scenario, type) else copy.deepcopy(scenario),
@@ -73,7 +81,7 @@ class VmasEnv(Env):
                 max_steps=max_steps,
                 clamp_actions=True,
                 terminated_truncated=True,
-                **kwargs,
+                **convert.copy_options(kwargs),
             )
         env = self.vmas_env
         names = [agent.name for agent in env.agents]
@@ -100,33 +108,27 @@ class VmasEnv(Env):
         )
         self._latest: TensorDictBase | None = None
 
-    def set_seed(self, seed: int) -> None:
-        self._random_state = [
-            torch.Generator().manual_seed(seed).get_state(),
-            np.random.RandomState(seed % 2**32).get_state(),
-            random.Random(seed).getstate(),
-        ]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_randomness" not in state:  # pickled by version 0.1.0
+            self._device = self.vmas_env.device
+            self.set_seed(0)
+            self._randomness.on_host = state["_random_state"]
 
-    @contextlib.contextmanager
-    def _own_randomness(self) -> Iterator[None]:
-        """All VMAS envs draw from one state, so evaluating would change the training."""
-        others, self._shared_state[:] = list(self._shared_state), self._random_state
-        try:
-            yield
-        finally:
-            self._random_state, self._shared_state[:] = list(self._shared_state), others
+    def set_seed(self, seed: int) -> None:
+        self._randomness = Randomness(seed, self._device)
 
     def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
         marked = None if td is None else td.get("_reset", None)
-        with self._own_randomness():
+        with self._randomness.in_use():
             if marked is None or self._latest is None or marked.all():
-                self._latest = self._by_team(observation=self.vmas_env.reset())
+                self._latest = self._by_team(self.vmas_env.reset())
             else:
                 for row in marked.flatten().nonzero().flatten().tolist():
                     self.vmas_env.reset_at(row, return_observations=False)
                 # This observes every row again, and a scenario's observations may be noisy.
                 (observations,) = self.vmas_env.get_from_scenario(True, False, False, False)
-                fresh = self._by_team(observation=observations)
+                fresh = self._by_team(observations)
                 old = self._latest.select(*fresh.keys(True, True))
                 self._latest = fresh.where(marked.flatten(), old)
         return self._latest.copy()
@@ -140,16 +142,18 @@ class VmasEnv(Env):
                     f"'{team}.action' has shape {list(action.shape)}, expected {list(shape)}"
                 )
             actions.update(zip(members, action.reshape(*shape[:2], -1).unbind(1), strict=True))
-        with self._own_randomness():
+        with self._randomness.in_use():
             observations, rewards, terminated, truncated, _ = self.vmas_env.step(
                 [actions[index] for index in sorted(actions)]
             )
-        following = self._by_team(observation=observations, reward=[x[:, None] for x in rewards])
+        following = self._by_team(observations, rewards)
+        terminated = self._converted(terminated, _FLAG, "done")
+        truncated = self._converted(truncated, _FLAG, "truncated")
         flags = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
         for key, flag in flags.items():
-            following.set(key, flag[:, None])
+            following.set(key, flag)
             for team, members in self._members.items():
-                following[team].set(key, flag[:, None, None].repeat(1, len(members), 1))
+                following[team].set(key, flag[:, None].repeat(1, len(members), 1))
         self._latest = following.copy()
         return td.set("next", following)
 
@@ -162,21 +166,28 @@ class VmasEnv(Env):
                 f"VMAS cannot render: {error}. It needs OpenGL and a display, which xvfb-run gives."
             ) from error
 
-    def _by_team(self, **entries: list[Any]) -> TensorDictBase:
-        found = {
-            team: TensorDict(
-                {key: _stack([values[i] for i in members]) for key, values in entries.items()},
-                [*self.batch_size, len(members)],
-            )
-            for team, members in self._members.items()
-        }
+    def _by_team(self, observations: list[Any], rewards: list[Any] | None = None) -> TensorDictBase:
+        found = {}
+        for team, members in self._members.items():
+            entries = {"observation": (observations, self._observed[team])}
+            if rewards is not None:
+                entries["reward"] = (rewards, _REWARD)
+            stacked = {
+                key: torch.stack(
+                    [self._converted(values[i], spec, f"{team}.{key}") for i in members], 1
+                )
+                for key, (values, spec) in entries.items()
+            }
+            found[team] = TensorDict(stacked, [*self.batch_size, len(members)])
         return TensorDict(found, self.batch_size)
 
+    @functools.cached_property
+    def _observed(self) -> dict[str, Spec]:
+        """One agent's observation, by team."""
+        return {x: self.observation_spec[x, "observation"].unbatched(2) for x in self._members}
 
-def _stack(values: list[Any]) -> Any:
-    if isinstance(values[0], Mapping):
-        return {key: _stack([value[key] for value in values]) for key in values[0]}
-    return torch.stack(values, 1).float()
+    def _converted(self, value: object, spec: Spec, name: str) -> Any:
+        return convert.to_tensor(value, spec, f"the scenario's {name}", batch=self.batch_size)
 
 
 def _spec(space: Any, device: torch.device | str) -> Spec:
@@ -191,10 +202,8 @@ def _spec(space: Any, device: torch.device | str) -> Spec:
 
 
 @contextlib.contextmanager
-def _refusing_unused_options(
-    vmas: Any, scenario: Any, options: Mapping[str, Any]
-) -> Iterator[None]:
-    """VMAS only warns of an option that its scenario does not take."""
+def _refusing_wrong_options(vmas: Any, scenario: Any, options: Mapping[str, Any]) -> Iterator[None]:
+    """VMAS only warns of an unused option, and while it tries for ever to place an agent."""
     known = list(Options(VmasEnv))
     if isinstance(scenario, str):
         files = {x.stem: x for x in Path(vmas.__file__).with_name("scenarios").rglob("[a-z]*.py")}
@@ -205,8 +214,14 @@ def _refusing_unused_options(
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Scenario kwargs")
+            warnings.filterwarnings("error", _NO_ROOM)
             yield
     except UserWarning as warning:
+        if str(warning).startswith(_NO_ROOM):
+            raise UsageError(
+                f"the scenario finds no room for its agents and objects with {dict(options)}; "
+                "take fewer, or a larger world"
+            ) from None
         name = next((name for name in options if repr(name) in str(warning)), str(warning))
         raise UsageError(
             f"the scenario has no option {name!r}. {did_you_mean(name, known)}"

@@ -20,6 +20,7 @@ from rl_core import (
     Spec,
     Unbounded,
     UsageError,
+    convert,
     find_file,
     import_extra,
 )
@@ -82,30 +83,33 @@ def _load_minari(source: Path | str, buffer: ReplayBuffer) -> None:
 
 def _episode(dataset: Any, episode: Any, number: int) -> TensorDict:
     steps = len(episode)
-    seen = TensorDict(
-        {"observation": _tensors(dataset.observation_space, episode.observations)}, (steps + 1,)
+    observations = _tensors(
+        dataset.observation_space, episode.observations, "observation", steps + 1
     )
-    parts = seen["observation"]
-    if isinstance(parts, TensorDictBase) and "action_mask" in parts:
-        seen["action_mask"] = parts["action_mask"].bool()
-        if {*parts.keys()} == {"observation", "action_mask"}:
-            seen["observation"] = parts["observation"]
+    seen = TensorDict({"observation": observations}, (steps + 1,))
+    if isinstance(observations, dict) and "action_mask" in observations:
+        seen["action_mask"] = _masks(dataset.action_space, observations["action_mask"], steps + 1)
+        if {*observations} == {"observation", "action_mask"}:
+            seen["observation"] = observations["observation"]
     elif len(masks := (episode.infos or {}).get("action_mask", ())) == steps + 1:
-        seen["action_mask"] = torch.tensor(np.asarray(masks, bool))
-    terminated, truncated = (
-        torch.tensor(np.asarray(x, bool)).view(steps, 1)
-        for x in (episode.terminations, episode.truncations)
-    )
+        seen["action_mask"] = _masks(dataset.action_space, masks, steps + 1)
+
+    def column(values: object, dtype: torch.dtype, name: str) -> Tensor:
+        spec = Unbounded(1, dtype=dtype)
+        return convert.to_tensor(values, spec, f"the dataset's {name}", batch=(steps,))
+
+    terminated = column(episode.terminations, torch.bool, "terminated")
+    truncated = column(episode.truncations, torch.bool, "truncated")
     truncated[-1] |= ~terminated[-1]  # the recording stopped there
     outcome = {
-        "reward": torch.tensor(np.asarray(episode.rewards, np.float32)).view(steps, 1),
+        "reward": column(episode.rewards, torch.float32, "reward"),
         "terminated": terminated,
         "truncated": truncated,
         "done": terminated | truncated,
     }
     return seen[:-1].update(
         {
-            "action": _tensors(dataset.action_space, episode.actions),
+            "action": _tensors(dataset.action_space, episode.actions, "action", steps),
             "is_init": (torch.arange(steps) == 0).view(steps, 1),
             "collector": {"traj_ids": torch.full((steps,), number)},
             "next": seen[1:].update(outcome),
@@ -113,17 +117,35 @@ def _episode(dataset: Any, episode: Any, number: int) -> TensorDict:
     )
 
 
-def _tensors(space: Any, values: Any) -> Any:
+def _tensors(space: Any, values: Any, name: str, steps: int) -> Any:
     """Values of a Gymnasium space as our envs give them: float32, and choices counted from 0."""
     if hasattr(space, "spaces"):
         keys = space.spaces if isinstance(space.spaces, dict) else range(len(space.spaces))
-        return {str(key): _tensors(space[key], values[key]) for key in keys}
+        return {str(k): _tensors(space[k], values[k], f"{name}.{k}", steps) for k in keys}
     array = np.asarray(values)
     if array.dtype.kind not in "biuf":
         raise UsageError(f"the dataset has a space that is not of numbers: {space}")
-    if hasattr(space, "n") or hasattr(space, "nvec"):
-        return torch.tensor(array.astype(np.int64) - getattr(space, "start", 0))
-    return torch.tensor(array.astype(np.float32) if array.dtype.kind == "f" else array)
+    spec: Spec | None = _choices(space)
+    if spec is None:
+        dtype = torch.float32 if array.dtype.kind == "f" else getattr(torch, array.dtype.name)
+        spec = Unbounded(space.shape, dtype=torch.int64 if hasattr(space, "n") else dtype)
+    start = getattr(space, "start", None)
+    return convert.to_tensor(array, spec, f"the dataset's {name}", batch=(steps,), start=start)
+
+
+def _choices(space: Any) -> Categorical | None:
+    """The spec of a Discrete or MultiDiscrete space, which alone have a `start`."""
+    if not hasattr(space, "start"):
+        return None
+    return Categorical((space.nvec if space.shape else space.n).tolist(), space.shape)
+
+
+def _masks(action_space: Any, masks: Any, steps: int) -> Tensor:
+    name = "the dataset's action_mask"
+    if (choices := _choices(action_space)) is None:
+        flags = Unbounded(np.shape(masks), dtype=torch.bool)
+        return convert.to_tensor(masks, flags, name)
+    return torch.from_numpy(convert.ActionMasks(choices).to_array(masks, name, batch=(steps,)))
 
 
 def chunks(buffer: ReplayBuffer) -> Iterator[TensorDictBase]:

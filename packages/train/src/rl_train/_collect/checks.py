@@ -1,9 +1,12 @@
 """Whether an env's step keeps to its specs."""
 
+from collections.abc import Sequence
+
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
-from rl_core import Env, UsageError
+from rl_core import Categorical, Env, Unbounded, UsageError, convert
 
 
 def check_step(env: Env, before: TensorDictBase, step: TensorDictBase) -> None:
@@ -30,9 +33,26 @@ def check_step(env: Env, before: TensorDictBase, step: TensorDictBase) -> None:
                 f"the env's {'.'.join(key)!r} is {value.dtype} of shape {list(value.shape)}, "
                 f"expected {dtype or 'floating point'} of shape {list(shape)}"
             )
-    for key, _ in env.observation_spec.leaves():
+    for key, spec in env.observation_spec.leaves():
+        if isinstance(spec, Categorical):
+            for place in (key, ("next", *key)):
+                convert.to_tensor(step[place], spec, f"the env's {'.'.join(place)!r}")
         if not torch.allclose(before[key], step[key], 0, 0, equal_nan=True):
             raise UsageError(
                 f"{'.'.join(key)!r} was changed in place during a step, so the batch would hold "
                 "the wrong one; the env must return a new tensor each time"
             )
+
+
+def check_later_step(
+    keys: Sequence[tuple[str, ...]], places: Sequence[Tensor], values: Sequence[Tensor]
+) -> None:
+    """Refuse a value that a copy to its place in the batch would broadcast or round."""
+    for key, place, value in zip(keys, places, values, strict=True):
+        if value.dtype is not place.dtype or value.shape != place.shape:
+            name = f"the env's {'.'.join(key)!r}"
+            if value.shape != place.shape:
+                raise UsageError(
+                    f"{name} has shape {list(value.shape)}, and had {list(place.shape)} at first"
+                )
+            convert.to_tensor(value, Unbounded(place.shape, dtype=place.dtype), name)

@@ -1,16 +1,20 @@
 """A trained policy for use outside training."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import nn
 
-from rl_core import Bounded, Composite, Env, UsageError, optional
+from rl_core import Bounded, Composite, Env, Spec, UsageError, convert, optional
 from rl_train._deploy.trained import trained
 from rl_train._runs.run_folder import RunPath
+
+Path = tuple[str, ...]
 
 
 class TrainedPolicy(nn.Module):
@@ -20,9 +24,14 @@ class TrainedPolicy(nn.Module):
     returns the action in the same form. Otherwise both are dicts, laid out as the env's specs are.
     Any batch axes may come first. `module` is the TensorDict module itself, for sampling.
 
+    Inputs are checked and converted as an env's are, so a mask may have any form that trains.
+    Choices count from 0 on both sides.
+
     A recurrent policy also takes its `state`, which is None or zeros when an episode starts, and
     returns the action and the next state.
     """
+
+    _masks: Mapping[Path, convert.ActionMasks] = MappingProxyType({})  # for those of version 0.1.0
 
     def __init__(self, module: Any, env: Env) -> None:
         super().__init__()
@@ -37,6 +46,14 @@ class TrainedPolicy(nn.Module):
         actions = env.action_spec.unbatched(batch_dims)
         rooted = actions if isinstance(actions, Composite) else Composite(action=actions)
         self.outputs = dict(rooted.leaves())
+        teams = [(team,) if team else () for team in env.groups]
+        self._masks = {}
+        for team in teams:
+            path = (*team, "action_mask")
+            if (*team, "action") in {key[: len(path)] for key in self.outputs}:
+                masks = convert.ActionMasks(rooted[*team, "action"].unbatched(len(team)))
+                if masks.spec is not None and path in {key[: len(path)] for key in self.inputs}:
+                    self._masks[path] = masks
         self._team_sizes = {
             team: env.observation_spec[team].shape[-1] for team in env.groups if team
         }
@@ -50,22 +67,8 @@ class TrainedPolicy(nn.Module):
         if state is not None and self.state_key is None:
             raise ValueError("this policy has no memory, so it takes no state")
         device = next(self.module.parameters()).device
-        if all(path[0] == "observation" for path in self.inputs):
-            observation = {"observation": observation}
-        td, tensors = None, isinstance(_at(observation, next(iter(self.inputs))), torch.Tensor)
-        for path, spec in self.inputs.items():
-            value = torch.as_tensor(_at(observation, path), dtype=spec.dtype, device=device)
-            batch = value.shape[: value.ndim - len(spec.shape)]
-            if value.shape != batch + spec.shape:
-                raise ValueError(
-                    f"{'.'.join(path)!r} has shape {list(value.shape)}, "
-                    f"which should end in {list(spec.shape)}"
-                )
-            if td is None:
-                teams = {team: TensorDict({}, (*batch, n)) for team, n in self._team_sizes.items()}
-                td = TensorDict(teams, batch)
-            td.set(path, value)
-        if state is not None and td is not None:
+        td, tensors = self._read(observation, device)
+        if state is not None:
             td.set(self.state_key, torch.as_tensor(state, device=device))
         with set_interaction_type(InteractionType.DETERMINISTIC):
             td = self.module(td)
@@ -83,6 +86,40 @@ class TrainedPolicy(nn.Module):
         state = td["next", *self.state_key]
         return result, state if tensors else state.numpy(force=True)
 
+    def _read(self, given: Any, device: torch.device) -> tuple[TensorDict, bool]:
+        """The module's input, and whether it was given as tensors."""
+        if all(path[0] == "observation" for path in self.inputs):
+            given = {"observation": given}
+        elif ("observation", "action_mask") in {x[:2] for x in self.inputs} and _is_raw(given):
+            given = {"observation": given, "action_mask": given["action_mask"]}
+        values = {
+            path: _at(given, path)
+            for path in self.inputs
+            if not any(path[: len(mask)] == mask for mask in self._masks)
+        }
+        first = next(iter(values or self.inputs))
+        batch = _batch_axes(_at(given, first), self.inputs[first], ".".join(first))
+        teams = {team: TensorDict({}, (*batch, n)) for team, n in self._team_sizes.items()}
+        td = TensorDict(teams, batch)
+        for path, value in values.items():
+            tensor = convert.to_tensor(value, self.inputs[path], repr(".".join(path)), batch=batch)
+            td.set(path, tensor.to(device))
+        for path in self._masks:
+            for key, mask in self._read_mask(given, path, td[path[0]].shape if path[1:] else batch):
+                td.set(key, mask.to(device))
+        return td, isinstance(_at(given, first), torch.Tensor)
+
+    def _read_mask(
+        self, given: Any, path: Path, batch: tuple[int, ...]
+    ) -> Iterator[tuple[Path, torch.Tensor]]:
+        """The parts of one team's mask. Tensors in our own form stay tensors, for `export`."""
+        keys = [key for key in self.inputs if key[: len(path)] == path]
+        name, mask = repr(".".join(path)), _at(given, path)
+        if not torch.compiler.is_compiling():
+            mask = self._masks[path].to_array(mask, name, batch=batch)
+        for key in keys:
+            yield key, torch.as_tensor(_at(mask, key[len(path) :]))
+
     def example(self, *batch: int) -> Any:
         """A random input."""
         entries: dict[str, Any] = {}
@@ -91,16 +128,40 @@ class TrainedPolicy(nn.Module):
         return entries["observation"] if list(entries) == ["observation"] else entries
 
 
-def _at(tree: Any, path: tuple[str, ...]) -> Any:
+def _is_raw(given: object) -> bool:
+    """Whether this is the env's own Dict observation, which has its mask among other entries."""
+    if not isinstance(given, Mapping) or "action_mask" not in given:
+        return False
+    inner = given.get("observation")
+    return not (isinstance(inner, Mapping) and "action_mask" in inner)
+
+
+def _batch_axes(value: Any, spec: Spec, name: str) -> tuple[int, ...]:
+    try:
+        shape = tuple(value.shape if isinstance(value, torch.Tensor) else np.shape(value))
+    except ValueError:  # it is ragged, which converting it will report
+        return ()
+    batch = shape[: max(len(shape) - len(spec.shape), 0)]
+    if shape == (*batch, *spec.shape):
+        return batch
+    if [size for size in shape if size != 1] == [size for size in spec.shape if size != 1]:
+        return ()
+    raise UsageError(f"{name!r} has shape {list(shape)}, which should end in {list(spec.shape)}")
+
+
+def _at(tree: Any, path: Path) -> Any:
     try:
         for key in path:
-            tree = tree[int(key) if isinstance(tree, tuple) else key]
-    except (KeyError, IndexError, TypeError):
-        raise ValueError(f"the observation has no entry {'.'.join(path)!r}") from None
+            if isinstance(tree, Mapping):  # a Dict space's keys need not be strings
+                tree = tree[key] if key in tree else {str(k): x for k, x in tree.items()}[key]
+            else:
+                tree = tree[int(key)]
+    except (KeyError, IndexError, TypeError, ValueError):
+        raise UsageError(f"the observation has no entry {'.'.join(path)!r}") from None
     return tree
 
 
-def _put(tree: dict[str, Any], path: tuple[str, ...], value: object) -> None:
+def _put(tree: dict[str, Any], path: Path, value: object) -> None:
     for key in path[:-1]:
         tree = tree.setdefault(key, {})
     tree[path[-1]] = value

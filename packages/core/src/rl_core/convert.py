@@ -1,3 +1,0 @@
-"""Checking and converting what an env hands us."""
-
-__all__: list[str] = []

@@ -1,0 +1,7 @@
+"""The boundary with a simulator: its data is converted without loss, or refused by name."""
+
+from rl_core.convert._masks import ActionMasks
+from rl_core.convert._options import copy_options
+from rl_core.convert._values import to_array, to_tensor
+
+__all__ = ["ActionMasks", "copy_options", "to_array", "to_tensor"]

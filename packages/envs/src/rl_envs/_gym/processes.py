@@ -1,0 +1,100 @@
+"""Plain Gymnasium envs, each in a process of its own."""
+
+import os
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+
+import rl_core
+from rl_core import Bounded, Categorical, Composite, convert
+from rl_envs._gym import outcomes
+from rl_envs._gym.spaces import OBSERVATION, codec
+
+Make = Callable[[], gymnasium.Env[Any, Any]]
+
+
+def in_processes(make: Make, count: int) -> AsyncVectorEnv:
+    makers = [_Maker(make, os.getpid())] * count
+    return AsyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
+
+
+class _Maker:
+    """Makes one copy, in a worker that was forked or spawned."""
+
+    def __init__(self, make: Make, parent: int) -> None:
+        self.make, self.parent = make, parent
+
+    def __call__(self) -> gymnasium.Env[Any, Any]:
+        # Ctrl-C goes to the whole group, and would kill a worker before the run is saved.
+        if os.getpid() != self.parent and hasattr(os, "setpgrp"):
+            os.setpgrp()
+        return _Converted(self.make())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A user's `env.py` is the module `env_py`, which a spawned worker cannot find by name."""
+        pickled = cloudpickle.dumps(self.make)
+        named = [name for name in sys.modules if name.endswith("_py") and name.encode() in pickled]
+        files = {name: getattr(sys.modules[name], "__file__", None) or "" for name in named}
+        own = [file for name, file in files.items() if Path(file).name.replace(".", "_") == name]
+        return _unpickle, (own, pickled, self.parent)
+
+
+def _unpickle(files: list[str], pickled: bytes, parent: int) -> _Maker:
+    for file in files:
+        rl_core.load("env", f"{file}:__name__")
+    return _Maker(pickle.loads(pickled), parent)
+
+
+class _Converted(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Converts a copy's output before Gymnasium batches it, which would cast and reshape it."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._codec = codec(env.observation_space, torch.Size())
+        self.observation_space = _space(self._codec.spec)
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = outcomes.reset_result(self.env.reset(**options))
+        return self._observation(observation), _mask_only(info)
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = outcomes.step(self.env, action)
+        columns = outcomes.columns([reward], [terminated], [truncated], (1,))
+        reward, terminated, truncated = (column.item() for column in columns)
+        return self._observation(observation), reward, terminated, truncated, _mask_only(info)
+
+    def _observation(self, value: object) -> Any:
+        return convert.to_array(value, self._codec.spec, OBSERVATION, start=self._codec.start)
+
+
+def _space(spec: Any) -> spaces.Space[Any]:
+    """The space of values that have been converted to `spec`."""
+    if isinstance(spec, Composite):
+        return spaces.Dict([(key, _space(part)) for key, part in spec.items()])
+    if isinstance(spec, Categorical):
+        counts = np.asarray(spec.n)
+        return spaces.MultiDiscrete(counts) if counts.ndim else spaces.Discrete(int(counts))
+    if isinstance(spec, Bounded):
+        low, high = spec.low.numpy(), spec.high.numpy()
+        return spaces.Box(low, high, dtype=low.dtype.type)
+    return spaces.Box(-np.inf, np.inf, spec.shape)
+
+
+def _mask_only(info: Mapping[str, Any]) -> dict[str, Any]:
+    """Gymnasium leaves objects as they are, but forces arrays into the first row's form."""
+    return {"action_mask": _as_lists(info["action_mask"])} if "action_mask" in info else {}
+
+
+def _as_lists(mask: object) -> object:
+    if isinstance(mask, Mapping):
+        return {key: _as_lists(part) for key, part in mask.items()}
+    return mask.tolist() if isinstance(mask, np.ndarray) else mask
