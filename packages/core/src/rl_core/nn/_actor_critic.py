@@ -111,7 +111,8 @@ class ActorCritic(nn.Module):
     """An MLP policy and value function, sized from an env's specs. Images get convolutions first.
 
     Calling it acts. Losses take its `actor_network` and `critic_network`. Weights start
-    orthogonal, and small in the actor's last layer, so that the first policy is near uniform.
+    orthogonal, and small in the actor's last layer, so that the first policy is near uniform,
+    or is a normal that lies inside the action's range.
 
     Args:
         observation_spec: The env's; the networks read its entry `observation`.
@@ -176,6 +177,7 @@ class ActorCritic(nn.Module):
             width = shared[-1]
         trunk, width, actor = self._add_memory(trunk, width)
         policy = mlp(width, *hidden, head.in_features, gain=0.01)
+        head.init_bias(policy)
         value = mlp(width, *hidden, 1, gain=1.0)
         learnt = any(True for _ in trunk.parameters())
         self.actor_network = actor(trunk, policy, head, value_head=value if learnt else None)

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
@@ -47,6 +49,15 @@ class ActionHead(nn.Module):
         self.in_features: int = self.part.size
         self.out_keys: list[str] = self.part.keys
 
+    @torch.no_grad()
+    def init_bias(self, network: nn.Module) -> None:
+        """Set the bias of `network`'s last linear layer so that a new policy acts inside the range.
+
+        An env clips its actions, so from outside the range they would all have the same effect.
+        """
+        last = [layer for layer in network.modules() if isinstance(layer, nn.Linear)][-1]
+        last.bias.copy_(torch.from_numpy(self.part.first_output).float())
+
     def forward(self, output: Tensor) -> dict[str, Any]:
         """The distribution's parameters, by key."""
         return self.part.params(output)
@@ -89,6 +100,7 @@ class Choice(nn.Module):
         self.shape = (*spec.shape, int(counts.max()))
         self.size = spec.shape.numel() * self.shape[-1]
         self.keys = ["logits"]
+        self.first_output = np.zeros(self.size)
         valid = torch.arange(self.shape[-1]) < counts.unsqueeze(-1)  # shorter choices are padded
         self.padded = not valid.all()
         self.register_buffer("valid", valid, persistent=False)
@@ -130,6 +142,9 @@ class Continuous(nn.Module):
         log_std = log_std.reshape((*log_std.shape, *[1] * len(self.shape)))
         self.log_std = nn.Parameter(log_std + torch.zeros(self.shape))
         self.squash = squash
+        self.first_output = np.zeros(self.size)
+        if isinstance(spec, Bounded) and not squash:
+            self.first_output = _first_mean(spec).flatten()
         if squash:
             if not isinstance(spec, Bounded) or not (
                 (spec.high - spec.low).isfinite().all() and (spec.low < spec.high).all()
@@ -160,6 +175,18 @@ class Continuous(nn.Module):
         return {**params, "pre_tanh": dist.pre_tanh} if self.squash else params
 
 
+def _first_mean(spec: Bounded) -> NDArray[np.float64]:
+    """The middle of a range that excludes 0. Otherwise 0, moved up to 1 away from a near bound.
+
+    A range wider than a million stands for one with an open end, and its middle for nothing.
+    """
+    low, high = (x.cpu().double().numpy() for x in (spec.low, spec.high))
+    margin = np.minimum((high - low) / 2, 1)
+    far = ((low > 0) | (high < 0)) & (high - low <= 1e6)
+    margin = np.where(far, (high - low) / 2, margin)
+    return np.clip(0.0, low + margin, high - margin)
+
+
 class _Parts(nn.Module):
     def __init__(self, parts: dict[str, Any]) -> None:
         super().__init__()
@@ -168,6 +195,7 @@ class _Parts(nn.Module):
         self.sizes = [part.size for part in parts.values()]
         self.size = sum(self.sizes)
         self.keys = ["params"]
+        self.first_output = np.concatenate([part.first_output for part in parts.values()])
 
     def params(self, output: Tensor) -> dict[str, Any]:
         batch = output.shape[:-1]

@@ -84,9 +84,8 @@ class MultiAgentActorCritic(nn.Module):
             )
             own = {"n_agents": size, "centralized": False, "share_params": share_params, **layers}
             policy = MultiAgentMLP(features.out_features, head.in_features, **own)
-            self.actor_network[team] = parts.Actor(
-                features, parts.init_orthogonal(policy, 0.01), head
-            )
+            head.init_bias(parts.init_orthogonal(policy, 0.01))
+            self.actor_network[team] = parts.Actor(features, policy, head)
 
             width, seen = features.out_features, self.state_encoder or features
             if centralized_critic:
