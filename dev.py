@@ -69,7 +69,7 @@ def test_at(end: str, args: list[str]) -> int:
     folder = ROOT / f".venv-{end}"
     python = folder / BIN / "python"
     venv.create(folder, with_pip=True, upgrade_deps=True)
-    run(python, "-m", "pip", "install", "--quiet", "--upgrade", "--upgrade-strategy=eager", *wanted)
+    run(python, "-m", "pip", "install", "--upgrade", "--upgrade-strategy=eager", *wanted)
     run(python, "-m", "pip", "list")
     return subprocess.call([python, "-m", "pytest", *(args or ["-n", "2"])], cwd=ROOT)
 
