@@ -187,3 +187,10 @@ def test_the_end_is_heard_when_a_run_goes_no_further_than_its_start(start, error
     with pytest.raises(error):
         rl_train.train(TINY, hooks=[hook(rl_run_start=start, rl_run_end=lambda: heard.append(1))])
     assert heard == [1]
+
+
+def test_an_argument_with_a_default_is_passed_all_the_same():
+    heard = []
+    listener = hook(rl_iteration_end=lambda run, metrics=None: heard.append(metrics["frames"]))
+    run = rl_train.train(TINY, hooks=[listener])
+    assert heard == [row["frames"] for row in rows(run)]

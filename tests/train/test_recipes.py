@@ -81,7 +81,7 @@ def test_a_mistake_is_named_before_any_work(cli, tmp_path, setting, message):
         ("[module]\nhidden = [64,\n", "line 2"),
         ("", "needs env.id"),
         ("[env]\nidd = 'CartPole-v1'", "needs env.id (it was given idd)"),
-        ("x = " + "[" * 5000, "nested too deeply"),
+        ("x = " + "[" * 5000, "x in mine.toml is nested more than 32 deep"),
         ("#" * 1_000_001, "larger than 1,000,000 bytes"),
     ],
     ids=range(8),

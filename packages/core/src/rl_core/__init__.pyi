@@ -4,10 +4,10 @@ from . import distributed as distributed
 from . import optional as optional
 from ._errors import NonFiniteError as NonFiniteError
 from ._errors import UsageError as UsageError
+from ._errors import WriteError as WriteError
 from ._errors import did_you_mean as did_you_mean
 from ._errors import import_extra as import_extra
 from ._files import atomic_write as atomic_write
-from ._files import find_file as find_file
 from ._files import read_text as read_text
 from ._memory import check_memory as check_memory
 from ._plugins.hooks import Component as Component
@@ -29,6 +29,9 @@ from ._protocols import Module as Module
 from ._protocols import Optimizer as Optimizer
 from ._protocols import Policy as Policy
 from ._protocols import Run as Run
+from ._sources import Sources as Sources
+from ._sources import find_file as find_file
+from ._sources import remember as remember
 from ._specs import Bounded as Bounded
 from ._specs import Categorical as Categorical
 from ._specs import Composite as Composite
@@ -40,5 +43,7 @@ from ._stepping.mdp import step_and_maybe_reset as step_and_maybe_reset
 from ._stepping.mdp import step_mdp as step_mdp
 from ._stepping.rollout import rollout as rollout
 from ._stepping.serial import SerialEnv as SerialEnv
+from ._terminal import printable as printable
+from ._terminal import running_user_code as running_user_code
 from ._updating.param_groups import parameter_groups as parameter_groups
 from ._updating.step import UpdateStep as UpdateStep

@@ -11,18 +11,26 @@ from collections.abc import Sequence
 from rl_core._errors import UsageError
 from rl_core._plugin import COMMANDS
 from rl_core._plugins.registry import list_plugins, load
+from rl_core._terminal import printable
+
+
+class _Warnings(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"warning: {printable(super().format(record))}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
-    logging.basicConfig(format="warning: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Warnings())
+    logging.basicConfig(handlers=[handler])
     if isinstance(sys.stdout, io.TextIOWrapper) and "utf" not in sys.stdout.encoding.lower():
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _dispatch(*(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -35,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(name: str = "--help", *arguments: str) -> int | None:
     if name in ("-h", "--help", "help"):
-        print(_help())
+        print(printable(_help()))
         return 0
     if name == "--version":
         print("rl-core", importlib.metadata.version("rl-core"))

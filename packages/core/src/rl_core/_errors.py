@@ -14,6 +14,10 @@ class NonFiniteError(UsageError):
     """A number was NaN or infinite, and training stopped before it reached the weights."""
 
 
+class WriteError(UsageError):
+    """A result could not be written. From any hook it ends the run, since it was asked for."""
+
+
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     """A sentence that names the candidate nearest to `name`, or lists them if none is near."""
     known = {candidate.lower(): candidate for candidate in sorted(candidates)}

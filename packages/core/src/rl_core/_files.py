@@ -1,27 +1,15 @@
-"""Finding and reading the files that users name, and writing files whole."""
+"""Reading the files that users name, and writing files whole."""
 
 import contextlib
 import json
 import os
 import re
-import sys
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from rl_core._errors import UsageError
-
-
-def find_file(name: str | os.PathLike[str]) -> Path | None:
-    """A file or folder that a recipe names, wherever the run is resumed from; or None.
-
-    It is looked for in the current folder and then on the import path, to whose end a run adds
-    the folder of its recipe and the one in which it was started.
-    """
-    path = Path(name).expanduser()
-    folders = [entry for entry in reversed(sys.path) if not Path(entry).is_relative_to(sys.prefix)]
-    places = [path, *(Path(folder, path) for folder in folders)]
-    return next((place for place in places if os.path.exists(place)), None)  # noqa: PTH110
+from rl_core._errors import UsageError, WriteError
 
 
 def read_text(path: str | os.PathLike[str], *, max_bytes: int) -> str:
@@ -59,19 +47,25 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a path at which to write a file or a folder, and then move that to `path`.
 
     A reader, or whoever comes after a crash, finds what was there before or all of the new. A
-    file is replaced, but a folder only if it is empty. An `OSError` becomes a `UsageError`.
+    file is replaced, but a folder only if it is empty. An `OSError` becomes a `WriteError`.
+    Files get the permissions that the umask gives, whichever library writes them.
     """
     path = Path(path)
     try:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
             draft = Path(scratch, path.name)
+            draft.touch()
+            usual = stat.S_IMODE(draft.stat().st_mode)
+            draft.unlink()
             yield draft
             for written in [*draft.rglob("*"), draft]:
+                if (mode := written.stat().st_mode) & usual != usual:  # safetensors makes 0600
+                    written.chmod(mode | usual)
                 _sync(written)
             draft.replace(path)
         _sync(path.parent)
     except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
+        raise WriteError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def _sync(path: Path) -> None:

@@ -84,6 +84,9 @@ class Module(Part):
 
     minibatch_unit: Literal["step", "sequence", "group"] = "step"
     """What a minibatch must keep whole: nothing, each row, or the rows with one `group_id`."""
+    changeable_options: Sequence[str] = ()
+    """The options that a resumed run may change, since the weights mean the same with any value.
+    Set it on the class."""
     export: Callable[[Path], None] | None = None
     """Writes the module in a form of its own, which then replaces a `torch.export` program."""
     update_statistics: Callable[[TensorDictBase], None] | None = None
@@ -162,6 +165,9 @@ class Optimizer(Part):
 
     learning_rate: float | None = None
     """Its rate before any schedule, which a learner may change."""
+    queue_step: Callable[..., Callable[[], Mapping[str, float]]] | None = None
+    """`step` without a wait for the device. It returns a function that gives the step's metrics,
+    or raises its `NonFiniteError`; until then, no later step is taken. Set it on the class."""
 
 
 class Buffer(Part):

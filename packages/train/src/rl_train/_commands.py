@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import rl_train
+from rl_core import printable, running_user_code
 from rl_train._recipe.files import parse_assignment
 
 if TYPE_CHECKING:
@@ -38,6 +39,18 @@ def train(argv: list[str]) -> None:
         "--out", metavar="DIR", help="the run's folder (default: a new one in runs)"
     )
     parser.add_argument("--seed", type=int, metavar="N", help="replaces the recipe's seed")
+    _train("train", parser, argv)
+
+
+def resume(argv: list[str]) -> None:
+    """Go on with a run from its last checkpoint. This unpickles it, so trust its source."""
+    parser = _parser("resume", resume)
+    parser.add_argument("--frames", type=int, metavar="N", help="a new total to train to")
+    parser.add_argument("--device", help="replaces the recipe's device")
+    _train("resume", parser, argv)
+
+
+def _train(function: str, parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument(
         "--set",
         action="append",
@@ -46,25 +59,19 @@ def train(argv: list[str]) -> None:
     )
     options = vars(parser.parse_args(argv))
     overrides = dict(map(parse_assignment, options.pop("set", [])))
-    _conclude(rl_train.train(**options, overrides=overrides))
-
-
-def resume(argv: list[str]) -> None:
-    """Go on with a run from its last checkpoint. This unpickles it, so trust its source."""
-    parser = _parser("resume", resume)
-    parser.add_argument("--frames", type=int, metavar="N", help="a new total to train to")
-    parser.add_argument("--device", help="replaces the recipe's device")
-    _conclude(rl_train.resume(**vars(parser.parse_args(argv))))
+    with running_user_code(prints_to_stderr=False):
+        run = getattr(rl_train, function)(**options, overrides=overrides)
+    _conclude(run)
 
 
 def _conclude(run: Run) -> None:
     if "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0":
         return
-    folder = shlex.quote(str(run.directory))
+    folder = printable(shlex.quote(str(run.directory)))
     summary = f"Trained for {run.frames:,} frames in {run.metrics.get('seconds', 0):.1f} s"
     if "return_mean" in run.metrics:
         summary += f"; the last episodes returned {run.metrics['return_mean']:.4g}"
-    print(f"{summary}.\nThe run is in {run.directory}\nNext:\n  rl-core eval {folder}")
+    print(f"{summary}.\nThe run is in {printable(run.directory)}\nNext:\n  rl-core eval {folder}")
     print(f"  rl-core report {folder} --out report.html")
 
 
@@ -81,12 +88,13 @@ def evaluate(argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     options = vars(parser.parse_args(argv))
     as_json = options.pop("json", False)
-    result = rl_train.evaluate(**options)
+    with running_user_code(prints_to_stderr=as_json):
+        result = rl_train.evaluate(**options)
     if as_json:
         print(json.dumps(result))
         return
     for key, value in result.items():
-        print(f"{key:{max(map(len, result))}}  {value:g}")
+        print(f"{printable(key):{max(map(len, result))}}  {value:g}")
 
 
 def report(argv: list[str]) -> None:
@@ -94,14 +102,16 @@ def report(argv: list[str]) -> None:
     parser = _parser("report", report, run=False)
     parser.add_argument("paths", nargs="+", metavar="DIR", help="run folders, or folders of them")
     parser.add_argument("--out", default="report.html", metavar="FILE", help="default: %(default)s")
-    print(f"Wrote {rl_train.report(**vars(parser.parse_args(argv)))}")
+    print(f"Wrote {printable(rl_train.report(**vars(parser.parse_args(argv))))}")
 
 
 def export(argv: list[str]) -> None:
     """Write a run's policy to run with torch alone, or a language model's Hugging Face folder."""
     parser = _parser("export", export)
     parser.add_argument("--out", required=True, metavar="PATH", help="a .pt2 file, or a folder")
-    path = rl_train.export(**vars(parser.parse_args(argv)))
-    print(f"Wrote {path}")
+    options = vars(parser.parse_args(argv))
+    with running_user_code(prints_to_stderr=False):
+        path = rl_train.export(**options)
+    print(f"Wrote {printable(path)}")
     if path.is_file():
         print(f"Use it as: torch.export.load({str(path)!r}).module()(observations)")

@@ -1,6 +1,7 @@
 """The training loop: the collector yields a batch, the learner updates, hooks hear the metrics."""
 
 import contextlib
+import logging
 import shlex
 import signal
 import sys
@@ -11,7 +12,7 @@ from typing import Any, NoReturn, Self
 
 from tensordict import TensorDictBase
 
-from rl_core import NonFiniteError, UsageError, distributed, optional
+from rl_core import NonFiniteError, UsageError, WriteError, distributed, optional, printable
 from rl_train._processes import torchrun
 from rl_train._runs import opening, randomness
 from rl_train._runs.checkpointer import passed
@@ -20,6 +21,8 @@ from rl_train._runs.opening import Opened, Recipe
 from rl_train._runs.progress import Report, progress
 from rl_train._runs.run import Run
 from rl_train._runs.run_folder import RunPath
+
+log = logging.getLogger("rl_train")
 
 
 class Trainer:
@@ -80,16 +83,16 @@ class Trainer:
             run: The run's folder; or the run itself, which still has its objects and hooks.
             frames: A new total to train to. Schedules stretch to it.
             device: Replaces the recipe's.
-            overrides: The objects that the folder could not record, such as `{"env.id": make}`.
+            overrides: Values to go on with, such as `{"learner.learning_rate": 1e-4}`; one that
+                cannot change is refused. Also the objects that the folder could not record.
             hooks: The run's hooks, which get their saved state back.
             quiet: Show no progress.
         """
         settings = {key: x for key, x in (("frames", frames), ("device", device)) if x is not None}
         given = None if hooks is None else _listed(hooks)
         trainer = cls.__new__(cls)
-        trainer._open(
-            lambda stack: opening.reopen(stack, run, settings, overrides or {}, given), quiet
-        )
+        changes = {**(overrides or {}), **settings}
+        trainer._open(lambda stack: opening.reopen(stack, run, changes, given), quiet)
         return trainer
 
     @property
@@ -156,8 +159,8 @@ class Trainer:
             can_save = False
         with contextlib.ExitStack() as closing:
             closing.callback(self._stack.__exit__, kind, error, trace)
-            closing.callback(self._end)
-            if can_save and self._metrics_log.rows:
+            closing.push(lambda kind, *_: self._end(failing=bool(kind or error)))
+            if can_save and self.run.metrics:
                 self.save()
         if error is None and self._signals and not self.done:  # it came after the last step
             _raise_for(self._signals.pop())
@@ -170,6 +173,7 @@ class Trainer:
         self.run, self._hooks, self._evaluator = opened.run, opened.hooks, opened.evaluator
         self._checkpointer, self._metrics_log = opened.checkpointer, opened.metrics_log
         self._settings, self._device = opened.builder.plan.settings, opened.builder.device
+        self._sources = opened.builder.plan.origin.sources
         self.run._metrics_log = self._metrics_log
         self._random = randomness.random_state(self._device)
         self._signals, self._saving_seconds = [], 0.0
@@ -195,18 +199,29 @@ class Trainer:
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         """The run's own work, on its own state of the global generators."""
-        with randomness.own_randomness(self._device), torchrun.naming_lost_ranks():
+        with (
+            randomness.own_randomness(self._device),
+            torchrun.naming_lost_ranks(),
+            self._sources.in_use(),
+        ):
             randomness.set_random_state(self._random, self._device)
+            self._follow_chdir()
             try:
                 yield
             finally:
                 self._random = randomness.random_state(self._device)
+
+    def _follow_chdir(self) -> None:
+        """An env or a hook may change the current folder, from which `run.directory` starts."""
+        if self.run.directory.absolute() != self.run._home:
+            self.run.directory = self.run._home
 
     def _train_on_a_batch(self) -> dict[str, float]:
         run, parts = self.run, self.run.components
         start = time.perf_counter()
         batch = next(self._batches)
         collected = time.perf_counter()
+        self._follow_chdir()
 
         faults = distributed.all_gather(first_non_finite(batch, parts["env"]))
         for rank, fault in enumerate(faults):
@@ -254,14 +269,21 @@ class Trainer:
         if not distributed.rank():
             command = "torchrun ... -m rl_core" if distributed.world_size() > 1 else "rl-core"
             advice = f"Next: {command} resume {shlex.quote(str(self.run.directory))}"
-            print(f"Saved at {self.run.frames:,} frames. {advice}", file=sys.stderr)
+            print(f"Saved at {self.run.frames:,} frames. {printable(advice)}", file=sys.stderr)
         _raise_for(received)
 
-    def _end(self) -> None:
+    def _end(self, *, failing: bool) -> None:
         self._closed = True
         randomness.set_random_state(self._random, self._device)
         try:
-            self._hooks.call("rl_run_end", run=self.run)
+            with self._sources.in_use():
+                self._hooks.call("rl_run_end", run=self.run)
+        except WriteError as error:
+            if not failing:
+                raise WriteError(
+                    f"{error}. The checkpoints are kept; mend that, and rl-core resume writes it."
+                ) from error
+            log.warning("%s", error)  # it must not hide why the run has failed
         finally:
             self.run._metrics_log = None
 

@@ -17,6 +17,7 @@ from rl_core._errors import UsageError, did_you_mean
 from rl_core._plugins.hooks import Component
 from rl_core._plugins.options import Options
 from rl_core._plugins.resolver import Resolver
+from rl_core._terminal import printable, running_user_code
 
 _SETTINGS = {"seed": 0, "device": "cpu", "compile": False, "rank": 0, "evaluation": False}
 
@@ -39,14 +40,14 @@ def check_plugin(argv: list[str]) -> int:
         )
         raise UsageError(f"there is no plugin {name!r}. {hint}")
     if plugin.reason:
-        print(f"{plugin.name} is {plugin.status}: {plugin.reason}")
+        print(f"{plugin.name} is {plugin.status}: {printable(plugin.reason)}")
         return 1
     verdicts = []
     for component in plugin.components:
-        verdict, detail = _verdict(plugin.name, component)
-        print(
-            f"{verdict:7}  {component.kind} {component.name}{detail and ': '}{detail}", flush=True
-        )
+        with running_user_code(prints_to_stderr=True):
+            verdict, detail = _verdict(plugin.name, component)
+        line = f"{verdict:7}  {component.kind} {component.name}{detail and ': '}{detail}"
+        print(printable(line), flush=True)
         verdicts.append(verdict)
     counts = [f"{verdicts.count(x)} {x.lower()}" for x in ("ok", "loaded", "skipped", "FAILED")]
     print(f"\n{plugin.name}: {', '.join(counts)}")

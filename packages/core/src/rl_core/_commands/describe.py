@@ -16,6 +16,7 @@ from rich.text import Text
 from rl_core._plugins import registry
 from rl_core._plugins.discovery import Plugin
 from rl_core._plugins.options import Options
+from rl_core._terminal import printable
 
 
 def list_plugins(argv: list[str]) -> None:
@@ -33,15 +34,15 @@ def list_plugins(argv: list[str]) -> None:
     name_width = min(max((len(c.name) for c in components), default=0), 16)
     indent = " " * (kind_width + name_width + 6)
     for plugin in plugins:
-        console.print(Text.assemble((plugin.name, "bold"), f" {plugin.version}"))
+        console.print(Text.assemble((plugin.name, "bold"), f" {printable(plugin.version)}"))
         if plugin.reason:
-            console.print(Text(f"  {plugin.status}: {plugin.reason}", "yellow"))
+            console.print(Text(f"  {plugin.status}: {printable(plugin.reason)}", "yellow"))
         previous = None
         for c in sorted(plugin.components, key=lambda c: c.kind):
             kind, previous = "" if c.kind == previous else c.kind, c.kind
             gap = "  " if len(c.name) <= name_width else f"\n{indent}"
             summary = f"\n{indent}".join(
-                textwrap.wrap(c.summary, max(console.width - len(indent), 20))
+                textwrap.wrap(printable(c.summary), max(console.width - len(indent), 20))
             )
             head = (f"  {kind:{kind_width}}  ", "dim"), (f"{c.name:{name_width}}", "cyan")
             console.print(Text.assemble(*head, gap, summary), soft_wrap=True)
@@ -56,15 +57,15 @@ def describe(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     target = registry.load(args.kind, args.name)
     if isinstance(target, Path):
-        print(target.read_text(encoding="utf-8"), end="")
+        print(printable(target.read_text(encoding="utf-8")), end="")
         return
     console = _console()
     origin, summary = "", ""
     if ":" not in args.name:
         plugin, component = registry.find(args.kind, args.name)
         origin, summary = f", from {plugin.name} {plugin.version}", component.summary
-    console.print(Text.assemble((f"{args.kind} {args.name}", "bold"), origin, "\n"))
-    doc = inspect.cleandoc(target.__doc__ or summary)
+    console.print(Text.assemble((f"{args.kind} {args.name}", "bold"), printable(origin), "\n"))
+    doc = printable(inspect.cleandoc(target.__doc__ or summary))
     for paragraph in re.sub(r"(?m)^Args:\n( +.*\n?)+", "", doc).strip().split("\n\n"):
         indented = "\n " in f"\n{paragraph}"
         console.print(paragraph if indented else " ".join(paragraph.split()), end="\n\n")
@@ -72,11 +73,13 @@ def describe(argv: list[str]) -> None:
         console.print(f"`rl-core {args.name} --help` shows its arguments.")
         return
     for option in Options(target).values():
-        default = "" if option.required else f" = {_value(option.default)}"
+        default = "" if option.required else f" = {printable(_value(option.default))}"
         kind = _type(option.annotation)
         console.print(Text.assemble((option.name, "cyan"), default, (f"  ({kind})", "dim")))
         if option.doc:
-            console.print(textwrap.indent(textwrap.fill(option.doc, console.width - 4), "    "))
+            console.print(
+                textwrap.indent(textwrap.fill(printable(option.doc), console.width - 4), "    ")
+            )
 
 
 def _console() -> Console:

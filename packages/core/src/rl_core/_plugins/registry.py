@@ -14,6 +14,7 @@ from rl_core._plugins.discovery import Plugin, discover, explain
 from rl_core._plugins.hooks import Component
 from rl_core._plugins.options import Options
 from rl_core._plugins.user_code import load_user_code
+from rl_core._sources import current
 
 
 @functools.cache
@@ -24,12 +25,15 @@ def list_plugins() -> tuple[Plugin, ...]:
 
 def find(kind: str, name: str) -> tuple[Plugin, Component]:
     """The one component of this kind called `name` or `plugin/name`, and its plugin."""
+    chosen = current().plugins  # a run keeps to these, whatever is installed later
     owner, _, short = name.rpartition("/")
+    owner = owner or chosen.get(f"{kind} {short}", "")
     offered = [(p, c) for p in list_plugins() for c in p.components if c.kind == kind]
     matches = [
         (p, c) for p, c in offered if c.name == short and canonicalize_name(owner) in ("", p.name)
     ]
     if len(matches) == 1:
+        chosen[f"{kind} {name}"] = matches[0][0].name
         return matches[0]
     if matches:
         choices = " or ".join(repr(f"{p.name}/{short}") for p, _ in matches)

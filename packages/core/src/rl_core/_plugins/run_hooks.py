@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from rl_core._errors import UsageError, did_you_mean
+from rl_core._errors import UsageError, WriteError, did_you_mean
 from rl_core._plugins.discovery import HOOKS, explain, manage
 from rl_core._plugins.registry import list_plugins
 
@@ -28,7 +28,8 @@ class Hooks:
     """Calls the hooks of `strict`, of every plugin and of `listeners`, in that order, over one run.
 
     A hook of a plugin or a listener that raises is logged and not called again; the run and the
-    other hooks go on. A hook marked `@hookimpl(trylast=True)`, as a logger's is, comes last.
+    other hooks go on. Only its `WriteError` reaches the caller, once the others have had their
+    turn. A hook marked `@hookimpl(trylast=True)`, as a logger's is, comes last.
 
     Args:
         listeners: Objects with methods that are named as hooks are.
@@ -45,10 +46,16 @@ class Hooks:
     def call(self, hook: str, /, **arguments: Any) -> None:
         """Call `hook` on all that implement it."""
         row, seen = arguments.get("metrics"), dict[str, float]()
+        unwritten: list[WriteError] = []
         for listener in self._implementing(hook):
             if isinstance(row, dict):  # a copy, so that a hook can log while it loops over it
                 arguments["metrics"] = seen = {**seen, **row}
-            listener.call(hook, arguments)
+            try:
+                listener.call(hook, arguments)
+            except WriteError as error:
+                unwritten.append(error)
+        if unwritten:
+            raise WriteError("; ".join(map(str, unwritten))) from unwritten[0]
 
     def pass_batch(self, run: Run, batch: TensorDictBase) -> TensorDictBase:
         """Hand `batch` from one `rl_batch_collected` to the next, and return what they leave."""
@@ -82,7 +89,7 @@ class _Listener:
         try:
             return getattr(self.manager.hook, hook)(**arguments)
         except (Exception, SystemExit) as error:
-            if self.strict:
+            if self.strict or isinstance(error, WriteError):
                 raise
             self.failed.add(hook)
             log.warning("%s of %s failed and is now off: %s", hook, self.name, explain(error))

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from rl_core._errors import UsageError, did_you_mean
-from rl_core._files import find_file
+from rl_core._sources import find_file
 
 
 def load_user_code(name: str) -> Any:
@@ -45,10 +45,13 @@ def _import_file(file: Path) -> ModuleType:
     if getattr(sys.modules.get(name), "__origin__", None) != origin:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(file)
-        sys.path.append(str(file.parent))  # for the files beside it
+        prefixes = (sys.prefix, sys.base_prefix)
+        installed = [index for index, entry in enumerate(sys.path) if entry.startswith(prefixes)]
+        # The files beside it come after what is installed, and before a run's other folders.
+        sys.path.insert(installed[-1] + 1, beside := str(file.parent))
         try:
             exec(compile(origin[1], file, "exec"), vars(module))
         finally:
-            sys.path.remove(str(file.parent))
+            sys.path[:] = [entry for entry in sys.path if entry is not beside]
         vars(module)["__origin__"] = origin
     return sys.modules[name]

@@ -12,7 +12,7 @@ from annotated_types import Interval
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rl_core import Categorical, Composite, UsageError, checked
+from rl_core import Categorical, Composite, UsageError, checked, remember
 from rl_envs_llm._env import token_chains
 from rl_envs_llm._env.hashing_env import LLMHashingEnv
 from rl_envs_llm._env.reward import BUILT_IN, Reward, RewardSource
@@ -77,9 +77,8 @@ class PromptEnv(LLMHashingEnv):
         self.num_envs, self.max_new_tokens = num_envs, max_new_tokens
         self._reward = Reward(reward)
         rows = read_prompts(prompts, prompt_column)
-        if eval_prompts is None:
-            rows, unseen = _split(rows, holdout)
-        else:
+        rows, unseen = _split(rows, holdout if eval_prompts is None else 0.0)
+        if eval_prompts is not None:
             unseen = read_prompts(eval_prompts, prompt_column)
         if evaluation and holdout and not unseen:
             log.warning("there are too few prompts to hold any out, so these were trained on")
@@ -163,11 +162,22 @@ class PromptEnv(LLMHashingEnv):
 
 
 def _split(prompts: list[Prompt], share: float) -> tuple[list[Prompt], list[Prompt]]:
-    """Training's and evaluation's, by the text alone: no seed, order or repeat lets one leak."""
+    """Training's and evaluation's, by the text alone: no seed, order or repeat lets one leak.
+
+    Those whose hashes lie below a cut are held out. A run keeps its first cut, so that prompts
+    which are added or removed move no other across it.
+    """
+    keys = [hashlib.sha256(ascii(x.content).encode()).hexdigest() for x in prompts if share]
+    cut = sorted(set(keys))[int(share * len(set(keys)))] if share else ""
+    first_share, cut = remember("prompts: holdout", list[Any]([share, cut]))
+    if share and share != first_share:
+        raise UsageError(
+            f"this run holds out a share of {first_share} of its prompts and has trained on the "
+            f"rest, so env.holdout cannot become {share}"
+        )
     if not share:
         return prompts, []
-    keys = [hashlib.sha256(ascii(prompt.content).encode()).digest() for prompt in prompts]
-    distinct = sorted(set(keys))
-    held = set(distinct[: int(share * len(distinct))])
     pairs = list(zip(prompts, keys, strict=True))
-    return [x for x, key in pairs if key not in held], [x for x, key in pairs if key in held]
+    if max(keys) < cut:
+        raise UsageError("all of these prompts are among those that the run holds out; add more")
+    return [x for x, key in pairs if key >= cut], [x for x, key in pairs if key < cut]

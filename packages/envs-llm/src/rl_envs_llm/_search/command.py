@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import rl_envs_llm
-from rl_core import Options, UsageError
+from rl_core import Options, UsageError, running_user_code
 
 _METHODS = {"beam": "beam_search", "best-of-n": "best_of_n", "mcts": "mcts"}
 _OWN: dict[str, list[tuple[str, type, str]]] = {
@@ -80,8 +80,9 @@ def main(argv: list[str]) -> None:
     for target in (search, Search):  # before the wait for the model
         own = Options(target)
         own.check({key: x for key, x in options.items() if key in own}, owner="search")
-    model = rl_envs_llm.CausalLM(**loading).to(device)
-    result = search(model, **options)
+    with running_user_code(prints_to_stderr=as_json):
+        model = rl_envs_llm.CausalLM(**loading).to(device)
+        result = search(model, **options)
     if save:
         result.forest.save(save)
     if as_json:

@@ -1,5 +1,7 @@
 """The recurrence of `trace`, as a compiled loop for CPUs. Imported on first use."""
 
+import contextlib
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -8,17 +10,30 @@ import numpy as np
 from numba.extending import overload
 from numpy.typing import NDArray
 
+_OPTIONS: dict[str, Any] = {
+    "fastmath": {"contract"},  # fused multiply-add; NaN keeps its rules
+    "error_model": "numpy",
+    "nogil": True,
+}
+
 
 def _compiled(function: Callable[..., Any]) -> Any:
-    options = {
-        "fastmath": {"contract"},  # fused multiply-add; NaN keeps its rules
-        "error_model": "numpy",
-        "nogil": True,
-    }
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # there is nowhere to write the cache
-        return numba.njit(**options)(function)
+    """Compiled through Numba's cache, or without it if that is damaged or cannot be written."""
+    plain = kernel = numba.njit(**_OPTIONS)(function)
+    with contextlib.suppress(RuntimeError):  # there is nowhere to write
+        kernel = numba.njit(cache=True, **_OPTIONS)(function)
+
+    def call(*arguments: object) -> Any:
+        nonlocal kernel
+        try:
+            return kernel(*arguments)
+        except (EOFError, pickle.UnpicklingError, OSError):
+            with contextlib.suppress(OSError):
+                kernel.recompile()  # which starts a new index, for the next process
+            kernel = plain
+            return kernel(*arguments)
+
+    return call
 
 
 def _at(x: Any, row: int, i: int) -> Any:

@@ -47,6 +47,13 @@ class Explorer(nn.Module):
         init_random_frames: Explore at random for this many frames, to fill the buffer broadly.
     """
 
+    changeable_options = (
+        "init_random_frames",
+        "eps_init",
+        "eps_end",
+        "annealing_num_steps",
+        "sigma",
+    )
     frames: Tensor
     in_keys: list[NestedKey]
     out_keys: list[NestedKey]

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from rl_core import UsageError, checked
+from rl_core import UsageError, check_memory, checked
 from rl_core.batch import MASK_KEYS, real_steps
 from rl_offpolicy._replay import buffer_file, kernels
 from rl_offpolicy._replay.ring import Ring
@@ -30,6 +30,7 @@ from rl_offpolicy._replay.storages import Storage
 
 _RESERVED: list[Key] = [("index",), ("priority_weight",)]
 _LOAD_ROWS = 4096  # copied at a time, so that loading needs little memory
+_INDEX_BYTES = 8  # of each row, in memory with any storage: the ring's, and a sampler's
 
 
 class ReplayBuffer:
@@ -54,6 +55,8 @@ class ReplayBuffer:
                 )
             if getattr(part, "_taken", False):
                 raise UsageError(f"each buffer needs a {kind.__name__.lower()} of its own")
+        index = f"the index of a buffer of {storage.max_size:,} rows"
+        check_memory(_INDEX_BYTES * storage.max_size, index, "lower storage.max_size")
         vars(self.storage)["_taken"] = vars(self.sampler)["_taken"] = True
         self.batch_size = batch_size
         self._ring = Ring(storage.max_size)
@@ -276,8 +279,9 @@ def _real_rows(data: TensorDictBase) -> tuple[Columns, Any]:
     length = data.shape[-1]
     times, envs = np.nonzero(real.reshape(data.shape[:-1].numel(), length).T)
     order = torch.from_numpy(envs * length + times)
+    orders = {device: order.to(device) for device in {x.device for x in columns.values()}}
     rows = {
-        key: x.flatten(0, data.ndim - 1).index_select(0, order.to(x.device))
+        key: x.flatten(0, data.ndim - 1).index_select(0, orders[x.device])
         for key, x in columns.items()
     }
     return rows, envs

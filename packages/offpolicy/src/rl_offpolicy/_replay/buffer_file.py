@@ -14,7 +14,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from rl_core import UsageError, atomic_write
+from rl_core import UsageError, WriteError, atomic_write
 
 FORMAT = 1
 _NUMBERS = ("format", "capacity", "written")
@@ -38,7 +38,7 @@ def write(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
         with atomic_write(target) as draft:
             safetensors.torch.save_file(tensors, draft, {"rl_offpolicy": json.dumps(header)})
     except (OSError, safetensors.SafetensorError) as error:
-        raise UsageError(f"cannot write {target}: {getattr(error, 'strerror', error)}") from error
+        raise WriteError(f"cannot write {target}: {getattr(error, 'strerror', error)}") from error
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The loops that NumPy cannot vectorise. Numba compiles each on its first use."""
 
+import contextlib
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +13,22 @@ FAN = 16  # children of a node: a wide tree is shallow, and small beside its lea
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
-    try:
-        return numba.njit(cache=True, nogil=True)(function)
-    except RuntimeError:  # there is nowhere to write the cache
-        return numba.njit(nogil=True)(function)
+    """Compiled through Numba's cache, or without it if that is damaged or cannot be written."""
+    plain = kernel = numba.njit(nogil=True)(function)
+    with contextlib.suppress(RuntimeError):  # there is nowhere to write
+        kernel = numba.njit(cache=True, nogil=True)(function)
+
+    def call(*arguments: object) -> Any:
+        nonlocal kernel
+        try:
+            return kernel(*arguments)
+        except (EOFError, pickle.UnpicklingError, OSError):
+            with contextlib.suppress(OSError):
+                kernel.recompile()  # which starts a new index, for the next process
+            kernel = plain
+            return kernel(*arguments)
+
+    return call
 
 
 @_compiled
@@ -78,7 +92,7 @@ def set_masses(
             sums[levels[level] + node], least[levels[level] + node] = total, low
 
 
-@_compiled
+@numba.njit(nogil=True)  # type: ignore[untyped-decorator]
 def _child(masses: NDArray[np.float32], first: int, rest: float) -> tuple[int, float]:
     """The child in which `rest` falls. Rounding may overshoot, but never to an empty one."""
     last = 0

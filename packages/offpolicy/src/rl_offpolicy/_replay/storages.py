@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import os
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
@@ -16,7 +15,7 @@ from annotated_types import Interval
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from rl_core import UsageError, checked
+from rl_core import UsageError, WriteError, check_memory, checked
 from rl_offpolicy._replay.rows import Columns, Key, name
 
 Capacity = Annotated[int, Interval(ge=1, le=10**9)]
@@ -93,13 +92,8 @@ class LazyTensorStorage(Storage):
         }
 
     def _check_room(self, needed: int) -> None:
-        if self.device.type == "cpu" and hasattr(os, "sysconf"):
-            memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-            if needed > memory:
-                raise UsageError(
-                    f"{self.max_size:,} rows need {needed / 1e9:,.1f} GB and this machine has "
-                    f"{memory / 1e9:,.1f} GB; lower max_size, or take the memmap storage"
-                )
+        advice = "lower storage.max_size, or take the memmap storage"
+        check_memory(needed, f"a buffer of {self.max_size:,} rows", advice, device=self.device)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -146,9 +140,16 @@ class LazyMemmapStorage(LazyTensorStorage):
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if not (size := _bytes(shape, dtype)):
             return super()._empty(shape, dtype)
-        with tempfile.TemporaryFile(dir=self.scratch_dir) as file:
-            file.truncate(size)
-            return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype).view(shape)
+        try:
+            with tempfile.TemporaryFile(dir=self.scratch_dir) as file:
+                file.truncate(size)
+                memory = mmap.mmap(file.fileno(), size)
+        except OSError as error:
+            raise WriteError(
+                f"cannot make a scratch file of {size:,} bytes in {self.scratch_dir}: "
+                f"{error.strerror}; lower max_size, or choose another scratch_dir"
+            ) from error
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 class ListStorage(Storage):

@@ -1,5 +1,6 @@
 """Writing a trained policy to run with torch alone."""
 
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from rl_core import UsageError, atomic_write, optional
-from rl_train._deploy.policy import TrainedPolicy
+from rl_train._deploy.policy import TrainedPolicy, frozen
 from rl_train._deploy.trained import trained
 from rl_train._runs.run_folder import RunPath
 
@@ -56,8 +57,9 @@ def _export_program(policy: TrainedPolicy, path: Path) -> None:
     def axes(tree: Any) -> Any:
         return {key: axes(x) for key, x in tree.items()} if isinstance(tree, dict) else {0: batch}
 
-    inputs = [policy.requires_grad_(False).eval().example(7)]
+    inputs = [frozen(policy).example(7)]
     if policy.state_key:
         inputs.append(policy(*inputs)[1])
     program = torch.export.export(policy, tuple(inputs), dynamic_shapes=tuple(map(axes, inputs)))
-    torch.export.save(program, path)
+    torch.export.save(program, data := io.BytesIO())  # its own failure to write is an abort
+    path.write_bytes(data.getbuffer())

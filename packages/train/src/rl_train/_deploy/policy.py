@@ -187,4 +187,10 @@ def load_policy(
     with trained(run, checkpoint, device, overrides) as builder:
         if optional.Module(builder["module"]).export:
             return builder["module"]
-        return TrainedPolicy(builder["module"], builder["env"]).requires_grad_(False).eval()
+        return frozen(TrainedPolicy(builder["module"], builder["env"]))
+
+
+def frozen(policy: TrainedPolicy) -> TrainedPolicy:
+    for parameter in policy.parameters():
+        parameter.requires_grad = False  # the method fails on a lazy layer that was never called
+    return policy.eval()

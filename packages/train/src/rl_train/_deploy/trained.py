@@ -8,12 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from rl_train._recipe import objects
+from rl_core import UsageError, did_you_mean
+from rl_train._recipe import objects, tree
 from rl_train._recipe.build import Builder, building, parse_device
 from rl_train._recipe.by_hand import with_held_parts
-from rl_train._runs import checkpoints, run_folder
+from rl_train._runs import checkpoints, provenance, run_folder
+from rl_train._runs.changes import Changes
 from rl_train._runs.randomness import own_randomness
-from rl_train._runs.run import Run, objects_for
+from rl_train._runs.run import Run, objects_of
 from rl_train._runs.run_folder import RunPath
 
 
@@ -24,8 +26,16 @@ def trained(
     """A builder whose module holds a checkpoint's weights. Nothing is unpickled."""
     directory = Path(run).expanduser()
     stored = run_folder.read(directory)
-    found = checkpoints.for_weights(directory, checkpoint)
-    given = objects_for(run, stored.recipe, overrides or {})
+    origin = provenance.origin_of(directory, stored.info)
+    again, others = objects.passed_again(stored.recipe, overrides or {})
+    for key in others:
+        raise UsageError(
+            f"overrides can only pass again the objects that a run could not record, and "
+            f"{key!r} is not one. {did_you_mean(key, dict(objects.absent(stored.recipe)))}"
+        )
+    given = {**objects_of(run), **again}
+    checkpoints.reading(directory, lambda: checkpoints.named(directory, checkpoint))  # fails early
+    home = directory.absolute()  # the user's code may change the current folder
     recipe = with_held_parts(objects.override(stored.recipe, {**given, "device": device}))
     recipe.pop("collector", None)  # one that was built by hand has given its env and module
     # The checkpoint must not overwrite networks that the user holds, which may be training.
@@ -37,11 +47,22 @@ def trained(
         if isinstance(network := recipe["module"].get("name"), nn.Module):
             network.to(parse_device(device))
     with (
-        building(recipe, stored.origin, ("env", "module")) as builder,
+        building(recipe, origin, ("env", "module")) as builder,
         own_randomness(builder.device),
+        origin.sources.in_use(),
     ):
         builder.built["env"] = builder.make("env", num_envs=1, evaluation=True)
-        found.load_weights(builder["module"].eval())
+        module = builder["module"].eval()
+
+        def load() -> dict[str, Any] | None:
+            chosen = checkpoints.for_weights(home, checkpoint)
+            setup = chosen.summary("setup")
+            chosen.load_weights(module)
+            return setup
+
+        if setup := checkpoints.reading(home, load):
+            origin.note_modules(tree.names(stored.recipe))
+            Changes.since(setup, stored.recipe).warn_of_differences(provenance.record(origin))
         yield builder
 
 

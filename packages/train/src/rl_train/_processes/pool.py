@@ -56,8 +56,13 @@ class Workers:
             for index, member in enumerate(self._members):
                 self.receive(index)
                 member.timeout = timeout
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, OSError):
+                raise WorkerError(
+                    f"cannot start {len(makers)} workers: {error.strerror}; lower num_workers, or "
+                    "see the limits in ulimit -a"
+                ) from error
             raise
 
     def __len__(self) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-import rl_core
 from rl_core import Env, Module, Optimizer, SerialEnv, UsageError, distributed, optional
 from rl_train._learn.torch_optimizer import (
     TorchOptimizer,
@@ -24,6 +24,7 @@ from rl_train._recipe.origin import Origin
 from rl_train._recipe.part import Part
 from rl_train._recipe.plan import Plan
 from rl_train._recipe.settings import Arrangement
+from rl_train._recipe.sizes import build_if_it_fits
 
 
 class Builder:
@@ -70,6 +71,10 @@ class Builder:
         component = self._call(part, *args, **changes)
         if table == "module":
             self._check_module(part, component)
+            for buffer in component.buffers():
+                # One that is taken from a spec repeats its memory, and could not be written to.
+                if not is_lazy(buffer) and buffer.layout == torch.strided and 0 in buffer.stride():
+                    buffer.data = buffer.clone(memory_format=torch.contiguous_format)
         return component
 
     def close(self) -> None:
@@ -155,21 +160,29 @@ class Builder:
             env = SerialEnv(count, [lambda: one, *[another] * (count - 1)])
         if not plan.transforms:
             return env
-        return rl_core.make("adapter", "transformed", env, self._inline(plan.transforms))
+        return self.plan.origin.load("adapter", "transformed")(env, self._inline(plan.transforms))
 
     def _call(self, part: Part, /, *args: Any, **changes: Any) -> Any:
         if part.built:
             return part.target
         if part.deferred:
             return self._fill(part, functools.partial(functools.partial, part.target), changes)
-        return self._fill(part, functools.partial(part.target, *args), changes)
+        make = functools.partial(part.target, *args)
+        if part is self.plan.parts.get("module"):
+            make = functools.partial(self._sized, part, make)
+        return self._fill(part, make, changes)
+
+    def _sized(self, part: Part, make: Callable[..., Any], /, **values: Any) -> Any:
+        trains = "learner" in self.plan.parts
+        return build_if_it_fits(functools.partial(make, **values), part, self.device, trains)
 
     def _fill(self, part: Part, target: Callable[..., Any], changes: dict[str, Any]) -> Any:
         values = {key: self._inline(x) for key, x in part.values.items() if key not in changes}
         needs = {name: part.options[name].required for name in part.needs if name not in changes}
-        made = self.plan.resolver.call(
-            target, values | changes, needs, self._supply, owner=repr(part.label)
-        )
+        with self.plan.origin.sources.in_use():
+            made = self.plan.resolver.call(
+                target, values | changes, needs, self._supply, owner=repr(part.label)
+            )
         for each in made.values() if type(made) is dict else [made]:  # a dict has one for each team
             if isinstance(each, nn.Module):
                 each.to(self.device)
@@ -198,7 +211,6 @@ def _copy_env(env: Env) -> Env:
 
 
 def _in_worker(plan: Plan, rank: int) -> Builder:
-    plan.origin.make_importable()  # for good: a worker has one plan for all its life
     plan.settings = dataclasses.replace(plan.settings, device="cpu")
     return Builder(plan, rank)
 

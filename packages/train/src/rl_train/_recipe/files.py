@@ -8,12 +8,14 @@ from typing import Any
 
 import rl_core
 from rl_core import UsageError, did_you_mean
+from rl_train._recipe.tree import MAX_DEPTH, refuse_deep, too_deep
 
 MAX_BYTES = 1_000_000
 _STRING_OR_COMMENT = re.compile(
-    r""" "{3}(?:\\.|[^\\])*?"{3} | '{3}.*?'{3} | "(?:\\.|[^"\\\n])*" | '[^'\n]*' | \#[^\n]* """,
+    r""" "{3}(?:\\.|[^\\])*?"{3} | '{3}.*?'{3} | "(?:\\.|[^"\\\n])*"? | '[^'\n]*'? | \#[^\n]* """,
     re.VERBOSE | re.DOTALL,
 )
+_KEY_OR_BRACKET = re.compile(r"(?P<key>[\w-][\w. \t-]*)(?P<equals>=)?|[][{}]")
 
 
 def locate(recipe: str | os.PathLike[str]) -> Path:
@@ -37,15 +39,14 @@ def locate(recipe: str | os.PathLike[str]) -> Path:
     raise UsageError(f"there is no recipe or file {str(recipe)!r}. {hint}")
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, max_bytes: int = MAX_BYTES) -> dict[str, Any]:
     """Parse a TOML file, in whichever encoding and line endings an editor saved it."""
-    text = rl_core.read_text(path, max_bytes=MAX_BYTES)
+    text = rl_core.read_text(path, max_bytes=max_bytes)
     if "\xa0" in text and "\xa0" in _STRING_OR_COMMENT.sub("", text):
         text = text.replace("\xa0", " ")  # it was pasted from a web page; TOML allows none there
+    _refuse_deep_text(text, path)
     try:
-        return tomllib.loads(text)
-    except RecursionError:
-        raise UsageError(f"{path} is nested too deeply to be a recipe") from None
+        recipe = tomllib.loads(text)
     except ValueError as error:
         lines = text.rstrip("\n").split("\n")
         found = re.search(r"at line (\d+)", str(error))
@@ -53,6 +54,19 @@ def read(path: Path) -> dict[str, Any]:
         message = str(error).replace("end of document", f"line {number}, the end of the file")
         quote = f"\n  {number} | {lines[number - 1][:200]!r}" if "at line" in message else ""
         raise UsageError(f"{path} is not valid TOML: {message}{quote}") from None
+    refuse_deep(recipe, path)
+    return recipe
+
+
+def _refuse_deep_text(text: str, where: object) -> None:
+    """The parser recurses into brackets, and takes quadratic time over the parts of a key."""
+    key, depth = "a value", 0
+    for mark in _KEY_OR_BRACKET.finditer(_STRING_OR_COMMENT.sub("_", text)):
+        depth += (mark[0] in "[{") - (mark[0] in "]}")
+        if mark["key"] and ((mark["equals"] and not depth) or mark["key"].count(".") > MAX_DEPTH):
+            key = mark["key"].strip()
+        if max(depth, key.count(".")) > MAX_DEPTH:
+            raise too_deep(key, where)
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
@@ -60,10 +74,12 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals and value):
         raise UsageError(f"--set takes table.key=value, not {text!r}")
+    if value[0] in "[{":
+        _refuse_deep_text(text, "--set")
     try:
         literal = value.lower() if value in ("True", "False") else value
         return key, tomllib.loads(f"value = {literal}")["value"]
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         if value[0] in "[{\"'":
             raise UsageError(f"the value of --set {key} is not valid TOML: {error}") from None
         return key, float(value) if re.fullmatch(r"[+-]?(\.\d+|\d+\.)", value) else value

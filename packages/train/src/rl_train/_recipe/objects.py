@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_core import Options, UsageError, did_you_mean
+from rl_core import Options, UsageError
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.settings import Settings
+from rl_train._recipe.tree import refuse_deep
 
 _IMPORT, _ABSENT, _TUPLE = "python", "python_object", "python_tuple"
 _DATA = (bool, int, float, str, datetime.date, datetime.time, type(None))
@@ -69,9 +70,11 @@ def unwrapped(name: Any) -> tuple[Any, dict[str, Any]]:
 
 def override(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `recipe` with each dotted key set."""
+    refuse_deep(recipe, "the recipe")
     result = as_tables(recipe)
     for dotted, value in values.items():
         *tables, key = dotted.split(".")
+        refuse_deep({dotted: value}, "the recipe", len(tables))
         node = result
         for table in tables:
             node = node.setdefault(table, {})
@@ -192,15 +195,11 @@ def refuse_absent(recipe: Mapping[str, Any], tables: Collection[str]) -> None:
         )
 
 
-def passed_again(recipe: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The overrides of a run that is being reopened, which may only supply what it lacks."""
-    lacking, found = dict(absent(dict(recipe))), {}
-    for key, value in overrides.items():
-        key = f"{key}.name" if f"{key}.name" in lacking else key
-        if key not in lacking:
-            raise UsageError(
-                f"overrides can only pass again the objects that a run could not record, and "
-                f"{key!r} is not one. {did_you_mean(key, lacking)}"
-            )
-        found[key] = value
-    return found
+def passed_again(
+    recipe: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of the overrides of a run that is reopened, the objects that it lacks; and the others."""
+    lacking = dict(absent(dict(recipe)))
+    named = {f"{k}.name" if f"{k}.name" in lacking else k: x for k, x in overrides.items()}
+    again = {key: value for key, value in named.items() if key in lacking}
+    return again, {key: value for key, value in named.items() if key not in lacking}

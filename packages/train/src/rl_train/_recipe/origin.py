@@ -6,49 +6,63 @@ import inspect
 import operator
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import rl_core
-from rl_core import UsageError
+from rl_core import Sources, UsageError
+from rl_train._recipe import imports
 
 
 @dataclass
 class Origin:
-    """The folders that hold a run's own code, and the script that started it, if it names that."""
+    """A run's own code and data, and the script that started it, if it names that."""
 
-    folders: list[str] = field(default_factory=list)
+    sources: Sources = field(default_factory=Sources)
+    preferred: list[Path] = field(default_factory=list)
+    """The folders whose modules are meant, even where the import path has others of their names."""
+    modules: dict[str, Path] = field(default_factory=dict)
+    """The user's own modules that the run used before."""
     script: str | None = None
     first_release: bool = False
     """Whether the run was started by version 0.1.0, which filled more parameters by name."""
+    _known_before: Collection[str] = ()
 
     def load(self, kind: str, name: str) -> Any:
-        """`rl_core.load`, for which a file in these folders comes before any other."""
-        file = name.rpartition(":")[0]
-        homes = [x for x in self.folders if file.endswith(".py") and Path(x, file).is_file()]
-        return rl_core.load(kind, str(Path(homes[0], name)) if homes else name)
+        """`rl_core.load`, from these sources."""
+        with self.sources.in_use():
+            return rl_core.load(kind, name)
 
     def make_importable(self) -> Callable[[], None]:
         """Put the folders on the import path, and let pickles find the script's classes.
 
         Returns a function that undoes this.
         """
-        added = [folder for folder in dict.fromkeys(self.folders) if folder not in sys.path]
-        main = vars(sys.modules["__main__"])
-        stands_in = self.script is not None and "__getattr__" not in main
-        sys.path.extend(added)
-        if stands_in:  # they were pickled as `__main__.Name`, and now another program may be main
-            main["__getattr__"] = self._from_script
+        with contextlib.ExitStack() as undo:
+            undo.callback(imports.add_to_path(self.sources.folders, self.preferred))
+            imports.refuse_namesakes(self.modules)
+            self._known_before = set(sys.modules)
+            main = vars(sys.modules["__main__"])
+            if self.script is not None and "__getattr__" not in main:
+                # They were pickled as `__main__.Name`, and now another program may be main.
+                main["__getattr__"] = self._from_script
+                undo.callback(main.pop, "__getattr__")
+            return undo.pop_all().close
 
-        def undo() -> None:
-            sys.path[:] = [folder for folder in sys.path if folder not in added]
-            if stands_in:
-                del main["__getattr__"]
-
-        return undo
+    def note_modules(self, names: Collection[str]) -> None:
+        """Once all is built, find the user's own modules among a recipe's names and files."""
+        with self.sources.in_use():
+            for name in (x for x in names if x.endswith(".py") and x not in self.sources.files):
+                rl_core.find_file(name)  # a class from it was given as an object
+        files = [x for x in self.sources.files.values() if x.suffix == ".py"]
+        loaded = [file.resolve().name.replace(".", "_") for file in files]
+        found = imports.modules_in_use(
+            [*names, *loaded, *["__main__"] * (self.script in names)], self._known_before
+        )
+        self.modules = {name: x for name, x in found.items() if name not in [*loaded, "__main__"]}
 
     def _from_script(self, name: str) -> Any:
         with contextlib.suppress(UsageError):
@@ -84,15 +98,15 @@ class Origin:
         """The module's name if that leads to its file, or else the file's."""
         place = file.parent if file.stem == "__init__" else file.with_suffix("")
         parts = tuple(module.split("."))
-        if file.is_relative_to(sys.prefix) or file.is_relative_to(sys.base_prefix):
+        if imports.is_installed(file):
             return module
         by_name = place.parts[-len(parts) :] == parts
-        folder = str(place.parents[len(parts) - 1] if by_name else file.parent)
-        if folder not in self.folders:
-            self.folders.append(folder)
+        folder, folders = place.parents[len(parts) - 1 if by_name else 0], self.sources.folders
+        if folder not in folders:
+            folders.append(folder)
         if by_name:
             return module
-        first = next(x for x in self.folders if Path(x, file.name).is_file() or x == folder)
+        first = next(x for x in folders if (x / file.name).is_file() or x == folder)
         return file.name if first == folder else str(file)
 
 

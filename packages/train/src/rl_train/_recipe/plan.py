@@ -129,7 +129,7 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker plans afresh, which imports the user's files there too."""
-        return Plan, (self._recipe, self.origin, self._only)
+        return _in_worker, (self._recipe, self.origin, self._only)
 
     def record(self, *, for_reopening: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
         """The recipe with every default filled in, as TOML can hold it; and its objects by key."""
@@ -313,6 +313,11 @@ class Plan:
                 homes = ["at the top of the recipe, before any table"]
             hint = f"It belongs {homes[0]}." if homes else did_you_mean(key, options)
             raise UsageError(f"{owner} has no option {f'{label}.{key}'.lstrip('.')!r}. {hint}")
+
+
+def _in_worker(recipe: Mapping[str, Any], origin: Origin, only: Sequence[str]) -> Plan:
+    origin.make_importable()  # for good: a worker has one plan for all its life
+    return Plan(recipe, origin, only)
 
 
 def _naming_hint(kind: str, name: str) -> str:

@@ -3,6 +3,7 @@
 Every rank makes these calls. Rank 0 alone reads the clock and the disk.
 """
 
+import functools
 import logging
 import math
 import time
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from rl_core import distributed
+from rl_core import UsageError, WriteError, distributed
 from rl_train._collect.returns import Returns
 from rl_train._processes import rank_states
 from rl_train._recipe.settings import Settings
@@ -38,9 +39,11 @@ class Checkpointer:
         device: torch.device,
         returns: Returns,
         hooks: Mapping[str, object],
+        setup: dict[str, Any],
     ) -> None:
         self.run, self.settings, self.device, self.returns = run, settings, device, returns
-        self.module = run.components["module"]
+        self.module, self._directory = run.components["module"], run._home
+        self.setup = setup  # the recipe and the files' digests, for each checkpoint to note
         self._parts = {**run.components, **{f"hooks/{name}": x for name, x in hooks.items()}}
         self.score: float | None = None
         """The evaluation return of the present weights, if they were evaluated."""
@@ -53,7 +56,7 @@ class Checkpointer:
         start = time.perf_counter()
         try:
             self.save(metrics_log)
-        except checkpoints.WriteError as error:
+        except WriteError as error:
             log.warning("%s; training goes on", error)
         took = time.perf_counter() - start
         wait = max(self.settings.checkpoint_seconds, _WORK_PER_SAVE * took)
@@ -63,13 +66,14 @@ class Checkpointer:
     def _is_due(self, before: int, seconds: float) -> bool:
         due = seconds >= self._next_save
         if self.score is not None:
-            best = checkpoints.best_score(self.run.directory)
+            best = checkpoints.best_score(self._directory)
             due = due or best is None or self.score > best
         return due or passed(self.settings.checkpoint_frames, before, self.run.frames)
 
     def save(self, metrics_log: MetricsLog, *, replace: bool = False) -> None:
         run, keep = self.run, self.settings.keep_checkpoints
-        state = {
+        place = self._directory, run.frames, self.module
+        state: dict[str, Any] = {
             "rows": metrics_log.rows,
             "metrics": dict(run.metrics),
             "returns": self.returns.state_dict(),
@@ -83,34 +87,41 @@ class Checkpointer:
 
         def write() -> None:
             metrics_log.sync()  # its rows must outlast a crash, as the checkpoint will
-            checkpoints.save(
-                run.directory,
-                run.frames,
-                self.module,
-                state,
-                score=score,
-                keep=keep,
-                replace=replace,
-            )
+            save = functools.partial(checkpoints.save, *place, setup=self.setup, keep=keep)
+            try:
+                save(state, score=score, replace=replace)
+            except checkpoints.Unpicklable as error:
+                save(None, score=None)
+                raise UsageError(
+                    f"the state_dict of {component_state.unpicklable(state['components'])} cannot "
+                    f"be saved: {error}. The weights alone are in {run.directory}."
+                ) from error
 
         distributed.on_rank_zero(write)
 
     def save_weights(self) -> None:
         """The optimiser took no bad step. Mid-batch, though, the rest is no place to go on from."""
-        place = self.run.directory, self.run.frames
+        place = self._directory, self.run.frames
         distributed.on_rank_zero(
-            lambda: checkpoints.save(*place, self.module, None, score=None, keep=0)
+            lambda: checkpoints.save(
+                *place, self.module, None, score=None, setup=self.setup, keep=0
+            )
         )
 
-    def restore(self, checkpoint: checkpoints.Checkpoint) -> int:
-        """Go on from a checkpoint, and return how many rows of metrics it had."""
+    def restore(self, checkpoint: checkpoints.Checkpoint, restart: str | None) -> int:
+        """Go on from a checkpoint, and return how many rows of metrics it had.
+
+        Args:
+            checkpoint: One that is whole.
+            restart: Why its envs' saved state must not be used, if it must not.
+        """
         run, ranks = self.run, distributed.world_size()
         states: list[dict[str, Any]] = []
 
         def load() -> tuple[int, dict[str, Any] | None]:
             states.append(checkpoint.load_state())
             states.extend(states[0].pop("ranks", []))
-            checkpoint.load_weights(self.module)
+            checkpoint.load_weights(self.module, unpickle=True)
             weights = component_state.on_cpu(self.module.state_dict()) if ranks > 1 else None
             return len(states), weights
 
@@ -121,11 +132,12 @@ class Checkpointer:
         self.score = distributed.on_rank_zero(lambda: checkpoint.summary("score"))
         run.frames, run.metrics = checkpoint.frames, state["metrics"]
         self._next_save += run.metrics.get("seconds", 0)
-        if component_state.restore(self._parts, state["components"], episodes=count == ranks):
+        if count != ranks:
+            restart = f"the run had {'one rank' if count == 1 else f'{count} ranks'}"
+        if component_state.restore(self._parts, state["components"], episodes=restart is None):
             self.returns.load_state_dict(state["returns"])
         else:
-            had = "one rank" if count == 1 else f"{count} ranks"
-            cause = "this env's state was not saved" if count == ranks else f"the run had {had}"
+            cause = restart or "this env's state was not saved"
             if not distributed.rank():
                 log.warning("%s, so its episodes start afresh", cause)
             randomness.seed_envs(run.components, self.settings.seed, f"env after {run.frames}")

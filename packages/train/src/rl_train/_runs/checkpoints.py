@@ -3,31 +3,35 @@
 import json
 import logging
 import os
+import pickle
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import safetensors.torch
+import cloudpickle
+import safetensors
 import torch
 from torch import nn
 
-from rl_core import UsageError, atomic_write, did_you_mean
-from rl_train._runs import run_folder
+from rl_core import UsageError, WriteError, atomic_write, did_you_mean
+from rl_train._runs import run_folder, weights
 
 log = logging.getLogger("rl_train")
 MANIFEST, WEIGHTS, STATE = "checkpoint.json", "weights.safetensors", "state.pt"
 _NEW = ".new"
+_ATTEMPTS = 100  # at reading a checkpoint that its run may be about to drop
+_T = TypeVar("_T")
 
 
 class Damaged(Exception):
     """A checkpoint's files are not what was written."""
 
 
-class WriteError(UsageError):
-    """A checkpoint could not be written. The earlier ones are as they were."""
+class Unpicklable(Exception):
+    """Some component's state cannot be written."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,11 @@ class Checkpoint:
     def verify(self, *files: str) -> None:
         sums = self.manifest().get("crc32", {})
         for file in files:
-            if not (self.path / file).is_file() or _crc32(self.path / file) != sums.get(file):
-                raise Damaged(f"{file} is missing or has changed")
+            try:
+                if _crc32(self.path / file) != sums.get(file):
+                    raise Damaged(f"{file} has changed")
+            except OSError as error:
+                raise Damaged(f"{file} cannot be read: {error.strerror}") from error
 
     def summary(self, key: str) -> Any:
         """An entry of the manifest, or None if that is damaged."""
@@ -60,17 +67,14 @@ class Checkpoint:
         except Damaged:
             return None
 
-    def load_weights(self, module: nn.Module) -> None:
+    def note_setup(self, setup: dict[str, Any]) -> None:
+        """For one that version 0.1.0 took, which did not say how it was trained."""
+        text = json.dumps(self.manifest() | {"setup": setup})
+        run_folder.write_whole(self.path / MANIFEST, text + "\n")
+
+    def load_weights(self, module: nn.Module, *, unpickle: bool = False) -> None:
         try:
-            with safetensors.safe_open(self.path / WEIGHTS, "pt") as file:
-                weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                # A tensor with several names is stored once; the metadata has its other names.
-                weights |= {
-                    name: weights[kept]
-                    for name, kept in (file.metadata() or {}).items()
-                    if kept in weights
-                }
-            module.load_state_dict(weights)
+            weights.load(module, self.path / WEIGHTS, unpickle=unpickle)
         except (RuntimeError, safetensors.SafetensorError) as error:
             raise UsageError(
                 f"the weights in {self.path} do not fit the recipe: {error}"
@@ -91,8 +95,8 @@ def listed(directory: Path) -> list[Checkpoint]:
 
 
 def _by_score(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    scored = [x for x in checkpoints if x.summary("score") is not None]
-    return sorted(scored, key=lambda x: x.summary("score"), reverse=True)  # newest among equals
+    scores = {x: score for x in checkpoints if (score := x.summary("score")) is not None}
+    return sorted(scores, key=scores.__getitem__, reverse=True)  # newest among equals
 
 
 def best_score(directory: Path) -> float | None:
@@ -104,13 +108,36 @@ def _whole(candidates: list[Checkpoint], *files: str) -> Iterator[Checkpoint]:
         try:
             checkpoint.verify(*files)
         except Damaged as error:
+            if not checkpoint.path.exists():  # its run has a newer one now
+                return
             log.warning("skipping %s, which is damaged: %s", checkpoint.path, error)
         else:
             yield checkpoint
 
 
-def for_weights(directory: Path, which: str | int) -> Checkpoint:
-    """The "last" or the "best" checkpoint that is whole, or the one at a number of frames."""
+def reading(directory: Path, read: Callable[[], _T]) -> _T:
+    """`read()`, again if it failed while a run that is training replaced its checkpoints."""
+    home = directory / run_folder.CHECKPOINTS
+    for _ in range(_ATTEMPTS - 1):
+        before = _contents(home)
+        try:
+            return read()
+        except (UsageError, OSError):
+            if _contents(home) == before and not any(home.glob(f"*{_NEW}")):
+                raise
+    return read()
+
+
+def _contents(home: Path) -> set[tuple[str, int]]:
+    try:
+        with os.scandir(home) as entries:
+            return {(entry.name, entry.inode()) for entry in entries}
+    except OSError:
+        return set()
+
+
+def named(directory: Path, which: str | int) -> list[Checkpoint]:
+    """The checkpoints that may serve as "last", as "best" or as a number of frames, in order."""
     every = listed(directory)
     if not every:
         raise UsageError(f"{directory} has no checkpoint yet; rl-core resume trains it")
@@ -120,7 +147,12 @@ def for_weights(directory: Path, which: str | int) -> Checkpoint:
     if name not in choices:
         hint = did_you_mean(name, choices) if name.isalpha() else f"It has {', '.join(choices)}."
         raise UsageError(f"{directory} has no checkpoint {which!r}. {hint}")
-    for checkpoint in _whole(choices[name], WEIGHTS):
+    return choices[name]
+
+
+def for_weights(directory: Path, which: str | int) -> Checkpoint:
+    """The first of those whose weights are whole."""
+    for checkpoint in _whole(named(directory, which), WEIGHTS):
         return checkpoint
     raise UsageError(f"{directory} has no checkpoint {which!r} that is whole")
 
@@ -150,21 +182,21 @@ def save(
     state: dict[str, Any] | None,
     *,
     score: float | None,
+    setup: dict[str, Any],
     keep: int,
     replace: bool = False,
 ) -> None:
     """Write a checkpoint, and only then drop those that are neither among the last nor the best.
 
-    One that is already there for these frames is left, unless `replace` is set.
+    One that is already there for these frames is left, unless `replace` is set. After a
+    `WriteError`, the earlier ones are as they were.
     """
     home = directory / run_folder.CHECKPOINTS
     final = home / f"{frames:012}"
     exists = final.exists()
     if exists and not replace:
         return
-    writers: dict[str, Callable[[Path], None]] = {
-        WEIGHTS: lambda path: safetensors.torch.save_model(module, str(path))
-    }
+    writers: dict[str, Callable[[Path], None]] = {WEIGHTS: lambda path: weights.write(module, path)}
     if state is not None:
         writers[STATE] = lambda path: _write_state(state, path)
     for left_by_a_kill in home.glob(".partial*"):
@@ -177,7 +209,9 @@ def save(
                 write(draft / file)
             manifest = {"format": run_folder.FORMAT, "frames": frames, "score": score}
             sums = {file: _crc32(draft / file) for file in writers}
-            text = json.dumps({**manifest, "weights_only": state is None, "crc32": sums})
+            text = json.dumps(
+                {**manifest, "weights_only": state is None, "crc32": sums, "setup": setup}
+            )
             (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
         _take_up_replacements(home)
     except (OSError, UsageError, safetensors.SafetensorError) as error:
@@ -204,10 +238,14 @@ def _discard(checkpoint: Path) -> None:
     shutil.rmtree(checkpoint.rename(aside), ignore_errors=True)
 
 
-def _write_state(state: dict[str, Any], path: Path) -> None:
+def _write_state(state: dict[str, Any], path: Path, pickle_module: Any = pickle) -> None:
     try:
         with path.open("wb") as file:
-            torch.save(state, file)
+            torch.save(state, file, pickle_module)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        if pickle_module is cloudpickle:
+            raise Unpicklable(error) from error
+        _write_state(state, path, cloudpickle)  # a lambda or a local class has no name to go by
     except RuntimeError as error:  # torch reports a failed write as its own error
         raise error.__context__ or OSError(error) from None
 

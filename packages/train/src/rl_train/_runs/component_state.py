@@ -2,12 +2,17 @@
 
 import inspect
 import logging
+import os
+import pickle
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from rl_core import optional
 
@@ -24,7 +29,8 @@ def gather(components: Mapping[str, Any]) -> dict[str, Any]:
     for name, component in _stateful(components):
         state = component.state_dict()
         if isinstance(component, nn.Module):  # a loss holds the module, which is saved apart
-            state = {key: x for key, x in state.items() if not _places({key: x}) & weights}
+            own = ((key, x) for key, x in state.items() if not _places({key: x}) & weights)
+            state = {key: x for key, x in own if not is_lazy(x)}
         states[name] = _plain(state)
     return states
 
@@ -55,6 +61,17 @@ def _load(component: Any, state: Any) -> None:
         component.load_state_dict({**component.state_dict(), **state})
 
 
+def unpicklable(states: Mapping[str, Any]) -> str:
+    """The first component whose state cannot be pickled."""
+    for name, state in states.items():
+        try:
+            with Path(os.devnull).open("wb") as nowhere:
+                torch.save(state, nowhere, cloudpickle)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return repr(name)
+    return "another rank's component"
+
+
 def on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
     return {key: x.cpu() if isinstance(x, torch.Tensor) else x for key, x in state.items()}
 
@@ -68,7 +85,8 @@ def _stateful(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _places(state: Mapping[str, Any]) -> set[tuple[int, int]]:
-    return {(x.data_ptr(), x.numel()) for x in state.values() if isinstance(x, torch.Tensor)}
+    tensors = (x for x in state.values() if isinstance(x, torch.Tensor) and not is_lazy(x))
+    return {(x.data_ptr(), x.numel()) for x in tensors if x.layout == torch.strided}
 
 
 def _plain(value: Any) -> Any:

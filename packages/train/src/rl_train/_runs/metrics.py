@@ -1,15 +1,17 @@
 """`metrics.jsonl`: a row of JSON for each batch."""
 
-import itertools
+import contextlib
 import json
+import logging
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from rl_core import UsageError, distributed
+from rl_core import UsageError, WriteError, distributed
 
+log = logging.getLogger("rl_train")
 METRICS = "metrics.jsonl"
 _CLOCK = ("frames", "seconds")
 
@@ -19,16 +21,16 @@ class MetricsLog:
 
     Args:
         directory: The run's folder.
-        rows: How many rows to keep of those that are there. Any that follow the checkpoint from
-            which a run resumes will be written again.
+        rows: How many rows there were at the checkpoint from which the run resumes.
+        frames: That checkpoint's. Any later rows are dropped, and will be written again.
     """
 
-    def __init__(self, directory: Path, rows: int) -> None:
-        self.path, self.rows = directory / METRICS, rows
+    def __init__(self, directory: Path, rows: int = 0, frames: int = 0) -> None:
+        self.path = directory.absolute() / METRICS
         self._row: dict[str, float] | None = None  # the latest, once it has been written
         self._logged: dict[str, float] = {}
         self._start = 0  # where the latest row starts in the file
-        distributed.on_rank_zero(self._truncate)
+        self.rows = distributed.on_rank_zero(lambda: self._truncate(rows, frames))
 
     def begin_row(self) -> None:
         """What is logged from now on belongs to the next row."""
@@ -62,7 +64,7 @@ class MetricsLog:
 
     def sync(self) -> None:
         """Wait until the rows are on the disk."""
-        with self.path.open("r+b") as file:
+        with self._open("ab") as file:
             os.fsync(file.fileno())
 
     def _refuse_taken(self, name: str, taken: Collection[str]) -> None:
@@ -72,23 +74,50 @@ class MetricsLog:
     def _write(self, row: Mapping[str, float], *, again: bool) -> None:
         # JSON has no NaN or infinity, so those become null.
         finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        with self._open("r+b" if again else "ab") as file:
+            self._start = file.seek(self._start) if again else file.tell()
+            file.write(json.dumps(finite, default=float).encode() + b"\n")
+            if again:
+                file.truncate()
+
+    def _truncate(self, rows: int, frames: int) -> int:
+        """Returns how many rows are left. It goes by their frames, since some may be missing."""
+        with self._open("a+b") as file:
+            file.seek(0)
+            kept = size = 0
+            for line in file:
+                reached = _frames_of(line)
+                cut_short = reached is None and not line.endswith(b"\n")
+                if cut_short or kept == rows or (reached or 0) > frames:
+                    break
+                kept, size = kept + (reached is not None), size + len(line)
+                ended = line.endswith(b"\n")
+            file.truncate(size)
+            if size and not ended:  # as some editors save it
+                file.write(b"\n")
+        if kept < rows:
+            log.warning(
+                "%s lacks %d of the %d rows of its checkpoint", self.path, rows - kept, rows
+            )
+        return kept
+
+    @contextlib.contextmanager
+    def _open(self, mode: str) -> Iterator[IO[bytes]]:
         try:
-            with self.path.open("r+b" if again else "ab") as file:
-                self._start = file.seek(self._start) if again else file.tell()
-                file.write(json.dumps(finite, default=float).encode() + b"\n")
-                if again:
-                    file.truncate()
+            with self.path.open(mode) as file:
+                yield file
         except OSError as error:
-            raise UsageError(
+            raise WriteError(
                 f"cannot write {self.path}: {error.strerror}. Once that is mended, rl-core resume "
                 "goes on from the last checkpoint."
             ) from error
 
-    def _truncate(self) -> None:
-        with self.path.open("a+b") as file:
-            file.seek(0)
-            kept = itertools.islice(file, self.rows)
-            file.truncate(sum(len(line) for line in kept if line.endswith(b"\n")))
+
+def _frames_of(line: bytes) -> int | None:
+    try:
+        return int(json.loads(line)["frames"])
+    except (ValueError, KeyError, TypeError, OverflowError):
+        return None
 
 
 def read_metrics(directory: Path) -> Iterator[dict[str, Any]]:
@@ -96,7 +125,11 @@ def read_metrics(directory: Path) -> Iterator[dict[str, Any]]:
     path = directory / METRICS
     if not path.exists():
         return
-    with path.open("rb") as file:
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    with file:
         for number, line in enumerate(file, 1):
             try:
                 row = json.loads(line)

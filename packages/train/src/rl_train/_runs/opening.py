@@ -13,19 +13,21 @@ import tomli_w
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from rl_core import Hooks, UsageError, distributed, optional
+from rl_core import Hooks, Sources, UsageError, distributed, optional
 from rl_train._collect.returns import Returns
 from rl_train._deploy.evaluate import Evaluator
-from rl_train._recipe import files, objects
+from rl_train._recipe import files, objects, tree
 from rl_train._recipe.build import Builder, building
 from rl_train._recipe.by_hand import by_team, refuse_strangers
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.plan import ROOTS, without_stale_options
-from rl_train._runs import checkpoints, run_folder
+from rl_train._recipe.sizes import refuse_large_updates
+from rl_train._runs import checkpoints, provenance, run_folder
+from rl_train._runs.changes import Changes, setup_of, with_changes
 from rl_train._runs.checkpointer import Checkpointer
 from rl_train._runs.metrics import MetricsLog
 from rl_train._runs.randomness import derive_seed, seed_envs, seed_globals
-from rl_train._runs.run import Run, objects_for
+from rl_train._runs.run import Run, objects_of
 from rl_train._runs.run_folder import RunPath, Stored
 
 log = logging.getLogger("rl_train")
@@ -52,80 +54,117 @@ def start(
     hooks: Sequence[object],
 ) -> Opened:
     """Everything is built first, so that any mistake shows before the run's folder is touched."""
-    name, folders = "run", [str(Path.cwd())]
+    name, origin = "run", Origin(Sources(folders=[Path.cwd()]))
     if not isinstance(recipe, Mapping):
         file = files.locate(recipe)
-        name, folders = (
+        name, recipe, origin.preferred = (
             Path(recipe).stem,
-            list(dict.fromkeys([str(file.resolve().parent), *folders])),
+            files.read(file),
+            [file.resolve().parent],
         )
-        recipe = files.read(file)
+        origin.sources.folders = list(dict.fromkeys([*origin.preferred, Path.cwd()]))
+    started_in = Path.cwd()  # the user's code may change it
     directory = None if out is None else Path(out).expanduser()
     if directory is not None:
         distributed.on_rank_zero(lambda: run_folder.refuse_taken(directory))
-    recipe = objects.override(without_stale_options(recipe, changes), changes)
-    builder = stack.enter_context(building(recipe, Origin(folders)))
+    recipe = _changed(without_stale_options(recipe, changes), changes, origin)
+    builder = stack.enter_context(building(recipe, origin))
     complete, _ = builder.plan.record()
     recorded, given = builder.plan.record(for_reopening=True)
     if len(set(distributed.all_gather(tomli_w.dumps(recorded)))) > 1:
         raise UsageError("the ranks were given different recipes")
     caller, evaluator = _build(stack, builder, hooks)
 
-    stored = Stored(recorded, builder.plan.origin, _essential(hooks))
-    folder = distributed.on_rank_zero(lambda: run_folder.create(directory, name, stored))
+    stored = Stored(recorded, {**_provenance(origin, recorded), "hooks": _essential(hooks)})
+    with contextlib.chdir(started_in):
+        folder = distributed.on_rank_zero(lambda: run_folder.create(directory, name, stored))
+    absolute = started_in / folder
 
     def free_the_folder(kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None and issubclass(
-            kind, Exception
-        ):  # so that the mended command can use it
-            run_folder.discard_if_empty(folder)
+        if kind is not None and issubclass(kind, Exception):  # the mended command can then use it
+            run_folder.discard_if_empty(absolute)
 
     if not builder.rank:
         stack.push(free_the_folder)
-        stack.enter_context(run_folder.locked(folder))
-    run = Run(folder, complete, builder.built, _objects=given, _hooks=hooks)
-    return Opened(
-        run, builder, caller, evaluator, _checkpointer(run, builder), MetricsLog(folder, 0)
-    )
+        stack.enter_context(run_folder.locked(absolute))
+    run = Run(folder, complete, builder.built, _objects=given, _hooks=hooks, _home=absolute)
+    checkpointer = _checkpointer(run, builder, stored)
+    return Opened(run, builder, caller, evaluator, checkpointer, MetricsLog(absolute))
 
 
 def reopen(
     stack: contextlib.ExitStack,
     earlier: RunPath,
-    settings: Mapping[str, Any],
     overrides: Mapping[str, Any],
     hooks: Sequence[object] | None,
 ) -> Opened:
-    """`settings` replace the recipe's, and `overrides` pass its objects again."""
+    """`overrides` pass the run's objects again, or change its recipe. A refusal changes nothing."""
     directory = Path(earlier).expanduser()
+    absolute = directory.absolute()
     stored = distributed.on_rank_zero(lambda: run_folder.read(directory))
-    distributed.on_rank_zero(lambda: stack.enter_context(run_folder.locked(directory)))
+    distributed.on_rank_zero(lambda: stack.enter_context(run_folder.locked(absolute)))
     if hooks is None and isinstance(earlier, Run):
         hooks = earlier._hooks
-    _check_hooks(stored.hooks, hooks)
+    _check_hooks(stored.info.get("hooks", {}), hooks)
     hooks = hooks or ()
-    recipe = objects.override(
-        stored.recipe, {**objects_for(earlier, stored.recipe, overrides), **settings}
+    checkpoint = distributed.on_rank_zero(lambda: checkpoints.for_resuming(directory))
+    noted = distributed.on_rank_zero(lambda: checkpoint and checkpoint.summary("setup"))
+    setup = noted or setup_of(stored)
+
+    origin = provenance.origin_of(directory, stored.info)
+    again, edits = objects.passed_again(stored.recipe, overrides)
+    recipe = _changed(
+        objects.override(stored.recipe, {**objects_of(earlier), **again}), edits, origin
     )
-    builder = stack.enter_context(building(recipe, stored.origin))
-    recorded, given = builder.plan.record()
-    caller, evaluator = _build(stack, builder, hooks)
-    run = Run(directory, recorded, builder.built, _objects=given, _hooks=hooks)
-    checkpointer, rows = _checkpointer(run, builder), 0
-    if checkpoint := distributed.on_rank_zero(lambda: checkpoints.for_resuming(directory)):
+    builder = stack.enter_context(building(recipe, origin))
+    complete, _ = builder.plan.record()
+    recorded, given = builder.plan.record(for_reopening=True)
+    recorded = with_changes(stored.recipe, edits, recorded)
+    changes = Changes.since(setup, recorded)
+    if checkpoint:
+        changes.refuse_fixed(builder.plan)
         if builder.plan.settings.frames < min(checkpoint.frames, stored.recipe.get("frames", 0)):
             raise UsageError(
                 f"the run has {checkpoint.frames:,} frames already; --frames is the new total"
             )
-        rows = checkpointer.restore(checkpoint)
-    if settings:  # the other keys stay as they were recorded, whoever reopens the run
-        text = tomli_w.dumps({**stored.recipe, **{key: recorded[key] for key in settings}})
-        distributed.on_rank_zero(
-            lambda: run_folder.write_whole(directory / run_folder.RECIPE, text)
-        )
-    if hooks and _essential(hooks) != stored.hooks:
-        distributed.on_rank_zero(lambda: run_folder.note_hooks(directory, _essential(hooks)))
-    return Opened(run, builder, caller, evaluator, checkpointer, MetricsLog(directory, rows))
+    for name in tree.names(changes.before) - tree.names(recorded):
+        origin.sources.files.pop(name, None)
+    caller, evaluator = _build(stack, builder, hooks)
+
+    now = Stored(
+        recorded, stored.info | _provenance(origin, recorded) | {"hooks": _essential(hooks)}
+    )
+    run = Run(directory, complete, builder.built, _objects=given, _hooks=hooks, _home=absolute)
+    checkpointer, rows = _checkpointer(run, builder, now), 0
+    if checkpoint:
+        checkpoint = checkpoints.Checkpoint(absolute / checkpoint.path.relative_to(directory))
+        changes.refuse_overwritten(builder, recipe)
+        restart = distributed.on_rank_zero(lambda: changes.restarts_episodes(now.info))
+        with changes.blamed_for_a_misfit(), origin.sources.in_use():
+            rows = checkpointer.restore(checkpoint, restart)
+        if not noted:
+            distributed.on_rank_zero(lambda: checkpoint.note_setup(setup))
+    distributed.on_rank_zero(lambda: run_folder.update(absolute, stored, now))
+    metrics_log = MetricsLog(absolute, rows, run.frames)
+    return Opened(run, builder, caller, evaluator, checkpointer, metrics_log)
+
+
+def _changed(
+    recipe: Mapping[str, Any], changes: Mapping[str, Any], origin: Origin
+) -> dict[str, Any]:
+    """A file that is named in a change is looked for first in the current folder."""
+    result = objects.override(recipe, changes)
+    kept = objects.override(recipe, dict.fromkeys(changes))
+    typed = tree.names(dict(changes)) - tree.names(kept)
+    origin.sources.homes |= dict.fromkeys(typed, Path.cwd())
+    if typed and Path.cwd() not in origin.sources.folders:  # for a module of the user's
+        origin.sources.folders.append(Path.cwd())
+    return result
+
+
+def _provenance(origin: Origin, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    origin.note_modules(tree.names(recorded))
+    return provenance.record(origin)
 
 
 def _build(
@@ -136,6 +175,7 @@ def _build(
     by_hand = [table for table, part in plan.parts.items() if part.built]
     for table in (*ROOTS, *plan.listeners, *by_hand):
         builder[table]
+    refuse_large_updates(builder)
     refuse_strangers(builder.built, by_hand)
     if distributed.world_size() > 1:  # all start from the same weights, and then draw differently
         networks = [x for table in ("module", "loss") for x in by_team(builder.built.get(table))]
@@ -152,9 +192,11 @@ def _build(
     return caller, stack.enter_context(contextlib.closing(evaluator))
 
 
-def _checkpointer(run: Run, builder: Builder) -> Checkpointer:
-    returns = Returns(builder["env"].groups)
-    return Checkpointer(run, builder.plan.settings, builder.device, returns, _named(run._hooks))
+def _checkpointer(run: Run, builder: Builder, stored: Stored) -> Checkpointer:
+    returns, hooks = Returns(builder["env"].groups), _named(run._hooks)
+    return Checkpointer(
+        run, builder.plan.settings, builder.device, returns, hooks, setup_of(stored)
+    )
 
 
 def _named(hooks: Sequence[object]) -> dict[str, object]:

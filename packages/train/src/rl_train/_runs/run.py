@@ -9,7 +9,6 @@ from typing import Any, SupportsFloat
 import torch
 
 from rl_core import UsageError
-from rl_train._recipe import objects
 from rl_train._runs.metrics import MetricsLog
 
 
@@ -28,6 +27,7 @@ class Run:
     _objects: Mapping[str, Any] | None = field(default=None, repr=False)
     _hooks: Sequence[object] = field(default=(), repr=False)
     _metrics_log: MetricsLog | None = field(default=None, repr=False)
+    _home: Path = field(default=Path(), repr=False)  # `directory`, from any current folder
     _stopping: bool = field(default=False, repr=False)
 
     def __fspath__(self) -> str:
@@ -53,9 +53,6 @@ class Run:
             self.metrics = {**self.metrics, name: number}
 
 
-def objects_for(
-    run: object, recipe: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The objects to put back into a recorded recipe: those passed again, and a `Run`'s own."""
-    remembered = (run._objects or {}) if isinstance(run, Run) else {}
-    return {**remembered, **objects.passed_again(recipe, overrides)}
+def objects_of(run: object) -> Mapping[str, Any]:
+    """The objects that a `Run` still has, by dotted key; none, for the path of its folder."""
+    return (run._objects or {}) if isinstance(run, Run) else {}

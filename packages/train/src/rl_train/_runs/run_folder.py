@@ -17,11 +17,11 @@ import tomli_w
 import rl_core
 from rl_core import UsageError, atomic_write
 from rl_train._recipe.files import read as read_recipe
-from rl_train._recipe.origin import Origin
 from rl_train._runs.metrics import METRICS, read_metrics
 
 FORMAT = 1
 INFO, RECIPE, CHECKPOINTS = "run.json", "recipe.toml", "checkpoints"
+_MAX_RECIPE_BYTES = 2**30  # one from Python may hold all its prompts
 RunPath = str | os.PathLike[str]
 
 
@@ -29,9 +29,9 @@ class Stored(NamedTuple):
     """What a run's folder says of how to build it again."""
 
     recipe: dict[str, Any]
-    origin: Origin
-    hooks: dict[str, bool]
-    """The names of its `hooks=`, and whether training would differ without each."""
+    info: dict[str, Any]
+    """Its `run.json`: a record of provenance, and under "hooks" the names of its `hooks=`, with
+    whether training would differ without each."""
 
 
 def refuse_taken(directory: Path) -> None:
@@ -50,19 +50,13 @@ def create(directory: Path | None, name: str, stored: Stored) -> Path:
     """Claim a folder, by default a new one in `runs`. It appears whole, ready to be resumed."""
     versions = {plugin.name: plugin.version for plugin in rl_core.list_plugins() if plugin.manager}
     versions |= {x: importlib.metadata.version(x) for x in ("torch", "tensordict", "numpy")}
-    info: dict[str, Any] = {
-        "format": FORMAT,
-        "versions": {"python": platform.python_version(), **versions},
-        "import_path": stored.origin.folders,
-        "script": stored.origin.script,
-        "hooks": stored.hooks,
-    }
-    files = {RECIPE: tomli_w.dumps(stored.recipe), INFO: json.dumps(info, indent=2) + "\n"}
+    info = {"format": FORMAT, "versions": {"python": platform.python_version(), **versions}}
     first = directory or Path("runs", f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
     try:
         first.parent.mkdir(parents=True, exist_ok=True)
         for attempt in itertools.count(1):
             folder = first if attempt == 1 else first.with_name(f"{first.name}-{attempt}")
+            files = _texts(folder, Stored(stored.recipe, info | stored.info))
             if _appear(folder, files):
                 break
             if directory is not None:  # the user's own folder, or another process came first
@@ -74,6 +68,11 @@ def create(directory: Path | None, name: str, stored: Stored) -> Path:
     except OSError as error:
         raise UsageError(f"cannot start a run at {first}: {error.strerror}") from error
     return folder
+
+
+def _texts(directory: Path, stored: Stored) -> dict[str, str]:
+    info = stored.info | {"directory": str(directory.resolve())}
+    return {RECIPE: tomli_w.dumps(stored.recipe), INFO: json.dumps(info, indent=2) + "\n"}
 
 
 def _appear(folder: Path, files: Mapping[str, str]) -> bool:
@@ -108,10 +107,12 @@ def write_whole(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def note_hooks(directory: Path, hooks: Mapping[str, bool]) -> None:
-    """Record the `hooks=` with which a resumed run goes on."""
-    info = json.loads((directory / INFO).read_bytes())
-    write_whole(directory / INFO, json.dumps(info | {"hooks": hooks}, indent=2) + "\n")
+def update(directory: Path, before: Stored, now: Stored) -> None:
+    """Record how a resumed run goes on. A recipe that is the same keeps its user's comments."""
+    texts = _texts(directory, now)
+    write_whole(directory / INFO, texts[INFO])
+    if now.recipe != before.recipe:
+        write_whole(directory / RECIPE, texts[RECIPE])
 
 
 @contextlib.contextmanager
@@ -142,9 +143,7 @@ def read(directory: Path) -> Stored:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{directory / INFO} is damaged: {error!r}") from error
-    origin = Origin([*info.get("import_path", []), str(Path.cwd())], info.get("script"))
-    origin.first_release = "script" not in info  # every later version writes that key
-    return Stored(read_recipe(directory / RECIPE), origin, info.get("hooks", {}))
+    return Stored(read_recipe(directory / RECIPE, _MAX_RECIPE_BYTES), info)
 
 
 def refuse_newer(path: Path, version: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rl_core import Run, hookimpl, import_extra
+from rl_core import Run, WriteError, hookimpl, import_extra
 
 
 class TensorBoard:
@@ -18,7 +18,11 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         # On resuming, this hides what was logged after the checkpoint.
-        self._writer = SummaryWriter(run.directory / "tensorboard", purge_step=run.frames + 1)
+        folder = run.directory / "tensorboard"
+        try:
+            self._writer = SummaryWriter(folder.absolute(), purge_step=run.frames + 1)
+        except OSError as error:
+            raise WriteError(f"cannot write {folder}: {error.strerror}") from error
 
     @hookimpl(trylast=True)  # after the hooks that may log
     def rl_iteration_end(self, run: Run, metrics: Mapping[str, float]) -> None:

@@ -1,0 +1,86 @@
+"""Which files and plugins the names in a recipe stand for."""
+
+import contextlib
+import contextvars
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rl_core._errors import UsageError
+
+_T = TypeVar("_T")
+_IN_USE = contextvars.ContextVar["Sources"]("sources")
+
+
+@dataclass(kw_only=True)
+class Sources:
+    """What `find_file`, `load` and `remember` answer in one run. A runner stores and restores it.
+
+    Each answer is noted the first time that it is given, and holds from then on.
+
+    Args:
+        folders: Where to look for a file, in order.
+        homes: For some names, a folder to look in before those.
+        files: The file or folder that each name stands for.
+        plugins: The plugin that each component comes from, under "kind name".
+        remembered: The values that were given to `remember`.
+    """
+
+    folders: list[Path] = field(default_factory=list)
+    homes: dict[str, Path] = field(default_factory=dict)
+    files: dict[str, Path] = field(default_factory=dict)
+    plugins: dict[str, str] = field(default_factory=dict)
+    remembered: dict[str, Any] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Answer from these sources inside the block."""
+        token = _IN_USE.set(self)
+        try:
+            yield
+        finally:
+            _IN_USE.reset(token)
+
+
+def current() -> Sources:
+    """The run's; outside a run, ones that look in the current folder and keep nothing."""
+    return _IN_USE.get(None) or Sources(folders=[Path()])
+
+
+def find_file(name: str | os.PathLike[str]) -> Path | None:
+    """A file or folder that a recipe names; or None. The run records it, with a digest.
+
+    A new run looks beside its recipe, in the current folder, and beside the running script. One
+    that is reopened, from wherever, takes the same file again.
+    """
+    sources, key = current(), os.fspath(name)
+    if key in sources.files:
+        if not sources.files[key].exists():
+            raise UsageError(f"this run uses {sources.files[key]}, which is no longer there")
+        return sources.files[key]
+    home = [sources.homes[key]] if key in sources.homes else []
+    for folder in (*home, *sources.folders, *_script_folder()):
+        place = folder / Path(key).expanduser()
+        if os.path.exists(place):  # noqa: PTH110 (Path raises on a long name)
+            return sources.files.setdefault(key, place)
+    return None
+
+
+def _script_folder() -> list[Path]:
+    main = sys.modules["__main__"]
+    file = getattr(main, "__file__", None)
+    if file is None or main.__spec__ is not None or Path(file).is_relative_to(sys.prefix):
+        return []  # a notebook, `python -m`, or an installed command
+    return [Path(file).parent]
+
+
+def remember(name: str, value: _T) -> _T:
+    """The value that `name` was first given in this run, however often that is reopened.
+
+    It is for a choice that a component makes from its data when it is built, and must keep to if
+    the data changes. The value must be one that JSON gives back. Outside a run, it is returned.
+    """
+    return current().remembered.setdefault(name, value)

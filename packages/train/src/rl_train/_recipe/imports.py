@@ -1,0 +1,132 @@
+"""A user's own modules: which of them a run uses, and making `import` find those.
+
+Two projects may each have a `helper.py`, and Python keeps one module for each name.
+"""
+
+import ast
+import pkgutil
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import rl_core
+from rl_core import UsageError
+
+# The file and source of each module that a run has imported, as against the user's own program.
+_imported_by_runs: dict[str, tuple[Path, bytes]] = {}
+
+
+def is_installed(file: Path) -> bool:
+    return file.is_relative_to(sys.prefix) or file.is_relative_to(sys.base_prefix)
+
+
+def root_folder(module: str, file: Path) -> Path:
+    """The entry of the import path that leads to this module."""
+    return file.parents[module.count(".") + (file.stem == "__init__")]
+
+
+def add_to_path(folders: Sequence[Path], preferred: Collection[Path]) -> Callable[[], None]:
+    """Make the modules in `folders` importable, and return a function that undoes it.
+
+    They come last, so as to hide nothing that is installed. But a `preferred` folder comes first
+    if another folder of the user's would hide a module in it.
+    """
+    _forget_stale([*preferred, *folders])
+    added = [str(x) for x in dict.fromkeys([*preferred, *folders]) if str(x) not in sys.path]
+    sys.path.extend(added)
+    hidden = [str(folder) for folder in preferred if _is_hidden(folder)]
+    sys.path[:0] = hidden
+
+    def undo() -> None:
+        for folder in (*hidden, *added):
+            if folder in sys.path:
+                sys.path.remove(folder)
+
+    return undo
+
+
+def _is_hidden(folder: Path) -> bool:
+    names = (module.name for module in pkgutil.iter_modules([str(folder)]))
+    files = ((name, _would_import(name, sys.path)) for name in names)
+    return any(x and not is_installed(x) and root_folder(name, x) != folder for name, x in files)
+
+
+def _would_import(name: str, path: Iterable[Path | str]) -> Path | None:
+    spec = PathFinder.find_spec(name, [*map(str, path)])
+    return Path(spec.origin).absolute() if spec and spec.origin else None
+
+
+def _forget_stale(folders: Sequence[Path]) -> None:
+    """If one has been edited, or is another project's, all go: they may hold parts of it."""
+    for name, (file, source) in _imported_by_runs.items():
+        wanted = file if "." in name else _would_import(name, folders) or file
+        if wanted != file or not file.is_file() or file.read_bytes() != source:
+            for each in _imported_by_runs:
+                sys.modules.pop(each, None)
+            _imported_by_runs.clear()
+            return
+
+
+def refuse_namesakes(modules: Mapping[str, Path]) -> None:
+    """The user's program holds its own modules, so they cannot be swapped for a run's."""
+    for name, file in modules.items():
+        other = _own_file(name)
+        if other and other.is_file() and other.read_bytes() != file.read_bytes():
+            raise UsageError(
+                f"this run uses {file}, but this program has imported {other} under the same "
+                f"name; open the run from a program that does not import {name}"
+            )
+
+
+def modules_in_use(named: Iterable[str], known_before: Collection[str]) -> dict[str, Path]:
+    """The user's own modules among `named`, with those that they import and their packages' others.
+
+    Args:
+        named: Anything that may be the name of a module.
+        known_before: The modules that were imported before the run was built.
+    """
+    components = (x for plugin in rl_core.list_plugins() for x in plugin.components)
+    seen = {_package(x.target.partition(":")[0]) for x in components}  # these have versions
+    waiting, found = [*map(_package, named)], {}
+    while waiting:
+        package = waiting.pop()
+        if package in seen or package not in sys.modules or _is_library(package):
+            continue
+        seen.add(package)
+        for name in [x for x in sys.modules if _package(x) == package]:
+            if (file := _own_file(name)) and file.is_file():
+                found[name], source = file, file.read_bytes()
+                waiting += map(_package, _imports(source))
+                if name not in known_before or name in _imported_by_runs:
+                    _imported_by_runs[name] = file, source
+    return found
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _is_library(package: str) -> bool:
+    """A folder with no `__init__.py` has no file of its own, and may still be the user's."""
+    has_file = getattr(sys.modules[package], "__file__", None) is not None
+    return has_file and _own_file(package) is None
+
+
+def _own_file(module: str) -> Path | None:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if not isinstance(file, str) or not file.endswith(".py") or is_installed(Path(file)):
+        return None
+    return Path(file).absolute()
+
+
+def _imports(source: bytes) -> Iterator[str]:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except SyntaxError:  # it is being edited
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level and node.module:
+            yield node.module

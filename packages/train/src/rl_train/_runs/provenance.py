@@ -1,0 +1,165 @@
+"""The files, modules and plugins that a run used: recording them, and finding them again."""
+
+import hashlib
+import itertools
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import rl_core
+from rl_core import Sources, UsageError
+from rl_train._recipe.imports import root_folder
+from rl_train._recipe.origin import Origin
+
+log = logging.getLogger("rl_train")
+_BLOCK, _BLOCKS, _MOST_FILES = 2**20, 64, 256
+
+
+def record(origin: Origin) -> dict[str, Any]:
+    """Entries for `run.json`."""
+    sources = origin.sources
+
+    def listed(places: Mapping[str, Path]) -> dict[str, dict[str, str]]:
+        return {
+            name: {"path": os.path.normpath(place), "sha256": sha256}
+            for name, place in sorted(places.items())
+            if (sha256 := digest(place))
+        }
+
+    return {
+        "import_path": [*map(str, sources.folders)],
+        **({} if origin.first_release else {"script": origin.script}),
+        "files": listed(sources.files),
+        "modules": listed(origin.modules),
+        "plugins": dict(sorted(sources.plugins.items())),
+        "remembered": sources.remembered,
+    }
+
+
+def digests(info: Mapping[str, Any]) -> dict[str, str]:
+    """Of all the files in a record, by name."""
+    entries = {**info.get("modules", {}), **info.get("files", {})}
+    return {name: entry["sha256"] for name, entry in entries.items()}
+
+
+def changed(before: Mapping[str, str], info: Mapping[str, Any]) -> list[str]:
+    """The paths of the files in a record that had other digests before."""
+    entries = {**info["modules"], **info["files"]}.items()
+    return [x["path"] for name, x in entries if before.get(name, x["sha256"]) != x["sha256"]]
+
+
+def digest(place: Path) -> str | None:
+    """The SHA-256 of a file, or of a folder's names and files; None for a pipe or what is gone.
+
+    A model or a dataset is only sampled: 64 MiB of each file, and a folder's first 256 files.
+    """
+    if not (place.is_file() or place.is_dir()):
+        return None
+    total = hashlib.sha256()
+    try:
+        if place.is_file():
+            return _file_digest(place)
+        for file in itertools.islice(_files_under(place), _MOST_FILES):
+            total.update(os.fsencode(f"{file.relative_to(place).as_posix()} {_file_digest(file)}"))
+    except OSError:  # whoever needs it will say so
+        return None
+    return total.hexdigest()
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(x for x in folders if not x.startswith((".", "__pycache__")))
+        paths = (Path(parent, x) for x in sorted(files) if not x.startswith("."))
+        yield from (x for x in paths if x.is_file())
+
+
+def _file_digest(path: Path) -> str:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        if size <= _BLOCK * _BLOCKS:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        total = hashlib.sha256(str(size).encode())
+        for index in range(_BLOCKS):
+            file.seek(index * (size - _BLOCK) // (_BLOCKS - 1))
+            total.update(file.read(_BLOCK))
+        return total.hexdigest()
+
+
+def origin_of(directory: Path, info: Mapping[str, Any]) -> Origin:
+    """What a record stands for, now that its run is in `directory`."""
+    try:
+        return _origin_of(directory.resolve(), info)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UsageError(f"the run.json in {directory} is damaged: {error!r}") from error
+
+
+def _origin_of(directory: Path, info: Mapping[str, Any]) -> Origin:
+    sources = Sources(
+        plugins={**_plugins_at_the_time(info), **info.get("plugins", {})},
+        remembered=dict(info.get("remembered", {})),
+    )
+    origin = Origin(sources, script=info.get("script"), first_release="script" not in info)
+    folders = [*map(Path, info.get("import_path", []))]
+    if "files" not in info:
+        sources.folders = _folders_of_first_release(directory, folders)
+        origin.preferred = list(sources.folders)
+        return origin
+    move = _Move(Path(info["directory"]), directory)
+    sources.files = {name: move.find(name, **x) for name, x in info["files"].items()}
+    modules = {name: move.find(None, **x) for name, x in info["modules"].items()}
+    origin.modules = {name: file for name, file in modules.items() if file.is_file()}
+    origin.preferred = list({root_folder(name, x): None for name, x in origin.modules.items()})
+    sources.folders = [move.folder(x) for x in folders]
+    return origin
+
+
+def _plugins_at_the_time(info: Mapping[str, Any]) -> dict[str, str]:
+    """Of the names that several plugins offer now, those that only one did when the run began."""
+    offers = [(f"{x.kind} {x.name}", p.name) for p in rl_core.list_plugins() for x in p.components]
+    earlier = [(key, plugin) for key, plugin in offers if plugin in info.get("versions", {})]
+    now, then = Counter(key for key, _ in offers), Counter(key for key, _ in earlier)
+    return {key: plugin for key, plugin in earlier if now[key] > then[key] == 1}
+
+
+def _folders_of_first_release(directory: Path, folders: list[Path]) -> list[Path]:
+    """It noted no files, and tried the folder in which it was started before the recipe's."""
+    own, here = folders[::-1], Path.cwd()
+    copied_here = directory.is_relative_to(here) and not any(map(directory.is_relative_to, own))
+    return [here, *own] if copied_here else [*own, here]
+
+
+class _Move:
+    """A run's folder that may have been moved or copied, alone or with its project."""
+
+    def __init__(self, old: Path, new: Path) -> None:
+        self.old, self.new = old, new
+        self._came_along: list[Path] = []
+
+    def find(self, name: str | None, path: str, sha256: str) -> Path:
+        """A recorded file's place now, or its old one if it is nowhere to be found."""
+        old = Path(path)
+        alongside = self._alongside(old)
+        there = [place for place in dict.fromkeys([alongside, old]) if place.exists()]
+        if len(there) > 1 and digest(old) != digest(alongside):
+            # A copy of a project is made to be edited, but a run that moved away left its files.
+            if not self.old.exists() and digest(alongside) != sha256:
+                there.reverse()
+            log.warning("the run was in %s; it now uses %s and not %s", self.old, *there)
+        if not there and name is not None and digest(Path(name)) == sha256:
+            return Path(name).absolute()
+        if there[:1] == [alongside]:
+            self._came_along.append(old)
+        return there[0] if there else old
+
+    def folder(self, old: Path) -> Path:
+        """It goes with its files, so find those first."""
+        came_along = not old.exists() or any(x.is_relative_to(old) for x in self._came_along)
+        return self._alongside(old) if came_along else old
+
+    def _alongside(self, old: Path) -> Path:
+        if old.anchor != self.old.anchor:  # another drive, or a path from another system
+            return old
+        return Path(os.path.normpath(self.new / os.path.relpath(old, self.old)))

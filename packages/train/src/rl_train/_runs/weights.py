@@ -1,0 +1,79 @@
+"""A module's `state_dict` as a safetensors file, whatever it holds.
+
+The metadata maps each further name of a tensor to the name under which it is stored. Entries that
+the format cannot hold, such as a module's extra state, are in one tensor of `torch.save`'s bytes.
+"""
+
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from rl_core import UsageError
+
+_OTHERS = "__others__"
+
+
+def write(module: nn.Module, path: Path) -> None:
+    tensors: dict[str, Tensor] = {}
+    aliases, others = dict[str, str](), dict[str, object]()
+    first_names, storages = dict[object, str](), set[int]()
+    for name, value in sorted(module.state_dict().items()):
+        if is_lazy(value):  # a layer that has never been called
+            continue
+        if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_complex():
+            others[name] = value
+            continue
+        view = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
+        if (first := first_names.setdefault(view, name)) != name:
+            aliases[name] = first
+            continue
+        storage = value.untyped_storage().data_ptr()  # the format refuses views of one buffer
+        tensors[name] = (value.clone() if storage in storages else value).contiguous()
+        storages.add(storage)
+    if others:
+        torch.save(others, data := io.BytesIO())
+        tensors[_OTHERS] = torch.frombuffer(data.getbuffer(), dtype=torch.uint8)
+    safetensors.torch.save_file(tensors, path, aliases or None)
+
+
+def load(module: nn.Module, path: Path, *, unpickle: bool) -> None:
+    """Unless `unpickle`, extra state may hold only tensors, arrays and plain data."""
+    with safetensors.safe_open(path, "pt") as file:
+        state: dict[str, Any] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        aliases = (file.metadata() or {}).items()
+    state |= {name: state[first] for name, first in aliases if first in state}
+    if _OTHERS in state:
+        state |= _read_others(state.pop(_OTHERS).numpy().tobytes(), path, unpickle)
+    for name, buffer in module.named_buffers(remove_duplicate=False):
+        if name in state and not is_lazy(buffer):
+            state[name] = _for_other_rows(state[name], buffer)
+    uncalled = {name: x for name, x in module.state_dict().items() if is_lazy(x)}
+    module.load_state_dict(uncalled | state)
+
+
+def _read_others(data: bytes, path: Path, unpickle: bool) -> dict[str, object]:
+    numpy: list[Any] = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0]]
+    numpy += [np.int8(0).__reduce__()[0], *(type(np.dtype(code)) for code in "?bBhilqefd")]
+    try:
+        with torch.serialization.safe_globals(numpy):
+            return torch.load(io.BytesIO(data), "cpu", weights_only=not unpickle)
+    except pickle.UnpicklingError:
+        raise UsageError(
+            f"the module's extra state in {path} holds an object that only resume may unpickle; "
+            "let get_extra_state give tensors, arrays, numbers and text, in dicts and lists"
+        ) from None
+
+
+def _for_other_rows(saved: Tensor, buffer: Tensor) -> Tensor:
+    """A buffer that was taken from a spec has the same row for each env, however many there are."""
+    differs = saved.shape != buffer.shape and saved.shape[1:] == buffer.shape[1:]
+    if differs and saved.ndim == buffer.ndim and len(saved) and (saved == saved[:1]).all():
+        return saved[:1].expand_as(buffer)
+    return saved
