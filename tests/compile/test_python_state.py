@@ -4,6 +4,7 @@ import copy
 import cProfile
 import dataclasses
 import functools
+import gc
 import itertools
 import math
 import pickle
@@ -97,6 +98,21 @@ def setting(name, value):
 
 
 COEFF = setting("coeff", lambda batch: 1 / (batch + 2))
+
+
+def test_garbage_collection_does_not_end_the_watch(graphs):
+    def reads_the_clock(phase, details):  # as profilers' callbacks do
+        time.perf_counter()
+
+    usual = gc.get_threshold()
+    gc.callbacks.append(reads_the_clock)
+    gc.set_threshold(20, 10**6, 10**6)
+    try:
+        assert_follows(lambda self, x: x * self.coeff, COEFF)
+    finally:
+        gc.set_threshold(*usual)
+        gc.callbacks.remove(reads_the_clock)
+    assert graphs == ["the update"]
 
 
 def counting(self, x):

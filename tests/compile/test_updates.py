@@ -7,12 +7,14 @@ import torch
 import toys  # noqa: F401
 from policies import minibatch, our_networks, torchrl_networks
 from runs import TINY, TINY_DQN, untimed, weights
+from tensordict import NonTensorStack
 from torch.testing import assert_close
 
 import rl_objectives
 import rl_train
 from rl_bench._rows import offpolicy
 from rl_core import UpdateStep
+from rl_envs import TensorEnv
 from rl_train import Adam
 
 CLOSE = {"atol": 1e-5, "rtol": 1e-5}
@@ -142,3 +144,24 @@ def test_a_compiled_run_follows_the_eager_one(graphs, caplog, name):
     assert len(graphs) <= 4
     assert_close(weights("True"), weights("False"), atol=1e-4, rtol=1e-4)
     assert_close(untimed("True"), untimed("False"), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("pure", [False, True])
+def test_an_input_that_is_more_than_tensors_is_acted_on_eagerly(graphs, caplog, pure):
+    class Labelled(TensorEnv):
+        def reset(self, td=None):
+            return super().reset(td).set("label", NonTensorStack("left", "right"))
+
+        def step(self, td):
+            return super().step(td).set(("next", "label"), td.get("label"))
+
+    def policy(td):
+        return td.set("action", torch.tensor([int(x == "right") for x in td["label"]]))
+
+    policy.in_keys, policy.out_keys = ["label"], ["action"]
+    env = Labelled("CartPole-v1", num_envs=2)
+    env.pure = pure
+    batch = next(iter(rl_train.Collector(env, policy, steps=8, compile=True)))
+    assert batch["action"].tolist() == [[0] * 8, [1] * 8]
+    assert caplog.text.count("runs eagerly: the entry 'label' is not a tensor") == 1
+    assert not graphs

@@ -73,7 +73,8 @@ class _Leaf(Spec):
     def _in_range(self, value: torch.Tensor) -> torch.Tensor: ...
 
     def _uniform(self, shape: Shape) -> torch.Tensor:
-        return torch.rand(_size(shape) + self.shape, dtype=torch.float64, device=self.device)
+        """On the CPU, since not every device has float64."""
+        return torch.rand(_size(shape) + self.shape, dtype=torch.float64, device="cpu")
 
     def __repr__(self) -> str:
         limits = "".join(
@@ -131,14 +132,14 @@ class Bounded(_Leaf):
         if self._finite:
             share = torch.rand(_size(shape) + self.shape, dtype=self.dtype, device=self.device)
             return self.low.lerp(self.high, share)
-        low, high, u = self.low.double(), self.high.double(), self._uniform(shape)
+        low, high, u = self.low.cpu().double(), self.high.cpu().double(), self._uniform(shape)
         if not self.dtype.is_floating_point:
-            return (low + u * (high - low + 1)).floor().minimum(high).to(self.dtype)
+            return (low + u * (high - low + 1)).floor().minimum(high).to(self.dtype).to(self.device)
         normal = torch.randn_like(u)
         one_sided = torch.where(low.isfinite(), low + normal.abs(), high - normal.abs())
         value = torch.where(low.isfinite() | high.isfinite(), one_sided, normal)
         value = torch.where(low.isfinite() & high.isfinite(), low + u * (high - low), value)
-        return value.to(self.dtype)
+        return value.to(self.dtype).to(self.device)
 
     def _in_range(self, value: torch.Tensor) -> torch.Tensor:
         return (self.low <= value) & (value <= self.high)
@@ -165,7 +166,7 @@ class Categorical(_Leaf):
         if isinstance(self.n, int):
             size = _size(shape) + self.shape
             return torch.randint(self.n, size, dtype=self.dtype, device=self.device)
-        return (self._uniform(shape) * self.n).floor().to(self.dtype)
+        return (self._uniform(shape) * self.n.cpu()).floor().to(self.dtype).to(self.device)
 
     def _in_range(self, value: torch.Tensor) -> torch.Tensor:
         return (value >= 0) & (value < self.n)

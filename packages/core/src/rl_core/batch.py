@@ -1,7 +1,8 @@
 """The rules of the data layout, for whatever reads a batch: losses, learners and hooks."""
 
+import functools
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -9,11 +10,12 @@ from torch import Tensor
 
 from rl_core._errors import UsageError
 
-__all__ = ["MASK_KEYS", "blank", "real_steps", "team_view"]
+__all__ = ["MASK_KEYS", "blank", "real_steps", "team_view", "to_device"]
 
 MASK_KEYS = (("mask",), ("collector", "mask"))
 """The entries that `real_steps` reads. The second is TorchRL's mark of padding."""
 _Entry = TypeVar("_Entry")
+_MOST_PACKED = 2**24  # bytes; a larger entry is worth a copy of its own
 
 
 def real_steps(
@@ -96,3 +98,49 @@ def team_view(
         real = batch["mask"].unsqueeze(-2).expand_as(view["next", "reward"])
         view["mask"] = real & batch[team]["mask"] if "mask" in batch[team] else real
     return view
+
+
+def to_device(value: _Entry, device: torch.device | str) -> _Entry:
+    """A tensor or TensorDict on `device`, for data that needs no gradient.
+
+    Prefer it to `TensorDict.to`, which copies each entry apart and does not always wait for the
+    copies. This packs the entries into one copy, which is complete when it returns. Float64
+    becomes float32 on a device that lacks it, as Apple's MPS does.
+    """
+    device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
+    if not isinstance(value, TensorDictBase):
+        return _moved([value], device)[0]
+    tensors: list[Tensor] = []
+    value.apply(tensors.append, filter_empty=True)  # in the order that they are asked for below
+    moved = iter(_moved(tensors, device))
+    return value.apply(lambda _: next(moved), device=device, filter_empty=False)  # type: ignore[return-value]
+
+
+def _moved(tensors: list[Any], device: torch.device) -> list[Any]:
+    tensors = [
+        x.float() if x.dtype is torch.float64 and not _has_float64(device) else x for x in tensors
+    ]
+    packs: dict[torch.device, list[int]] = {}
+    for index, x in enumerate(tensors):
+        if x.device != device and 0 < x.nbytes <= _MOST_PACKED:
+            packs.setdefault(x.device, []).append(index)
+    for pack in (x for x in packs.values() if len(x) > 1):
+        parts = [_bytes(tensors[index]) for index in pack]
+        arrived = torch.cat(parts).to(device).split([len(x) for x in parts])
+        for index, part in zip(pack, arrived, strict=True):
+            # Cloned, it is aligned, and torch.save does not find one storage under several dtypes.
+            tensors[index] = part.clone().view(tensors[index].dtype).view(tensors[index].shape)
+    return [x.to(device) for x in tensors]
+
+
+def _bytes(x: Tensor) -> Tensor:
+    return x.detach().contiguous().as_strided([x.numel()], [1]).view(torch.uint8)
+
+
+@functools.cache
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True

@@ -25,7 +25,7 @@ from rl_core import (
     optional,
     parameter_groups,
 )
-from rl_core.batch import MASK_KEYS, team_view
+from rl_core.batch import MASK_KEYS, team_view, to_device
 from rl_offpolicy._losses.base import REPLAY_DEFAULTS
 from rl_offpolicy._modules.policies import Explorer, Frames, frames_of
 from rl_offpolicy._replay.buffer import ReplayBuffer
@@ -157,18 +157,18 @@ class _ReplayLearner:
         buffer = self.buffer
         stock = type(buffer) is ReplayBuffer and type(buffer.sampler) is RandomSampler
         patched = {"sample", "annotate"} & {*vars(buffer), *vars(buffer.sampler)}
-        compiled = all(step.compiles for step in self._steps.values())
-        return compiled and stock and not patched and len(buffer) > 0
+        pays = self._device.type != "cpu" or all(step.compiles for step in self._steps.values())
+        return pays and stock and not patched and len(buffer) > 0
 
     def _learn_ahead(self, due: int, usual: int, progress: float) -> None:
-        """Sample for several updates at once, always the same number, since shapes are compiled."""
+        """Sample for several updates at once, always the same number: shapes may be compiled."""
         size = self.buffer.batch_size or 1
         row = sum(
             shape.numel() * dtype.itemsize for shape, dtype in self.buffer.storage.layout.values()
         )
         rounds = math.ceil(usual / max(_AHEAD_BYTES // (row * size), 1))
         count = math.ceil(usual / rounds)
-        indices = torch.arange(count * size).split(size)
+        indices = torch.arange(count * size, device=self._device).split(size)
         for done in range(0, due, count):
             sample = self._sample(count * size)
             assert sample is not None
@@ -202,7 +202,7 @@ class _ReplayLearner:
     def _rows(self, sample: TensorDictBase, team: Team) -> TensorDictBase:
         rows = team_view(sample, team, list(self._steps)) if team else sample
         if self._device.type != "cpu" or not rows[REWARD].is_cpu:
-            rows = rows.to(self._device)
+            rows = to_device(rows, self._device)
         if self.reward_scale != 1:
             rows[REWARD] = rows[REWARD] * self.reward_scale
         return rows
@@ -283,7 +283,7 @@ class OfflineLearner(_ReplayLearner):
         load_dataset(dataset, self.buffer)
         self._checksum = check_dataset(self.buffer, observation_spec, action_spec)
         if isinstance(module, Explorer):
-            module._learn_offline(rows.to(self._device) for rows in chunks(self.buffer))
+            module._learn_offline(to_device(rows, self._device) for rows in chunks(self.buffer))
 
     def _may_grow(self) -> bool:
         return False

@@ -4,6 +4,7 @@ Each shortcut has a public fallback. Without those that compiling needs, a run g
 """
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -29,30 +30,40 @@ def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
     return [torch.linalg.vector_norm(tensor) for tensor in tensors]
 
 
-def adamw(
+def fused_adamw(
     parameters: list[Tensor],
     grads: list[Tensor],
     means: list[Tensor],
     squares: list[Tensor],
     steps: list[Tensor],
-    divisor: float,
+    divisor: Tensor,
+    skip: Tensor | None,
     **options: Any,
 ) -> None:
-    """An AdamW step on `grads / divisor`. `steps` count this one already.
+    """An AdamW step on `grads / divisor` of one dtype, unless `skip` is 1. `steps` include it.
 
     It is the kernel of `torch.optim.AdamW(fused=True)`, whose wrapping costs more than it does.
     """
-    options |= {"amsgrad": False, "maximize": False}
-    if hasattr(torch, "_fused_adamw_"):
-        scale = steps[0].new_full((), divisor)
-        torch._fused_adamw_(
-            parameters, grads, means, squares, [], steps, grad_scale=scale, **options
-        )
-        return
-    from torch.optim.adamw import adamw as plain
+    options |= {"amsgrad": False, "maximize": False, "grad_scale": divisor, "found_inf": skip}
+    torch._fused_adamw_(parameters, grads, means, squares, [], steps, **options)
 
-    grads, before = [grad / divisor for grad in grads], [step - 1 for step in steps]
-    plain(parameters, grads, means, squares, [], before, foreach=False, **options)
+
+def has_fused_adamw(device: torch.device) -> bool:
+    return hasattr(torch, "_fused_adamw_") and _fused_adamw_works(device)
+
+
+@functools.cache
+def _fused_adamw_works(device: torch.device) -> bool:
+    """Whether the device has the kernel, and that heeds both `divisor` and `skip`."""
+    weight, grad, mean, square = (torch.ones(1, device=device) for _ in range(4))
+    one = weight.new_ones(())
+    options = {"lr": 0.0, "beta1": 0.5, "beta2": 0.5, "weight_decay": 0.0, "eps": 1.0}
+    try:
+        for skip in (one, one - 1):
+            fused_adamw([weight], [grad * 4], [mean], [square], [one], one * 2, skip, **options)
+    except (RuntimeError, TypeError):
+        return False
+    return float(mean) == 1.5
 
 
 def tensor_traits(tensor: Tensor) -> tuple[object, ...]:

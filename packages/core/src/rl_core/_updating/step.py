@@ -1,6 +1,7 @@
 """From rows of data to new weights."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from rl_core._plugins.registry import make
 from rl_core._protocols import Loss, Optimizer
 
 _Veto = Callable[[Mapping[str, float]], bool]
+_Later = Callable[[], Mapping[str, float]]
 _UNITS = ("step", "sequence", "group")
 
 
@@ -26,6 +28,9 @@ class UpdateStep:
     `end_batch`. The optimiser pools the ranks' gradients, clips them and guards against NaN.
     Under torchrun, every rank must take the same number of updates.
 
+    On an accelerator, or compiled, nothing is read back until `end_batch`. A NaN then raises
+    there, and no optimiser step is taken from it on.
+
     Args:
         loss: What to minimise.
         optimizer: It holds the loss's parameters. A bare `torch.optim` optimiser is wrapped by
@@ -33,8 +38,7 @@ class UpdateStep:
         team: The team that the loss is for, whose name goes into its metrics and errors.
         micro_batch_size: The most steps in one forward pass, to bound memory. The passes'
             gradients are added up, each weighted by its `count`.
-        compile: Run each update as a compiled graph, which the plugin rl-train makes. A NaN then
-            raises in `end_batch`, and no optimiser step is taken from it on.
+        compile: Run each update as a compiled graph, which the plugin rl-train makes.
     """
 
     def __init__(
@@ -57,7 +61,7 @@ class UpdateStep:
         self._compiled: Any = None
         self.optimizer = cast(Optimizer, optimizer)
         self._scalars: list[Mapping[str, Tensor | float]] = []  # of each forward pass in this batch
-        self._steps: list[Mapping[str, float]] = []  # what each optimiser step returned
+        self._steps: list[_Later] = []  # each gives an optimiser step's metrics
 
     @property
     def optimizer(self) -> Optimizer:
@@ -134,7 +138,8 @@ class UpdateStep:
         """The mean metrics of the updates since the last batch's end, which the loss hears too."""
         with self._naming_the_team():
             self._hear_compiled_updates()
-        scalars, steps, self._scalars, self._steps = self._scalars, self._steps, [], []
+            steps = [read() for read in self._steps]
+        scalars, self._scalars, self._steps = self._scalars, [], []
         of_loss = _pooled_means(scalars)
         of_optimizer = {key: _mean([float(x[key]) for x in steps]) for key in (steps or [{}])[0]}
         metrics = {**of_loss, **of_optimizer, "updates": len(steps)}
@@ -161,9 +166,15 @@ class UpdateStep:
             if veto is not None and veto(_pooled_means(scalars)):
                 self.optimizer.zero_grad()
                 return None
-            self._steps.append(self.optimizer.step(progress))
+            self._steps.append(self._step(progress))
         self._loss.after_step()
         return outputs
+
+    def _step(self, progress: float) -> _Later:
+        # Of the class: a wrapper that forwards attributes must not have its own `step` skipped.
+        if queue_step := optional.Optimizer(type(self.optimizer)).queue_step:
+            return queue_step(self.optimizer, progress)
+        return _known(self.optimizer.step(progress))
 
     def _backward(self, rows: TensorDictBase, pad_to: int | None) -> TensorDictBase:
         out = self._compiled.backward(rows, pad_to) if self.compiles else None
@@ -175,7 +186,7 @@ class UpdateStep:
     def _hear_compiled_updates(self) -> None:
         for of_loss, of_optimizer in () if self._compiled is None else self._compiled.drain():
             self._scalars.append(of_loss)
-            self._steps.append(of_optimizer)
+            self._steps.append(_known(of_optimizer))
 
     @contextlib.contextmanager
     def _naming_the_team(self) -> Iterator[None]:
@@ -206,6 +217,10 @@ class UpdateStep:
         return list(rows.split([x for size in sizes for x in _near_equal(size, most_rows)]))
 
 
+def _known(metrics: Mapping[str, float]) -> _Later:
+    return lambda: metrics
+
+
 def _near_equal(total: int, most: int) -> list[int]:
     count = math.ceil(total / most)
     return [total // count + (index < total % count) for index in range(count)]
@@ -216,15 +231,16 @@ def _gather(
 ) -> Iterator[TensorDictBase | None]:
     """`rows[index]` for each index. One gather for all costs far less than one for each."""
     given = [index for index in indices if index is not None]
-    every, sizes = torch.cat(given) if given else None, [len(index) for index in given]
+    sizes = [len(index) for index in given]
+    every_on = functools.cache(lambda device: torch.cat(given).to(device))
     columns = {
         key: iter(
-            x.index_select(0, every.to(x.device)).split_with_sizes(sizes)
+            x.index_select(0, every_on(x.device)).split_with_sizes(sizes)
             if isinstance(x, Tensor)
-            else x[every].split(sizes)
+            else x[every_on(_device_of(x))].split(sizes)
         )
         for key, x in rows.items()
-        if every is not None
+        if given
     }
     for index in indices:
         if index is None:
@@ -232,6 +248,12 @@ def _gather(
         else:
             entries = {key: next(parts) for key, parts in columns.items()}
             yield TensorDict(entries, (len(index), *rows.shape[1:]))
+
+
+def _device_of(node: Any) -> torch.device:
+    """That of its first tensor."""
+    leaves = node.values(True, True) if isinstance(node, TensorDictBase) else ()
+    return next((x.device for x in leaves if isinstance(x, Tensor)), torch.device("cpu"))
 
 
 def _mean(values: list[float]) -> float:
@@ -244,17 +266,20 @@ def _scalars(out: TensorDictBase) -> dict[str, Tensor]:
     return {key: x.detach() if x.requires_grad else x for key, x in entries.items() if not x.ndim}
 
 
-def _pooled_means(outputs: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+def _as_floats(outputs: Sequence[Mapping[str, Any]]) -> list[dict[str, float]]:
+    """With one wait for a device, not one for each number."""
+    away = [x for out in outputs for x in out.values() if isinstance(x, Tensor) and not x.is_cpu]
+    values = torch.stack([x.float() for x in away]).tolist() if away else []
+    known = dict(zip(map(id, away), values, strict=True))
+    return [{key: float(known.get(id(x), x)) for key, x in out.items()} for out in outputs]
+
+
+def _pooled_means(scalars: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """Each scalar's mean over the outputs of all ranks, weighted by `count`."""
-    counts = [float(out["count"]) if "count" in out else 1.0 for out in outputs]
-    sums = {}
+    outputs, sums = _as_floats(scalars), {}
     for key in dict.fromkeys(key for out in outputs for key in out if key != "count"):
-        pairs = [(out[key], n) for out, n in zip(outputs, counts, strict=True) if key in out]
-        values = [value for value, _ in pairs]
-        if all(isinstance(value, Tensor) for value in values):  # one wait for a device, not many
-            values = torch.stack(values).tolist()
-        total = sum(float(value) * n for value, (_, n) in zip(values, pairs, strict=True))
-        sums[key] = total, sum(n for _, n in pairs)
+        pairs = [(out[key], out.get("count", 1.0)) for out in outputs if key in out]
+        sums[key] = sum(value * n for value, n in pairs), sum(n for _, n in pairs)
     every = distributed.all_gather(sums)
     means = {}
     for key in dict.fromkeys(key for own in every for key in own):

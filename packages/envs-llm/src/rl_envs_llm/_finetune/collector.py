@@ -11,6 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rl_core import Env, Loss, UsageError, checked, optional
+from rl_core.batch import to_device
 from rl_envs_llm._finetune.prompt_env import PromptEnv
 from rl_envs_llm._model.causal_lm import CausalLM
 
@@ -89,8 +90,9 @@ class CompletionCollector:
             yield batch
 
     def _collect(self) -> TensorDictBase:
-        prompts = self.env.reset().to(self.module._backbone.device)
-        group = torch.arange(len(prompts), device=prompts.device).repeat_interleave(self.samples)
+        """The env stays on the CPU, and the finished batch goes to the model's device."""
+        prompts = self.env.reset()
+        group = torch.arange(len(prompts)).repeat_interleave(self.samples)
         start = prompts[group]
         parts = [self._generate(x) for x in start.split(self.micro_batch_size or len(start))]
         steps: Any = TensorDict.cat(parts)
@@ -102,7 +104,7 @@ class CompletionCollector:
         whole["observation"] = torch.cat([start["observation"], action], 1)
         whole["attention_mask"] = torch.cat([start["attention_mask"], real], 1)
         score = self.env._score(whole, torch.ones_like(group, dtype=torch.bool))
-        times = torch.arange(real.shape[1], device=real.device).expand_as(real)
+        times = torch.arange(real.shape[1]).expand_as(real)
         done, value = times == length.unsqueeze(1) - 1, steps["state_value"]
         outcome: dict[Any, Tensor] = {
             "mask": real,
@@ -118,9 +120,10 @@ class CompletionCollector:
         batch.update({key: x.unsqueeze(-1) for key, x in outcome.items()})
         batch.update({"action": action, "action_log_prob": steps["action_log_prob"]})
         batch.update({"group_id": group, "completion_length": length})
-        episodes = self._episodes + torch.arange(len(group), device=group.device)
+        episodes = self._episodes + torch.arange(len(group))
         batch["collector", "traj_ids"] = episodes.unsqueeze(1).expand_as(real)
         self._episodes += len(group)
+        batch = to_device(batch, self.module._backbone.device)
         if self._reference is not None:
             rows = max(_REFERENCE_STEPS // real.shape[1], 1)
             pieces = batch.split(min(rows, self.micro_batch_size or rows))
@@ -133,17 +136,20 @@ class CompletionCollector:
         action = zeros(len(state), limit) + self.env._pad
         log_prob, value = (zeros(len(state), limit, dtype=torch.float32) for _ in range(2))
         real, terminated = (zeros(len(state), limit, dtype=torch.bool) for _ in range(2))
-        decoder = self.module._decoder(state["observation"], state["attention_mask"], limit - 1)
+        prompts = to_device(
+            state.select("observation", "attention_mask"), self.module._backbone.device
+        )
+        decoder = self.module._decoder(prompts["observation"], prompts["attention_mask"], limit - 1)
         for time in range(limit):
             going = ~state["done"][:, 0]
             wanted = going[decoder.rows]
-            picked = self.module._act(decoder.output, self._generator)
+            token, picked = self.module._act(decoder.output, self._generator)
             for column, x in zip((action, log_prob, value), picked, strict=True):
                 column[going, time] = x[wanted, 0].to(column.dtype)
             state = self.env._append(state.set("action", action[:, time : time + 1]))
             real[:, time], terminated[:, time] = going, going & state["terminated"][:, 0]
             if state["done"].all():
                 break
-            decoder.advance(picked[0], ~state["done"][decoder.rows, 0])
+            decoder.advance(token, ~state["done"][decoder.rows, 0])
         steps = {"action": action, "action_log_prob": log_prob, "state_value": value}
         return TensorDict({**steps, "mask": real, "terminated": terminated}, real.shape)

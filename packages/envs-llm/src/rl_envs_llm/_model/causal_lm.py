@@ -10,11 +10,12 @@ from typing import Annotated, Any, Literal, Self
 
 import torch
 from annotated_types import Interval
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, interaction_type
 from torch import Tensor, nn
 
 from rl_core import UsageError, checked
+from rl_core.batch import to_device
 from rl_envs_llm._env import token_chains
 from rl_envs_llm._model import encoding, loading, passes, sampling
 from rl_envs_llm._model.backbone import Backbone, Output
@@ -46,6 +47,7 @@ class CausalLM(nn.Module):
     """
 
     provides = ("time_dim",)
+    changeable_options = ("temperature", "share_prompts", "trust_remote_code")
     minibatch_unit = "group"
     traceable = False  # which tokens are shared, and so every shape, depends on the batch
     # What an estimator asks for: the collector has stored the values, and time follows the rows.
@@ -127,18 +129,26 @@ class CausalLM(nn.Module):
         else:
             output = sampling.uncached(self._backbone, chains)
         greedy = interaction_type() not in (None, InteractionType.RANDOM)
-        action, log_prob, value = (x.to(tokens.device) for x in self._act(output, None, greedy))
+        action, log_prob, value = (x.to(tokens.device) for x in self._act(output, None, greedy)[1])
         batch = tokens.shape[:-1]
         td.set("action", action.view(*batch, 1)).set("state_value", value.view(*batch, 1))
         return td.set("action_log_prob", log_prob.view(batch))
 
     def _act(
         self, output: Output, generator: torch.Generator | None, greedy: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The token, its log-probability and the value before it, each `[rows, 1]`."""
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The token, `[rows, 1]`; and on the CPU, the token, its log-probability and the value."""
         log_probs = sampling.log_probs(output.logits, self.temperature)
         action = log_probs.argmax(1, True) if greedy else sampling.sample(log_probs, generator)
-        return action, log_probs.gather(1, action), self._value(output)
+        picked: Any = {
+            "token": action,
+            "log_prob": log_probs.gather(1, action),
+            "value": self._value(output),
+        }
+        if not action.is_cpu:  # the one wait for this token
+            picked = to_device(TensorDict(picked), "cpu")
+        sampling.refuse_nan(picked["log_prob"])
+        return action, [picked["token"], picked["log_prob"], picked["value"]]
 
     def _value(self, output: Output) -> Tensor:
         # Some models' hidden states run into the hundreds, where a step on the head would jump.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rl_core.nn import ActionDistribution
-from rl_envs_llm._model.sampling import sample
+from rl_envs_llm._model.sampling import refuse_nan, sample
 
 _BLOCK = 2**18  # numbers at a time: a whole batch of vocabularies would not stay in the CPU's cache
 
@@ -26,6 +26,7 @@ class TokenDistribution(ActionDistribution):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         if sample_shape:
             return torch.stack([self.sample(sample_shape[1:]) for _ in range(sample_shape[0])])
+        refuse_nan(self._log_probs[:, 0])
         return padded(sample(self._log_probs.detach(), None).squeeze(1), self._real)
 
     @property

@@ -22,6 +22,8 @@ class RoomyLayer(DynamicLayer):  # type: ignore[misc]
     def __init__(self, stores: list[Tensor], length: int) -> None:
         super().__init__()
         self.stores, self.device, self.is_initialized = stores, stores[0].device, True
+        # transformers then builds its mask, rather than wait for a device to see if it needs one.
+        self.is_compileable = not stores[0].is_cpu
         self._show(length)
 
     def _show(self, length: int) -> None:

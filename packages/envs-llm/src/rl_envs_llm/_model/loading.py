@@ -107,5 +107,10 @@ def export(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Pat
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
     with atomic_write(path) as draft, _no_bars():
-        model.save_pretrained(draft)
-        tokenizer.save_pretrained(draft)
+        try:
+            model.save_pretrained(draft)
+            tokenizer.save_pretrained(draft)
+        except Exception as error:  # libraries in Rust report a failed write as their own error
+            if "os error" not in str(error):
+                raise
+            raise OSError(error) from error

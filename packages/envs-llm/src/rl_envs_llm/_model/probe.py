@@ -95,7 +95,7 @@ def _check_sampling(backbone: Backbone, batch: Completions) -> str | None:
     steps = [decoder.output]
     for time in range(1, _STEPS):
         rows = decoder.rows
-        decoder.advance(batch.action[rows, time - 1 : time], batch.real[rows, time])
+        decoder.advance(batch.action[rows, time - 1 : time], batch.real[rows, time].cpu())
         steps.append(decoder.output.rows(batch.real[decoder.rows, time]))
     return _compare_steps(backbone, batch, steps)
 

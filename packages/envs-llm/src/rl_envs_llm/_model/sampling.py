@@ -22,15 +22,22 @@ def log_probs(logits: Tensor, temperature: float) -> Tensor:
 
 
 def sample(log_prob: Tensor, generator: torch.Generator | None) -> Tensor:
-    """A token for each row, `[rows, 1]`. A cumulative sum is far faster than `multinomial`."""
+    """A token for each row, `[rows, 1]`. A cumulative sum is far faster than `multinomial`.
+
+    It does not wait for the device, so a row of NaN gives some token: see `refuse_nan`.
+    """
     total = log_prob.exp().cumsum_(-1)
-    if not total[:, -1].isfinite().all():
+    # Above 0 and at most the total, the first sum that reaches it never belongs to a zero.
+    drawn = torch.rand(len(total), 1, generator=generator)
+    level = 1 - drawn.to(total, non_blocking=not total.is_mps)  # MPS may read it once it is freed
+    return torch.searchsorted(total, level * total[:, -1:]).clamp_(max=total.shape[1] - 1)
+
+
+def refuse_nan(log_prob: Tensor) -> None:
+    if log_prob.isnan().any():
         raise UsageError(
             "the model's logits are NaN; if it is in training, lower the learning rate"
         )
-    # Above 0 and at most the total, the first sum that reaches it never belongs to a zero.
-    level = 1 - torch.rand(len(total), 1, generator=generator).to(total)
-    return torch.searchsorted(total, level * total[:, -1:])
 
 
 def uncached(backbone: Backbone, chains: list[list[int]]) -> Output:
@@ -47,6 +54,8 @@ def uncached(backbone: Backbone, chains: list[list[int]]) -> Output:
 class Decoder:
     """Extends prompts in lockstep. `output` is for the rows in `rows`, which thin out.
 
+    `rows` is on the CPU, as is the `going` that thins it, so that nothing waits for the device.
+
     Args:
         backbone: The model.
         prompt: `[rows, length]` tokens.
@@ -62,7 +71,10 @@ class Decoder:
         from rl_envs_llm._model.kv_cache import expand
 
         self._backbone = backbone
-        self.rows = index = torch.arange(len(prompt), device=prompt.device)
+        self.rows, index = (
+            torch.arange(len(prompt)),
+            torch.arange(len(prompt), device=prompt.device),
+        )
         if share:
             prompt, mask, index = passes.distinct(prompt, mask)
         else:
@@ -81,8 +93,8 @@ class Decoder:
         """Append `action` to each of `rows`, of which only those in `going` are still wanted."""
         if 4 * int(going.sum()) <= 3 * len(going):  # enough have ended to pay for a copy
             kept = going.nonzero().squeeze(1)
-            self.rows, action = self.rows[kept], action[kept]
-            self._tokens, self._mask = self._tokens[kept], self._mask[kept]
+            self.rows, kept = self.rows[kept], kept.to(action.device)
+            action, self._tokens, self._mask = action[kept], self._tokens[kept], self._mask[kept]
             if self._cache is not None:
                 self._cache.reorder_cache(kept)
         self._mask = torch.cat([self._mask, torch.ones_like(action, dtype=torch.bool)], 1)

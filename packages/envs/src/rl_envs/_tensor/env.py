@@ -15,6 +15,8 @@ import rl_core
 from rl_core import Bounded, Categorical, Composite, Env, Options, Spec, UsageError, checked
 from rl_envs._tensor.task import TensorRandom, TensorTask, scramble
 
+_NUMBERS = (bool, int, float)
+
 
 class TensorEnv(Env):
     """An env that is written in torch. Other options go to its task.
@@ -158,7 +160,8 @@ class TensorEnv(Env):
             ("reward", reward, torch.float32),
             ("terminated", terminated, torch.bool),
         ):
-            value = torch.as_tensor(value)
+            # A number is filled in on the device, where `as_tensor` would copy it there.
+            value = torch.full((), value) if type(value) in _NUMBERS else torch.as_tensor(value)
             if value.numel() != 1 or (dtype is torch.bool and value.dtype is not dtype):
                 raise UsageError(
                     f"{type(self.task).__name__}.step gives {_describe(value)} as {name!r}, which "

@@ -159,7 +159,7 @@ class OffPolicyLoss(nn.Module):
             lerp_all(*self._weights, self.tau * due)
             for target, source, key in self._statistics:
                 old, new = getattr(target, key), getattr(source, key)
-                old.copy_(new.where(new.new_tensor(due, dtype=torch.bool), old))
+                old.copy_(new.where(new.new_full((), due, dtype=torch.bool), old))
 
     def _count_steps(self, steps: int) -> None:
         # A compiled loss reads only the flag, and so has two forms and not one for each count.

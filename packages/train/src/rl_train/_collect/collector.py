@@ -11,6 +11,7 @@ from torch import Tensor
 
 import rl_core
 from rl_core import Env, Module, UsageError, check_memory, checked, optional
+from rl_core.batch import to_device
 from rl_train._collect.arrays import collect_arrays
 from rl_train._collect.checks import check_step
 from rl_train._compile.acting import CompiledPolicy, CompiledSteps
@@ -22,15 +23,26 @@ Steps = Annotated[int, Interval(ge=1, le=100_000)]
 def act(
     module: Callable[[TensorDictBase], TensorDictBase], td: TensorDictBase, device: torch.device
 ) -> TensorDictBase:
-    """Run `module`, which is on `device`, and leave the result where the env keeps its data."""
+    """Run `module`, which is on `device`, and leave the result where the env keeps its data.
+
+    That takes one copy each way. All that the module wrote comes back, since an env may read it.
+    """
     home = td["is_init"].device
-    return module(td) if home == device else module(td.to(device)).to(home).clear_device_()
+    if home == device:
+        return module(td)
+    inputs = to_device(td, device)
+    given = dict(inputs.items(True, True))
+    outputs = module(inputs)
+    kept: list[Any] = [key for key, x in outputs.items(True, True) if x is given.get(key)]
+    written = to_device(outputs.exclude(*kept), home).clear_device_()
+    return written.update(td.select(*kept))
 
 
 class Collector:
     """Yields `[envs, steps]` batches without end. Episodes run on from one batch to the next.
 
-    Every batch is written into the same memory, so clone one to keep it.
+    Every batch is written into the same memory, so clone one to keep it. That memory is where the
+    env keeps its data, and a batch goes from there to `device` whole.
 
     Args:
         env: An env with one batch axis.
@@ -60,14 +72,20 @@ class Collector:
             )
         self.env, self.module, self.steps = env, module, steps
         self.device = torch.empty(0, device=device).device  # "cuda" becomes "cuda:0"
-        _check_memory(env, steps, self.device)
+        for place in {self._home, self.device}:
+            _check_memory(env, steps, place)
         self._storage: _Storage | None = None
         self._td: TensorDictBase | None = None
-        self._episodes = torch.full(env.batch_size, -1, device=self.device)
+        self._episodes = torch.full(env.batch_size, -1, device=self._home)
         if compile and optional.Env(env).pure:
             self._compiled = CompiledSteps(self._act_and_step, steps)
         elif compile:
             self._policy = CompiledPolicy(module)
+
+    @property
+    def _home(self) -> torch.device:
+        """Where the env says that it keeps its data."""
+        return next((spec.device for _, spec in self.env.observation_spec.leaves()), self.device)
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         while True:
@@ -79,7 +97,8 @@ class Collector:
             following = batch["next"]
             if not torch.equal(following["done"], following["terminated"] | following["truncated"]):
                 raise UsageError("the env's 'next.done' must be 'terminated' or 'truncated'")
-            yield batch
+            at_home = following["done"].device == self.device
+            yield batch if at_home else to_device(batch, self.device).clear_device_()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the episodes stand. It holds only together with the env's own state."""
@@ -87,11 +106,10 @@ class Collector:
         return {"input": self._td, "episodes": self._episodes, "layout": layout}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._td, self._episodes = state["input"], state["episodes"].to(self.device)
+        self._td, self._episodes = state["input"], state["episodes"]
         if state["layout"] is not None:
-            self._storage = _Storage(state["layout"], self.steps, self.device)
-            home = next(spec.device for _, spec in self.env.observation_spec.leaves())
-            self._td = state["input"].to(home).clear_device_()
+            self._td = to_device(state["input"], self._home).clear_device_()
+            self._storage = _Storage(to_device(state["layout"], self._home), self.steps)
 
     def _collect(self) -> TensorDictBase:
         start = 0
@@ -105,9 +123,11 @@ class Collector:
                 self._step(start)
                 start += 1
             start, self._td = self._compiled.fill(self._storage.data, start, self._td)
-        following = collect_arrays(
-            self.env, self.module, self._td, self._storage.data, start, self._policy
-        )
+        following = None
+        if self.device.type == "cpu":
+            following = collect_arrays(
+                self.env, self.module, self._td, self._storage.data, start, self._policy
+            )
         if following is None:
             for time in range(start, self.steps):
                 self._step(time)
@@ -121,7 +141,7 @@ class Collector:
         step, self._td = self._act_and_step(td)
         if before is not None:
             check_step(self.env, before, step)
-            self._storage = _Storage(step, self.steps, self.device)
+            self._storage = _Storage(step, self.steps)
         assert self._storage is not None
         self._storage.write(time, step)
         return step
@@ -138,8 +158,9 @@ class Collector:
 
     def _number_episodes(self, batch: TensorDictBase) -> None:
         starts = batch["is_init"].squeeze(-1)
-        fresh = self._episodes.max() + starts.flatten().cumsum(0).view_as(starts)
-        ids = fresh.where(starts, self._episodes.unsqueeze(1)).cummax(1).values
+        latest = self._episodes.to(starts.device)
+        fresh = latest.max() + starts.flatten().cumsum(0).view_as(starts)
+        ids = fresh.where(starts, latest.unsqueeze(1)).cummax(1).values
         self._episodes = ids[:, -1].clone()
         batch.set(("collector", "traj_ids"), ids)
 
@@ -175,14 +196,16 @@ class EpisodeCollector(Collector):
         done[:, -1] |= cut
         batch["mask"] = done.cumsum(1) == done  # no ending before this step
         if "group_id" not in batch:
-            batch["group_id"] = torch.zeros(batch.batch_size, dtype=torch.int64, device=self.device)
+            batch["group_id"] = done.new_zeros(batch.batch_size, dtype=torch.int64)
         return batch
 
 
 class _Storage:
     """A `[envs, steps]` TensorDict laid out like one step, with a view of each step's place."""
 
-    def __init__(self, step: TensorDictBase, steps: int, device: torch.device) -> None:
+    def __init__(self, step: TensorDictBase, steps: int) -> None:
+        device = step["is_init"].device
+
         def allocate(td: TensorDictBase) -> TensorDict:
             entries: dict[str, Any] = {}
             for key, value in td.items():

@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rl_core import Env, Module, UsageError, checked
+from rl_core.batch import to_device
 from rl_train._collect.collector import Collector, Steps
 from rl_train._processes.flat import Shapes, nest, walk
 from rl_train._processes.hosted_env import Description, Hosted
@@ -109,7 +110,7 @@ class _WorkerCollector:
         state = self.module.state_dict()
         if not self._weights and any(map(nn.parameter.is_lazy, state.values())):
             with torch.no_grad():  # a first call sizes the lazy layers
-                self.module(self._env.observation_spec.zero().to(self.device))
+                self.module(to_device(self._env.observation_spec.zero(), self.device))
             state = self.module.state_dict()
         return {key: x for key, x in state.items() if not nn.parameter.is_lazy(x)}
 
@@ -140,9 +141,9 @@ class _WorkerCollector:
     def _batch(self, start: int, stop: int) -> TensorDictBase:
         assert self._batches is not None
         tensors = self._batches.tensors.items()
-        leaves = {key: x[start:stop].flatten(0, 1).to(self.device) for key, x in tensors}
+        leaves = {key: x[start:stop].flatten(0, 1) for key, x in tensors}
         shapes = {key: ((stop - start) * x[0], *x[1:]) for key, x in self._shapes.items()}
-        return nest(leaves, shapes)
+        return to_device(nest(leaves, shapes), self.device).clear_device_()
 
 
 class MultiSyncCollector(_WorkerCollector):

@@ -62,9 +62,9 @@ def agent_rewards(batch: TensorDictBase, teams: Sequence[Team]) -> tuple[Tensor,
     columns, sizes = [], []
     for team in teams:
         view = team_view(batch, team, teams)
-        reward = view["next"].get("raw_reward", view["next", "reward"]).double()
+        reward = view["next"].get("raw_reward", view["next", "reward"]).cpu().double()
         if (real := real_steps(view)) is not None:
-            reward = blank(reward, real)
+            reward = blank(reward, real.cpu())
         columns.append(reward.mean(-2) if team else reward)
         sizes.append(reward.shape[-2] if team else 1)
     return torch.cat(columns, -1), sizes

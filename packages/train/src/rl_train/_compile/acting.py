@@ -16,6 +16,15 @@ from rl_train._compile.state import Untraceable
 _MOST_STEPS = 4  # more would save little, and each takes as long to compile as the first
 
 
+def _flatten_for(compiled: Compiled, td: TensorDictBase) -> tuple[Structure, list[Tensor]] | None:
+    """None if `compiled` has given up, as it does when `td` is more than tensors."""
+    try:
+        return None if compiled.given_up else flatten(td)
+    except Untraceable as error:
+        compiled.give_up(error)
+        return None
+
+
 class CompiledPolicy:
     """Does what calling `module` does. Within a batch, only acting may change the module."""
 
@@ -29,7 +38,8 @@ class CompiledPolicy:
         self._module, self._latest = module, None
 
     def __call__(self, td: TensorDictBase) -> TensorDictBase:
-        if not self._compiled.given_up and (written := self.outputs(*flatten(td))) is not None:
+        flat = _flatten_for(self._compiled, td)
+        if flat is not None and (written := self.outputs(*flat)) is not None:
             for key, value in written.items():
                 td.set(key, value)
             return td
@@ -72,8 +82,10 @@ class CompiledSteps:
         self, batch: TensorDictBase, start: int, td: TensorDictBase
     ) -> tuple[int, TensorDictBase]:
         """Write the steps from `start` on. Returns how far it got, and the input that follows."""
+        if (flat := _flatten_for(self._compiled, td)) is None:
+            return start, td
         (keys, _, _), columns = flatten(batch)
-        self._columns, (structure, inputs) = tuple(columns), flatten(td)
+        self._columns, (structure, inputs) = tuple(columns), flat
         times = torch.arange(start, start + self.length, device=columns[0].device)
         inputs, end = [*inputs, times], start
         while end < batch.shape[1]:

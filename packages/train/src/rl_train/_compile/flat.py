@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
+
+from rl_train._compile.state import Untraceable
 
 
 class Structure(NamedTuple):
@@ -34,6 +37,8 @@ def flatten(td: TensorDictBase, prefix: tuple[str, ...] = ()) -> tuple[Structure
         if isinstance(value, Tensor):
             keys.append(key)
             tensors.append(value.contiguous())
+        elif is_non_tensor(value):
+            raise Untraceable(f"the entry {'.'.join(key)!r} is not a tensor")
         else:
             inner, leaves = flatten(value, key)
             keys += inner.keys

@@ -7,11 +7,11 @@ import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from rl_core.batch import to_device
 from rl_train._compile import rewrites
 from rl_train._compile.backups import ATOMS, BAGS, contents
 from rl_train._compile.state import MISSING, Slot, State, Untraceable, item_reader, leaves
@@ -60,8 +60,8 @@ class Form:
                 held.setdefault(id(tensor), (tensor, []))[1].append((slot, read))
         tensors = [tensor for tensor, _ in held.values()]
         device = next(iter([*arguments, *tensors])).device
-        self._host = np.zeros(MOST_INPUTS, np.float32 if device.type == "mps" else np.float64)
-        self._vector = torch.from_numpy(self._host).to(device)
+        self._vector = to_device(torch.zeros(MOST_INPUTS, dtype=torch.float64), device)
+        self._host = self._vector.numpy(force=True)  # on the CPU, the same memory
         self._effects: list[tuple[Slot, _Effect]] = []
 
         def traced(vector: Tensor, *inputs: Tensor) -> list[Tensor]:
@@ -133,8 +133,8 @@ class Form:
                 if read() != value:
                     return name
             self._host[: len(self._numbers)] = [read() for read in self._numbers]
-            if not self._vector.is_cpu:
-                self._vector.copy_(torch.tensor(self._host), non_blocking=True)
+            if not self._vector.is_cpu:  # MPS may read the source of a queued copy once it is freed
+                self._vector.copy_(torch.tensor(self._host), non_blocking=not self._vector.is_mps)
         return None
 
     def has_new_zeros(self) -> bool:

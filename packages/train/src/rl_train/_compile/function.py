@@ -75,20 +75,22 @@ class Compiled:
         is_news = form is None or (not again and self._vet is not None and form.has_new_zeros())
         try:
             if is_news and not inductor.has_compiler(tensors[0].device.type):
-                return self._give_up()
+                return self.give_up()
             if is_news and self._vet is not None:
                 self._vet(static, tensors)
             if form is None:
                 self._count(misfit)
                 return self._add_form(lambda inputs: self._function(static, inputs), tensors)
         except Exception as error:  # whatever the cause, the function itself can still be called
-            log.debug("%s is not compiled", self._what, exc_info=True)
-            if self._warns and not isinstance(error, UsageError):  # the eager call raises it again
-                warn_of_eager(self._what, _explain(error))
-            return self._give_up()
+            return self.give_up(error)
         return form(tensors)
 
-    def _give_up(self) -> Outputs | None:
+    def give_up(self, error: Exception | None = None) -> Outputs | None:
+        """Make this call and all later ones return None, because of `error`."""
+        if error is not None:
+            log.debug("%s is not compiled", self._what, exc_info=error)
+            if self._warns and not isinstance(error, UsageError):  # the eager call raises it again
+                warn_of_eager(self._what, _explain(error))
         self.given_up, self._forms, self._candidates = True, {}, []
         return None
 

@@ -95,6 +95,8 @@ class State:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         before: Any = sys.getprofile()
+        collects = gc.isenabled()
+        gc.disable()  # its callbacks would be watched, and a refusal in one ends the watch unseen
         sys.setprofile(self._notice)
         try:
             yield
@@ -102,6 +104,8 @@ class State:
             sys.setprofile(before if callable(before) else None)
             if hasattr(before, "enable"):  # cProfile's
                 before.enable()
+            if collects:
+                gc.enable()
 
     def undo(self) -> None:
         """Put everything back. It raises if there was a change that a graph cannot repeat."""

@@ -1,12 +1,10 @@
 """The compiled form of `rl_core.UpdateStep`."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.utils import is_non_tensor
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -16,9 +14,9 @@ from rl_train._compile.form import Outputs
 from rl_train._compile.function import Compiled, agree, rehearse, warn_of_eager
 from rl_train._compile.state import State, Untraceable
 from rl_train._learn.adam import Adam
-from rl_train._learn.optimizer import GuardedOptimizer, loss_terms, non_finite, with_gradient
-
-Metrics = dict[str, float]
+from rl_train._learn.device_guard import Report
+from rl_train._learn.optimizer import GuardedOptimizer, is_stock, loss_terms, with_gradient
+from rl_train._runs.randomness import random_state
 
 
 class _Rows(NamedTuple):
@@ -39,11 +37,6 @@ class _Rows(NamedTuple):
             mask = rows["mask"] if "mask" in rows else real.new_ones((*rows.shape, 1))
             rows["mask"] = mask & real.view(-1, *[1] * (mask.ndim - 1))
         return rows
-
-
-def _flatten(rows: TensorDictBase, *, indexed: bool, padded: bool) -> tuple[_Rows, list[Tensor]]:
-    structure, tensors = flatten(rows)
-    return _Rows(structure, indexed, padded), tensors
 
 
 def _pad(index: Tensor, size: int, filler: int = 0) -> Tensor:
@@ -78,7 +71,8 @@ class CompiledUpdate:
     def __init__(self, loss: Loss, optimizer: Optimizer, /) -> None:
         self.loss, self._optimizer = loss, optimizer
         self._factor = 1.0
-        self._pending: list[tuple[tuple[str, ...], Tensor, float]] = []
+        self._reports: list[Callable[[], Report]] = []
+        self._latest: tuple[tuple[str, ...], Tensor]
         self._whole = Compiled(self._update, "the update", warns=False, vet=self._vet)
         self._gradients = Compiled(self._loss_and_gradients, "the loss", warns=True, vet=self._vet)
         self._gradients.misses = self._whole.misses
@@ -96,7 +90,8 @@ class CompiledUpdate:
         It returns, for each that it took, the loss's entries that are not scalars.
         """
         optimizer = self._optimizer
-        if not (self._can_run(rows) and _is_stock(optimizer, Adam, "step", "_apply")):
+        flat = self._flatten(rows, indexed=indices[0] is not None, padded=bool(pad_to))
+        if flat is None or not is_stock(optimizer, Adam, "step", "_apply"):
             return []
         assert isinstance(optimizer, Adam)
         if any(x.grad is not None for x in optimizer.parameters):  # someone's, which must count
@@ -104,43 +99,33 @@ class CompiledUpdate:
         optimizer._make_moments(range(len(optimizer.parameters)))
         self._factor = optimizer._factor(progress)
         rate = optimizer.learning_rate * self._factor
-        static, columns = _flatten(rows, indexed=indices[0] is not None, padded=bool(pad_to))
-        results, size = [], None
+        (static, columns), results, size = flat, [], None
         for index in _padded(indices, pad_to, columns[0].device):
             tensors = columns if index is None else [*columns, index]
             again, size = size == tensors[-1].shape, tensors[-1].shape
             if (outputs := self._whole(static, tensors, again=again)) is None:
                 break
             names = next(iter(outputs))
-            self._pending.append((names, outputs.pop(names), rate))
+            self._latest = names, outputs.pop(names)
+            self._reports.append(self._guard.later(*self._latest, rate))
             results.append(outputs)
         return results
 
     def latest(self) -> dict[str, Tensor]:
         """The loss's scalars in the last whole update, still on the device."""
-        names, values, _ = self._pending[-1]
+        names, values = self._latest
         return dict(zip(names, values.unbind(), strict=False))
 
-    def drain(self) -> list[tuple[Metrics, Metrics]]:
+    def drain(self) -> list[Report]:
         """The loss's and the optimiser's metrics of each whole update since the last call."""
-        pending, self._pending = self._pending, []
-        values = iter(torch.cat([x for _, x, _ in pending]).tolist() if pending else ())
-        steps = []
-        for names, _, rate in pending:
-            of_loss = dict(zip(names, values, strict=False))
-            norm, healthy = next(values), next(values)
-            if not healthy:
-                self._healthy.fill_(True)
-                losses = {key: x for key, x in of_loss.items() if key.startswith("loss_")}
-                raise non_finite(sorted(key for key, x in losses.items() if not math.isfinite(x)))
-            steps.append((of_loss, {"grad_norm": norm, "learning_rate": rate}))
-        return steps
+        reports, self._reports = self._reports, []
+        return [read() for read in reports]
 
     def backward(self, rows: TensorDictBase, pad_to: int | None) -> TensorDictBase | None:
         """The loss on `rows`, with its gradients added to the optimiser's; or None."""
-        if not self._can_run(rows):
+        if (flat := self._flatten(rows, indexed=bool(pad_to), padded=bool(pad_to))) is None:
             return None
-        static, tensors = _flatten(rows, indexed=bool(pad_to), padded=bool(pad_to))
+        static, tensors = flat
         if pad_to:
             index = _pad(torch.arange(len(rows), device=tensors[0].device), pad_to)
             tensors = [*(x[index.clamp(min=0)] for x in tensors), index]
@@ -175,35 +160,44 @@ class CompiledUpdate:
         terms = {key: x.sum() for key, x in found.items() if str(key).startswith("loss_")}
         scalars = {key: x for key, x in found.items() if isinstance(key, str) and not x.ndim}
         with torch.no_grad():
-            counts = scalars["count"] != 0 if "count" in scalars else torch.ones_like(self._healthy)
             squares = [
                 x.to(torch.promote_types(x.dtype, torch.float32)).square().sum()
                 for x in grads.values()
             ]
-            norm = sum(squares[1:], squares[0]).sqrt().where(counts, 0)
-            self._healthy &= ~counts | sum(terms.values(), norm).isfinite()
-            scale = torch.ones_like(norm)
-            if optimizer.max_grad_norm:
-                scale = (optimizer.max_grad_norm / (norm + 1e-6)).clamp(max=1)
-            optimizer._apply_in_graph(grads, scale, self._healthy & counts, self._factor)
+            norm, count = sum(squares[1:], squares[0]).sqrt(), scalars.get("count")
+            go, scale, norm = self._guard.judge(
+                norm, terms.values(), count, optimizer.max_grad_norm
+            )
+            optimizer._apply_in_graph(grads, scale, go, self._factor)
         optional.Loss(self.loss).after_step()
-        values = torch.stack([x.to(norm) for x in (*scalars.values(), norm, self._healthy)])
+        values = self._guard.record(scalars.values(), norm)
         return {tuple(scalars): values} | {k: x for k, x in found.items() if k not in scalars}
 
-    def _can_run(self, rows: TensorDictBase) -> bool:
+    def _flatten(
+        self, rows: TensorDictBase, *, indexed: bool, padded: bool
+    ) -> tuple[_Rows, list[Tensor]] | None:
+        """None if this update cannot be compiled."""
+        if not self._can_run():
+            return None
+        try:
+            structure, tensors = flatten(rows)
+        except Untraceable as error:
+            self._give_up(str(error))
+            return None
+        return _Rows(structure, indexed, padded), tensors
+
+    def _can_run(self) -> bool:
         optimizer, loss = self._optimizer, self.loss
-        if not _is_stock(optimizer, GuardedOptimizer, "backward"):
+        if not is_stock(optimizer, GuardedOptimizer, "backward"):
             self._give_up(f"the optimiser {type(optimizer).__name__} has a backward of its own")
         elif not self._ready:
             assert isinstance(optimizer, GuardedOptimizer)
             for part in (loss, optional.Loss(loss).actor_network):
                 if not optional.Part(part).traceable:
                     self._give_up(f"{type(part).__name__} says that it is not traceable")
-            if any(map(is_non_tensor, rows.values(True))):
-                self._give_up("the batch has entries that are not tensors")
             # A lazy layer gets its size in an eager update.
             self._ready = not any(map(nn.parameter.is_lazy, optimizer.parameters))
-            self._healthy = torch.tensor(True, device=optimizer.parameters[0].device)
+            self._guard = optimizer._guard_on_device()
         return self._ready and not self.given_up
 
     def _vet(self, static: _Rows, tensors: Sequence[Tensor]) -> None:
@@ -213,13 +207,16 @@ class CompiledUpdate:
             return
         half = index[: int((index >= 0).sum()) // 2]
 
+        def generators() -> list[Tensor]:
+            return [x for x in random_state(index.device).values() if isinstance(x, Tensor)]
+
         def outcome(padded: bool, index: Tensor) -> tuple[Outputs, bool]:
             drew = []
 
             def run(inputs: Sequence[Tensor]) -> Outputs:
-                before = torch.get_rng_state()
+                before = generators()
                 outputs = self._loss_and_gradients(static._replace(padded=padded), inputs)
-                drew.append(not torch.equal(before, torch.get_rng_state()))
+                drew.append(not all(map(torch.equal, before, generators())))
                 return outputs
 
             return rehearse(run, [*columns, index], State(self), set()), drew[0]
@@ -240,11 +237,3 @@ class CompiledUpdate:
         if not self.given_up:
             warn_of_eager("the update", reason)
         self.given_up = True
-
-
-def _is_stock(optimizer: object, kind: type, *methods: str) -> bool:
-    """Whether a graph may stand in for these methods, since they are still those of `kind`."""
-    return isinstance(optimizer, kind) and all(
-        getattr(type(optimizer), name) is getattr(kind, name) and name not in vars(optimizer)
-        for name in methods
-    )

@@ -14,6 +14,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 
 import rl_core
 from rl_core import UsageError, checked, optional
+from rl_core.batch import to_device
 from rl_train._collect.collector import act
 from rl_train._collect.returns import agent_rewards, frame_mask, summarise
 from rl_train._deploy.trained import trained
@@ -103,6 +104,8 @@ class Evaluator:
             for _ in range(self.max_steps):
                 watch()
                 step, td = rl_core.step_and_maybe_reset(env, act(self.module, td, self.device))
+                if not step["is_init"].is_cpu:
+                    step = to_device(step, "cpu")
                 rewards, sizes = agent_rewards(step, env.groups)
                 sums[going, :-1] += rewards.numpy(force=True)[going]
                 sums[going, -1] += frame_mask(step)[going]

@@ -1,5 +1,6 @@
 """The default optimiser."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
@@ -8,8 +9,8 @@ from annotated_types import Interval
 from torch import Tensor, nn
 
 from rl_core import Options, checked
-from rl_train._learn.optimizer import GuardedOptimizer, MaxNorm, Schedule
-from rl_train._torch import adamw
+from rl_train._learn.optimizer import GuardedOptimizer, MaxNorm, Schedule, is_stock
+from rl_train._torch import fused_adamw, has_fused_adamw
 
 _Decay = Annotated[float, Interval(ge=0, lt=1)]
 _Eps = Annotated[float, Interval(gt=0, le=1)]
@@ -72,27 +73,55 @@ class Adam(GuardedOptimizer):
         vars(self).update({"_groups": one_group, "_in_step": set(), **state})  # 0.1.0 had neither
 
     def _apply(self, grads: dict[int, Tensor], divisor: float, factor: float) -> None:
-        self._make_moments(grads)
-        if len(grads) == len(self.parameters):
-            self._steps.add_(1)
+        self._step_on(grads, self._steps.new_full((), divisor), None, factor)
+
+    def _apply_if(self, go: Tensor, grads: dict[int, Tensor], scale: Tensor, factor: float) -> None:
+        if is_stock(self, Adam, "_apply"):
+            self._step_on(grads, 1 / scale, go, factor)
         else:
-            self._steps[list(grads)] += 1
+            super()._apply_if(go, grads, scale, factor)
+
+    def _step_on(
+        self, grads: dict[int, Tensor], divisor: Tensor, go: Tensor | None, factor: float
+    ) -> None:
+        self._make_moments(grads)
+        if not has_fused_adamw(divisor.device):
+            go = torch.ones_like(divisor, dtype=torch.bool) if go is None else go
+            self._apply_in_graph(grads, 1 / divisor, go, factor)
+            return
+        self._count_step(grads, 1 if go is None else go)
+        skip = None if go is None else (~go).float()
         for members, own in self._groups:
-            if used := [i for i in members if i in grads]:
-                beta1, beta2 = own.get("betas", self.betas)
-                adamw(
+            beta1, beta2 = own.get("betas", self.betas)
+            by_dtype: dict[torch.dtype, list[int]] = {}  # a GPU's kernel takes only one
+            for i in members:
+                if i in grads:
+                    by_dtype.setdefault(grads[i].dtype, []).append(i)
+            for used in by_dtype.values():
+                fused_adamw(
                     [self.parameters[i] for i in used],
                     [grads[i] for i in used],
                     [self._moments[i][0] for i in used],
                     [self._moments[i][1] for i in used],
                     [self._step_of[i] for i in used],
                     divisor,
+                    skip,
                     lr=own.get("lr", self.learning_rate) * factor,
                     beta1=beta1,
                     beta2=beta2,
                     weight_decay=own.get("weight_decay", self.weight_decay),
                     eps=own.get("eps", self.eps),
                 )
+
+    def _count_step(self, grads: dict[int, Tensor], go: Tensor | int) -> None:
+        """By runs of neighbours, since a list of indices would have to be copied to the device."""
+        if len(grads) == len(self.parameters):
+            self._steps.add_(go)
+            return
+        for used, run in itertools.groupby(range(len(self.parameters)), grads.__contains__):
+            if used:
+                first, *others = run
+                self._steps[first : first + 1 + len(others)].add_(go)
 
     def _make_moments(self, indices: Iterable[int]) -> None:
         for i in indices:
@@ -104,8 +133,7 @@ class Adam(GuardedOptimizer):
         self, grads: dict[int, Tensor], scale: Tensor, go: Tensor, factor: float
     ) -> None:
         """A step on `grads * scale` that reads nothing back. Unless `go`, it changes nothing."""
-        used = self._steps.new_tensor([i in grads for i in range(len(self.parameters))])
-        self._steps.add_(used * go)
+        self._count_step(grads, go)
         steps = self._steps.clamp(min=1)
         for members, own in self._groups:
             beta1, beta2 = own.get("betas", self.betas)

@@ -1,6 +1,7 @@
 """Cutting a batch into shuffled minibatches of real steps."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from tensordict import TensorDictBase, pad
@@ -49,6 +50,20 @@ class Minibatches:
             shares = tuple(torch.cat(share) for share in groups if share)
         chunks = [share for share in shares if share.numel()]
         return [*chunks, *[None] * (self.count - len(chunks))]
+
+    def passes(self, epochs: int, *, at_once: bool) -> Iterator[list[Tensor | None]]:
+        """The indices of each of so many passes; or `at_once`, of all as one list."""
+        device = next(x.device for x in self.data.values(True, True) if isinstance(x, Tensor))
+        passes = (self.shuffled() for _ in range(epochs))
+        if at_once:
+            yield [index for each in passes for index in each]
+        elif device.type == "cpu" or not self._units:
+            yield from passes
+        else:  # in one copy
+            drawn = list(passes)
+            given = [x for each in drawn for x in each if x is not None]
+            moved = iter(torch.cat(given).to(device).split([len(x) for x in given]))
+            yield from ([None if x is None else next(moved) for x in each] for each in drawn)
 
     def fix_shapes(self) -> None:
         """Pad `data`, and set `pad_to`, so that few compiled graphs serve every batch."""

@@ -126,9 +126,8 @@ class OnPolicyLearner:
             minibatches = self._minibatches(team, self.estimators[team](data))
             veto = self._moved_too_far if self.target_kl else None
             # Eagerly, each pass is a copy of the batch. Compiled, each call has checks to make.
-            at_once, pad_to = self.epochs if step.compiles and not veto else 1, minibatches.pad_to
-            for _ in range(self.epochs // at_once):
-                indices = [index for _ in range(at_once) for index in minibatches.shuffled()]
+            at_once, pad_to = step.compiles and not veto, minibatches.pad_to
+            for indices in minibatches.passes(self.epochs, at_once=at_once):
                 if not step.descend(minibatches.data, indices, progress, veto=veto, pad_to=pad_to):
                     break
             if minibatches.count:

@@ -10,7 +10,8 @@ from annotated_types import Interval
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rl_core import NonFiniteError, UsageError, distributed
+from rl_core import UsageError, distributed
+from rl_train._learn.device_guard import DeviceGuard, Metrics, bad_terms, non_finite
 from rl_train._torch import norms
 
 MaxNorm = Annotated[float, Interval(gt=0)] | None
@@ -26,6 +27,7 @@ class GuardedOptimizer(ABC):
     """Under torchrun every rank must call `step`, which averages their gradients by `count`."""
 
     learning_rate: float
+    _device_guard: DeviceGuard | None = None
 
     def __init__(
         self, parameters: Iterable[nn.Parameter], max_grad_norm: MaxNorm, schedule: Schedule, /
@@ -37,33 +39,52 @@ class GuardedOptimizer(ABC):
                 "requires_grad_(True) on it"
             )
         self.max_grad_norm, self.schedule = max_grad_norm, schedule
-        self._pending: list[tuple[float, dict[str, Tensor]]] = []
+        self._pending: list[tuple[float | Tensor, dict[str, Tensor]]] = []  # counts and terms
+        self._unit: float | Tensor = 0.0  # the first of those counts that is not 0
         self._in_step: set[int] = set()  # the parameters that are known to be equal on all ranks
 
     @abstractmethod
     def _apply(self, grads: dict[int, Tensor], divisor: float, factor: float) -> None:
         """Step on `grads / divisor`, keyed as `parameters` is, at `factor` times the rates."""
 
+    def _apply_if(self, go: Tensor, grads: dict[int, Tensor], scale: Tensor, factor: float) -> None:
+        """Step on `grads * scale`, if `go`. A rule that cannot decide on the device waits here."""
+        if gain := float(scale.where(go, 0)):
+            self._apply(grads, 1 / gain, factor)
+
     def backward(self, losses: TensorDictBase) -> None:
         terms = loss_terms(losses)
         live = with_gradient(terms, losses)
-        if weight := self._admit(terms, losses):
-            torch.autograd.backward(live, [torch.full_like(live[0], weight)] * len(live))
+        if (weight := self._admit(terms, losses)) is not None:
+            seed = weight if isinstance(weight, Tensor) else torch.full_like(live[0], weight)
+            torch.autograd.backward(live, [seed] * len(live))
 
     def _add_gradients(self, losses: TensorDictBase, grads: dict[int, Tensor]) -> None:
         """`backward`, where a compiled graph has already found the gradients."""
-        if weight := self._admit(loss_terms(losses), losses):
+        if (weight := self._admit(loss_terms(losses), losses)) is not None:
+            whole = not isinstance(weight, Tensor) and weight == 1
             for index, grad in grads.items():
-                parameter, grad = self.parameters[index], grad if weight == 1 else grad * weight
+                parameter, grad = self.parameters[index], grad if whole else grad * weight
                 parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
 
-    def _admit(self, terms: dict[str, Tensor], losses: TensorDictBase) -> float:
+    def _admit(self, terms: dict[str, Tensor], losses: TensorDictBase) -> float | Tensor | None:
         """The weight of this micro-batch. The first sets the unit, so a lone one is not scaled."""
-        count = float(losses["count"]) if "count" in losses else 1.0
-        if not count:
-            return 0.0
+        count: Any = losses.get("count", 1.0)
+        on_device = isinstance(count, Tensor) and not count.is_cpu
+        count = count.detach().float().reshape(()) if on_device else float(count)
+        if not on_device and not count:
+            return None
+        unit = self._unit if self._pending else count
+        if isinstance(unit, Tensor):
+            unit = unit.where(unit != 0, count)
+        self._unit = unit
         self._pending.append((count, terms))
-        return count / self._pending[0][0]
+        return (count / unit).nan_to_num() if on_device else count / unit
+
+    def _guard_on_device(self) -> DeviceGuard:
+        if self._device_guard is None:
+            self._device_guard = DeviceGuard(self.parameters[0].device)
+        return self._device_guard
 
     def _factor(self, progress: float) -> float:
         return _SCHEDULES[self.schedule](min(progress, 1.0))
@@ -71,27 +92,70 @@ class GuardedOptimizer(ABC):
     @torch.no_grad()
     def step(self, progress: float = 0.0) -> dict[str, float]:
         factor = self._factor(progress)
-        grads = {i: p.grad for i, p in enumerate(self.parameters) if p.grad is not None}
-        terms = [item for _, terms in self._pending for item in terms.items()]
-        bad = {key for key, value in terms if not math.isfinite(value.item())}
-        counts = [count for count, _ in self._pending]
+        grads, (counts, bad) = self._gradients(), self._read_pending()
         divisor = sum(counts) / counts[0] if counts else 0.0
         if distributed.world_size() > 1:
-            grads, divisor, bad = self._all_reduce(grads if counts else {}, counts, bad)
+            grads, divisor, bad = self._all_reduce(grads, counts, bad)
         norm = 0.0
         if divisor and grads:
             norm = math.hypot(*torch.stack([*norms(list(grads.values()))]).tolist()) / divisor
-            self._guard(norm, sorted(bad))
+            self._guard(norm, bad)
             if self.max_grad_norm:
                 divisor *= max(1.0, (norm + 1e-6) / self.max_grad_norm)
             self._apply(grads, divisor, factor)
         self.zero_grad()
         return {"grad_norm": norm, "learning_rate": self.learning_rate * factor}
 
+    @torch.no_grad()
+    def queue_step(self, progress: float = 0.0) -> Callable[[], Metrics]:
+        """`step`, but on an accelerator its metrics or its error wait in the function returned."""
+        if self.parameters[0].is_cpu or not is_stock(self, GuardedOptimizer, "step"):
+            metrics = self.step(progress)
+            return lambda: metrics
+        factor, grads, guard = self._factor(progress), self._gradients(), self._guard_on_device()
+        rate = self.learning_rate * factor
+        count: Any = sum(count for count, _ in self._pending)
+        divisor = count / self._unit if self._pending else None
+        terms = [item for _, terms in self._pending for item in terms.items()]
+        if distributed.world_size() > 1:  # the ranks agree on the host, which takes one wait
+            grads, divisor, bad = self._all_reduce(grads, *self._read_pending())
+            self._guard(0.0, bad)
+            count, terms = None, []
+        if divisor is None or not grads:
+            self.zero_grad()
+            return lambda: {"grad_norm": 0.0, "learning_rate": rate}
+        norm = torch.stack([*norms(list(grads.values()))]).float().norm() / divisor
+        values = [x for _, x in terms]
+        go, scale, norm = guard.judge(norm, values, count, self.max_grad_norm)
+        self._apply_if(go, grads, scale / divisor, factor)
+        self.zero_grad()
+        report = guard.later([key for key, _ in terms], guard.record(values, norm), rate)
+        return lambda: report()[1]
+
+    def _gradients(self) -> dict[int, Tensor]:
+        return {i: p.grad for i, p in enumerate(self.parameters) if p.grad is not None}
+
+    def _read_pending(self) -> tuple[list[float], set[str]]:
+        """The micro-batches' counts that are not 0, and their terms that are not finite."""
+        numbers: list[Any] = [x for count, terms in self._pending for x in (count, *terms.values())]
+        away = [x.float() for x in numbers if isinstance(x, Tensor) and not x.is_cpu]
+        arrived = iter(torch.stack(away).tolist() if away else ())  # one wait for all
+        values = (
+            x if type(x) is float else x.item() if x.is_cpu else next(arrived) for x in numbers
+        )
+        counts, bad = [], set[str]()
+        for _, terms in self._pending:
+            count, found = next(values), bad_terms(zip(terms, values, strict=False))
+            if count:
+                counts.append(count)
+                bad |= found
+        return counts, bad
+
     def _all_reduce(
         self, grads: dict[int, Tensor], counts: list[float], bad: set[str]
     ) -> tuple[dict[int, Tensor], float, set[str]]:
         """The mean gradient of all ranks. One may have had no real step, or not used a weight."""
+        grads = grads if counts else {}
         present = [float(i in grads) for i in range(len(self.parameters))]
         tally = torch.tensor([sum(counts), len(bad), *present], dtype=torch.float64)
         distributed.all_reduce([tally])
@@ -116,7 +180,7 @@ class GuardedOptimizer(ABC):
         for parameter in self.parameters:
             parameter.grad = None
 
-    def _guard(self, norm: float, bad: list[str]) -> None:
+    def _guard(self, norm: float, bad: set[str]) -> None:
         if bad or not math.isfinite(norm):
             self.zero_grad()
             raise non_finite(bad)
@@ -136,8 +200,9 @@ def with_gradient(terms: dict[str, Tensor], losses: TensorDictBase) -> list[Tens
     return live
 
 
-def non_finite(terms: list[str]) -> NonFiniteError:
-    return NonFiniteError(
-        f"{' and '.join(terms) or 'the gradient'} became NaN or infinite; "
-        "try a lower learning rate, or scale the rewards"
+def is_stock(optimizer: object, kind: type, *methods: str) -> bool:
+    """Whether a shortcut may stand in for these methods, since they are still those of `kind`."""
+    return isinstance(optimizer, kind) and all(
+        getattr(type(optimizer), name) is getattr(kind, name) and name not in vars(optimizer)
+        for name in methods
     )

@@ -24,9 +24,9 @@ def join() -> None:
 
 
 def own_device(device: torch.device) -> torch.device:
-    """A bare "cuda" gives each rank of a machine its own GPU."""
-    if world_size() > 1 and device.type == "cuda" and device.index is None:
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    """A bare "cuda", or the like, gives each rank of a machine its own device."""
+    if world_size() > 1 and device.type != "cpu" and device.index is None:
+        return torch.device(device.type, int(os.environ.get("LOCAL_RANK", "0")))
     return device
 
 

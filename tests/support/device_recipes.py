@@ -1,0 +1,176 @@
+"""A tiny recipe of every kind, each of whose batches takes an update or more."""
+
+import csv
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from toys import Counter, Echo
+
+import rl_train
+from rl_core import Bounded, Composite, Unbounded
+
+
+def merged(*recipes):
+    whole = {}
+    for recipe in recipes:
+        for key, x in recipe.items():
+            whole[key] = whole.get(key, {}) | x if isinstance(x, dict) else x
+    return whole
+
+
+class Parts(Echo):
+    def __init__(self):
+        box = spaces.Box(-1, 1, (2,))
+        seen = spaces.Dict(place=box, kind=spaces.MultiDiscrete([2, 3]), raw=spaces.Box(0, np.inf))
+        super().__init__(seen, spaces.Dict(choice=spaces.Discrete(3), force=box))
+
+
+class InFloat64(Counter):
+    def __init__(self):
+        super().__init__()
+        self.observation_spec = Composite(observation=Unbounded(2, dtype=torch.float64))
+        self.action_spec = Bounded(-1, 1, 1)
+
+    def observe(self):
+        return super().observe().double()
+
+    def step(self, td):
+        td = super().step(td)
+        return td.set(("next", "reward"), td["next", "reward"].double())
+
+
+def token_sum(completion_ids):
+    return sum(completion_ids)
+
+
+def language_files():
+    from llm_models import save_tiny
+
+    save_tiny("tiny")
+    with Path("prompts.csv").open("w") as file:
+        csv.writer(file).writerows([["prompt"], ["a b"], ["c"], ["d e f"], ["g"]])
+
+
+def dataset():
+    explorer = {"frames": 32, "learner": {"learning_starts": 99}, "saver": {"name": "buffer"}}
+    rl_train.train(merged(RECIPES["sac"], explorer), out="dataset", quiet=True)
+
+
+def prepare(name):
+    """The recipe, with the files that it reads written to the current folder."""
+    if name.startswith("language"):
+        language_files()
+    elif name in ("cql", "iql"):
+        dataset()
+    return RECIPES[name]
+
+
+gymnasium.register("Parts-v0", Parts, disable_env_checker=True)
+_SMALL = {"frames": 10**6, "compile": False, "env": {"num_envs": 2}, "module": {"hidden": [4]}}
+_ON = merged(_SMALL, {"collector": {"steps": 4}, "learner": {"epochs": 1, "minibatch_size": 4}})
+_OFF = merged(
+    _SMALL,
+    {
+        "collector": {"steps": 4},
+        "buffer": {"batch_size": 4},
+        "storage": {"max_size": 40},
+        "learner": {"updates_per_frame": 0.25},
+    },
+)
+_CARTPOLE = {"env": {"id": "CartPole-v1", "max_episode_steps": 5}}
+_PENDULUM = {"env": {"id": "Pendulum-v1", "max_episode_steps": 5}}
+_AT_ONCE = {"module": {"init_random_frames": 8}, "learner": {"learning_starts": 0}}
+_EPISODES = {"collector": {"name": "episodes", "steps": 6}, "learner": {"minibatch_size": None}}
+_TENSOR = {"env": {"name": "tensor"}}
+_NORMALISED = {"module": {"normalize_observations": True}}
+_VMAS = {"env": {"name": "vmas", "scenario": "balance", "n_agents": 2, "max_steps": 3}}
+_PPO, _DQN = merged(_ON, _CARTPOLE), merged(_OFF, _CARTPOLE, _AT_ONCE, {"loss": {"name": "dqn"}})
+_LANGUAGE = {
+    "frames": 10**6,
+    "env": {
+        "name": "prompts",
+        "prompts": "prompts.csv",
+        "reward": "device_recipes:token_sum",
+        "num_envs": 2,
+        "max_new_tokens": 3,
+        "holdout": 0.0,
+    },
+    "module": {"model": "tiny"},
+    "collector": {"samples": 3},
+    "learner": {"learning_rate": 1e-2},
+}
+
+
+def _continuous(loss, *changes):
+    return merged(_OFF, _PENDULUM, _AT_ONCE, {"loss": {"name": loss}}, *changes)
+
+
+def _offline(loss):
+    parts = {"loss": {"name": loss}, "learner": {"dataset": "dataset"}}
+    return merged(_OFF, _PENDULUM, _NORMALISED, parts)
+
+
+RECIPES = {
+    "ppo": _PPO,
+    "continuous, normalised": merged(
+        _ON,
+        _PENDULUM,
+        _NORMALISED,
+        {"module": {"distribution": "tanh-normal"}, "loss": {"name": "ppo-kl"}},
+        {"learner": {"reward_scale": "running", "target_kl": 1.0}},
+    ),
+    "masked, in micro-batches": merged(
+        _ON, {"env": {"id": "masked:InInfo"}, "learner": {"micro_batch_size": 2}}
+    ),
+    "dict": merged(_ON, {"env": {"id": "Parts-v0"}}),
+    "float64": merged(_ON, {"env": {"name": "device_recipes:InFloat64"}}),
+    "image, transformed": merged(
+        _ON,
+        {"env": {"id": "toys:Spot"}},
+        {"env": {"transforms": [{"name": "grayscale"}, {"name": "frame-stack", "N": 2}]}},
+    ),
+    "recurrent": merged(_PPO, {"module": {"name": "recurrent", "state_size": 4}}),
+    "a2c, rmsprop": merged(
+        _PPO, _EPISODES, {"loss": {"name": "a2c"}, "optimizer": {"name": "torch.optim:RMSprop"}}
+    ),
+    "reinforce": merged(_PPO, _EPISODES, {"loss": {"name": "reinforce"}}),
+    "grpo": merged(_ON, _PENDULUM, _EPISODES, {"loss": {"name": "grpo"}}),
+    "tensor": merged(_ON, _PENDULUM, _TENSOR),
+    "tensor, transformed": merged(
+        _PPO,
+        _TENSOR,
+        {"env": {"transforms": [{"name": "frame-stack", "N": 2}, {"name": "reward-sum"}]}},
+    ),
+    "env workers": merged(_PPO, _TENSOR, {"env": {"num_workers": 2}}),
+    "sync": merged(_PPO, {"collector": {"name": "sync"}}),
+    "async": merged(_PPO, {"collector": {"name": "async"}}),
+    "dqn": _DQN,
+    "prioritised, n-step": merged(
+        _DQN, {"sampler": {"name": "prioritized"}, "learner": {"n_steps": 2}}
+    ),
+    "slices, in a list": merged(
+        _DQN, {"sampler": {"name": "slice", "slice_len": 2}, "storage": {"name": "list"}}
+    ),
+    "ddpg, on the disk": _continuous("ddpg", {"storage": {"name": "memmap"}}),
+    "td3": _continuous("td3", _NORMALISED),
+    "sac": _continuous("sac"),
+    "redq, kept on the cpu": _continuous("redq", {"storage": {"device": "cpu"}}),
+    "cql": _offline("cql"),
+    "iql": _offline("iql"),
+    "vmas": merged(_ON, _VMAS, {"module": {"centralized_critic": True}}),
+    "pettingzoo": merged(
+        _ON,
+        _NORMALISED,
+        {"env": {"name": "pettingzoo", "id": "toy_teams:Skirmish"}},
+        {"module": {"share_params": False}},
+    ),
+    "language, grpo, lora": merged(
+        _LANGUAGE, {"module": {"lora_rank": 2}, "loss": {"kl_to_ref_coeff": 0.1}}
+    ),
+    "language, ppo, bfloat16": merged(
+        _LANGUAGE, {"module": {"dtype": "bfloat16"}, "loss": {"name": "ppo-clip"}}
+    ),
+}
