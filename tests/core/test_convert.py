@@ -3,6 +3,7 @@
 import math
 import struct
 import threading
+import types
 from fractions import Fraction
 
 import numpy as np
@@ -199,3 +200,10 @@ def test_options_are_copied_unless_sharing_is_right():
     assert [*map(id, copied["shared"])] == [*map(id, options["shared"])]
     copied["own"]["walls"][0] += 1
     assert options["own"]["walls"][0] == 0
+
+
+def test_a_generator_in_a_config_object_is_shared_too():
+    config = types.SimpleNamespace(noise={"rng": np.random.default_rng(0)}, walls=[1])
+    one, other = (copy_options({"config": config})["config"] for _ in range(2))
+    assert one.noise["rng"].random() != other.noise["rng"].random()
+    assert one.walls is not other.walls

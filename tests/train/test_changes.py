@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 from runs import TINY, TINY_DQN, assert_same_run, rows
+from torch.testing import assert_close
 
 import rl_train
 from rl_core import UsageError
+from rl_train._runs import checkpoints as checkpoint_files
 
 COUNTER = {**TINY, "env": {"id": "toys:GymCounter-v0", "length": 10, "num_envs": 4}}
 SAC = {
@@ -16,6 +18,7 @@ SAC = {
     "env": {"id": "Pendulum-v1", "num_envs": 4},
     "loss": {"name": "sac"},
 }
+RMSPROP = {**TINY, "optimizer": {"name": "torch.optim:RMSprop"}}
 pytestmark = pytest.mark.filterwarnings("ignore:.*obs returned")
 
 
@@ -80,6 +83,27 @@ def test_exploration_and_loggers_may_change():
     assert Path("run/buffer.safetensors").is_file()
 
 
+def test_priorities_outlast_a_change_of_their_exponent():
+    def masses(**changes):
+        with rl_train.Trainer.resume("run", overrides=changes) as trainer:
+            buffer = trainer.run.components["buffer"]
+            return buffer.sampler.get_state(buffer)["masses"]
+
+    rl_train.train({**TINY_DQN, "sampler": {"name": "prioritized", "alpha": 0.5}}, out="run")
+    before = masses()
+    assert len(before.unique()) > 10
+    assert_close(masses(**{"sampler.alpha": 1.0}), before**2)
+
+
+def test_the_best_is_by_evaluation_once_that_is_turned_on():
+    rl_train.train(COUNTER, out="run")
+    changes = {"env.length": 2, "eval_frames": 1, "eval_episodes": 1}
+    rl_train.resume("run", frames=500, overrides=changes)
+    best = checkpoint_files.named(Path("run"), "best")[0]
+    evaluations = [row["eval/return_mean"] for row in rows("run") if "eval/return_mean" in row]
+    assert best.summary("score") == max(evaluations) < rows("run")[0]["return_mean"]
+
+
 def test_a_value_that_is_set_as_it_was_changes_nothing(cli, caplog):
     rl_train.train(TINY, out="run"), rl_train.train({**TINY, "frames": 500}, out="unbroken")
     same = ["module.hidden=[8]", "seed=0", "env.num_envs=4.0", "loss.name=ppo-clip", "frames=5e2"]
@@ -102,7 +126,8 @@ def test_a_value_that_is_set_as_it_was_changes_nothing(cli, caplog):
         (TINY, {"learner.epochs": 0}, "learner.epochs = 0"),
         ({**TINY, "loss": {"name": "ppo-kl"}}, {"loss.beta": 3}, "loss.beta .*saved state takes"),
         (SAC, {"loss.alpha_init": 0.3}, "loss.alpha_init .*saved state takes"),
-        (SAC, {"loss.fixed_alpha": True}, "loss.fixed_alpha from False to True"),
+        (SAC, {"loss.fixed_alpha": True}, "loss.fixed_alpha from False to True: .* parameters"),
+        (RMSPROP, {"optimizer.momentum": 0.9}, "optimizer.momentum .* no 'momentum_buffer'"),
         (TINY_DQN, {"storage.max_size": 50}, "storage.max_size from 100 to 50: the saved buffer"),
     ],
     ids=lambda x: str(x) if isinstance(x, dict) and "frames" not in x else "",

@@ -34,7 +34,8 @@ class Walk(gymnasium.Env):
 
     def step(self, action):
         self.count += 1
-        return np.float32([self.count]), self.pay, self.count == self.length, False, {{}}
+        reward = self.pay() if callable(self.pay) else self.pay
+        return np.float32([self.count]), reward, self.count == self.length, False, {{}}
 
 gymnasium.register("Walk-v0", Walk)
 """
@@ -45,6 +46,7 @@ KINDS = {
     "registered": ("walk:Walk-v0", "", "{pay}"),
     "helper": ("walk.py:Walk", "from pay import PAY", "PAY"),
     "package": ("walk:Walk", "from tools.pay import PAY", "PAY"),
+    "imported in step": ("walk.py:Walk", "def pay():\n    import pay\n    return pay.PAY", "pay"),
     "data": ("walk.py:Walk", "", "float(find_file('pay.txt').read_text())"),
 }
 pytestmark = pytest.mark.filterwarnings("ignore:.*Overriding environment")
@@ -146,14 +148,13 @@ def test_a_project_that_is_moved_or_copied_whole_uses_its_own_files(kind, move, 
     assert score("d/runs/x") == last_return("d/runs/x") == 30
 
 
-def test_a_run_that_is_moved_alone_keeps_to_the_files_that_it_left(caplog):
-    project("a", 1), project("b", -5)
+@pytest.mark.parametrize(("kind", "file"), [("file", "walk.py"), ("helper", "pay.py")])
+def test_a_run_that_is_moved_alone_keeps_to_the_files_that_it_left(kind, file, caplog):
+    project("a", 1, kind), project("b", -5, kind)
     rl_train.train("a/r.toml", out="a/run")
     shutil.move("a/run", "b/run")
     assert score("b/run") == 10
-    assert (
-        f"uses {Path('a/walk.py').resolve()} and not {Path('b/walk.py').resolve()}" in caplog.text
-    )
+    assert f"uses {Path('a', file).resolve()} and not {Path('b', file).resolve()}" in caplog.text
 
 
 def test_a_file_that_is_gone_is_named_and_only_its_equal_stands_in(monkeypatch):
@@ -176,6 +177,20 @@ def test_a_module_that_the_program_holds_is_not_mistaken_for_the_runs(monkeypatc
     importlib.import_module("pay")
     with pytest.raises(UsageError, match=r"uses .*a/pay\.py, but this program has imported .*b/"):
         score("run")
+
+
+def test_an_edit_that_the_program_has_not_loaded_is_not_passed_off_as_used(monkeypatch, caplog):
+    monkeypatch.syspath_prepend(project("a", 1, "helper"))
+    rl_train._recipe.imports._imported_by_runs.clear()  # as in a new process
+    pay = importlib.import_module("pay")
+    rl_train.train("a/r.toml", out="run")
+    project("a", 2.0, "helper")
+    assert last_return("run") == 10
+    (notice,) = caplog.messages
+    assert "pay.py has been edited since this program imported it" in notice
+    importlib.reload(pay)
+    assert last_return("run") == 20
+    assert caplog.messages[-1].endswith("pay.py has changed, so its episodes start afresh")
 
 
 def test_two_trainers_at_once_each_keep_their_own_env(caplog):

@@ -202,9 +202,15 @@ class PrioritizedSampler(Sampler):
         self._sums, self._least = np.zeros(ends[-1]), np.full(ends[-1], np.inf, np.float32)
         self._highest = 1.0
         slots = np.arange(len(buffer))
-        if "masses" in state and state["settings"][:2].tolist() == [self.alpha, self.eps]:
-            self._highest = float(state["settings"][2])
-            self._set(slots, np.roll(state["masses"].numpy(), -shift))
+        if "masses" in state:
+            alpha, eps, self._highest = state["settings"].tolist()
+            masses = np.roll(state["masses"].numpy(), -shift)
+            if (alpha, eps) != (self.alpha, self.eps):
+                priorities = np.full(len(masses), self._highest)
+                if alpha:  # with 0, the masses say nothing of them
+                    priorities = (masses.astype(np.float64) ** (1 / alpha) - eps).clip(0)
+                masses = self._mass(priorities)
+            self._set(slots, masses)
         elif len(slots):
             self.extend(buffer, torch.from_numpy(slots))
 

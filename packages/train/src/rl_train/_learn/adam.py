@@ -155,6 +155,11 @@ class Adam(GuardedOptimizer):
         return {"steps": self._steps, "moments": self._moments}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state["steps"]) != len(self._steps):
+            raise ValueError(
+                f"the optimiser's saved state is of {len(state['steps'])} parameters, "
+                f"and {len(self._steps)} are trained now"
+            )
         self._steps.copy_(state["steps"])
         self._moments = {
             i: (mean.to(self.parameters[i], copy=True), square.to(self.parameters[i], copy=True))

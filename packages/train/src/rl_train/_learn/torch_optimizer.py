@@ -78,6 +78,19 @@ class TorchOptimizer(GuardedOptimizer):
         groups = zip(self.optimizer.param_groups, self._as_built, state["as_built"], strict=True)
         for group, now, before in groups:
             group.update({key: x for key, x in now.items() if x != before.get(key)})
+        if self._as_built != state["as_built"]:
+            _check_can_step(self.optimizer)
+
+
+def _check_can_step(optimizer: torch.optim.Optimizer) -> None:
+    """torch makes the state that a setting such as `momentum` needs only in the first step."""
+    trial = copy.deepcopy(optimizer)
+    for parameter in trial.state:
+        parameter.grad = torch.zeros_like(parameter)
+    try:
+        trial.step()
+    except KeyError as error:
+        raise ValueError(f"the optimiser's saved state has no {error}") from error
 
 
 def is_torch_optimizer(target: object) -> bool:

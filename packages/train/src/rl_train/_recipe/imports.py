@@ -15,6 +15,8 @@ from rl_core import UsageError
 
 # The file and source of each module that a run has imported, as against the user's own program.
 _imported_by_runs: dict[str, tuple[Path, bytes]] = {}
+# Those that the program holds: their spec, which a reload replaces, and source when first used.
+_held: dict[str, tuple[object, bytes]] = {}
 
 
 def is_installed(file: Path) -> bool:
@@ -59,9 +61,12 @@ def _would_import(name: str, path: Iterable[Path | str]) -> Path | None:
 
 def _forget_stale(folders: Sequence[Path]) -> None:
     """If one has been edited, or is another project's, all go: they may hold parts of it."""
+    reloaded = [name for name, (spec, _) in _held.items() if spec is not _spec(name)]
+    for name in reloaded:
+        del _held[name]
     for name, (file, source) in _imported_by_runs.items():
         wanted = file if "." in name else _would_import(name, folders) or file
-        if wanted != file or not file.is_file() or file.read_bytes() != source:
+        if reloaded or wanted != file or not file.is_file() or file.read_bytes() != source:
             for each in _imported_by_runs:
                 sys.modules.pop(each, None)
             _imported_by_runs.clear()
@@ -87,20 +92,52 @@ def modules_in_use(named: Iterable[str], known_before: Collection[str]) -> dict[
         known_before: The modules that were imported before the run was built.
     """
     components = (x for plugin in rl_core.list_plugins() for x in plugin.components)
-    seen = {_package(x.target.partition(":")[0]) for x in components}  # these have versions
-    waiting, found = [*map(_package, named)], {}
+    versioned = {_package(x.target.partition(":")[0]) for x in components}
+    waiting, found = [file for name in named for file in _loaded_with(name).items()], {}
     while waiting:
-        package = waiting.pop()
-        if package in seen or package not in sys.modules or _is_library(package):
+        name, file = waiting.pop()
+        if name in found or _package(name) in versioned:
             continue
-        seen.add(package)
-        for name in [x for x in sys.modules if _package(x) == package]:
-            if (file := _own_file(name)) and file.is_file():
-                found[name], source = file, file.read_bytes()
-                waiting += map(_package, _imports(source))
-                if name not in known_before or name in _imported_by_runs:
-                    _imported_by_runs[name] = file, source
+        found[name], source = file, file.read_bytes()
+        for other in _imports(source):
+            waiting += (_loaded_with(other) | _to_be_loaded(other)).items()
+        if name not in known_before or name in _imported_by_runs:
+            _imported_by_runs[name] = file, source
+        elif (spec := _spec(name)) is not _held.get(name, (None,))[0]:
+            _held[name] = spec, source
     return found
+
+
+def outdated_source(name: str) -> bytes | None:
+    """The source that the program's module runs, if its file is known to have another now."""
+    spec, source = _held.get(name, (None, b""))
+    if spec is None or spec is not _spec(name):
+        return None
+    file = _own_file(name)
+    return source if file and file.read_bytes() != source else None
+
+
+def _spec(module: str) -> object:
+    return getattr(sys.modules.get(module), "__spec__", None)
+
+
+def _loaded_with(module: str) -> dict[str, Path]:
+    """The imported modules of its package, if that is the user's."""
+    package = _package(module)
+    if package not in sys.modules or _is_library(package):
+        return {}
+    files = {name: _own_file(name) for name in [*sys.modules] if _package(name) == package}
+    return {name: file for name, file in files.items() if file and file.is_file()}
+
+
+def _to_be_loaded(module: str) -> dict[str, Path]:
+    """A module of the user's that only a function imports, when it is called."""
+    if module in sys.modules:
+        return {}
+    places = (Path(folder, *module.split(".")).absolute() for folder in sys.path)
+    files = (x for place in places for x in (place / "__init__.py", place.with_suffix(".py")))
+    file = next(filter(Path.is_file, files), None)
+    return {module: file} if file and not is_installed(file) else {}
 
 
 def _package(module: str) -> str:

@@ -31,7 +31,11 @@ _EPISODES = ("env", "collector")  # the tables whose saved state holds their old
 
 def setup_of(stored: Stored) -> dict[str, Any]:
     """What a checkpoint notes of how it was trained."""
-    return {"recipe": _brief(stored.recipe), "digests": provenance.digests(stored.info)}
+    return {
+        "recipe": _brief(stored.recipe),
+        "digests": provenance.digests(stored.info),
+        "evaluated": stored.recipe.get("eval_frames", _UNSET) != _UNSET,
+    }
 
 
 def with_changes(

@@ -66,7 +66,7 @@ class Checkpointer:
     def _is_due(self, before: int, seconds: float) -> bool:
         due = seconds >= self._next_save
         if self.score is not None:
-            best = checkpoints.best_score(self._directory)
+            best = checkpoints.best_evaluation(self._directory)
             due = due or best is None or self.score > best
         return due or passed(self.settings.checkpoint_frames, before, self.run.frames)
 
@@ -129,7 +129,9 @@ class Checkpointer:
         if weights and distributed.rank():
             self.module.load_state_dict(weights)
         state = rank_states.scatter(states if count == ranks else states[:1] * ranks)
-        self.score = distributed.on_rank_zero(lambda: checkpoint.summary("score"))
+        self.score = distributed.on_rank_zero(
+            lambda: None if checkpoint.evaluated is False else checkpoint.summary("score")
+        )
         run.frames, run.metrics = checkpoint.frames, state["metrics"]
         self._next_save += run.metrics.get("seconds", 0)
         if count != ranks:

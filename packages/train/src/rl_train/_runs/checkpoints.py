@@ -67,6 +67,11 @@ class Checkpoint:
         except Damaged:
             return None
 
+    @property
+    def evaluated(self) -> bool | None:
+        """Whether its score is an evaluation's or training's. Version 0.1.0 did not say."""
+        return (self.summary("setup") or {}).get("evaluated")
+
     def note_setup(self, setup: dict[str, Any]) -> None:
         """For one that version 0.1.0 took, which did not say how it was trained."""
         text = json.dumps(self.manifest() | {"setup": setup})
@@ -96,11 +101,14 @@ def listed(directory: Path) -> list[Checkpoint]:
 
 def _by_score(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
     scores = {x: score for x in checkpoints if (score := x.summary("score")) is not None}
-    return sorted(scores, key=scores.__getitem__, reverse=True)  # newest among equals
+    kinds = {None, *[x.evaluated for x in scores][:1]}  # only scores like the newest one compare
+    alike = [x for x in scores if x.evaluated in kinds]
+    return sorted(alike, key=scores.__getitem__, reverse=True)  # newest among equals
 
 
-def best_score(directory: Path) -> float | None:
-    return next((x.summary("score") for x in _by_score(listed(directory))), None)
+def best_evaluation(directory: Path) -> float | None:
+    evaluated = [x for x in listed(directory) if x.evaluated is not False]
+    return next((x.summary("score") for x in _by_score(evaluated)), None)
 
 
 def _whole(candidates: list[Checkpoint], *files: str) -> Iterator[Checkpoint]:

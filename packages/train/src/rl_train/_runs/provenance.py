@@ -11,7 +11,7 @@ from typing import Any
 
 import rl_core
 from rl_core import Sources, UsageError
-from rl_train._recipe.imports import root_folder
+from rl_train._recipe.imports import outdated_source, root_folder
 from rl_train._recipe.origin import Origin
 
 log = logging.getLogger("rl_train")
@@ -29,11 +29,20 @@ def record(origin: Origin) -> dict[str, Any]:
             if (sha256 := digest(place))
         }
 
+    modules = listed(origin.modules)
+    for name, entry in modules.items():
+        if (source := outdated_source(name)) is not None:
+            entry["sha256"] = hashlib.sha256(source).hexdigest()
+            log.warning(
+                "%s has been edited since this program imported it, so the old code runs; "
+                "reload it or start the program again",
+                entry["path"],
+            )
     return {
         "import_path": [*map(str, sources.folders)],
         **({} if origin.first_release else {"script": origin.script}),
         "files": listed(sources.files),
-        "modules": listed(origin.modules),
+        "modules": modules,
         "plugins": dict(sorted(sources.plugins.items())),
         "remembered": sources.remembered,
     }
@@ -107,7 +116,8 @@ def _origin_of(directory: Path, info: Mapping[str, Any]) -> Origin:
         sources.folders = _folders_of_first_release(directory, folders)
         origin.preferred = list(sources.folders)
         return origin
-    move = _Move(Path(info["directory"]), directory)
+    recorded = [*info["files"].values(), *info["modules"].values()]
+    move = _Move(Path(info["directory"]), directory, recorded)
     sources.files = {name: move.find(name, **x) for name, x in info["files"].items()}
     modules = {name: move.find(None, **x) for name, x in info["modules"].items()}
     origin.modules = {name: file for name, file in modules.items() if file.is_file()}
@@ -134,19 +144,24 @@ def _folders_of_first_release(directory: Path, folders: list[Path]) -> list[Path
 class _Move:
     """A run's folder that may have been moved or copied, alone or with its project."""
 
-    def __init__(self, old: Path, new: Path) -> None:
+    def __init__(self, old: Path, new: Path, files: list[dict[str, str]]) -> None:
         self.old, self.new = old, new
         self._came_along: list[Path] = []
+        # A copy of a project is made to be edited, but a run that moved away left its files. That
+        # is decided for all of them at once, since one file imports those beside it.
+        self._left_its_files = not old.exists() and any(
+            len(there := self._places(Path(x["path"]))) > 1 and digest(there[0]) != x["sha256"]
+            for x in files
+        )
 
     def find(self, name: str | None, path: str, sha256: str) -> Path:
         """A recorded file's place now, or its old one if it is nowhere to be found."""
         old = Path(path)
         alongside = self._alongside(old)
-        there = [place for place in dict.fromkeys([alongside, old]) if place.exists()]
+        there = self._places(old)
+        if self._left_its_files:
+            there.reverse()
         if len(there) > 1 and digest(old) != digest(alongside):
-            # A copy of a project is made to be edited, but a run that moved away left its files.
-            if not self.old.exists() and digest(alongside) != sha256:
-                there.reverse()
             log.warning("the run was in %s; it now uses %s and not %s", self.old, *there)
         if not there and name is not None and digest(Path(name)) == sha256:
             return Path(name).absolute()
@@ -158,6 +173,9 @@ class _Move:
         """It goes with its files, so find those first."""
         came_along = not old.exists() or any(x.is_relative_to(old) for x in self._came_along)
         return self._alongside(old) if came_along else old
+
+    def _places(self, old: Path) -> list[Path]:
+        return [place for place in dict.fromkeys([self._alongside(old), old]) if place.exists()]
 
     def _alongside(self, old: Path) -> Path:
         if old.anchor != self.old.anchor:  # another drive, or a path from another system
