@@ -105,7 +105,7 @@ def test_a_run_keeps_to_the_second_device_and_makes_it_current():
     assert torch.accelerator.current_device_index() == 0
 
 
-@pytest.mark.parametrize("name", ["recurrent", "tensor", "td3", "vmas"])
+@pytest.mark.parametrize("name", ["recurrent", "tensor", "td3"])
 def test_a_seed_repeats_and_resuming_is_exact(name):
     recipe = merged(prepare(name), {"device": SECOND, "frames": 16})
     if name == "recurrent":

@@ -1,6 +1,7 @@
 import collections
 import itertools
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -96,8 +97,8 @@ def test_parts_that_cannot_work_are_refused(tmp_path):
 
 
 def test_a_memmap_may_be_larger_than_memory_and_leaves_no_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("os.sysconf", lambda name: 100)
-    with pytest.raises(ValueError, match="this machine has"):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=100_000))
+    with pytest.raises(ValueError, match=r"this machine has .* take the memmap"):
         buffer(10_000).extend(numbered(0, 5))
     replay = ReplayBuffer(storage=LazyMemmapStorage(10_000, scratch_dir="scratch"))
     replay.extend(numbered(0, 5))

@@ -15,6 +15,7 @@ from runs import TINY, assert_same_run, rows
 import rl_core
 import rl_train
 from rl_core import UsageError
+from rl_train._recipe import imports
 
 ENV = """
 import gymnasium, numpy as np
@@ -52,18 +53,23 @@ KINDS = {
 pytestmark = pytest.mark.filterwarnings("ignore:.*Overriding environment")
 
 
+def as_in_a_new_process():
+    for name in ("walk", "walk_py", "pay", "tools", "tools.pay"):
+        sys.modules.pop(name, None)
+    imports._imported_by_runs.clear()
+
+
 @pytest.fixture(autouse=True)
 def _own_modules():
     yield
-    for name in ("walk", "walk_py", "pay", "tools", "tools.pay"):
-        sys.modules.pop(name, None)
+    as_in_a_new_process()
 
 
 def project(folder, pay, kind="file"):
-    name, imports, reward = KINDS[kind]
+    name, lines, reward = KINDS[kind]
     Path(folder, "tools").mkdir(parents=True, exist_ok=True)
     files = {
-        "walk.py": ENV.format(imports=imports, pay=reward.format(pay=pay)),
+        "walk.py": ENV.format(imports=lines, pay=reward.format(pay=pay)),
         "pay.py": f"PAY = {pay}",
         "tools/pay.py": f"PAY = {pay}",
         "pay.txt": str(pay),
@@ -153,6 +159,7 @@ def test_a_run_that_is_moved_alone_keeps_to_the_files_that_it_left(kind, file, c
     project("a", 1, kind), project("b", -5, kind)
     rl_train.train("a/r.toml", out="a/run")
     shutil.move("a/run", "b/run")
+    as_in_a_new_process()
     assert score("b/run") == 10
     assert f"uses {Path('a', file).resolve()} and not {Path('b', file).resolve()}" in caplog.text
 
@@ -171,8 +178,7 @@ def test_a_file_that_is_gone_is_named_and_only_its_equal_stands_in(monkeypatch):
 def test_a_module_that_the_program_holds_is_not_mistaken_for_the_runs(monkeypatch):
     project("a", 1, "helper")
     rl_train.train("a/r.toml", out="run")
-    del sys.modules["pay"], sys.modules["walk_py"]
-    rl_train._recipe.imports._imported_by_runs.clear()  # as in a new process
+    as_in_a_new_process()
     monkeypatch.syspath_prepend(project("b", -5, "helper"))
     importlib.import_module("pay")
     with pytest.raises(UsageError, match=r"uses .*a/pay\.py, but this program has imported .*b/"):
@@ -181,7 +187,6 @@ def test_a_module_that_the_program_holds_is_not_mistaken_for_the_runs(monkeypatc
 
 def test_an_edit_that_the_program_has_not_loaded_is_not_passed_off_as_used(monkeypatch, caplog):
     monkeypatch.syspath_prepend(project("a", 1, "helper"))
-    rl_train._recipe.imports._imported_by_runs.clear()  # as in a new process
     pay = importlib.import_module("pay")
     rl_train.train("a/r.toml", out="run")
     project("a", 2.0, "helper")

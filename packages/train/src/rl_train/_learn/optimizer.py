@@ -70,8 +70,9 @@ class GuardedOptimizer(ABC):
     def _admit(self, terms: dict[str, Tensor], losses: TensorDictBase) -> float | Tensor | None:
         """The weight of this micro-batch. The first sets the unit, so a lone one is not scaled."""
         count: Any = losses.get("count", 1.0)
+        count = count.detach() if getattr(count, "requires_grad", False) else count
         on_device = isinstance(count, Tensor) and not count.is_cpu
-        count = count.detach().float().reshape(()) if on_device else float(count)
+        count = count.float().reshape(()) if on_device else float(count)
         if not on_device and not count:
             return None
         unit = self._unit if self._pending else count

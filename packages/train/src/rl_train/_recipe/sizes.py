@@ -49,8 +49,12 @@ def build_if_it_fits(build: Callable[[], _T], part: Part, device: torch.device, 
     except Exception:  # it may have failed for want of real tensors; if not, it will fail again
         if rehearsal.bytes <= _SMALL:
             raise
-    sizes = {*rehearsal.largest}
-    keys = [f"module.{key}" for key, value in part.values.items() if sizes & {*_numbers(value)}]
+    sizes, sizeless = {*rehearsal.largest}, optional.Module(part.target).changeable_options
+    keys = [
+        f"module.{key}"
+        for key, value in sorted(part.values.items())
+        if key not in sizeless and sizes & {*_numbers(value)}
+    ]
     check_memory(
         rehearsal.bytes * (_COPIES_IN_TRAINING if trains else 1),
         f"the module {part.label!r}{', with its gradients and optimiser state,' * trains}",
