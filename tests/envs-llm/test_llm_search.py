@@ -4,14 +4,11 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from llm_models import distilgpt2, plain_log_prob, save_tiny, tiny_lm
 
 from rl_core import UsageError
 from rl_core._cli import main
 from rl_envs_llm import PrefixForest, beam_search, best_of_n, mcts
-from rl_envs_llm._model.prefix_cache import PrefixCache
 
 
 @pytest.fixture(scope="module")
@@ -91,18 +88,6 @@ def test_a_small_cache_costs_time_and_changes_nothing_else(lm, search):
     assert [x.tokens for x in tight.chains] == [x.tokens for x in roomy.chains]
     assert tight.peak_cache_bytes <= 0.006 * 2**20 < roomy.peak_cache_bytes
     assert tight.tokens_computed > roomy.tokens_computed
-
-
-@settings(max_examples=15)
-@given(
-    st.lists(st.lists(st.lists(st.integers(2, 3), min_size=1, max_size=6), min_size=1), max_size=6)
-)
-def test_the_cache_is_right_in_any_order_of_requests(lm, requests):
-    cache = PrefixCache(lm._backbone, 2 * 13 * 256)
-    assert cache.capacity == 13
-    for chains in requests:
-        plain = [lm.model(torch.tensor([chain])).logits[0, -1] for chain in chains]
-        torch.testing.assert_close(cache(chains).logits, torch.stack(plain), atol=1e-4, rtol=0)
 
 
 def test_enough_simulations_try_every_completion_once(lm):

@@ -110,8 +110,9 @@ def test_micro_batches_bound_a_pass_and_leave_the_gradient_alone(recipe, monkeyp
     monkeypatch.setattr(
         CausalLM, "get_dist", lambda lm, td: sizes.append(len(td)) or get_dist(lm, td)
     )
+    overrides = {"frames": 1, "env.reward": lambda completion_ids: sum(completion_ids)}
     whole, cut = (
-        rl_train.train(recipe, overrides={"frames": 1, "learner.micro_batch_size": n}, quiet=True)
+        rl_train.train(recipe, overrides={**overrides, "learner.micro_batch_size": n}, quiet=True)
         for n in (None, 5)
     )
     assert sizes == [64] + [4] * 16

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rl_envs_llm import CausalLM
 
-DISTILGPT2 = "distilbert/distilgpt2"
+DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ["<eos>", "<unk>", *"abcdefghij"]
 _SIZES = {
     "hidden_size": 32,
@@ -28,7 +28,30 @@ CONFIGS = {
         {**_SIZES, "head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 2.0},
     ),
     "convolution": ("lfm2", {**_SIZES, "layer_types": ["conv", "full_attention"]}),
+    "recurrent": (
+        "qwen3_5_text",
+        {
+            **_SIZES,
+            "layer_types": ["linear_attention", "full_attention"],
+            "head_dim": 8,
+            **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 8),
+            **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+        },
+    ),
+    "state-space": (
+        "falcon_h1",
+        {
+            **_SIZES,
+            "head_dim": 8,
+            "mamba_d_ssm": 64,
+            "mamba_n_heads": 4,
+            "mamba_d_head": 16,
+            "mamba_d_state": 8,
+            "mamba_chunk_size": 8,
+        },
+    ),
 }
+HYBRID = ["convolution", "recurrent", "state-space"]
 
 
 def word_tokenizer(chat_template=None):
@@ -59,7 +82,7 @@ def word_piece_tokenizer():
 
 
 def tiny_model(kind="gpt2", seed=0, **changes):
-    name, sizes = CONFIGS[kind]
+    name, sizes = CONFIGS.get(kind, (kind, _SIZES))
     ids = {"vocab_size": len(WORDS), "eos_token_id": 0, "bos_token_id": 0, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(
         name, **{**sizes, **ids, "initializer_range": 0.2, **changes}

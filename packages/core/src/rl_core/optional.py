@@ -74,6 +74,9 @@ class Env(Part):
     render: Callable[[], NDArray[Any] | None] | None = None
     """Gives an RGB image of the first row."""
     render_fps: float = 30
+    evaluate: Callable[..., Mapping[str, float] | None] | None = None
+    """Evaluates a module in its own way, or gives None to be stepped as usual. It is called as
+    `evaluate(module, episodes=, samples=, max_steps=)`; the first two are None unless asked for."""
     array_step: Callable[[NDArray[Any]], _Arrays] | None = None
     """For speed, `step` on NumPy arrays, in an env with no nested entry. It takes the action, and
     returns a dict of `mask` (if any) and the entries of `next`."""
@@ -84,6 +87,9 @@ class Module(Part):
 
     minibatch_unit: Literal["step", "sequence", "group"] = "step"
     """What a minibatch must keep whole: nothing, each row, or the rows with one `group_id`."""
+    scores_only_acted: bool = False
+    """Whether `get_dist` spends nothing on a step whose `acted` is false. A loss then also clears
+    that for the steps that cannot affect its gradient."""
     changeable_options: Sequence[str] = ()
     """The options that a resumed run may change, since the weights mean the same with any value.
     Set it on the class."""
@@ -136,7 +142,10 @@ class Collector(Part):
     """What a collector may have."""
 
     metrics: Mapping[str, float] = MappingProxyType({})
-    """Logged with its latest batch."""
+    """Logged with its latest batch, as the mean over the ranks. It is read after the update."""
+    examples: Sequence[Mapping[str, str | float]] = ()
+    """A few episodes of its latest batch, as text and numbers by name, for the run's
+    `samples.jsonl` and its report."""
     env: protocols.Env | None = None
     """The env that it steps, which a trainer takes from a collector that was built by hand."""
     module: protocols.Module | None = None

@@ -18,7 +18,7 @@ keep_old_paths(
         "_policy": "_model.causal_lm",
         "_prefix_cache": "_model.prefix_cache",
         "_prompt_env": "_finetune.prompt_env",
-        "_reward": "_env.reward",
+        "_reward": "_rewards.function",
         "_search_state": "_search.state",
         "_tasks": "_finetune.tasks",
     },

@@ -14,6 +14,8 @@ _COMPONENTS = [
     ("env", "prompts", ":PromptEnv", "Your prompts, with a reward for each completion."),
     ("module", "causal-lm", ":CausalLM", "A Hugging Face causal language model."),
     ("collector", "completions", ":CompletionCollector", "A group of completions of each prompt."),
+    ("collector", "branching", ":BranchingCollector", "Completions that fork on the way."),
+    ("reward", "classifier", "._rewards.classifier:Classifier", "A reward model's logit."),
     ("reward", "match", "._finetune.tasks:Match", "1 if the completion gives the expected answer."),
     (
         "prompts",
@@ -21,10 +23,13 @@ _COMPONENTS = [
         "._finetune.tasks:lastword",
         "Lists of words, whose last is the answer.",
     ),
+    ("prompts", "secrets", "._finetune.tasks:secrets", "Ask what is in one of two containers."),
+    ("environment", "secrets", "._finetune.tasks:Secrets", "Opens the container that is named."),
 ]
 _RECIPES = {
     "lastword-grpo": "GRPO teaches distilgpt2 to name a list's last word, in minutes on a CPU.",
     "lastword-ppo": "The same task by PPO, with a value head.",
+    "secrets-grpo": "Two turns: distilgpt2 learns to open a container and say what is in it.",
     "chat-grpo": "GRPO with LoRA teaches SmolLM2-135M-Instruct to answer in one word.",
 }
 _MODEL = {"model": "distilbert/distilgpt2"}

@@ -7,6 +7,7 @@ _COMPONENTS = [
     ("loss", "a2c", "A2CLoss", "Advantage actor-critic."),
     ("loss", "reinforce", "ReinforceLoss", "The policy gradient on Monte Carlo returns."),
     ("loss", "grpo", "GRPOLoss", "The clipped surrogate on group-relative advantages."),
+    ("loss", "cispo", "CISPOLoss", "As grpo, but it clips the weights and keeps every gradient."),
     ("estimator", "gae", "GAE", "Generalised advantage estimation."),
     ("estimator", "td0", "TD0Estimator", "One-step returns."),
     ("estimator", "td1", "TD1Estimator", "Monte Carlo returns, bootstrapped where cut short."),

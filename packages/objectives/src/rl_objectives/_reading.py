@@ -31,6 +31,7 @@ class Keys:
     done: NestedKey = "done"
     terminated: NestedKey = "terminated"
     mask: NestedKey = "mask"
+    acted: NestedKey = "acted"
     group_id: NestedKey = "group_id"
 
 
@@ -81,6 +82,16 @@ def read_mask(td: TensorDictBase, key: NestedKey, steps: torch.Size) -> Tensor |
     if real is not None and key in td and td[key].dtype != torch.bool:
         raise UsageError(f"{key!r} must have dtype torch.bool, not {td[key].dtype}")
     return real
+
+
+def read_acted(td: TensorDictBase, key: NestedKey, steps: torch.Size) -> Tensor | None:
+    """Which of `steps` were the policy's decisions, or None if all were."""
+    if key == "acted" and key not in td:
+        return None
+    acted = read(td, key, (*steps, 1))
+    if acted.dtype != torch.bool:
+        raise UsageError(f"{key!r} must have dtype torch.bool, not {acted.dtype}")
+    return acted.squeeze(-1)
 
 
 def blank_inputs(

@@ -78,7 +78,12 @@ def _conclude(run: Run) -> None:
 def evaluate(argv: list[str]) -> None:
     """Play a run's policy with deterministic actions, and print its return."""
     parser = _parser("eval", evaluate)
-    parser.add_argument("--episodes", type=int, metavar="N", help="how many (default: 100)")
+    parser.add_argument(
+        "--episodes", type=int, metavar="N", help="how many (default: 100, or each prompt once)"
+    )
+    parser.add_argument(
+        "--samples", type=int, metavar="K", help="sample K completions of each prompt, for pass@k"
+    )
     parser.add_argument("--seed", type=int, metavar="N", help="picks the episodes (default: 0)")
     parser.add_argument(
         "--max-steps", type=int, metavar="N", help="cut longer episodes (default: 100000)"

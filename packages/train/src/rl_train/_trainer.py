@@ -17,6 +17,7 @@ from rl_train._processes import torchrun
 from rl_train._runs import opening, randomness
 from rl_train._runs.checkpointer import passed
 from rl_train._runs.guards import deferred_signals, first_non_finite
+from rl_train._runs.metrics import mean_over_ranks
 from rl_train._runs.opening import Opened, Recipe
 from rl_train._runs.progress import Report, progress
 from rl_train._runs.run import Run
@@ -234,8 +235,11 @@ class Trainer:
             update_statistics(batch)
             distributed.broadcast(parts["module"].buffers())  # for those that pool no ranks
         updated = time.perf_counter()
+        collector = optional.Collector(parts["collector"])
+        of_collector = mean_over_ranks(collector.metrics)
 
         before, run.frames = run.frames, run.frames + frames
+        self._metrics_log.add_samples(run.frames, collector.examples)
         scores: dict[str, float] = {}
         if passed(self._settings.eval_frames, before, run.frames):
             scores = distributed.on_rank_zero(self._evaluator or dict)
@@ -247,7 +251,7 @@ class Trainer:
             "frames_per_second": frames / (updated - start),
             **episodes,
             **{f"eval/{key}": value for key, value in scores.items()},
-            **optional.Collector(parts["collector"]).metrics,
+            **of_collector,
             **learnt,
             "collect_seconds": collected - start,
             "learn_seconds": updated - collected,

@@ -13,8 +13,8 @@ from torch import Tensor
 from rl_core import Categorical, Composite, Env, Unbounded, UsageError, checked
 from rl_envs_llm._env import token_chains
 from rl_envs_llm._env.hashing import MAX_VOCAB, ChainHash, HashingModule, extend_ids, prefix_ids
-from rl_envs_llm._env.reward import BUILT_IN, Reward, RewardSource, describe
 from rl_envs_llm._env.text import decoder, extend_texts
+from rl_envs_llm._rewards.function import BUILT_IN, Reward, RewardSource, describe
 
 Key = str | tuple[str, ...]
 
@@ -165,10 +165,14 @@ class LLMHashingEnv(Env):
         following = self._append(td)
         ended = following["done"]
         reward = torch.zeros_like(ended, dtype=torch.float32)
-        if self._reward:
+        if self._has_reward:
             ended = ended & ~td["done"] if "done" in td else ended
             reward[ended] = self._score(following, ended.squeeze(-1))
         return td.set("next", following.set("reward", reward))
+
+    @property
+    def _has_reward(self) -> bool:
+        return self._reward is not None
 
     def _append(self, td: TensorDictBase) -> TensorDictBase:
         """The following state, without its reward."""
@@ -235,14 +239,8 @@ class LLMHashingEnv(Env):
             describe(chain[:start], chain[start:], self.tokenizer)
             for chain, start in zip(chains, starts, strict=True)
         ]
-        values = self._reward(*self._annotate(samples, state, rows))
-        return torch.tensor(values, dtype=torch.float32, device=rows.device)
-
-    def _annotate(
-        self, samples: list[dict[str, Any]], state: TensorDictBase, rows: Tensor
-    ) -> tuple[list[dict[str, Any]], list[str]]:
-        """The samples with whatever else is known of them, and what to call each."""
-        return samples, [f"the chain{token_chains.of_row(row)}" for row in rows.nonzero().tolist()]
+        labels = [f"the chain{token_chains.of_row(row)}" for row in rows.nonzero().tolist()]
+        return torch.tensor(self._reward(samples, labels), dtype=torch.float32, device=rows.device)
 
 
 class _Growing(Categorical):

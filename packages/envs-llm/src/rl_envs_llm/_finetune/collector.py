@@ -7,31 +7,37 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 from annotated_types import Interval
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_core import Env, Loss, UsageError, checked, optional
 from rl_core.batch import to_device
-from rl_envs_llm._finetune.prompt_env import PromptEnv
+from rl_envs_llm._finetune import summary
+from rl_envs_llm._finetune.batches import to_batch
+from rl_envs_llm._finetune.prompt_env import PromptEnv, overridden
 from rl_envs_llm._model.causal_lm import CausalLM
+from rl_envs_llm._model.tree import Tree
 
 log = logging.getLogger("rl_envs_llm")
 MAX_STEPS = 10**8  # in a batch
-_REFERENCE_STEPS = 1024  # scored at a time, each with a vocabulary of logits
 
 
 class CompletionCollector:
-    """Yields batches of `[prompts * samples]` rows, each a prompt and one completion of it.
+    """Yields batches of `[prompts * samples]` rows, each a prompt and one episode after it.
 
-    The prompt is in `observation` and `attention_mask`, and the completion is `action`, of shape
-    `[rows, time]`. The reward comes with its last token. Nothing follows a completion, even one
-    that was cut, so the value after it is 0.
+    The prompt is in `observation` and `attention_mask`, and the episode is `action`, of shape
+    `[rows, time]`, with `acted` false for the tokens of replies. Nothing follows an episode, even
+    one that was cut, so the value after it is 0.
 
     Args:
         env: The env `prompts`.
         module: The module `causal-lm`.
         samples: How many completions of each prompt make a group.
         micro_batch_size: The most completions to generate at once, to bound memory.
+        mask_truncated_completions: Do not train on an episode that a limit has cut. Its reward
+            still counts in its group's baseline.
+        kl_penalty: Take this times `action_log_prob - ref_log_prob` from each token's reward, as
+            PPO and RLOO do to stay near the first model. Reported returns stay raw.
         loss: If it has a `kl_to_ref_coeff`, batches get the `ref_log_prob` of the model as it is
             now: from a frozen copy, or with LoRA by switching the adapters off.
         seed: Seeds the sampling.
@@ -46,35 +52,45 @@ class CompletionCollector:
         *,
         samples: Annotated[int, Interval(ge=1, le=4096)] = 8,
         micro_batch_size: Annotated[int, Interval(ge=1, le=10**8)] | None = None,
+        mask_truncated_completions: bool = False,
+        kl_penalty: Annotated[float, Interval(ge=0, le=1e6)] = 0.0,
         loss: Loss | None = None,
         seed: int = 0,
         rank: int = 0,
     ) -> None:
         if not isinstance(env, PromptEnv) or not isinstance(module, CausalLM):
             raise UsageError("completions need the env 'prompts' and the module 'causal-lm'")
-        if env.num_envs * samples * env.max_new_tokens > MAX_STEPS:
+        if env.num_envs * samples * env._most_sampled > MAX_STEPS:
             raise UsageError(
-                f"{env.num_envs:,} prompts with {samples:,} completions of {env.max_new_tokens:,} "
+                f"{env.num_envs:,} prompts with {samples:,} completions of {env._most_sampled:,} "
                 f"tokens are past the limit of {MAX_STEPS:,} tokens in a batch"
             )
         if samples < (least := optional.Loss(loss).min_group_size):
             raise UsageError(
                 f"samples must be at least {least}: this loss compares those of a group"
             )
-        for part, stock, method in ((env, PromptEnv, "step"), (module, CausalLM, "forward")):
-            if getattr(type(part), method) is not getattr(stock, method):
-                log.warning(
-                    "%s.%s does not act in training: the collector 'completions' generates whole "
-                    "completions, and does not call it",
-                    type(part).__name__,
-                    method,
-                )
+        for method in overridden(env, module):
+            log.warning(
+                "%s does not act in training: the collector 'completions' generates whole "
+                "completions, and does not call it",
+                method,
+            )
         self.env, self.module, self.samples = env, module, samples
-        self.micro_batch_size = micro_batch_size
-        self._reference = module._reference() if optional.Loss(loss).kl_to_ref_coeff else None
+        self.micro_batch_size, self.kl_penalty = micro_batch_size, kl_penalty
+        self.mask_truncated_completions = mask_truncated_completions
+        needs_reference = kl_penalty or optional.Loss(loss).kl_to_ref_coeff
+        self._reference = module._reference() if needs_reference else None
         mixed = np.random.SeedSequence([seed, rank, *b"completions"]).generate_state(1)
         self._generator = torch.Generator().manual_seed(int(mixed[0]))
-        self._episodes = 0
+        self._episodes = self._computed = 0
+        self._metrics: dict[str, float] = {}
+        self.examples: list[dict[str, Any]] = []
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Those of the latest batch. `tokens_computed` counts what the model has done since."""
+        since = self.module._backbone.tokens_computed - self._computed
+        return {**self._metrics, "tokens_computed": since}
 
     def state_dict(self) -> dict[str, Any]:
         return {"generator": self._generator.get_state(), "episodes": self._episodes}
@@ -89,67 +105,92 @@ class CompletionCollector:
                 batch = self._collect()
             yield batch
 
-    def _collect(self) -> TensorDictBase:
-        """The env stays on the CPU, and the finished batch goes to the model's device."""
-        prompts = self.env.reset()
-        group = torch.arange(len(prompts)).repeat_interleave(self.samples)
-        start = prompts[group]
-        parts = [self._generate(x) for x in start.split(self.micro_batch_size or len(start))]
-        steps: Any = TensorDict.cat(parts)
-        length = steps["mask"].sum(1)
-        steps = steps[:, : int(length.max())]
-        real, action = steps["mask"], steps["action"]
+    def _noise(self, rows: int, steps: int) -> Tensor:
+        """The uniform number that picks each token of each episode."""
+        return torch.rand(rows, steps, generator=self._generator)
 
-        whole = start.select("prompt_length", "prompt_index")
-        whole["observation"] = torch.cat([start["observation"], action], 1)
-        whole["attention_mask"] = torch.cat([start["attention_mask"], real], 1)
-        score = self.env._score(whole, torch.ones_like(group, dtype=torch.bool))
-        times = torch.arange(real.shape[1]).expand_as(real)
-        done, value = times == length.unsqueeze(1) - 1, steps["state_value"]
-        outcome: dict[Any, Tensor] = {
-            "mask": real,
-            "is_init": times == 0,
-            "state_value": value,
-            ("next", "state_value"): value.roll(-1, 1).where(real & ~done, 0),
-            ("next", "reward"): score.unsqueeze(1).where(done, 0),
-            ("next", "done"): done,
-            ("next", "terminated"): steps["terminated"],
-            ("next", "truncated"): done & ~steps["terminated"],
+    def _collect(self) -> TensorDictBase:
+        """The episodes are played on the CPU, and the finished batch goes to the model's device."""
+        env, backbone = self.env, self.module._backbone
+        before, prompts = backbone.tokens_computed, env.reset()
+        noise = self._noise(len(prompts) * self.samples, env._most_sampled)
+        episodes, logged = env._play(
+            self.module, prompts, self.samples, noise, self.micro_batch_size
+        )
+        groups = summary.group_returns(episodes, self.samples)
+        self.examples = summary.examples(episodes, self.samples, env.tokenizer)
+        self._metrics = {
+            **summary.metrics(episodes, logged, turns=env._rules.has_replies),
+            "equal_groups_fraction": float(np.mean([len({*x}) < 2 for x in groups])),
+            "tokens_distinct": len(Tree([x.prompt + x.tokens[:-1] for x in episodes])),
+            "tokens_computed_sampling": backbone.tokens_computed - before,
         }
-        batch = start.select("observation", "attention_mask", "prompt_index")
-        batch.update({key: x.unsqueeze(-1) for key, x in outcome.items()})
-        batch.update({"action": action, "action_log_prob": steps["action_log_prob"]})
-        batch.update({"group_id": group, "completion_length": length})
-        episodes = self._episodes + torch.arange(len(group))
-        batch["collector", "traj_ids"] = episodes.unsqueeze(1).expand_as(real)
-        self._episodes += len(group)
-        batch = to_device(batch, self.module._backbone.device)
+
+        batch = to_batch(episodes, torch.arange(len(episodes)) // self.samples, env._pad)
+        if self.mask_truncated_completions:
+            batch["acted"] &= ~batch["next", "truncated"].any(1, keepdim=True)
+        ids = self._episodes + torch.arange(len(episodes))
+        batch["collector", "traj_ids"] = ids.unsqueeze(1).expand_as(batch["action"])
+        self._episodes += len(episodes)
+        batch = to_device(batch, backbone.device)
         if self._reference is not None:
-            rows = max(_REFERENCE_STEPS // real.shape[1], 1)
-            pieces = batch.split(min(rows, self.micro_batch_size or rows))
-            batch["ref_log_prob"] = torch.cat([self._reference(piece) for piece in pieces])
+            batch["ref_log_prob"], computed = self._reference(batch)
+            self._metrics["tokens_computed_reference"] = computed
+        if self.kl_penalty:
+            self._penalise(batch)
+        self.module._just_sampled, self._computed = True, backbone.tokens_computed
         return batch
 
-    def _generate(self, state: TensorDictBase) -> TensorDictBase:
-        """Step the env, without its reward, until every row is done: `[rows, max_new_tokens]`."""
-        limit, zeros = self.env.max_new_tokens, state["length"].new_zeros
-        action = zeros(len(state), limit) + self.env._pad
-        log_prob, value = (zeros(len(state), limit, dtype=torch.float32) for _ in range(2))
-        real, terminated = (zeros(len(state), limit, dtype=torch.bool) for _ in range(2))
-        prompts = to_device(
-            state.select("observation", "attention_mask"), self.module._backbone.device
-        )
-        decoder = self.module._decoder(prompts["observation"], prompts["attention_mask"], limit - 1)
-        for time in range(limit):
-            going = ~state["done"][:, 0]
-            wanted = going[decoder.rows]
-            token, picked = self.module._act(decoder.output, self._generator)
-            for column, x in zip((action, log_prob, value), picked, strict=True):
-                column[going, time] = x[wanted, 0].to(column.dtype)
-            state = self.env._append(state.set("action", action[:, time : time + 1]))
-            real[:, time], terminated[:, time] = going, going & state["terminated"][:, 0]
-            if state["done"].all():
-                break
-            decoder.advance(token, ~state["done"][decoder.rows, 0])
-        steps = {"action": action, "action_log_prob": log_prob, "state_value": value}
-        return TensorDict({**steps, "mask": real, "terminated": terminated}, real.shape)
+    def _penalise(self, batch: TensorDictBase) -> None:
+        if self._reference is None:
+            raise UsageError("kl_penalty was 0 at the start, so the first model was not kept")
+        log_ratio = (batch["action_log_prob"] - batch["ref_log_prob"]).unsqueeze(-1)
+        log_ratio = log_ratio.where(batch["acted"], 0)
+        batch["next", "raw_reward"] = batch["next", "reward"]
+        batch["next", "reward"] = batch["next", "reward"] - self.kl_penalty * log_ratio
+        self._metrics["kl_to_ref"] = float(log_ratio.sum() / batch["acted"].sum().clamp(min=1))
+
+
+class BranchingCollector(CompletionCollector):
+    """Groups of completions that start alike and part on the way, so that each group is a tree.
+
+    Each completion is still a sample of the policy. Those that share a start cost it once, and
+    their advantages add up there to what that start was worth.
+
+    Args:
+        branch_at: After how many sampled tokens a chain forks; by default, half of
+            `max_new_tokens`.
+        branches: Into how many chains it forks each time. `samples` counts the final ones.
+    """
+
+    @checked
+    def __init__(
+        self,
+        env: Env,
+        module: CausalLM,
+        *,
+        branch_at: list[Annotated[int, Interval(ge=1)]] | None = None,
+        branches: Annotated[int, Interval(ge=2, le=4096)] = 2,
+        **options: Any,
+    ) -> None:
+        super().__init__(env, module, **options)
+        self.branch_at = sorted(set(branch_at or [max(self.env.max_new_tokens // 2, 1)]))
+        self.branches, leaves = branches, branches ** min(len(self.branch_at), 13)
+        if self.branch_at[-1] >= self.env._most_sampled:
+            raise UsageError(
+                f"branch_at has {self.branch_at[-1]}, but an episode samples at most "
+                f"{self.env._most_sampled} tokens"
+            )
+        if self.samples % leaves or self.samples == leaves:
+            raise UsageError(
+                f"each start forks into {leaves:,} completions, and a group needs two starts to "
+                f"compare; so samples must be {2 * leaves:,}, {3 * leaves:,} and so on, "
+                f"not {self.samples}"
+            )
+
+    def _noise(self, rows: int, steps: int) -> Tensor:
+        """Until they fork, episodes draw the same numbers, and so the same tokens."""
+        forks_left = (torch.arange(steps).unsqueeze(1) < torch.tensor(self.branch_at)).sum(1)
+        together = self.branches**forks_left
+        leaders = torch.arange(rows).unsqueeze(1) // together * together
+        return super()._noise(rows, steps).gather(0, leaders)

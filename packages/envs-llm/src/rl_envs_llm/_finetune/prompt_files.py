@@ -1,9 +1,10 @@
-"""Reading prompts from JSON Lines, CSV or text, in whichever way the file was saved."""
+"""Reading prompts from JSON Lines, CSV, Parquet or text, in whichever way the file was saved."""
 
 import csv
 import io
 import itertools
 import json
+import logging
 import os
 import re
 import reprlib
@@ -11,8 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rl_core import UsageError, did_you_mean, find_file, read_text
+from rl_core import UsageError, did_you_mean, find_file, import_extra, read_text
 
+log = logging.getLogger("rl_envs_llm")
 MAX_BYTES, MAX_PROMPTS, MAX_CHARACTERS = 2**30, 1_000_000, 1_000_000
 PromptSource = str | os.PathLike[str] | list[Any]
 _HEADER_LINES = 20  # how far down a table's header may be
@@ -21,7 +23,7 @@ _Records = Iterator[tuple[str, Any]]
 
 
 class Prompt(NamedTuple):
-    """A string or a list of messages, the other columns of its row, and where that row is."""
+    """A string or a list of messages, the columns of its row, and where that row is."""
 
     content: Any
     columns: dict[str, Any]
@@ -39,7 +41,7 @@ def read_prompts(source: PromptSource, column: str = "prompt") -> list[Prompt]:
             raise UsageError(f"there is no prompts file {name!r}. {did_you_mean(name, near)}")
         records = _read_file(path, name, column)
     else:
-        records = ((f"row {row}", record) for row, record in enumerate(source))
+        records = _rows(source)
     prompts = [
         to_prompt(record, column, f"{place} of {name}")
         for place, record in itertools.islice(records, MAX_PROMPTS + 1)
@@ -58,6 +60,7 @@ def to_prompt(record: Any, column: str, place: str) -> Prompt:
     content = columns.pop(column)
     texts = [content]
     if isinstance(content, list):
+        content = [_with_content(message) for message in content]
         texts = [x.get("content") if isinstance(x, dict) and "role" in x else 0 for x in content]
     if content is not None and not all(isinstance(text, str) for text in texts):
         raise UsageError(
@@ -72,7 +75,57 @@ def to_prompt(record: Any, column: str, place: str) -> Prompt:
         )
     if any(not text.isascii() and re.search("[\ud800-\udfff]", text) for text in texts):
         raise UsageError(f"the prompt in {place} has half of a surrogate pair, which is not text")
-    return Prompt(content, columns, place)
+    return Prompt(content, columns if column == "prompt" else {**columns, column: content}, place)
+
+
+def _with_content(message: Any) -> Any:
+    """A message that only calls tools may have none, but many templates need a string."""
+    only_calls = isinstance(message, dict) and message.get("tool_calls")
+    return {**message, "content": message.get("content") or ""} if only_calls else message
+
+
+def _rows(source: Iterable[Any]) -> _Records:
+    if isinstance(source, Mapping):
+        raise UsageError(
+            f"the prompts must be rows, not a {type(source).__name__} of "
+            f"{reprlib.repr(list(source))}; if those are splits, give one of them"
+        )
+    if hasattr(source, "iterrows"):  # iterating a DataFrame would give its headings
+        source = source.to_dict("records")  # type: ignore[attr-defined]
+    rows = map(_without_gaps, source) if hasattr(source, "features") else source
+    return ((f"row {row}", record) for row, record in enumerate(rows))
+
+
+def _parquet(path: Path, name: str) -> _Records:
+    parquet = import_extra("pyarrow.parquet", "pyarrow")
+    try:
+        with parquet.ParquetFile(path) as file:
+            about = file.metadata
+            size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
+            if size > MAX_BYTES or about.num_rows > MAX_PROMPTS:
+                raise UsageError(
+                    f"{name} is past the limit of {MAX_PROMPTS:,} rows and {MAX_BYTES:,} bytes"
+                )
+            batches = (batch.to_pylist() for batch in file.iter_batches(1024))
+            yield from _rows(map(_without_gaps, itertools.chain.from_iterable(batches)))
+    except UsageError:
+        raise
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {name} as Parquet: {error}") from error
+
+
+def _without_gaps(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Arrow gives each message, and each call's arguments, the keys of all others, as None."""
+
+    def tidied(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: tidied(item) for key, item in value.items() if item is not None}
+        return [*map(tidied, value)] if isinstance(value, list) else value
+
+    def is_chat(value: Any) -> bool:
+        return isinstance(value, list) and all(isinstance(x, dict) and "role" in x for x in value)
+
+    return {key: tidied(value) if is_chat(value) else value for key, value in row.items()}
 
 
 def _which_column(names: Iterable[Any]) -> str:
@@ -80,6 +133,8 @@ def _which_column(names: Iterable[Any]) -> str:
 
 
 def _read_file(path: Path, name: str, column: str) -> _Records:
+    if path.suffix.lower() in (".parquet", ".pq"):
+        return _parquet(path, name)
     text = read_text(path, max_bytes=MAX_BYTES)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
@@ -145,11 +200,26 @@ def _table(text: str, name: str, column: str) -> _Records:
                     f"give each column one, and put any that holds {dialect['delimiter']!r} or a "
                     "line break in double quotes"
                 )
+            if dialect["delimiter"] == "\t" or name.lower().endswith(".tsv"):
+                _check_quotes(cells, dialect["delimiter"], f"{place} of {name}")
             yield place, {key: cell for key, cell in zip(header, cells, strict=False) if key}
     except csv.Error as error:
         raise UsageError(f"line {line} of {name} is not valid CSV: {error}") from None
     finally:
         csv.field_size_limit(limit)
+
+
+def _check_quotes(cells: list[str], delimiter: str, place: str) -> None:
+    """Many programs write tab-separated text with no quoting, so a quote may only be a quote."""
+    lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n")]
+    if lines[1:] and all(len(x) == len(cells) and all(map(str.strip, x)) for x in lines):
+        fault = f'a double quote (") in {place} joins {len(lines)} lines into one row'
+        if cells[1:]:
+            raise UsageError(
+                f"{fault}, though each has a whole row's cells. If the quote is part of the text, "
+                "put its cell in double quotes and write it twice"
+            )
+        log.warning("%s", fault)
 
 
 def _header(text: str, name: str, column: str) -> tuple[int, dict[str, Any], list[str]]:

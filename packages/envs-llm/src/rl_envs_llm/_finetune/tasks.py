@@ -30,6 +30,7 @@ angel giant robot rocket ship harbor airport station ticket engineer nurse chef 
 tail feather shell nest wave jungle park street corner circle square diamond pearl crystal
 magnet needle thread button pocket jacket helmet wagon barrel bucket carpet desk shelf oven
 """.split()  # noqa: SIM905
+_CONTAINERS = ["box", "jar", "bag", "chest", "drawer", "bottle", "case", "safe"]
 
 
 @checked
@@ -48,10 +49,49 @@ def lastword(
         length: How many nouns each lists.
         evaluation: Draw from the fifth of the nouns that training never sees.
     """
-    words = [word for number, word in enumerate(_WORDS) if (number % 5 == 0) == evaluation]
-    draw = random.Random(0).sample
+    words, draw = _nouns(evaluation), random.Random(0).sample
     lists = [draw(words, length) for _ in range(count)]
     return [{"prompt": template.replace("{words}", ", ".join(x)), "answer": x[-1]} for x in lists]
+
+
+@checked
+def secrets(
+    *, count: Annotated[int, Interval(ge=1, le=1_000_000)] = 2000, evaluation: bool = False
+) -> list[dict[str, str]]:
+    """Prompts that ask what is in a `container`. The `secret` is for the environment to tell.
+
+    Args:
+        count: How many prompts to make.
+        evaluation: Draw the secrets from the fifth of the nouns that training never sees.
+    """
+    words, draw = _nouns(evaluation), random.Random(0)
+    pairs = [draw.sample(_CONTAINERS, 2) for _ in range(count)]
+    return [
+        {
+            "prompt": f"Question: what is in the {container} near the {other}?\nAction: open the",
+            "container": container,
+            "secret": draw.choice(words),
+        }
+        for container, other in pairs
+    ]
+
+
+class Secrets:
+    """Two turns: naming the right container shows its secret, and only saying that is rewarded."""
+
+    def reset(self, container: str, secret: str) -> None:
+        self._container, self._secret, self._opened = container, secret, False
+
+    def step(self, text: str) -> tuple[str, float, bool]:
+        if self._opened:
+            return "", float(text.strip() == self._secret), True
+        self._opened = True
+        found = self._secret if text.strip() == self._container else "nothing"
+        return f"\nResult: {found}\nAnswer:", 0.0, False
+
+
+def _nouns(evaluation: bool) -> list[str]:
+    return [word for number, word in enumerate(_WORDS) if (number % 5 == 0) == evaluation]
 
 
 class Match:

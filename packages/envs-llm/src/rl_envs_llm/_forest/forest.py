@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 from numpy.typing import ArrayLike
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from rl_core import UsageError
@@ -83,6 +83,24 @@ class PrefixForest:
         children = extend_ids(self.hashing_module, parents, depth, column)
         self._add(*(x.flatten() for x in (children, parents, column, depth + 1)))
         return children.reshape(tokens.shape)
+
+    def extend(self, rollout: TensorDictBase) -> Tensor:
+        """Add the episodes that end in a `[*batch, time]` rollout of the hashing env.
+
+        Each one's reward is backed up along its chain. Returns the ids of their prompts.
+        """
+        if not rollout.ndim or ("next", "prompt_length") not in rollout:
+            raise UsageError("extend takes a rollout of the hashing env, with `next` filled")
+        prompts = [torch.zeros(0, dtype=torch.int64)]
+        for step in rollout.unbind(-1):  # one at a time, since their chains differ in width
+            after = step["next"]
+            ended = (after["done"] & ~step["done"]).squeeze(-1)
+            if ended.any():
+                tokens, mask = after["observation"][ended], after["attention_mask"][ended]
+                self.backup(self.insert(tokens, mask), after["reward"][ended].squeeze(-1))
+                in_prompt = mask.cumsum(-1) <= after["prompt_length"][ended]
+                prompts.append(self.insert(tokens, mask & in_prompt))
+        return torch.cat(prompts)
 
     def _add(self, ids: Tensor, parents: Tensor, tokens: Tensor, depth: Tensor) -> Tensor:
         """Add edges, each of which comes after its parent's if that is new; return their rows."""
@@ -185,6 +203,16 @@ class PrefixForest:
         visited, worth = lineage[real], values.unsqueeze(-1).expand_as(lineage)[real]
         self._columns["visits"].index_add_(0, visited, torch.ones_like(visited))
         self._columns["value_sum"].index_add_(0, visited, worth)
+
+    def _endings(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The ids that `backup` was given, how often, and with what mean value."""
+        parents = self._column("parent")[1:]
+        visits, sums = (
+            x.index_add(0, parents, x[1:], alpha=-1)
+            for x in map(self._column, ("visits", "value_sum"))
+        )
+        ended = visits > 0
+        return self._column("id")[ended], visits[ended], sums[ended] / visits[ended]
 
     def prune(self, ids: ArrayLike) -> None:
         """Remove these nodes and all below them. Their ancestors keep the visits."""

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rl_core import UsageError
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
+
+Ints = NDArray[np.int64]
+Mask = Tensor | dict[str, Tensor]
+Sharing = Literal["packed", "runs", "chains"]
+"""How a model computes a tree. "packed" puts whole subtrees in one row, under a mask. "runs" takes
+the tokens between two forks at a time, as a recurrent layer needs. "chains" shares nothing."""
 
 
 class Output(NamedTuple):
@@ -41,60 +49,88 @@ class Backbone:
         self.vocab_size, self.hidden_size = self.head.weight.shape
         self._accepts = set(inspect.signature(self.model.forward).parameters)
         self._cache_name = "cache" if "cache" in self._accepts else "past_key_values"
+        self._head_is_last = False
         self.tokens_computed = 0
-        self.exact: dict[str, bool] = {}  # which shortcuts were found to give the plain result
+        self.sharing: dict[str, Sharing | None] = {}  # what the probe has found to be exact
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"sharing": {}, "_head_is_last": False, **state})  # 0.1.0 had neither
 
     @property
     def device(self) -> torch.device:
         return self.head.weight.device
 
-    def run(
-        self,
-        tokens: Tensor,
-        mask: Tensor | None = None,
-        *,
-        cache: Cache | None = None,
-        keep: int = 0,
-        pick: Callable[[Tensor], Tensor] | None = None,
-    ) -> tuple[Output, Any]:
-        """The output for `[rows, n]` tokens, and the cache that now holds them.
+    def weights_version(self) -> list[tuple[int, int]]:
+        """A value that changes when a weight is written to or moved."""
+        return [(x.data_ptr(), _version(x)) for x in self.model.parameters()]
 
-        Args:
-            tokens: What follows the tokens in the cache.
-            mask: Which of the cached and new tokens are real; needed with a cache.
-            cache: None for none, true for a new one, or one to continue.
-            keep: Give only the last so many positions.
-            pick: Chooses `[m, hidden]` from the head's input; the output is then for those. The
-                model still runs its own head, with whatever it does to the logits afterwards.
-        """
-        arguments: dict[str, Any] = {"use_cache": cache is not None}
-        if cache is not None and cache is not True:
-            arguments[self._cache_name] = cache
-        if mask is not None:
-            arguments["attention_mask"] = mask.long()
-            if "position_ids" in self._accepts:
-                arguments["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        if keep and "logits_to_keep" in self._accepts:
-            arguments["logits_to_keep"] = keep
+    def upload(self, *arrays: Ints) -> list[Tensor]:
+        """Indices on the model's device, in one copy that does not wait for it."""
+        whole = torch.from_numpy(np.concatenate([x.ravel() for x in arrays], dtype=np.int64))
+        parts = send(whole, self.device).split([x.size for x in arrays])
+        return [part.view(x.shape) for part, x in zip(parts, arrays, strict=True)]
+
+    def hidden(self, tokens: Tensor, mask: Mask, positions: Tensor, cache: Cache | None) -> Tensor:
+        """The head's input for `[rows, n]` tokens, which follow those in `cache` and join them."""
         seen = []
 
-        def before_head(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            seen.append(pick(inputs[0]).unsqueeze(0) if pick else inputs[0])
-            return (seen[-1], *inputs[1:])
+        def hold_back(hidden: Tensor) -> Tensor:
+            seen.append(hidden)
+            return hidden[0, :0]
 
-        with self.head.register_forward_pre_hook(before_head):
-            out = self.model(input_ids=tokens, **arguments)
-        if not seen:
+        self._run(tokens, mask, positions, cache, hold_back)
+        return seen[0]
+
+    def last(self, tokens: Tensor, mask: Tensor, cache: Cache | None = None) -> Output:
+        """The output after each row. `mask` says which of the cached and new tokens are real."""
+        positions = (mask.cumsum(1) - 1)[:, -tokens.shape[1] :]
+        return self._run(tokens, mask, positions, cache, lambda hidden: hidden[:, -1])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The logits for `[n, size]` inputs of the head."""
+        if self._head_is_last:
+            return self.head(hidden)
+        # The model caps or scales what its head gives, so it has to be run, on one idle token.
+        token = hidden.new_zeros(1, 1, dtype=torch.int64)
+        return self._run(token, token + 1, token, None, lambda _: hidden).logits
+
+    def _run(
+        self,
+        tokens: Tensor,
+        mask: Mask,
+        positions: Tensor,
+        cache: Cache | None,
+        pick: Callable[[Tensor], Tensor],
+    ) -> Output:
+        """`pick` chooses the `[n, size]` that the head gets, from its `[rows, length, size]`."""
+        arguments: dict[str, Any] = {"attention_mask": mask, "use_cache": cache is not None}
+        if cache is not None:
+            arguments[self._cache_name] = cache
+        if "position_ids" in self._accepts:
+            arguments["position_ids"] = positions
+        picked, given = [], []
+
+        def before(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            picked.append(pick(inputs[0]))
+            return (picked[-1].unsqueeze(0), *inputs[1:])
+
+        with (
+            self.head.register_forward_pre_hook(before),
+            self.head.register_forward_hook(lambda _, __, x: given.append((x, _version(x)))),
+        ):
+            logits = self.model(input_ids=tokens, **arguments).logits
+        if not picked:
             raise UsageError(f"{type(self.model).__name__} does not call its output embeddings")
+        self._head_is_last = logits is given[-1][0] and _version(logits) == given[-1][1] >= 0
         self.tokens_computed += tokens.numel()
-        output = Output(out.logits, seen[-1])
-        if pick:
-            output = Output(output.logits.squeeze(0), output.hidden.squeeze(0))
-        elif keep and output.logits.shape[1] != keep:
-            output = output.rows((slice(None), slice(-keep, None)))
-        return output, out.get(self._cache_name)
+        return Output(logits.squeeze(0), picked[-1])
 
-    def last(self, tokens: Tensor, mask: Tensor | None = None, cache: Cache | None = None) -> Any:
-        """The `[rows, ...]` output of the last position, and the cache."""
-        output, cache = self.run(tokens, mask, cache=cache, keep=1)
-        return output.rows((slice(None), -1)), cache
+
+def send(x: Tensor, device: torch.device) -> Tensor:
+    """A copy that does not wait for the device; except on MPS, which may read `x` once freed."""
+    return x.to(device, non_blocking=device.type != "mps")
+
+
+def _version(x: Tensor) -> int:
+    """How often `x` has been written to, or -1 where torch does not count."""
+    return -1 if x.is_inference() else x._version

@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import functools
+import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 import torch
 from annotated_types import Interval
 from tensordict import TensorDict, TensorDictBase
@@ -17,18 +19,17 @@ from torch import Tensor, nn
 from rl_core import UsageError, checked
 from rl_core.batch import to_device
 from rl_envs_llm._env import token_chains
-from rl_envs_llm._model import encoding, loading, passes, sampling
+from rl_envs_llm._model import loading, probe, sampling, scoring
 from rl_envs_llm._model.backbone import Backbone, Output
-from rl_envs_llm._model.distribution import TokenDistribution, padded
-from rl_envs_llm._model.passes import Completions
-from rl_envs_llm._model.prefix_cache import PrefixCache
-from rl_envs_llm._model.probe import is_exact
+from rl_envs_llm._model.decoder import Decoder
+from rl_envs_llm._model.distribution import TokenDistribution
 
+log = logging.getLogger("rl_envs_llm")
 Source = str | os.PathLike[str]
 
 
 class CausalLM(nn.Module):
-    """A Hugging Face causal language model, which computes a group's prompt once.
+    """A Hugging Face causal language model, which computes each distinct prefix of a batch once.
 
     Calling it picks the next token of each chain of a hashing env. `get_dist` scores a batch of
     whole completions. Dropout is always off, so that a completion scores as it was sampled. A
@@ -37,21 +38,35 @@ class CausalLM(nn.Module):
     Args:
         model: A name on the Hugging Face hub, a folder, or a loaded model.
         tokenizer: A name, a folder or a loaded tokenizer; by default, the model's.
+        chat_template: A Jinja file, or its text, to replace the tokenizer's template.
         temperature: Divides the logits, when sampling and when scoring.
+        top_k: Sample only from so many of the likeliest tokens.
+        top_p: Sample only from the likeliest tokens that together have this probability.
+        token_budget: The most tokens to hold activations for, or else the longest chain's. It
+            bounds an update's memory and keeps the sharing, at the cost of a second forward pass.
         lora_rank: Train LoRA adapters of this rank, and leave the model's own weights frozen.
         lora_alpha: Scales the adapters, by this over the rank; by default twice the rank.
         lora_modules: The names of the layers to adapt; by default every linear one.
         dtype: What to load the weights as. In bfloat16, small updates to them round away.
-        share_prompts: Compute equal prompts once, wherever a check finds that to be exact.
+        share_prompts: Compute equal prefixes once, wherever a check finds that to be exact.
         trust_remote_code: Let the model's repository run its own code.
     """
 
     provides = ("time_dim",)
-    changeable_options = ("temperature", "share_prompts", "trust_remote_code")
+    changeable_options = (
+        *("temperature", "top_k", "top_p"),
+        *("token_budget", "share_prompts", "trust_remote_code"),
+    )
+    scores_only_acted = True
     minibatch_unit = "group"
     traceable = False  # which tokens are shared, and so every shape, depends on the batch
     # What an estimator asks for: the collector has stored the values, and time follows the rows.
     value_network, time_dim = None, 1
+    top_k: int | None = None  # with these defaults, a pickle of version 0.1.0 works
+    top_p = 1.0
+    token_budget: int | None = None
+    _stepping: tuple[object, Decoder] | None = None  # for `forward`, with the weights' version
+    _just_sampled = _warned_of_gap = False
     _exports_at_run_end = True
 
     @checked
@@ -60,7 +75,11 @@ class CausalLM(nn.Module):
         model: Source | nn.Module,
         *,
         tokenizer: Any = None,
+        chat_template: Source | None = None,
         temperature: Annotated[float, Interval(ge=0.01, le=100)] = 1.0,
+        top_k: Annotated[int, Interval(ge=1, le=2**32)] | None = None,
+        top_p: Annotated[float, Interval(gt=0, le=1)] = 1.0,
+        token_budget: Annotated[int, Interval(ge=1, le=10**9)] | None = None,
         lora_rank: Annotated[int, Interval(ge=1, le=4096)] | None = None,
         lora_alpha: Annotated[float, Interval(gt=0, le=1e6)] | None = None,
         lora_modules: list[str] | None = None,
@@ -71,30 +90,27 @@ class CausalLM(nn.Module):
         super().__init__()
         if not lora_rank and (lora_alpha or lora_modules):
             raise UsageError("lora_alpha and lora_modules need a lora_rank")
-        self.in_keys = ["observation", "attention_mask", "completion_length"]
+        self.in_keys = ["observation", "attention_mask", "completion_length", "acted"]
         self.out_keys = ["action", "action_log_prob", "state_value"]
-        self.temperature, self.share_prompts = temperature, share_prompts
+        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
+        self.token_budget, self.share_prompts = token_budget, share_prompts
         loaded: Any = model
         if not isinstance(model, nn.Module):
             loaded = loading.load_model(model, dtype, trust_remote_code)
-        if tokenizer is None:
-            tokenizer = getattr(model, "name_or_path", "") if model is loaded else model
-            if not tokenizer:
-                raise UsageError("this model was not loaded by name, so it needs a tokenizer")
-        if isinstance(tokenizer, str | os.PathLike):
-            tokenizer = loading.load_tokenizer(tokenizer, trust_remote_code)
+        tokenizer = loading.tokenizer_of(model, tokenizer, trust_remote_code)
+        if chat_template is not None:
+            tokenizer = loading.with_template(tokenizer, chat_template)
         if lora_rank:
             loaded = loading.add_lora(loaded, lora_rank, lora_alpha, lora_modules)
         self.model, self.tokenizer = loaded.eval(), tokenizer
         self._backbone = backbone = Backbone(loaded)
         self.vocab_size: int = backbone.vocab_size
         self.context_length: int | None = getattr(backbone.config, "max_position_embeddings", None)
-        self.eos_token_ids = encoding.end_tokens(backbone.model, tokenizer, self.vocab_size)
+        self.eos_token_ids = loading.end_tokens(backbone.model, tokenizer, self.vocab_size)
         with torch.random.fork_rng([]):
             self.value_head = nn.Linear(backbone.hidden_size, 1).to(backbone.device)
         for parameter in self.value_head.parameters():
             nn.init.zeros_(parameter)
-        self._prefixes: tuple[Any, PrefixCache] | None = None
         if hasattr(loaded, "disable_adapter"):
             self.register_state_dict_post_hook(_drop_frozen)
             self.register_load_state_dict_pre_hook(_supply_frozen)
@@ -121,55 +137,59 @@ class CausalLM(nn.Module):
         )
         for row, chain in enumerate(chains):
             self._check_fits(len(chain), 1, f"the chain of row {row}")
-        if is_exact(self._backbone, "search"):
-            weights = [(x.data_ptr(), x._version) for x in self.model.parameters()]
-            if self._prefixes is None or self._prefixes[0] != weights:
-                self._prefixes = (weights, PrefixCache(self._backbone, None))
-            output = self._prefixes[1](chains)
-        else:
-            output = sampling.uncached(self._backbone, chains)
+        version = self._backbone.weights_version()
+        if self._stepping is None or self._stepping[0] != version:
+            self._stepping = (version, probe.make_decoder(self._backbone, budget=self.token_budget))
         greedy = interaction_type() not in (None, InteractionType.RANDOM)
-        action, log_prob, value = (x.to(tokens.device) for x in self._act(output, None, greedy)[1])
+        noise = None if greedy else torch.rand(len(chains), 1)
+        picked = self._act(self._stepping[1].start(chains, 0), noise)
+        action, log_prob, value = (x.to(tokens.device) for x in picked)
         batch = tokens.shape[:-1]
         td.set("action", action.view(*batch, 1)).set("state_value", value.view(*batch, 1))
         return td.set("action_log_prob", log_prob.view(batch))
 
-    def _act(
-        self, output: Output, generator: torch.Generator | None, greedy: bool = False
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The token, `[rows, 1]`; and on the CPU, the token, its log-probability and the value."""
+    def _act(self, output: Output, noise: Tensor | None) -> list[Tensor]:
+        """Each row's token, log-probability and value, on the CPU. With no noise, the likeliest."""
         log_probs = sampling.log_probs(output.logits, self.temperature)
-        action = log_probs.argmax(1, True) if greedy else sampling.sample(log_probs, generator)
+        if noise is None:
+            action = log_probs.argmax(1, True)
+        else:
+            action = sampling.sample(log_probs, noise, self.top_k, self.top_p)
         picked: Any = {
             "token": action,
             "log_prob": log_probs.gather(1, action),
-            "value": self._value(output),
+            "value": self._value(output.hidden),
         }
         if not action.is_cpu:  # the one wait for this token
             picked = to_device(TensorDict(picked), "cpu")
         sampling.refuse_nan(picked["log_prob"])
-        return action, [picked["token"], picked["log_prob"], picked["value"]]
+        return [picked["token"], picked["log_prob"], picked["value"]]
 
-    def _value(self, output: Output) -> Tensor:
+    def _value(self, hidden: Tensor) -> Tensor:
         # Some models' hidden states run into the hundreds, where a step on the head would jump.
-        hidden = output.hidden.to(self.value_head.weight.dtype)
+        hidden = hidden.to(self.value_head.weight.dtype)
         return self.value_head(nn.functional.rms_norm(hidden, hidden.shape[-1:]))
 
-    def _decoder(self, prompt: Tensor, mask: Tensor, room: int) -> sampling.Decoder:
-        cached = is_exact(self._backbone, "sampling")
-        return sampling.Decoder(self._backbone, prompt, mask, room, cached, self.share_prompts)
+    def _decoder(self) -> Decoder:
+        share, budget = self.share_prompts, self.token_budget
+        return probe.make_decoder(self._backbone, share=share, budget=budget)
 
     def get_dist(self, td: TensorDictBase) -> TokenDistribution:
         """The distribution at each step of `[rows]` completions. It also writes `state_value`.
 
-        `observation` and `attention_mask` are the prompts, `action` is `[rows, time]`, and
-        `completion_length`, if given, says how many of a row's steps are real.
+        `observation` and `attention_mask` are the prompts, and `action` is `[rows, time]`. If they
+        are given, `completion_length` says how many of a row's steps are real, and `acted` which
+        of those to score. Nothing after a row's last scored step is computed.
         """
-        self._prefixes = None  # the weights are about to change
-        batch = self._read(td)
-        output = self._outputs(self._backbone, batch)
-        td.set("state_value", padded(self._value(output).squeeze(1), batch.real).unsqueeze(-1))
-        return TokenDistribution(sampling.log_probs(output.logits, self.temperature), batch.real)
+        self._stepping = None  # the weights are about to change
+        batch = scoring.read(td)
+        dist, hidden, rows = self._distribution(self._backbone, batch, td["action"])
+        values = nn.functional.pad(self._value(hidden), (0, 0, 0, 1))  # the row -1 is 0
+        td.set("state_value", values[self._backbone.upload(rows)[0]])
+        if self._just_sampled and "action_log_prob" in td:
+            self._just_sampled = False
+            self._compare_with_sampling(dist, td, batch)
+        return dist
 
     def build_dist_from_params(self, td: TensorDictBase) -> TokenDistribution:
         raise UsageError(
@@ -177,45 +197,54 @@ class CausalLM(nn.Module):
             "use a loss that clips the ratio, such as 'grpo' or 'ppo-clip'"
         )
 
-    def _read(self, td: TensorDictBase) -> Completions:
-        prompt, action = td["observation"].long(), td["action"].long()
-        if td.ndim != 1 or prompt.ndim != 2 or action.ndim != 2:
-            raise UsageError(
-                "a language model trains on [rows] of prompts [rows, length] and actions "
-                f"[rows, time], as the collector 'completions' gives; not {list(td.batch_size)} "
-                f"of {list(prompt.shape)} and {list(action.shape)}"
+    def _distribution(
+        self, backbone: Backbone, batch: scoring.Completions, action: Tensor
+    ) -> tuple[TokenDistribution, Tensor, Any]:
+        """With the head's inputs, and each step's row of them."""
+        share, budget = self.share_prompts, self.token_budget
+        hidden, rows = scoring.hidden_states(backbone, batch, share=share, budget=budget)
+        scored = np.where(batch.scored, rows, -1)
+        dist = TokenDistribution(backbone, hidden, scored, action, self.temperature, budget)
+        return dist, hidden, rows
+
+    @torch.no_grad()
+    def _compare_with_sampling(
+        self, dist: TokenDistribution, td: TensorDictBase, batch: scoring.Completions
+    ) -> None:
+        """The probe's chains are short, so only a real batch shows what happens on long ones."""
+        if self._warned_of_gap or not batch.scored.any():
+            return
+        gaps = (dist.log_prob(td["action"]) - td["action_log_prob"]).abs().cpu()
+        gap = float(gaps[torch.from_numpy(batch.scored)].max())
+        if gap > max(0.01, 128 * torch.finfo(self._backbone.head.weight.dtype).eps):
+            self._warned_of_gap = True
+            log.warning(
+                "before any update, %s scores a token %.2g from the log-probability with which it "
+                "sampled it, so the ratios are not 1. A position encoding that changes with the "
+                "length, such as LongRoPE, does this: keep the chains on one side of its boundary",
+                type(self._backbone.model).__name__,
+                gap,
             )
-        mask = token_chains.read_mask(td.get("attention_mask", None), prompt)
-        real = torch.ones_like(action, dtype=torch.bool)
-        if "completion_length" in td:
-            real = real.cumsum(1) <= td["completion_length"].reshape(-1, 1)
-        for row in (~mask.any(1)).nonzero()[:1, 0].tolist():
-            raise UsageError(f"the prompt of row {row} is empty")
-        return Completions(prompt, mask, action, real)
 
-    def _outputs(self, backbone: Backbone, batch: Completions) -> Output:
-        exact = is_exact(backbone, "training")
-        if exact and self.share_prompts and passes.sharing_pays(batch):
-            return passes.shared(backbone, batch)
-        return passes.unshared(backbone, batch, lean=exact)
+    def _reference(self) -> Callable[[TensorDictBase], tuple[Tensor, int]]:
+        """Scores completions under the present weights, less any adapters, from now on.
 
-    def _reference(self) -> Callable[[TensorDictBase], Tensor]:
-        """Scores completions under the present weights, less any adapters, from now on."""
+        The function also gives how many tokens it computed.
+        """
         backbone, context = self._backbone, getattr(self.model, "disable_adapter", None)
         if context is None:
             backbone = Backbone(copy.deepcopy(self.model).requires_grad_(False))
-            backbone.exact, context = self._backbone.exact, contextlib.nullcontext
+            backbone.sharing, context = self._backbone.sharing, contextlib.nullcontext
         return functools.partial(self._frozen_log_prob, backbone, context)
 
     @torch.no_grad()
-    def _frozen_log_prob(self, backbone: Backbone, context: Any, td: TensorDictBase) -> Tensor:
-        batch = self._read(td)
+    def _frozen_log_prob(
+        self, backbone: Backbone, context: Any, td: TensorDictBase
+    ) -> tuple[Tensor, int]:
+        before = backbone.tokens_computed
         with context():
-            log_probs = sampling.log_probs(self._outputs(backbone, batch).logits, self.temperature)
-        return TokenDistribution(log_probs, batch.real).log_prob(batch.action)
-
-    def _encode(self, prompts: Sequence[Any], places: Sequence[str], **style: Any) -> Any:
-        return encoding.encode(self.tokenizer, self.vocab_size, prompts, places, **style)
+            dist = self._distribution(backbone, scoring.read(td), td["action"])[0]
+            return dist.log_prob(td["action"]), backbone.tokens_computed - before
 
     def _check_fits(self, length: int, new: int, what: str) -> None:
         if not length:

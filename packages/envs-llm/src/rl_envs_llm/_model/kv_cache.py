@@ -1,62 +1,126 @@
-"""A layer of transformers' cache that has room for the tokens to come."""
+"""transformers' cache, in a form that can be forked, differentiated and written in place."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
+from transformers import cache_utils as stock
 
 if TYPE_CHECKING:
-    from transformers import Cache
+    from transformers import Cache, PreTrainedConfig
+
+_STATES = ("conv_states", "recurrent_states")
 
 
-class RoomyLayer(DynamicLayer):  # type: ignore[misc]
-    """Writes new keys and values in place, where its base class copies all the old ones.
+class Past(NamedTuple):
+    """What a cache holds.
 
-    Args:
-        stores: The keys and the values, `[rows, heads, capacity, size]`.
-        length: How much of the capacity is filled.
+    Attributes:
+        keys: The keys and the values of each attention layer, `[rows, heads, length, size]`.
+        states: Those of each recurrent or convolutional layer, `[rows, ...]`.
     """
 
-    def __init__(self, stores: list[Tensor], length: int) -> None:
-        super().__init__()
-        self.stores, self.device, self.is_initialized = stores, stores[0].device, True
-        # transformers then builds its mask, rather than wait for a device to see if it needs one.
-        self.is_compileable = not stores[0].is_cpu
-        self._show(length)
+    keys: list[Tensor]
+    states: list[Tensor]
 
-    def _show(self, length: int) -> None:
-        self.length = length
-        self.keys, self.values = (store[:, :, :length] for store in self.stores)
+    def map(self, function: Callable[[Tensor], Tensor]) -> Past:
+        return Past([*map(function, self.keys)], [*map(function, self.states)])
 
-    def update(
-        self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        end = self.length + keys.shape[2]
+
+class _Attention(stock.DynamicLayer):  # type: ignore[misc]
+    """It keeps every token, since the masks do any sliding. With `stores`, it writes into them."""
+
+    stores: list[Tensor] | None = None
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.stores is None:
+            return super().update(keys, values, *args, **kwargs)
+        start = self.get_seq_length()
+        end = start + keys.shape[2]
         for store, new in zip(self.stores, (keys, values), strict=True):
-            store[:, :, self.length : end] = new
-        self._show(end)
+            store[:, :, start:end] = new
+        self.keys, self.values = (store[:, :, :end] for store in self.stores)
         return self.keys, self.values
 
-    def reorder_cache(self, rows: Tensor) -> None:
-        self.stores = [spread(x, rows, self.stores[0].shape[2]) for x in (self.keys, self.values)]
-        self._show(self.length)
+
+class _Recurrent(stock.LinearAttentionLayer):  # type: ignore[misc]
+    def update_recurrent_state(self, state: Tensor, state_idx: int = 0, **_: Any) -> Tensor:
+        """It replaces the state, where its base class overwrites one that autograd needs."""
+        self.recurrent_states[state_idx] = state
+        self.is_recurrent_states_initialized[state_idx] = True
+        return state
 
 
-def spread(filled: Tensor, rows: Tensor, capacity: int) -> Tensor:
-    """A store that starts with these rows of `filled`."""
-    store = filled.new_empty(len(rows), filled.shape[1], capacity, filled.shape[3])
-    store[:, :, : filled.shape[2]] = filled[rows]
-    return store
+class _Hybrid(_Recurrent, _Attention, stock.LinearAttentionAndFullAttentionLayer):  # type: ignore[misc]
+    pass
 
 
-def expand(cache: Cache, rows: Tensor, room: int) -> None:
-    """Give `cache` these rows of itself, and room for so many more tokens."""
+_OURS = {
+    stock.DynamicLayer: _Attention,
+    stock.DynamicSlidingWindowLayer: _Attention,
+    stock.LinearAttentionLayer: _Recurrent,
+    stock.LinearAttentionAndFullAttentionLayer: _Hybrid,
+    stock.LinearAttentionAndSlidingWindowAttentionLayer: _Hybrid,
+    stock.DummyLayer: stock.DummyLayer,
+}
+
+
+def empty(config: PreTrainedConfig) -> Cache:
+    cache = stock.DynamicCache(config=config)
     for number, layer in enumerate(cache.layers):
-        if type(layer) is DynamicLayer and layer.get_seq_length():
-            length = layer.get_seq_length()
-            stores = [spread(x, rows, length + room) for x in (layer.keys, layer.values)]
-            cache.layers[number] = RoomyLayer(stores, length)
-        else:  # a sliding window, or a recurrent state
-            layer.reorder_cache(rows)
+        if type(layer) not in _OURS:
+            raise NotImplementedError(f"a cache with a {type(layer).__name__} cannot be forked")
+        sizes = {name: x for name, x in vars(layer).items() if name == "number_of_states"}
+        cache.layers[number] = _OURS[type(layer)](**sizes)
+    return cache
+
+
+def windows(config: PreTrainedConfig) -> dict[str, int | None] | None:
+    """How far each type of layer looks back; or None, unless all are plain or sliding attention."""
+    kinds, options = stock.get_layer_types_and_kwargs(config)
+    found = {(x, y.get("sliding_window")) for x, y in zip(kinds, options, strict=True)}
+    known = {*kinds} <= {"full_attention", "sliding_attention"} and len(found) == len({*kinds})
+    return dict(found) if known else None
+
+
+def read(cache: Cache) -> Past:
+    past = Past([], [])
+    for layer in cache.layers:
+        if _has_keys(layer):
+            past.keys.extend((layer.keys, layer.values))
+        for name in _STATES:
+            past.states.extend(x for x in getattr(layer, name, {}).values() if x is not None)
+    return past
+
+
+def holding(like: Cache, past: Past, length: int | None = None) -> Cache:
+    """A new cache with the layers of `like`, which holds `past`. The model may write to its states.
+
+    With a `length`, only so much of the keys is filled, and the model writes on into the rest.
+    """
+    cache, keys, states = copy.copy(like), iter(past.keys), iter(past.states)
+    cache.layers = [copy.copy(layer) for layer in like.layers]
+    for layer in cache.layers:
+        if _has_keys(layer):
+            stores = [next(keys), next(keys)]
+            layer.keys, layer.values = (store[:, :, :length] for store in stores)
+            layer.stores = None if length is None else stores
+            # transformers then builds its mask, and does not wait for a device to see if it must.
+            layer.is_compileable = length is not None and not stores[0].is_cpu
+        if isinstance(layer, _Recurrent):
+            for name in _STATES:
+                held = getattr(layer, name)
+                setattr(layer, name, {i: x if x is None else next(states) for i, x in held.items()})
+            count = layer.cumulative_length_linear
+            layer.cumulative_length_linear = (
+                count.clone() if length is None else torch.full_like(count, length)
+            )
+    return cache
+
+
+def _has_keys(layer: object) -> bool:
+    return isinstance(layer, _Attention) and layer.is_initialized

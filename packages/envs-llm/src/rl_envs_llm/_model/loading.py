@@ -13,17 +13,26 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rl_core import UsageError, atomic_write, find_file, import_extra
+from rl_core import UsageError, atomic_write, find_file, import_extra, read_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
+_KINDS = {
+    "causal language model": "AutoModelForCausalLM",
+    "classifier": "AutoModelForSequenceClassification",
+}
+
+
 def load_model(
-    source: str | os.PathLike[str], dtype: str, trust_remote_code: bool
+    source: str | os.PathLike[str],
+    dtype: str,
+    trust_remote_code: bool,
+    kind: str = "causal language model",
 ) -> PreTrainedModel:
     model, report = _load(
-        "AutoModelForCausalLM",
+        _KINDS[kind],
         source,
         dtype=getattr(torch, dtype),
         trust_remote_code=trust_remote_code,
@@ -32,15 +41,22 @@ def load_model(
     )
     if missing := sorted(report["missing_keys"]):
         raise UsageError(
-            f"{str(source)!r} is not a whole causal language model: it has no weights for "
+            f"{str(source)!r} is not a whole {kind}: it has no weights for "
             f"{missing[0]}{f' and {len(missing) - 1} more' if missing[1:] else ''}"
         )
     return model
 
 
-def load_tokenizer(
-    source: str | os.PathLike[str], trust_remote_code: bool
-) -> PreTrainedTokenizerBase:
+def tokenizer_of(model: Any, source: Any, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    """The tokenizer that `source` is or names; or with none, that of a model or of its name."""
+    if source is None:
+        source = (
+            model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
+        )
+        if not source:
+            raise UsageError("this model was not loaded by name, so it needs a tokenizer")
+    if not isinstance(source, str | os.PathLike):
+        return source
     tokenizer = _load("AutoTokenizer", source, trust_remote_code=trust_remote_code)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # made up from the config alone
         raise UsageError(f"{str(source)!r} has no tokenizer files; name a tokenizer as well")
@@ -76,6 +92,30 @@ def _no_bars() -> Iterator[None]:
     finally:
         if hide:
             logging.enable_progress_bar()
+
+
+def with_template(
+    tokenizer: PreTrainedTokenizerBase, source: str | os.PathLike[str]
+) -> PreTrainedTokenizerBase:
+    """A copy of the tokenizer with another chat template."""
+    text = str(source)
+    if "{{" not in text:
+        file = find_file(source)
+        if file is None:
+            raise UsageError(f"there is no chat template file {text!r}")
+        text = read_text(file, max_bytes=2**20)
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = text
+    return tokenizer
+
+
+def end_tokens(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, vocab_size: int
+) -> list[int]:
+    """The tokenizer's EOS, and any others at which the model's own `generate` stops."""
+    own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    ends = [tokenizer.eos_token_id, *(own if isinstance(own, list | tuple) else [own])]
+    return [token for token in dict.fromkeys(ends) if token is not None and token < vocab_size]
 
 
 def add_lora(

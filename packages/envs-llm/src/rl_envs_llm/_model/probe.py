@@ -1,59 +1,83 @@
-"""Checking, once for each model, that a shortcut gives what the plain pass gives."""
+"""Finding, once for each model, the most sharing that still gives what the plain pass gives."""
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rl_envs_llm._env import token_chains
-from rl_envs_llm._model import passes
-from rl_envs_llm._model.backbone import Backbone, Output, joined
-from rl_envs_llm._model.passes import Completions
-from rl_envs_llm._model.prefix_cache import PrefixCache
-from rl_envs_llm._model.sampling import Decoder
+from rl_envs_llm._model import packing
+from rl_envs_llm._model.backbone import Backbone, Sharing
+from rl_envs_llm._model.decoder import CachedDecoder, Decoder, PlainDecoder
+from rl_envs_llm._model.tree import Tree
+from rl_envs_llm._model.walk import Walk
 
 log = logging.getLogger("rl_envs_llm")
-_STEPS = 4
+Task = Literal["training", "sampling"]
+_Check = Callable[[Backbone, Sharing, list[list[int]]], str | None]
+_STEPS = 2
 
 
-def is_exact(backbone: Backbone, shortcut: str) -> bool:
-    """Whether "training", "sampling" or "search" may take its shortcut. If not, this says so."""
-    if shortcut not in backbone.exact:
-        check, instead = _SHORTCUTS[shortcut]
+def sharing(backbone: Backbone, task: Task) -> Sharing | None:
+    """How the model can take a tree; None, if not even with a cache. It warns of what is lost."""
+    if task not in backbone.sharing:
         counted = backbone.tokens_computed
         with torch.inference_mode(False), torch.no_grad():
-            try:
-                fault = check(backbone, _example(backbone))
-            except Exception as error:  # whatever is wrong will show again in the plain pass
-                fault = f"it raised {type(error).__name__}: {' '.join(str(error).split())[:120]}"
-        backbone.tokens_computed = counted
-        backbone.exact[shortcut] = fault is None
-        if fault:
-            name = type(backbone.model).__name__
+            found, fault = _first_exact(backbone, task)
+        backbone.tokens_computed, backbone.sharing[task] = counted, found
+        if found in ("chains", None):
             log.warning(
-                "%s cannot share prefixes in %s (%s), so %s", name, shortcut, fault, instead
+                "%s cannot share prefixes in %s (%s), so each %s computes its whole chain",
+                type(backbone.model).__name__,
+                task,
+                fault,
+                "token" if found is None and task == "sampling" else "completion",
             )
-    return backbone.exact[shortcut]
+    return backbone.sharing[task]
 
 
-def _example(backbone: Backbone) -> Completions:
-    """Ragged prompts with repeats and early ends, which outgrow a short sliding window."""
-    generator = torch.Generator().manual_seed(0)
+def make_decoder(
+    backbone: Backbone,
+    *,
+    share: bool = True,
+    max_bytes: int | None = None,
+    budget: int | None = None,
+) -> Decoder:
+    if found := sharing(backbone, "sampling"):
+        return CachedDecoder(backbone, found, share=share, max_bytes=max_bytes, budget=budget)
+    return PlainDecoder(backbone)
+
+
+def _first_exact(backbone: Backbone, task: Task) -> tuple[Sharing | None, str | None]:
+    check, levels = _CHECKS[task]
+    reason = None
+    for level in levels:
+        try:
+            if level == "packed" and not packing.can_pack(backbone):
+                continue
+            fault = check(backbone, level, _example(backbone))
+        except Exception as error:  # whatever is wrong will show again in the plain pass
+            fault = f"it raised {type(error).__name__}: {' '.join(str(error).split())[:120]}"
+        if fault is None:
+            return level, reason
+        reason = fault
+    return None, reason
+
+
+def _example(backbone: Backbone) -> list[list[int]]:
+    """Ragged chains with forks at several depths, which outgrow a short sliding window."""
     window = getattr(backbone.config, "sliding_window", None) or 0
     context = getattr(backbone.config, "max_position_embeddings", None) or 1024
-    length = min(max(7, window + 2 if window <= 128 else 0), context - _STEPS)
-    long, short, action = (
-        torch.randint(backbone.vocab_size, shape, generator=generator)
-        for shape in ((length,), (2,), (4, _STEPS))
-    )
-    real = torch.arange(_STEPS) < torch.tensor([[_STEPS], [_STEPS], [2], [1]])
-    parts = (*token_chains.pad_left([long, short, short, long]), action, real)
-    return Completions(*(x.to(backbone.device) for x in parts))
+    length = max(min(max(5, window if window <= 128 else 0), context - 10), 1)
+    stem = np.random.default_rng(0).integers(backbone.vocab_size, size=length + 4).tolist()
+    stem, (a, b, c, d) = stem[4:], [(x + stem[0]) % backbone.vocab_size for x in range(4)]
+    return [[*stem, a, b, c, d], [*stem, a, c, d], [*stem, b, a, c], [stem[0] ^ 1, a, b]]
 
 
 def _differs(what: str, found: Tensor, plain: Tensor, tolerance: float) -> str | None:
+    found, plain = found.float(), plain.float()
     error = float((found - plain).abs().max() / plain.abs().max().clamp(min=1e-30))
     return None if error <= tolerance else f"its {what} differ by {error:.1g} of their size"
 
@@ -63,58 +87,50 @@ def _tolerance(backbone: Backbone) -> float:
     return max(8 * eps, 3e-5)
 
 
-def _check_training(backbone: Backbone, batch: Completions) -> str | None:
+def _check_training(backbone: Backbone, level: Sharing, chains: list[list[int]]) -> str | None:
     """The gradient is that of a vector added to every embedding, so that weights need none."""
     embedding = backbone.model.get_input_embeddings()
     nudge = embedding.weight.new_zeros(embedding.weight.shape[1]).requires_grad_()
 
-    def measure(compute: Callable[[], Output]) -> tuple[Tensor, Tensor]:
+    def measure(level: Sharing) -> tuple[Tensor, Tensor]:
+        tree = Tree(chains, share=level != "chains")
+        # The budget parts the stem from its branches, and `forward` keeps one graph for all.
+        budget = None if level == "chains" else len(chains[0]) + 3
+        walk = Walk(backbone, tree, np.arange(len(tree)), level, budget)
+        (steps,) = backbone.upload(np.concatenate([path[-3:] for path in tree.paths]))
         with torch.enable_grad(), embedding.register_forward_hook(lambda _, __, x: x + nudge):
-            logits = compute().logits.float()
-            score = logits.log_softmax(-1).gather(1, batch.action[batch.real].unsqueeze(1))
-            return logits.detach(), torch.autograd.grad(score.sum(), nudge)[0].float()
+            logits = backbone.logits(walk.forward()[steps]).float()
+            score = logits.log_softmax(-1)[:, chains[0][0]].sum()
+            return logits.detach(), torch.autograd.grad(score, nudge)[0]
 
-    logits, gradient = measure(lambda: passes.shared(backbone, batch))
-    plain_logits, plain_gradient = measure(lambda: passes.unshared(backbone, batch))
+    (logits, gradient), (plain_logits, plain_gradient) = measure(level), measure("chains")
     tolerance = _tolerance(backbone)
     return _differs("logits", logits, plain_logits, tolerance) or _differs(
         "gradients", gradient, plain_gradient, min(30 * tolerance, 0.25)
     )
 
 
-def _compare_steps(backbone: Backbone, batch: Completions, steps: list[Output]) -> str | None:
-    """`steps` holds, for each time, the output of the rows that are real then."""
-    by_time = torch.arange(batch.real.numel(), device=backbone.device).view_as(batch.real).T
-    logits = joined(steps).logits[by_time[batch.real.T].argsort()]
-    plain = passes.unshared(backbone, batch).logits
-    return _differs("logits", logits.float(), plain.float(), _tolerance(backbone))
-
-
-def _check_sampling(backbone: Backbone, batch: Completions) -> str | None:
-    decoder = Decoder(backbone, batch.prompt, batch.prompt_mask, _STEPS, cached=True, share=True)
-    steps = [decoder.output]
-    for time in range(1, _STEPS):
-        rows = decoder.rows
-        decoder.advance(batch.action[rows, time - 1 : time], batch.real[rows, time].cpu())
-        steps.append(decoder.output.rows(batch.real[decoder.rows, time]))
-    return _compare_steps(backbone, batch, steps)
-
-
-def _check_search(backbone: Backbone, batch: Completions) -> str | None:
-    cache, prompts = (
-        PrefixCache(backbone, None),
-        token_chains.unpad(batch.prompt, batch.prompt_mask),
-    )
-    rows = list(zip(prompts, batch.action.tolist(), batch.real.tolist(), strict=True))
-    steps = [
-        cache([prompt + action[:time] for prompt, action, real in rows if real[time]])
-        for time in range(_STEPS)
+def _check_sampling(backbone: Backbone, level: Sharing, chains: list[list[int]]) -> str | None:
+    """Chains part and end, and then one goes on after a reply."""
+    a, b = chains[0][-2:]
+    decoder = CachedDecoder(backbone, level)
+    later = [[*chains[0], b, a, a, b, a], chains[1]]
+    outputs = [
+        decoder.start(chains, _STEPS),
+        decoder.advance([3, 0, 0], [a, a, b]),
+        decoder.advance([0, 2], [b, a]),
+        decoder.start(later, 0),
     ]
-    return _compare_steps(backbone, batch, steps)
+    first, last = chains[0], chains[3]
+    grown = [[*last, a], [*first, a], [*first, b], [*last, a, b], [*first, b, a]]
+    tree = Tree([*chains, *grown, *later], share=False)
+    ends = np.array([path[-1] for path in tree.paths])
+    hidden = Walk(backbone, tree, np.sort(ends), "chains", None).forward()
+    plain = backbone.logits(hidden[backbone.upload(ends.argsort().argsort())[0]])
+    return _differs("logits", torch.cat([x.logits for x in outputs]), plain, _tolerance(backbone))
 
 
-_SHORTCUTS: dict[str, tuple[Any, str]] = {
-    "training": (_check_training, "each completion computes its own prompt"),
-    "sampling": (_check_sampling, "each token computes its whole chain"),
-    "search": (_check_search, "each token computes its whole chain"),
+_CHECKS: dict[Task, tuple[_Check, tuple[Sharing, ...]]] = {
+    "training": (_check_training, ("packed", "runs")),
+    "sampling": (_check_sampling, ("packed", "runs", "chains")),
 }

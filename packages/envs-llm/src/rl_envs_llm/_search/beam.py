@@ -102,7 +102,8 @@ def best_of_n(
         totals = [0.0] * len(chains)
         while rows := [row for row, tokens in enumerate(chains) if not search.is_over(tokens)]:
             log_probs = search.log_probs([chains[row] for row in rows])
-            tokens = sampling.sample(sampling.log_probs(log_probs, temperature), generator)
+            noise = torch.rand(len(rows), 1, generator=generator)
+            tokens = sampling.sample(sampling.log_probs(log_probs, temperature), noise)
             picked = (x.squeeze(1).tolist() for x in (tokens, log_probs.gather(1, tokens)))
             for row, token, log_prob in zip(rows, *picked, strict=True):
                 chains[row] += (token,)

@@ -11,16 +11,18 @@ from torch import Tensor, nn
 
 from rl_core import UsageError, checked
 from rl_envs_llm._env import token_chains
-from rl_envs_llm._env.reward import BUILT_IN, Reward, RewardSource, describe
 from rl_envs_llm._finetune.prompt_files import to_prompt
 from rl_envs_llm._forest.forest import PrefixForest
-from rl_envs_llm._model import sampling
+from rl_envs_llm._model import probe, sampling
+from rl_envs_llm._model.backbone import Output, joined
 from rl_envs_llm._model.causal_lm import CausalLM
-from rl_envs_llm._model.prefix_cache import MAX_ROWS, PrefixCache
-from rl_envs_llm._model.probe import is_exact
+from rl_envs_llm._model.decoder import CachedDecoder
+from rl_envs_llm._rewards.function import BUILT_IN, Reward, RewardSource, describe
+from rl_envs_llm._turns.chat import ChatFormat
 
 Model = str | os.PathLike[str] | nn.Module
 Tokens = tuple[int, ...]
+MAX_ROWS = 64  # in one forward pass
 
 
 class Chain(NamedTuple):
@@ -75,20 +77,22 @@ class Search:
             self.reward.check(BUILT_IN, "a search")
         lm = model if isinstance(model, CausalLM) else CausalLM(model)
         self._tokenizer, self._backbone = lm.tokenizer, lm._backbone
-        self.prompt = tuple(lm._encode([self._content], ["the prompt"], chat=chat)[0])
+        self.prompt = tuple(ChatFormat(lm, chat=chat).encode([self._content], ["the prompt"])[0])
         lm._check_fits(len(self.prompt), max_new_tokens, "the prompt")
         self.max_new_tokens, self.length_penalty = max_new_tokens, length_penalty
         ends = torch.tensor(lm.eos_token_ids if eos_token_id is None else eos_token_id).flatten()
         token_chains.check_range(ends, lm.vocab_size, "eos_token_id")
         self.ends = set(ends.tolist())
 
-        self._cache, self.batch_size = None, MAX_ROWS
-        if is_exact(self._backbone, "search"):
-            self._cache = PrefixCache(self._backbone, int(cache_mb * 2**20))
+        self._decoder = probe.make_decoder(self._backbone, max_bytes=int(cache_mb * 2**20))
+        self._latest: dict[Tokens, int] = {}  # the decoder's chains, and how far they may grow
+        self._rows = self._room = 0
+        self.batch_size = MAX_ROWS
+        if isinstance(self._decoder, CachedDecoder):
             longest = len(self.prompt) + max_new_tokens - 1
-            self._cache.check_fits(longest)
+            self._decoder.cache.check_fits(longest)
             # So many chains can grow side by side, and none pushes another out of the cache.
-            self.batch_size = min(self._cache.capacity // longest, MAX_ROWS)
+            self.batch_size = min(self._decoder.cache.capacity // longest, MAX_ROWS)
         self._computed_before = self._backbone.tokens_computed
         self._forest = PrefixForest()
         self._root = int(self._forest.insert(self.prompt))
@@ -98,12 +102,21 @@ class Search:
     @torch.no_grad()
     def log_probs(self, completions: Sequence[Tokens]) -> Tensor:
         """Of the token after each completion, `[completions, vocabulary]`."""
-        chains = [[*self.prompt, *tokens] for tokens in completions]
-        output = self._cache(chains) if self._cache else sampling.uncached(self._backbone, chains)
+        starts = range(0, len(completions), self.batch_size)
+        output = joined([self._output(completions[i : i + self.batch_size]) for i in starts])
         result = sampling.log_probs(output.logits, 1.0)
         if result[:, 0].isnan().any():
             raise UsageError("the model's logits are NaN")
         return result
+
+    def _output(self, completions: Sequence[Tokens]) -> Output:
+        parents = [self._latest.get(tokens[:-1], -1) if tokens else -1 for tokens in completions]
+        self._latest = {tokens: row for row, tokens in enumerate(completions)}
+        if self._room and min(parents) >= 0 and len(parents) <= self._rows:
+            self._room -= 1
+            return self._decoder.advance(parents, [tokens[-1] for tokens in completions])
+        self._rows, self._room = len(parents), self.max_new_tokens - 1 - max(map(len, completions))
+        return self._decoder.start([self.prompt + tokens for tokens in completions], self._room)
 
     def is_over(self, tokens: Tokens) -> bool:
         return len(tokens) >= self.max_new_tokens or (bool(tokens) and tokens[-1] in self.ends)
@@ -140,5 +153,5 @@ class Search:
             self._forest,
             self._root,
             self._backbone.tokens_computed - self._computed_before,
-            self._cache.peak_bytes if self._cache else 0,
+            self._decoder.peak_bytes if isinstance(self._decoder, CachedDecoder) else 0,
         )

@@ -167,12 +167,18 @@ def vtrace_advantage_estimate(
 
 
 def group_relative_advantage(
-    score: Tensor, group_id: Tensor, *, divide_by_std: bool = True, mask: Tensor | None = None
+    score: Tensor,
+    group_id: Tensor,
+    *,
+    divide_by_std: bool = True,
+    leave_one_out: bool = False,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """How far each row's score is from its group's mean (Shao et al. 2024, arXiv:2402.03300).
 
     `score` and `mask` are `[rows, ...]`, and `group_id` is `[rows]`. With `divide_by_std` the
-    distance is in the group's (unbiased) standard deviations. Equal scores give exactly 0.
+    distance is in the group's (unbiased) standard deviations. With `leave_one_out` it is from the
+    mean of the group's other rows. Equal scores give exactly 0.
     """
     if group_id.shape != score.shape[:1]:
         raise ValueError(
@@ -196,6 +202,8 @@ def group_relative_advantage(
     if divide_by_std:
         variance = pooled(advantage * advantage, "sum") / (count - 1).clamp(min=1)
         advantage = advantage / variance.clamp(min=1e-12).sqrt()
+    if leave_one_out:
+        advantage = advantage * count / (count - 1).clamp(min=1)
     return advantage.to(dtype)
 
 

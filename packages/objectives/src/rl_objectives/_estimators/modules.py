@@ -11,7 +11,7 @@ from rl_core import Module, Policy, UsageError, checked
 from rl_core.nn import MLP, Critic, ObservationEncoder, is_unmodified
 from rl_objectives import functional
 from rl_objectives._losses import scoring
-from rl_objectives._reading import Keyed, KeyMap, blank_inputs, read, read_mask
+from rl_objectives._reading import Keyed, KeyMap, blank_inputs, read, read_acted, read_mask
 from rl_objectives._torch import runs_eagerly
 
 _Unit = Annotated[float, Interval(ge=0, le=1)]
@@ -141,14 +141,24 @@ class GAE(_ValueEstimator):
         self.lmbda = lmbda
 
     def _estimate(self, x: _Inputs, batch: TensorDictBase, **layout: Any) -> tuple[Tensor, Tensor]:
-        return functional.generalized_advantage_estimate(self.gamma, self.lmbda, *x, **layout)
+        lmbda = self._lambdas(x, batch, layout["time_dim"])
+        return functional.generalized_advantage_estimate(self.gamma, lmbda, *x, **layout)
+
+    def _lambdas(self, x: _Inputs, batch: TensorDictBase, time_dim: int) -> float | Tensor:
+        """The trace goes undimmed through a step that was not the policy's decision."""
+        acted = read_acted(batch, self.tensor_keys.acted, x.reward.shape[:-1])
+        if acted is None:
+            return self.lmbda
+        lambdas = torch.full_like(x.state_value, self.lmbda)
+        return lambdas.where(acted.roll(-1, time_dim).unsqueeze(-1), 1)
 
 
 class TDLambdaEstimator(GAE):
     """The lambda-return as the target, and its excess over the value as the advantage."""
 
     def _estimate(self, x: _Inputs, batch: TensorDictBase, **layout: Any) -> tuple[Tensor, Tensor]:
-        target = functional.td_lambda_return_estimate(self.gamma, self.lmbda, *x[1:], **layout)
+        lmbda = self._lambdas(x, batch, layout["time_dim"])
+        target = functional.td_lambda_return_estimate(self.gamma, lmbda, *x[1:], **layout)
         return _against_value(target, x, layout["mask"])
 
 
@@ -197,6 +207,8 @@ class VTrace(_ValueEstimator):
         dist = actor.get_dist(blank_inputs(batch, [*actor.in_keys, *actor.out_keys], mask))
         log_pi = scoring.score(dist, batch, keys, mask, False)[0].unsqueeze(-1)
         log_mu = scoring.stored_log_prob(batch, keys, x.reward.shape[:-1]).unsqueeze(-1)
+        if (acted := read_acted(batch, keys.acted, x.reward.shape[:-1])) is not None:
+            log_pi, log_mu = (each.where(acted.unsqueeze(-1), 0) for each in (log_pi, log_mu))
         return functional.vtrace_advantage_estimate(
             self.gamma, log_pi, log_mu, *x, self.rho_thresh, self.c_thresh, **layout
         )
@@ -211,13 +223,19 @@ class GroupRelativeEstimator(Keyed):
     Args:
         divide_by_std: Measure in the group's standard deviations. Without, groups whose returns
             hardly differ count for less (Liu et al. 2025, arXiv:2503.20783).
+        leave_one_out: Compare with the mean of the others alone, as RLOO does (Ahmadian et al.
+            2024, arXiv:2402.14740). In a group of n, that multiplies by n / (n - 1).
         keys: Other keys for the entries, as `set_keys` takes them.
     """
 
+    leave_one_out = False  # with this default, a pickle of version 0.1.0 works
+
     @checked
-    def __init__(self, *, divide_by_std: bool = True, keys: KeyMap | None = None) -> None:
+    def __init__(
+        self, *, divide_by_std: bool = True, leave_one_out: bool = False, keys: KeyMap | None = None
+    ) -> None:
         super().__init__(None, keys)
-        self.divide_by_std = divide_by_std
+        self.divide_by_std, self.leave_one_out = divide_by_std, leave_one_out
 
     @torch.no_grad()
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
@@ -241,6 +259,7 @@ class GroupRelativeEstimator(Keyed):
             reward.where(real, 0).sum(1),
             groups,
             divide_by_std=self.divide_by_std,
+            leave_one_out=self.leave_one_out,
             mask=real.any(1),
         )
         return batch.set(keys.advantage, advantage.unsqueeze(1).where(real, 0))

@@ -9,7 +9,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 from torch.distributions import Distribution
 
-from rl_core import Module, Policy, UsageError, checked
+from rl_core import Module, Policy, UsageError, checked, optional
 from rl_core.batch import blank
 from rl_objectives._losses import reductions, scoring, terms
 from rl_objectives._reading import (
@@ -19,6 +19,7 @@ from rl_objectives._reading import (
     constant,
     listed,
     read,
+    read_acted,
     read_mask,
 )
 
@@ -29,7 +30,8 @@ Entries = dict[str, Tensor]
 class Steps(NamedTuple):
     """A minibatch's numbers. They share one shape and are 0 in masked steps.
 
-    What does not apply is None.
+    What does not apply is None. `mask` marks the policy's decisions; `every` the real steps, on
+    all of which a critic learns; and `scored` the decisions that the policy was run on.
     """
 
     log_prob: Tensor
@@ -40,6 +42,8 @@ class Steps(NamedTuple):
     target: Any
     entropy: Tensor | None
     mask: Tensor | None
+    every: Tensor | None
+    scored: Tensor | None
     td: TensorDictBase
     dist: Distribution
 
@@ -68,12 +72,17 @@ class PolicyLoss(Keyed):
             a step does not depend on the scale of the rewards.
         normalize_advantage_exclude_dims: Axes of `advantage` whose entries are standardised
             apart; -2 is the agent axis.
+        kl_to_ref_coeff: The weight of a KL penalty towards the policy that gave `ref_log_prob`.
+        use_bias_correction_kl: Weigh that penalty by the ratio, which makes its gradient that of
+            KL(policy || reference) (DeepSeek-AI 2025, arXiv:2512.02556).
         reduction: How the `loss_*` entries are reduced over steps.
         keys: Other keys for the entries, as `set_keys` takes them.
     """
 
     extra_keys: ClassVar[Sequence[NestedKey]] = ()
     """Other entries that a subclass reads, which the learner would otherwise leave out."""
+    kl_to_ref_coeff: float | None = None  # with these defaults, a pickle of version 0.1.0 works
+    use_bias_correction_kl = False
     _weighs_by_ratio = True
 
     @checked
@@ -85,6 +94,8 @@ class PolicyLoss(Keyed):
         entropy_coeff: Coefficient = 0.01,
         normalize_advantage: bool = False,
         normalize_advantage_exclude_dims: tuple[int, ...] = (),
+        kl_to_ref_coeff: Coefficient | None = None,
+        use_bias_correction_kl: bool = False,
         reduction: Literal["mean", "sum", "none"] = "mean",
         keys: KeyMap | None = None,
     ) -> None:
@@ -94,6 +105,7 @@ class PolicyLoss(Keyed):
         self.entropy_coeff = entropy_coeff
         self.normalize_advantage = normalize_advantage
         self.normalize_advantage_exclude_dims = normalize_advantage_exclude_dims
+        self.kl_to_ref_coeff, self.use_bias_correction_kl = kl_to_ref_coeff, use_bias_correction_kl
         self.reduction = reduction
         # With what the policy stored as it acted, such as an action's value before a tanh.
         self._network_keys: list[NestedKey] = [*actor_network.in_keys, *actor_network.out_keys]
@@ -104,17 +116,21 @@ class PolicyLoss(Keyed):
         keys = self.tensor_keys
         own = [*listed(keys.action), *listed(keys.sample_log_prob), keys.ref_log_prob]
         own += [keys.advantage, keys.value, keys.value_target, keys.mask, ("collector", "mask")]
+        own += [keys.acted]
         return list(dict.fromkeys([*self._network_keys, *own, *self.extra_keys]))
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         steps = self._evaluate(td)
         out = {}
         if steps.old_log_prob is not None:
-            out.update(reductions.ratio_metrics(steps.log_ratio, steps.mask))
+            out.update(reductions.ratio_metrics(steps.log_ratio, steps.scored))
         if steps.entropy is not None:
             out["loss_entropy"] = self._reduce(steps.entropy, steps) * -self.entropy_coeff
             out["entropy"] = steps.mean(steps.entropy)
-        out |= self._policy_terms(steps) | self._critic(steps)
+        out |= self._policy_terms(steps) | self._kl_to_ref(steps)
+        out |= self._critic(
+            steps if steps.every is steps.mask else steps._replace(mask=steps.every)
+        )
         return TensorDict({**out, "count": self._count(steps)})
 
     def _evaluate(self, td: TensorDictBase) -> Steps:
@@ -127,33 +143,50 @@ class PolicyLoss(Keyed):
                 f"{keys.advantage!r} has shape {list(advantage.shape)}, "
                 f"expected {[*advantage.shape[: max(td.ndim, len(shape))], 1]}"
             )
-        mask = read_mask(td, keys.mask, shape)
-        inputs = blank_inputs(td, [key for key in self._network_keys if key != keys.value], mask)
+        mask = every = read_mask(td, keys.mask, shape)
+        if (acted := read_acted(td, keys.acted, shape)) is not None:
+            mask = acted if every is None else every & acted
+
+        def tidied(x: Any, real: Tensor | None = mask) -> Any:
+            if x is not None and x.ndim > len(shape):
+                x = x.squeeze(-1)
+            return x if x is None or real is None else blank(x, real)
+
+        advantage = tidied(advantage)
+        if self.normalize_advantage:
+            apart = self.normalize_advantage_exclude_dims
+            advantage = reductions.standardize(advantage, mask, apart)
+        inputs = blank_inputs(td, [key for key in self._network_keys if key != keys.value], every)
+        scored = mask
+        if optional.Module(self.actor_network).scores_only_acted:
+            scored = self._worth_scoring(advantage, mask)
+            if scored is not None:
+                inputs["acted"] = scored.unsqueeze(-1)
         dist = self.actor_network.get_dist(inputs)
         log_prob, entropy = scoring.score(dist, td, keys, mask, self.entropy_bonus)
         if log_prob.shape != shape:
             raise UsageError(
-                f"{keys.advantage!r} has shape {list(advantage.shape)}, but the log-probability "
+                f"{keys.advantage!r} has shape {[*shape, 1]}, but the log-probability "
                 f"of {keys.action!r} has {list(log_prob.shape)}; expected {[*log_prob.shape, 1]}. "
                 "A distribution must sum over the action's own axes."
             )
         old = scoring.stored_log_prob(td, keys, shape) if self._weighs_by_ratio else None
         if entropy is not None and entropy.shape != shape:
             raise UsageError(f"the entropy has shape {list(entropy.shape)}, expected {list(shape)}")
-        values = self._values(td, inputs, advantage.shape)
-
-        def tidied(x: Any) -> Any:
-            if x is not None and x.ndim > len(shape):
-                x = x.squeeze(-1)
-            return x if x is None or mask is None else blank(x, mask)
-
-        advantage = tidied(advantage)
-        if self.normalize_advantage:
-            apart = self.normalize_advantage_exclude_dims
-            advantage = reductions.standardize(advantage, mask, apart)
-        value, old_value, target = map(tidied, values)
+        values = self._values(td, inputs, torch.Size([*shape, 1]))
+        value, old_value, target = (tidied(x, every) for x in values)
         log_prob, old, entropy = map(tidied, (log_prob, old, entropy))
-        return Steps(log_prob, old, advantage, value, old_value, target, entropy, mask, td, dist)
+        if scored is not None and scored is not mask and old is not None:
+            # The other steps keep their ratio of 1, and -log p is an estimate of their entropy.
+            log_prob = log_prob.where(scored, old)
+            entropy = None if entropy is None else entropy.where(scored, -old)
+            scored = scored | ~scored.any()
+        numbers = (log_prob, old, advantage, value, old_value, target, entropy)
+        return Steps(*numbers, mask, every, scored, td, dist)
+
+    def _worth_scoring(self, advantage: Tensor, mask: Tensor | None) -> Tensor | None:
+        """The steps of `mask`, less any that are known not to affect the gradient."""
+        return mask
 
     def objective(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """Each step's value to maximise. Override this to change the algorithm.
@@ -169,6 +202,17 @@ class PolicyLoss(Keyed):
     def _policy_terms(self, steps: Steps) -> Entries:
         """`loss_objective`, and the losses and metrics that go with it."""
         return {"loss_objective": self._reduce(-self._gain(steps.log_ratio, steps), steps)}
+
+    def _kl_to_ref(self, steps: Steps) -> Entries:
+        if not self.kl_to_ref_coeff:
+            return {}
+        reference = read(steps.td, self.tensor_keys.ref_log_prob, steps.log_prob.shape)
+        kl = terms.kl_estimate(steps.real(reference.detach() - steps.log_prob))
+        if self.use_bias_correction_kl:
+            old = steps.log_prob.detach() if steps.old_log_prob is None else steps.old_log_prob
+            kl = kl * (steps.log_prob - old).exp()
+        penalty = self._reduce(kl, steps) * self.kl_to_ref_coeff
+        return {"loss_kl_to_ref": penalty, "kl_to_ref": steps.mean(kl)}
 
     def _gain(self, log_ratio: Tensor, steps: Steps) -> Tensor:
         gain = self.objective(log_ratio, steps.advantage)

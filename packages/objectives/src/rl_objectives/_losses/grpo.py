@@ -1,15 +1,17 @@
-"""GRPO: the clipped surrogate over sequences, with no critic."""
+"""GRPO and CISPO: objectives over sequences, with no critic."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
+from annotated_types import Interval
 from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_core import Policy, UsageError, checked
+from rl_core.nn import is_unmodified
 from rl_objectives._losses import reductions, terms
-from rl_objectives._losses.base import Coefficient, Entries, PolicyLoss, Steps
+from rl_objectives._losses.base import Entries, PolicyLoss, Steps
 from rl_objectives._losses.ppo import ClipEpsilon, clip_fraction
 from rl_objectives._reading import listed, read
 
@@ -23,11 +25,13 @@ class GRPOLoss(PolicyLoss):
     Args:
         clip_epsilon: How far the ratio may move from 1 before the loss stops rewarding the move;
             or a pair, for below and above.
-        kl_to_ref_coeff: The weight of a KL penalty towards the policy that gave `ref_log_prob`.
         aggregation: "token_mean" weighs every token alike. "prompt_mean" takes each sequence's
-            mean first, and so weighs every sequence alike.
+            mean first, and so weighs every sequence alike. "constant" divides each sequence's
+            sum by `max_completion_length` (Liu et al. 2025, arXiv:2503.20783).
+        max_completion_length: That constant.
         importance_sampling_level: "sequence" gives all the tokens of a sequence the geometric
-            mean of their ratios (Zheng et al. 2025, arXiv:2507.18071).
+            mean of their ratios (Zheng et al. 2025, arXiv:2507.18071). "product" gives them the
+            ratio of the whole sequence, as RLOO does (Ahmadian et al. 2024, arXiv:2402.14740).
     """
 
     minibatch_unit = "sequence"
@@ -43,15 +47,16 @@ class GRPOLoss(PolicyLoss):
         actor_network: Policy,
         *,
         clip_epsilon: ClipEpsilon = 0.2,
-        kl_to_ref_coeff: Coefficient | None = None,
-        aggregation: Literal["token_mean", "prompt_mean"] = "token_mean",
-        importance_sampling_level: Literal["token", "sequence"] = "token",
+        aggregation: Literal["token_mean", "prompt_mean", "constant"] = "token_mean",
+        max_completion_length: Annotated[int, Interval(ge=1)] | None = None,
+        importance_sampling_level: Literal["token", "sequence", "product"] = "token",
         **options: Any,
     ) -> None:
         super().__init__(actor_network, **options)
+        if (aggregation == "constant") != (max_completion_length is not None):
+            raise UsageError('aggregation = "constant" and max_completion_length need each other')
         self.clip_epsilon = clip_epsilon
-        self.kl_to_ref_coeff = kl_to_ref_coeff
-        self.aggregation = aggregation
+        self.aggregation, self.max_completion_length = aggregation, max_completion_length
         self.importance_sampling_level = importance_sampling_level
 
     def _read_advantage(self, td: TensorDictBase) -> Tensor:
@@ -72,24 +77,59 @@ class GRPOLoss(PolicyLoss):
             # The sequence's ratio in value; in gradient, each token answers for its own advantage.
             shared = reductions.mean_over(log_ratio.detach(), steps.mask, 1)
             log_ratio = shared + (log_ratio - log_ratio.detach())
-        out = {
+        elif self.importance_sampling_level == "product":
+            log_ratio = steps.real(log_ratio.sum(1, keepdim=True).expand_as(log_ratio))
+        return {
             "loss_objective": self._reduce(-self._gain(log_ratio, steps), steps),
             "clip_fraction": clip_fraction(log_ratio, self.clip_epsilon, steps),
         }
-        if self.kl_to_ref_coeff:
-            reference = read(steps.td, self.tensor_keys.ref_log_prob, steps.log_prob.shape)
-            kl = terms.kl_estimate(steps.real(reference.detach() - steps.log_prob))
-            out["loss_kl_to_ref"] = self._reduce(kl, steps) * self.kl_to_ref_coeff
-            out["kl_to_ref"] = steps.mean(kl)
-        return out
+
+    def _worth_scoring(self, advantage: Tensor, mask: Tensor | None) -> Tensor | None:
+        """A sequence with no advantage adds nothing, unless another term or a subclass uses it."""
+        other_terms = self.kl_to_ref_coeff or (self.entropy_bonus and self.entropy_coeff)
+        if other_terms or not is_unmodified(self, GRPOLoss, CISPOLoss) or "objective" in vars(self):
+            return mask
+        live = (advantage != 0).any(1, keepdim=True).expand_as(advantage)
+        return live if mask is None else live & mask
 
     def _reduce(self, loss: Tensor, steps: Steps) -> Tensor:
         if self.aggregation == "token_mean" or self.reduction != "mean":
             return super()._reduce(loss, steps)
-        return reductions.mean_over(loss, steps.mask, 1).sum() / self._count(steps).clamp(min=1)
+        if self.aggregation == "constant":
+            total = steps.real(loss).sum() / self.max_completion_length
+        else:
+            total = reductions.mean_over(loss, steps.mask, 1).sum()
+        return total / self._count(steps).clamp(min=1)
 
     def _count(self, steps: Steps) -> Tensor:
         if self.aggregation == "token_mean":
             return super()._count(steps)
-        real = steps.mask
+        real = steps.every
         return (torch.ones_like(steps.log_prob) > 0 if real is None else real).any(1).sum()
+
+
+class CISPOLoss(GRPOLoss):
+    """CISPO (MiniMax 2025, arXiv:2506.13585): it clips a token's weight, and keeps its gradient.
+
+    Args:
+        clip_epsilon: How far the weight may move from 1; or a pair, for below and above. The
+            default only caps it, at 5.
+    """
+
+    @checked
+    def __init__(
+        self, actor_network: Policy, *, clip_epsilon: ClipEpsilon = (1.0, 4.0), **options: Any
+    ) -> None:
+        super().__init__(actor_network, clip_epsilon=clip_epsilon, **options)
+
+    def objective(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
+        """Each token's value to maximise: `stop_gradient(clip(r)) A log r`."""
+        return self._weight(log_ratio) * advantage * log_ratio
+
+    def _gain(self, log_ratio: Tensor, steps: Steps) -> Tensor:
+        """With the constant that turns `log r` into the paper's `log p`."""
+        constant = self._weight(log_ratio) * steps.advantage * steps.real(steps.old_log_prob)
+        return super()._gain(log_ratio, steps) + constant
+
+    def _weight(self, log_ratio: Tensor) -> Tensor:
+        return log_ratio.detach().clamp(*terms.log_bounds(self.clip_epsilon)).exp()

@@ -8,7 +8,7 @@ from annotated_types import Interval
 from torch import Tensor
 
 from rl_core import Module, Policy, UsageError, checked
-from rl_objectives._losses import scoring, terms
+from rl_objectives._losses import reductions, scoring, terms
 from rl_objectives._losses.base import ActorCriticLoss, Coefficient, Entries, Steps
 from rl_objectives._reading import listed
 
@@ -17,7 +17,8 @@ ClipEpsilon = _Below | tuple[_Below, Annotated[float, Interval(gt=0, le=100)]]
 
 
 def clip_fraction(log_ratio: Tensor, clip_epsilon: terms.Epsilon, steps: Steps) -> Tensor:
-    return steps.mean(log_ratio.detach().clamp(*terms.log_bounds(clip_epsilon)) != log_ratio)
+    clipped = log_ratio.detach().clamp(*terms.log_bounds(clip_epsilon)) != log_ratio
+    return reductions.mean(clipped.float(), steps.scored)
 
 
 class PPOLoss(ActorCriticLoss):

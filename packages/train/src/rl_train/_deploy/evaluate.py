@@ -24,14 +24,15 @@ from rl_train._runs.randomness import derive_seed, own_randomness, seed_globals
 from rl_train._runs.run_folder import RunPath
 
 log = logging.getLogger("rl_train")
-MAX_ENVS, MAX_STEPS = 25, 100_000
+EPISODES, MAX_ENVS, MAX_STEPS = 100, 25, 100_000
 
 
 @checked
 def evaluate(
     run: RunPath,
     *,
-    episodes: Annotated[int, Interval(ge=1, le=10**6)] = 100,
+    episodes: Annotated[int, Interval(ge=1, le=10**6)] | None = None,
+    samples: Annotated[int, Interval(ge=1, le=4096)] | None = None,
     seed: Annotated[int, Interval(ge=0, lt=2**63)] = 0,
     checkpoint: str | int = "last",
     max_steps: Annotated[int, Interval(ge=1, le=10**9)] = MAX_STEPS,
@@ -45,7 +46,8 @@ def evaluate(
 
     Args:
         run: A run's folder, or what `train` returned.
-        episodes: How many to play.
+        episodes: How many to play; by default 100, or each of a language model's prompts once.
+        samples: For a language model, sample so many completions of each prompt, and add `pass@k`.
         seed: Picks the episodes.
         checkpoint: "last", "best", or the frames at which one was taken.
         max_steps: Cut an episode that is still going after this many steps, with a warning.
@@ -56,7 +58,9 @@ def evaluate(
     with trained(run, checkpoint, device, overrides) as builder:
         if video is not None:
             _film(builder, Path(video).expanduser(), seed, max_steps)
-        evaluator = Evaluator(builder, episodes=episodes, seed=seed, max_steps=max_steps)
+        evaluator = Evaluator(
+            builder, episodes=episodes, samples=samples, seed=seed, max_steps=max_steps
+        )
         with contextlib.closing(evaluator):
             return evaluator()
 
@@ -68,16 +72,18 @@ class Evaluator:
         self,
         builder: Builder,
         *,
-        episodes: int,
+        episodes: int | None,
         seed: int,
+        samples: int | None = None,
         max_steps: int = MAX_STEPS,
         **changes: dict[str, Any],
     ) -> None:
         self.module, self.device = builder["module"], builder.device
-        self.episodes, self.max_steps = episodes, max_steps
+        self.episodes, self.max_steps = episodes or EPISODES, max_steps
+        self._asked = {"episodes": episodes, "samples": samples, "max_steps": max_steps}
         self.seed = derive_seed(seed, "evaluation")
         with own_randomness(self.device):
-            rows = min(episodes, MAX_ENVS)
+            rows = min(self.episodes, MAX_ENVS)
             self.env: Any = builder.make("env", num_envs=rows, evaluation=True, **changes)
 
     def __call__(self, watch: Callable[[], object] = lambda: None) -> dict[str, float]:
@@ -87,6 +93,11 @@ class Evaluator:
             with own_randomness(self.device), set_interaction_type(InteractionType.DETERMINISTIC):
                 seed_globals(self.seed)
                 self.env.set_seed(self.seed)
+                own = optional.Env(self.env).evaluate
+                if own and (result := own(self.module, **self._asked)) is not None:
+                    return dict(result)
+                if self._asked["samples"]:
+                    raise UsageError("samples are for pass@k, which needs the env 'prompts'")
                 return self._play(watch)
         finally:
             for part, training in modes.items():

@@ -9,7 +9,7 @@ from annotated_types import Interval
 from torch import Tensor, nn
 
 from rl_core import Options, checked
-from rl_train._learn.optimizer import GuardedOptimizer, MaxNorm, Schedule, is_stock
+from rl_train._learn.optimizer import GuardedOptimizer, MaxNorm, Schedule, Warmup, is_stock
 from rl_train._torch import fused_adamw, has_fused_adamw
 
 _Decay = Annotated[float, Interval(ge=0, lt=1)]
@@ -28,6 +28,7 @@ class Adam(GuardedOptimizer):
             undo the policy.
         schedule: How the learning rate falls to zero over the run's frames. A falling rate lets
             the final policy settle.
+        warmup_ratio: The share of the run's frames over which the rate first rises from zero.
         betas: The decay rates of the gradient's mean and mean square.
         eps: Added to the root mean square. A larger one damps the steps of tiny gradients.
         weight_decay: Shrinks the weights by this times the learning rate at each step.
@@ -42,6 +43,7 @@ class Adam(GuardedOptimizer):
         *,
         max_grad_norm: MaxNorm = 0.5,
         schedule: Schedule = "constant",
+        warmup_ratio: Warmup = 0.0,
         betas: tuple[_Decay, _Decay] = (0.9, 0.999),
         eps: _Eps = 1e-5,
         weight_decay: _Rate = 0.0,
@@ -54,7 +56,7 @@ class Adam(GuardedOptimizer):
         )
         members = [list(group.pop("params")) for group in groups]
         super().__init__((x for each in members for x in each), max_grad_norm, schedule)
-        self.learning_rate = learning_rate
+        self.learning_rate, self.warmup_ratio = learning_rate, warmup_ratio
         self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
         left = {parameter: index for index, parameter in enumerate(self.parameters)}
         self._groups = [

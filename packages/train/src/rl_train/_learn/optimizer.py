@@ -15,6 +15,7 @@ from rl_train._learn.device_guard import DeviceGuard, Metrics, bad_terms, non_fi
 from rl_train._torch import norms
 
 MaxNorm = Annotated[float, Interval(gt=0)] | None
+Warmup = Annotated[float, Interval(ge=0, lt=1)]
 Schedule = Literal["constant", "linear", "cosine"]
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
@@ -27,6 +28,7 @@ class GuardedOptimizer(ABC):
     """Under torchrun every rank must call `step`, which averages their gradients by `count`."""
 
     learning_rate: float
+    warmup_ratio = 0.0
     _device_guard: DeviceGuard | None = None
 
     def __init__(
@@ -88,7 +90,9 @@ class GuardedOptimizer(ABC):
         return self._device_guard
 
     def _factor(self, progress: float) -> float:
-        return _SCHEDULES[self.schedule](min(progress, 1.0))
+        if progress < (warmup := self.warmup_ratio):
+            return progress / warmup
+        return _SCHEDULES[self.schedule]((min(progress, 1.0) - warmup) / (1 - warmup))
 
     @torch.no_grad()
     def step(self, progress: float = 0.0) -> dict[str, float]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rl_core import UsageError, checked, did_you_mean
-from rl_train._learn.optimizer import GuardedOptimizer, MaxNorm, Schedule
+from rl_train._learn.optimizer import GuardedOptimizer, MaxNorm, Schedule, Warmup
 
 
 class TorchOptimizer(GuardedOptimizer):
@@ -21,6 +21,7 @@ class TorchOptimizer(GuardedOptimizer):
         optimizer: It keeps its groups, and each group's rate follows the schedule.
         max_grad_norm: Scale a longer gradient down to this norm.
         schedule: How the learning rates fall to zero over the run's frames.
+        warmup_ratio: The share of the run's frames over which the rate first rises from zero.
     """
 
     @checked
@@ -31,6 +32,7 @@ class TorchOptimizer(GuardedOptimizer):
         *,
         max_grad_norm: MaxNorm = 0.5,
         schedule: Schedule = "constant",
+        warmup_ratio: Warmup = 0.0,
     ) -> None:
         name, closure = (
             type(optimizer).__name__,
@@ -44,7 +46,7 @@ class TorchOptimizer(GuardedOptimizer):
             raise UsageError(f"{name} needs sparse gradients, which are not supported")
         groups = optimizer.param_groups
         super().__init__((x for group in groups for x in group["params"]), max_grad_norm, schedule)
-        self.optimizer = optimizer
+        self.optimizer, self.warmup_ratio = optimizer, warmup_ratio
         self._as_built = [{key: x[key] for key in optimizer.defaults} for x in groups]
 
     @property

@@ -271,17 +271,23 @@ class Plan:
 
     def _inline(
         self, key: str, value: Any, label: str, asking: tuple[str, ...], deferred: bool = False
-    ) -> Part | list[Part] | None:
-        """An inline component, or a list of them, whose kind is the key."""
+    ) -> Part | list[Any] | None:
+        """An inline component, or a list that holds some, whose kind is the key."""
 
         def named(x: object) -> bool:
             return isinstance(x, dict) and "name" in x
 
+        def unnamed(x: object) -> bool:
+            return isinstance(x, dict) and "name" not in x
+
         if named(value):
             return self._part(key, label, value, {}, asking, deferred=deferred)
-        if isinstance(value, list) and value and all(map(named, value)):
+        if isinstance(value, list) and any(map(named, value)) and not any(map(unnamed, value)):
             kind = key.removesuffix("s")
-            return [self._part(kind, f"{label}[{i}]", x, {}, asking) for i, x in enumerate(value)]
+            return [
+                self._part(kind, f"{label}[{i}]", x, {}, asking) if named(x) else x
+                for i, x in enumerate(value)
+            ]
         return None
 
     def _check(

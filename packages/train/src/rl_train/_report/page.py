@@ -18,6 +18,8 @@ _DIAGNOSTICS = {
     "kl": "KL from the policy that acted",
     "entropy": "Entropy",
     "explained_variance": "Explained variance",
+    "cut_fraction": "Share of completions that were cut",
+    "equal_groups_fraction": "Share of groups with equal rewards",
     "frames_per_second": "Frames a second",
 }
 _STYLE = """
@@ -31,6 +33,8 @@ th, td { text-align: left; padding: .25rem 1.5rem .25rem 0; border-bottom: 1px s
   gap: 0 1.5rem }
 figure { margin: .75rem 0 } figcaption { font-weight: 600 } svg { width: 100%; height: auto }
 .key { display: inline-block; width: 1.4rem; margin-right: .4rem; vertical-align: middle }
+td pre { font-size: .85rem; margin: 0; white-space: pre-wrap; overflow-wrap: anywhere;
+  min-width: 10rem; max-height: 16rem; overflow-y: auto } td { vertical-align: top }
 .legend > span { margin-right: 1.2rem } .note { color: #595959 }
 """
 
@@ -89,11 +93,15 @@ def _page(variants: list[Variant]) -> Iterator[str]:
     teams = [x for x in names if x.endswith("/return_mean") and not x.startswith("eval/")]
     for name in teams if len(teams) > 1 else []:
         yield _figure(variants, name, f"Return: {name.partition('/')[0]}")
+    rewards = [x for x in names if x.startswith("reward/")]
+    for name in rewards if len(rewards) > 1 else []:
+        yield _figure(variants, name, f"Reward: {name.partition('/')[2]}")
     for metric, title in _DIAGNOSTICS.items():
         for name in dict.fromkeys(name for run in every for name in run.named(metric)):
             team = name.rpartition("/")[0]
             yield _figure(variants, name, f"{title}: {team}" if team else title)
     yield "</div>"
+    yield from _samples([variant.runs[0] for variant in variants], keys)
 
     if differing := runs.differences(variants):
         yield "<h2>What differs</h2>"
@@ -111,6 +119,23 @@ def _page(variants: list[Variant]) -> Iterator[str]:
         for run in variant.runs
     ]
     yield _table(["Folder", "Recipe", "Seed", "Final return"], rows)
+
+
+def _samples(firsts: list[runs.Logged], keys: list[str]) -> Iterator[str]:
+    """Those of each recipe's first run."""
+    shown = [(key, x) for key, run in zip(keys, firsts, strict=True) if (x := runs.samples(run))]
+    if shown:
+        yield "<h2>Samples</h2>"
+    for key, samples in shown:
+        names = list(dict.fromkeys(name for sample in samples for name in sample))
+        rows = [[_cell(sample.get(name, "")) for name in names] for sample in samples]
+        yield f"<p>{key}</p>{_table([escape(name.capitalize()) for name in names], rows)}"
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+    return f"<pre>\n{escape(str(value))}</pre>"  # a browser drops the first line break
 
 
 def _key(index: int, variant: Variant) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rl_train._runs import run_folder
-from rl_train._runs.metrics import read_metrics
+from rl_train._runs.metrics import SAMPLES, read_metrics
 
 # Settings that do not change what is learnt.
 _INCIDENTAL = ("seed", "threads", "checkpoint_", "keep_checkpoints", "eval_", "logger.")
@@ -74,6 +74,13 @@ def load(paths: Iterable[run_folder.RunPath]) -> list[Variant]:
     for number, variant in enumerate(variants, 1):
         variant.label += f" ({number})" * (labels.count(variant.label) > 1)
     return variants
+
+
+def samples(run: Logged) -> list[dict[str, Any]]:
+    """Those of a few batches, spread from the first to the last."""
+    batches = sorted({row["frames"] for row in read_metrics(run.path, SAMPLES)})
+    chosen = {batches[(len(batches) - 1) * part // 3] for part in range(4) if batches}
+    return [row for row in read_metrics(run.path, SAMPLES) if row["frames"] in chosen]
 
 
 def differences(variants: list[Variant]) -> list[str]:

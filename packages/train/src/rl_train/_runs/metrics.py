@@ -1,18 +1,18 @@
-"""`metrics.jsonl`: a row of JSON for each batch."""
+"""`metrics.jsonl`, with a row of JSON for each batch; and `samples.jsonl`, with some episodes."""
 
 import contextlib
 import json
 import logging
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from rl_core import UsageError, WriteError, distributed
 
 log = logging.getLogger("rl_train")
-METRICS = "metrics.jsonl"
+METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 _CLOCK = ("frames", "seconds")
 
 
@@ -30,7 +30,7 @@ class MetricsLog:
         self._row: dict[str, float] | None = None  # the latest, once it has been written
         self._logged: dict[str, float] = {}
         self._start = 0  # where the latest row starts in the file
-        self.rows = distributed.on_rank_zero(lambda: self._truncate(rows, frames))
+        self.rows = distributed.on_rank_zero(lambda: self._go_back(rows, frames))
 
     def begin_row(self) -> None:
         """What is logged from now on belongs to the next row."""
@@ -51,16 +51,24 @@ class MetricsLog:
 
     def add_row(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Write `metrics`, with the mean over the ranks of what has been logged for them."""
-        every = distributed.all_gather(self._logged)
-        self._logged = {}
-        for name in dict.fromkeys(name for own in every for name in own):
+        self._logged = mean_over_ranks(self._logged)
+        for name in self._logged:
             self._refuse_taken(name, metrics)
-            values = [own[name] for own in every if name in own]
-            self._logged[name] = sum(values) / len(values)
         row = {**metrics, **self._logged}
         distributed.on_rank_zero(lambda: self._write(row, again=False))
         self._row, self.rows = row, self.rows + 1
         return row
+
+    def add_samples(self, frames: int, samples: Sequence[Mapping[str, object]]) -> None:
+        """Those of rank 0 are kept."""
+
+        def write() -> None:
+            if samples:
+                lines = (json.dumps({"frames": frames, **x}, ensure_ascii=False) for x in samples)
+                with self._open("ab", SAMPLES) as file:
+                    file.writelines(f"{line}\n".encode(errors="replace") for line in lines)
+
+        distributed.on_rank_zero(write)
 
     def sync(self) -> None:
         """Wait until the rows are on the disk."""
@@ -80,9 +88,19 @@ class MetricsLog:
             if again:
                 file.truncate()
 
-    def _truncate(self, rows: int, frames: int) -> int:
-        """Returns how many rows are left. It goes by their frames, since some may be missing."""
-        with self._open("a+b") as file:
+    def _go_back(self, rows: int, frames: int) -> int:
+        """Returns how many rows are left."""
+        if self.path.with_name(SAMPLES).exists():
+            self._truncate(SAMPLES, math.inf, frames)
+        if (kept := self._truncate(METRICS, rows, frames)) < rows:
+            log.warning(
+                "%s lacks %d of the %d rows of its checkpoint", self.path, rows - kept, rows
+            )
+        return kept
+
+    def _truncate(self, name: str, rows: float, frames: int) -> int:
+        """It goes by the rows' frames, since some may be missing."""
+        with self._open("a+b", name) as file:
             file.seek(0)
             kept = size = 0
             for line in file:
@@ -95,22 +113,26 @@ class MetricsLog:
             file.truncate(size)
             if size and not ended:  # as some editors save it
                 file.write(b"\n")
-        if kept < rows:
-            log.warning(
-                "%s lacks %d of the %d rows of its checkpoint", self.path, rows - kept, rows
-            )
         return kept
 
     @contextlib.contextmanager
-    def _open(self, mode: str) -> Iterator[IO[bytes]]:
+    def _open(self, mode: str, name: str = METRICS) -> Iterator[IO[bytes]]:
+        path = self.path.with_name(name)
         try:
-            with self.path.open(mode) as file:
+            with path.open(mode) as file:
                 yield file
         except OSError as error:
             raise WriteError(
-                f"cannot write {self.path}: {error.strerror}. Once that is mended, rl-core resume "
+                f"cannot write {path}: {error.strerror}. Once that is mended, rl-core resume "
                 "goes on from the last checkpoint."
             ) from error
+
+
+def mean_over_ranks(values: Mapping[str, float]) -> dict[str, float]:
+    """Each name's mean over the ranks that have it."""
+    every = distributed.all_gather(dict(values))
+    found = {name: [x[name] for x in every if name in x] for own in every for name in own}
+    return {name: sum(x) / len(x) if x[1:] else x[0] for name, x in found.items()}
 
 
 def _frames_of(line: bytes) -> int | None:
@@ -120,9 +142,9 @@ def _frames_of(line: bytes) -> int | None:
         return None
 
 
-def read_metrics(directory: Path) -> Iterator[dict[str, Any]]:
+def read_metrics(directory: Path, name: str = METRICS) -> Iterator[dict[str, Any]]:
     """The rows, less a last one that is still being written or was cut short."""
-    path = directory / METRICS
+    path = directory / name
     if not path.exists():
         return
     try:

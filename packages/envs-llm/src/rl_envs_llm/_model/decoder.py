@@ -1,0 +1,239 @@
+"""The model's output after chains that grow a token at a time, for sampling and for search."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_envs_llm._model import packing
+from rl_envs_llm._model.backbone import Backbone, Ints, Output, Sharing, joined
+from rl_envs_llm._model.prefix_cache import PrefixCache
+from rl_envs_llm._model.tree import Tree
+
+Chains = Sequence[Sequence[int]]
+
+
+class Decoder(Protocol):
+    """The weights must not change while one is in use."""
+
+    def start(self, chains: Chains, room: int, *, remember: bool = True) -> Output:
+        """The output after each chain.
+
+        Args:
+            chains: None is empty.
+            room: How often `advance` may follow.
+            remember: Whether a later `start` may go on from the tokens that `advance` adds.
+        """
+        ...
+
+    def advance(self, rows: Sequence[int], tokens: Sequence[int]) -> Output:
+        """The output after these of the latest call's chains, each with one more token.
+
+        They may repeat and come in any order, but are no more than `start` was given.
+        """
+        ...
+
+
+class PlainDecoder:
+    """Computes each chain whole, with no padding and no cache: right for any model."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        self._backbone = backbone
+
+    @torch.no_grad()
+    def start(self, chains: Chains, room: int = 0, *, remember: bool = True) -> Output:
+        self._chains, outputs = chains, []
+        order = sorted(range(len(chains)), key=lambda row: len(chains[row]))
+        for length, rows in itertools.groupby(order, lambda row: len(chains[row])):
+            (tokens,) = self._backbone.upload(np.array([chains[row] for row in rows]))
+            for part in tokens.split(max(8192 // length, 1)):
+                outputs.append(self._backbone.last(part, torch.ones_like(part)))
+        return joined(outputs).rows(*self._backbone.upload(np.argsort(order)))
+
+    def advance(self, rows: Sequence[int], tokens: Sequence[int]) -> Output:
+        return self.start([[*self._chains[i], x] for i, x in zip(rows, tokens, strict=True)])
+
+
+class CachedDecoder:
+    """Computes each distinct prefix once, as long as its cache holds it.
+
+    `start` computes what the cache lacks as a tree, and copies the chains' keys and values into a
+    batch, padded on the left. Each step then writes into that batch in place. Equal chains have
+    one row of it, which is copied when they part.
+
+    Args:
+        backbone: The model.
+        sharing: How it can take a tree.
+        share: If false, no chain uses another's tokens, or those of an earlier `start`.
+        max_bytes: The most keys and values to hold.
+        budget: The most tokens to pack into one pass.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        backbone: Backbone,
+        sharing: Sharing,
+        *,
+        share: bool = True,
+        max_bytes: int | None = None,
+        budget: int | None = None,
+    ) -> None:
+        from rl_envs_llm._model import kv_cache
+
+        self._backbone, self._sharing, self._share = backbone, sharing, share
+        self._packed_size = min(packing.packed_size(backbone), budget or 2**31)
+        self._example = kv_cache.empty(backbone.config)  # one token shows the layers' shapes
+        (token,) = backbone.upload(np.zeros((1, 1), np.int64))
+        backbone.hidden(token, token + 1, token, self._example)
+        backbone.tokens_computed -= 1
+        example = kv_cache.read(self._example)
+        self._no_states = [torch.zeros_like(x) for x in example.states]
+        self.cache, self.peak_bytes = PrefixCache(example, max_bytes), 0
+        self._roots = itertools.count(-1, -1)
+        # The batch: its keys and states, each row's last slot and length, and each chain's row.
+        self._batch = kv_cache.Past([], [])
+        self._tips, self._lengths, self._rows = np.zeros((3, 0), np.int64)
+        self._width, self._remember = 0, False
+
+    @torch.no_grad()
+    def start(self, chains: Chains, room: int, *, remember: bool = True) -> Output:
+        self._keep_states(np.arange(len(self._tips)))
+        self._batch, self._remember = self._batch._make([[], []]), remember
+        # A chain's last token is left to a step, which gives its logits.
+        starts = [(-1 if self._share else next(self._roots), tuple(x[:-1])) for x in chains]
+        places = {start: row for row, start in enumerate(dict.fromkeys(starts))}
+        self._width = max(len(chain) for _, chain in places)
+        self.cache.begin(len(chains), self._width + 1 + room)
+        paths = self._prefill(list(places))
+
+        slots = np.zeros((len(paths), self._width), np.int64)
+        for row, path in enumerate(paths):
+            slots[row, self._width - len(path) :] = path
+        self._lengths = np.array([len(path) for path in paths])
+        self._tips = np.array([[root, *x][-1] for (root, _), x in zip(places, paths, strict=True)])
+        self._batch.keys.extend(self._read(slots, len(chains), self._width + 1 + room))
+        self._batch.states.extend(self._states_at(self._tips))
+        return self._step([places[start] for start in starts], [x[-1] for x in chains])
+
+    @torch.no_grad()
+    def advance(self, rows: Sequence[int], tokens: Sequence[int]) -> Output:
+        return self._step(self._rows[list(rows)].tolist(), tokens)
+
+    def _step(self, parents: Sequence[int], tokens: Sequence[int]) -> Output:
+        """Append each token to a row of the batch."""
+        from rl_envs_llm._model import kv_cache
+
+        pairs = list(zip(parents, tokens, strict=True))
+        layout = _lay_out(list(dict.fromkeys(pairs)))
+        places = {pair: row for row, pair in enumerate(layout)}
+        sources, new = np.array(layout).T
+        self._keep_states(np.setdiff1d(np.arange(len(self._tips)), sources))
+        self._rows = np.array([places[pair] for pair in pairs])
+        self._tips, self._lengths = self._tips[sources], self._lengths[sources] + 1
+        if self._remember:
+            self._tips = self._claim(self._tips, new, self._lengths - 1)
+        moved = np.flatnonzero(sources != np.arange(len(layout)))
+        inputs, lengths, slots, rows, origins, targets = self._backbone.upload(
+            new[:, None], self._lengths[:, None], self._tips[:, None], self._rows, sources, moved
+        )
+
+        for store in self._batch.keys if len(moved) else ():
+            store[targets, :, : self._width] = store[origins[targets], :, : self._width]
+        past = kv_cache.Past(
+            [x[: len(layout)] for x in self._batch.keys], [x[origins] for x in self._batch.states]
+        )
+        cache = kv_cache.holding(self._example, past, self._width)
+        self._width += 1
+        mask = torch.arange(self._width, device=inputs.device) >= self._width - lengths
+        output = self._backbone.last(inputs, mask.long(), cache)
+        past = kv_cache.read(cache)
+        self._batch.states[:] = past.states
+        if self._remember:
+            self.cache.write(slots, past.keys)
+        self._note_size(self._batch.keys)
+        return output.rows(rows)
+
+    def _prefill(self, starts: list[tuple[int, tuple[int, ...]]]) -> list[list[int]]:
+        """Compute what the cache lacks of some chains, and return each one's slots."""
+        from rl_envs_llm._model import kv_cache
+
+        held = [self.cache.find(root, chain) for root, chain in starts]
+        if all(len(path) == len(chain) for path, (_, chain) in zip(held, starts, strict=True)):
+            return held
+        tree = Tree([x for _, x in starts], share=self._share and self._sharing != "chains")
+        slots, parents, roots = np.zeros((3, len(tree)), np.int64)
+        missing, ends = np.zeros((2, len(tree)), bool)
+        for (root, _), path, found in zip(starts, tree.paths, held, strict=True):
+            count = 0 if self._sharing == "chains" and len(found) < len(path) else len(found)
+            slots[path[:count]], parents[path[1:]], roots[path] = found[:count], path[:-1], root
+            missing[path[count:]] = ends[path[-1:]] = True
+
+        self.cache.make_room(int(missing.sum()))
+        for nodes in self._pieces(tree, np.flatnonzero(missing), ends):
+            above = slots[tree.ancestors(nodes)]
+            cache = kv_cache.empty(self._backbone.config)
+            if len(above):
+                keys = self._read(above[None], 1, len(above) + len(nodes))
+                past = kv_cache.Past(keys, self._states_at(above[-1:]))
+                cache = kv_cache.holding(self._example, past, len(above))
+            if self._sharing == "packed" and len(above) + len(nodes) > tree.depth[nodes[-1]] + 1:
+                packing.run_packed(self._backbone, tree, nodes, cache)
+            else:
+                packing.run_rows(self._backbone, tree, [range(nodes[0], nodes[-1] + 1)], cache)
+            for node, token, depth in np.c_[nodes, tree.tokens[nodes], tree.depth[nodes]].tolist():
+                parent = slots[parents[node]] if depth else roots[node]
+                slots[node] = self.cache.claim(int(parent), token, depth)
+            past = kv_cache.read(cache)
+            self.cache.write(self._backbone.upload(slots[None, nodes])[0], past.keys)
+            if past.states:
+                self.cache.states[int(slots[nodes[-1]])] = past.states
+        return [slots[path].tolist() for path in tree.paths]
+
+    def _pieces(self, tree: Tree, nodes: Ints, ends: Ints) -> Iterator[Ints]:
+        """The nodes of each pass. A recurrent state is needed at each fork and each chain's end."""
+        while len(nodes):
+            first = int(nodes[0])
+            if self._sharing == "packed":  # the nodes in between are held, but must be read
+                stop = first + 4 * self._packed_size
+                count = min(int(np.searchsorted(nodes, stop)), self._packed_size)
+            else:
+                run = nodes[: np.searchsorted(nodes, tree.run_end(first))]
+                count = int(np.append(ends[run[:-1]] | (np.diff(run) > 1), True).argmax()) + 1
+            yield nodes[:count]
+            nodes = nodes[count:]
+
+    def _claim(self, parents: Ints, tokens: Ints, depths: Ints) -> Ints:
+        self.cache.make_room(len(tokens))
+        return np.array([self.cache.claim(*x) for x in np.c_[parents, tokens, depths].tolist()])
+
+    def _read(self, slots: Ints, rows: int, length: int) -> list[Tensor]:
+        keys = self.cache.read(self._backbone.upload(slots)[0], rows, length)
+        self._note_size(keys)
+        return keys
+
+    def _states_at(self, slots: Ints) -> list[Tensor]:
+        rows = [self.cache.states.get(slot, self._no_states) for slot in slots.tolist()]
+        return [torch.cat(layer) for layer in zip(*rows, strict=True)]
+
+    def _keep_states(self, rows: Ints) -> None:
+        """Before rows leave the batch."""
+        for row in rows.tolist() if self._remember and self._batch.states else ():
+            states = [x[row : row + 1].clone() for x in self._batch.states]
+            self.cache.states[int(self._tips[row])] = states
+
+    def _note_size(self, keys: list[Tensor]) -> None:
+        size = sum(x.nbytes for x in [*keys, *self.cache.pools])
+        self.peak_bytes = max(self.peak_bytes, size)
+
+
+def _lay_out(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Order `(row, token)` pairs so that as many as possible stay in their rows."""
+    staying = {row: (row, token) for row, token in pairs if row < len(pairs)}
+    others = (pair for pair in pairs if staying.get(pair[0]) != pair)
+    return [staying.get(row) or next(others) for row in range(len(pairs))]

@@ -1,0 +1,158 @@
+"""Computing a tree depth first, forward and backward, with each node once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rl_envs_llm._model import packing
+from rl_envs_llm._model.backbone import Backbone, Ints, Sharing
+from rl_envs_llm._model.tree import Pass, Tree
+
+if TYPE_CHECKING:
+    from transformers import Cache
+
+
+class Walk:
+    """A tree's passes. Each starts from the cache of the one above, which stays in the graph.
+
+    So the gradients of all that continues a prefix are summed in its keys and values, and the
+    backward pass crosses it once.
+
+    Args:
+        backbone: The model.
+        tree: What to compute.
+        wanted: The nodes whose output is needed, in order.
+        sharing: How the model can take a tree.
+        budget: The most tokens to hold activations for. A larger tree is computed with no graph,
+            and then again during the backward pass, which frees each subtree before the next.
+    """
+
+    def __init__(
+        self, backbone: Backbone, tree: Tree, wanted: Ints, sharing: Sharing, budget: int | None
+    ) -> None:
+        self._backbone, self._tree, self._wanted = backbone, tree, wanted
+        self._budget = budget or math.inf
+        size = packing.packed_size(backbone) if sharing == "packed" else None
+        self._passes = list(tree.passes(self._budget, size))
+
+    def __call__(self) -> Tensor:
+        """The `[wanted, size]` inputs of the head."""
+        held = sum(len(x.rows) * max(map(len, x.rows)) for x in self._passes)
+        weights = [x for x in self._backbone.model.parameters() if x.requires_grad]
+        if torch.is_grad_enabled() and weights and held > self._budget and self._passes[1:]:
+            return _Recomputed.apply(self, *weights)
+        return self.forward()
+
+    def forward(self) -> Tensor:
+        outputs, above = [], list[Any]()
+        for each in self._passes:
+            del above[each.level :]
+            hidden, cache = self._run(each, above[-1] if above else None)
+            outputs += [hidden] if len(hidden) else []  # else its last layer needs no backward pass
+            above.append(cache)
+        return torch.cat(outputs)
+
+    def backward(self, gradient: Tensor) -> None:
+        """Add to the weights' `grad`, holding the graphs of one path of passes at a time."""
+        path: list[_Pending] = []
+        for each in self._passes:
+            while path[each.level :]:
+                path.pop().backward()
+            above = path[-1].cache if path else None
+            path.append(_Pending(*self._run(each, above), gradient[self._share(each)]))
+        while path:
+            path.pop().backward()
+
+    def _share(self, each: Pass) -> slice:
+        """Which of the wanted nodes are in a pass."""
+        return slice(*np.searchsorted(self._wanted, [each.rows[0].start, each.rows[-1].stop]))
+
+    def _run(self, each: Pass, above: Cache | None) -> tuple[Tensor, Cache | None]:
+        """The output of a pass's wanted nodes; and if others continue it, its cache."""
+        from rl_envs_llm._model import kv_cache
+
+        backbone, tree, first = self._backbone, self._tree, each.rows[0]
+        cache, states = None, []
+        if above is not None:
+            past = kv_cache.read(above).map(lambda x: x.expand(len(each.rows), *x.shape[1:]))
+            states = [x.clone() for x in past.states]
+            cache = kv_cache.holding(above, past._replace(states=states))
+        elif each.continued:
+            cache = kv_cache.empty(backbone.config)
+        if tree.run_end(first.start) < first.stop:
+            hidden = packing.run_packed(backbone, tree, np.asarray(first), cache)
+        else:
+            with _copying_when_saved(states) if states else contextlib.nullcontext():
+                hidden = packing.run_rows(backbone, tree, each.rows, cache)
+        (index,) = backbone.upload(self._wanted[self._share(each)] - first.start)
+        return hidden[index], cache if each.continued else None
+
+
+def _copying_when_saved(states: list[Tensor]) -> torch.autograd.graph.saved_tensors_hooks:
+    """On a single token, Mamba's layers overwrite a state that their backward pass needs."""
+    places = {x.untyped_storage().data_ptr() for x in states}
+
+    def pack(x: Tensor) -> Tensor:
+        return x.detach().clone() if x.untyped_storage().data_ptr() in places else x.detach()
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x)
+
+
+class _Pending:
+    """A pass whose backward pass waits for those below it, which get a cache cut from its graph."""
+
+    def __init__(self, hidden: Tensor, cache: Cache | None, gradient: Tensor) -> None:
+        from rl_envs_llm._model import kv_cache
+
+        self._own, self._cuts, self.cache = (hidden, gradient), list[Any](), cache
+
+        def cut(x: Tensor) -> Tensor:
+            self._cuts.append((x, x.detach().requires_grad_(x.requires_grad)))
+            return self._cuts[-1][1]
+
+        if cache is not None:
+            self.cache = kv_cache.holding(cache, kv_cache.read(cache).map(cut))
+
+    def backward(self) -> None:
+        pairs = [self._own, *((x, leaf.grad) for x, leaf in self._cuts)]
+        pairs = [(x, grad) for x, grad in pairs if x.requires_grad and grad is not None and len(x)]
+        torch.autograd.backward([x for x, _ in pairs], [grad for _, grad in pairs])
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, walk: Walk, *weights: Tensor) -> Tensor:
+        ctx.walk, ctx.weights, ctx.precision = walk, weights, contextlib.nullcontext
+        ctx.save_for_backward(*weights)
+        if torch.is_autocast_enabled(device := weights[0].device.type):
+            dtype = torch.get_autocast_dtype(device)
+            ctx.precision = functools.partial(torch.autocast, device, dtype)
+        return walk.forward()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # torch refuses here if a weight has changed since
+        with _grads_set_aside(ctx.weights), torch.enable_grad(), ctx.precision():
+            ctx.walk.backward(gradient)
+            return None, *(x.grad for x in ctx.weights)
+
+
+@contextlib.contextmanager
+def _grads_set_aside(weights: tuple[Tensor, ...]) -> Iterator[None]:
+    """The passes add up in `grad`, so that no second copy of the gradient is needed."""
+    earlier = [x.grad for x in weights]
+    for weight in weights:
+        weight.grad = None
+    try:
+        yield
+    finally:
+        for weight, grad in zip(weights, earlier, strict=True):
+            weight.grad = grad

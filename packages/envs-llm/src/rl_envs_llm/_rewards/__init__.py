@@ -1,0 +1,1 @@
+"""Rewards: users' functions, reward models, and their weighted sum."""
