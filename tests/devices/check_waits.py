@@ -91,6 +91,6 @@ def test_a_step_of_the_envs(name, expected):
 
 
 def test_a_generated_token(monkeypatch):
-    monkeypatch.setattr("rl_envs_llm._model.encoding.end_tokens", lambda *_: [])
+    monkeypatch.setattr("rl_envs_llm._model.loading.end_tokens", lambda *_: [])
     recipe, more = prepare("language, ppo, bfloat16"), {"env": {"max_new_tokens": 6}}
-    assert_each_further("collector", recipe, more, {TO_HOST: 1, QUEUED: 1})
+    assert_each_further("collector", recipe, more, {TO_HOST: 1, QUEUED: 2})

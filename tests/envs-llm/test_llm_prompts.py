@@ -3,11 +3,17 @@ import io
 import json
 from pathlib import Path
 
+import pyarrow
 import pytest
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from llm_models import SMOLLM2, tiny_model, word_tokenizer
+from pyarrow import parquet
+from tokenizers import processors
 
 from rl_core import UsageError
+from rl_envs_llm import CausalLM, PromptEnv
 from rl_envs_llm._finetune import prompt_files
 from rl_envs_llm._finetune.prompt_files import read_prompts
 
@@ -96,3 +102,63 @@ def test_limits_and_a_missing_file(monkeypatch):
         read("mine.txt", "a" * 11)
     with pytest.raises(UsageError, match=r"no prompts file 'mien.txt'. Did you mean 'mine.txt'"):
         read_prompts("mien.txt")
+
+
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+OTHER_CALL = {"type": "function", "function": {"name": "say", "arguments": {"text": "hi"}}}
+
+
+def conversation(call, **content):
+    return [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "tool_calls": [call], **content},
+        {"role": "tool", "content": "b"},
+    ]
+
+
+def test_parquet_datasets_and_frames_read_as_json_does():
+    import datasets
+
+    rows = [{"prompt": conversation(CALL), "n": None}, {"prompt": conversation(OTHER_CALL), "n": 2}]
+    wanted = [(conversation(CALL, content=""), {"n": None})]
+    wanted += [(conversation(OTHER_CALL, content=""), {"n": 2})]
+    assert read("a.json", json.dumps(rows)) == wanted
+    parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
+    dataset = datasets.Dataset.from_list(rows)
+    for source in ("a.parquet", dataset):
+        assert [(x.content, x.columns) for x in read_prompts(source)] == wanted
+    frame = datasets.Dataset.from_dict({"prompt": ["a", "b"]}).to_pandas()
+    assert [x.content for x in read_prompts(frame)] == ["a", "b"]
+    with pytest.raises(UsageError, match=r"\['train'\]; if those are splits"):
+        read_prompts(datasets.DatasetDict(train=dataset))
+    with pytest.raises(UsageError, match=r"cannot read b\.parquet as Parquet"):
+        read("b.parquet", "prompt\na\n")
+
+
+def test_a_stray_quote_in_a_tsv_is_named(caplog):
+    with pytest.raises(UsageError, match=r'double quote \("\) in line 2 .* joins 3 lines'):
+        read("a.tsv", 'prompt\tanswer\n"Hi\t1\nThere\t2\n12"\t3\n')
+    assert read("a.tsv", 'prompt\tanswer\n"Hi\nthere"\t1\n') == [("Hi\nthere", {"answer": "1"})]
+    read("a.tsv", 'prompt\n"Hi\nThere\n12"\n')
+    assert "joins 3 lines" in caplog.text
+
+
+def test_a_prompt_that_holds_its_template_or_bos_is_taken_as_given():
+    def tokens(tokenizer, prompt, **options):
+        lm = CausalLM(tiny_model(vocab_size=len(tokenizer)), tokenizer=tokenizer)
+        env = PromptEnv(lm, prompts=[prompt], reward=lambda: 0, max_new_tokens=1, **options)
+        return env.reset()["observation"][0].tolist()
+
+    smol = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    messages = [{"role": "user", "content": "Hi"}]
+    written = smol.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert tokens(smol, written) == tokens(smol, "Hi") == smol.encode(written)
+    assert len(tokens(smol, "<b>Hi</b>")) > len(smol.encode(written))
+    with pytest.raises(UsageError, match="holds the chat template"):
+        tokens(smol, written, system="Be brief.")
+
+    words = word_tokenizer()
+    words.bos_token = "<unk>"
+    with_bos = processors.TemplateProcessing(single="<unk> $A", special_tokens=[("<unk>", 1)])
+    words.backend_tokenizer.post_processor = with_bos
+    assert tokens(words, "a") == tokens(words, "<unk> a") == [1, 2]

@@ -222,7 +222,7 @@ def test_chains_with_no_advantage_cost_nothing_and_change_nothing(kind, options,
     computed = lm._backbone.tokens_computed - before
     assert computed == distinct([rows[1], rows[4]] if skips else rows)
     lm.scores_only_acted = False
-    plain = loss(td)
+    plain = kind(lm, **{"entropy_coeff": 0, **options})(td)
     for key in ("loss_objective", "count"):
         torch.testing.assert_close(out[key], plain[key])
     found, wanted = (torch.autograd.grad(x["loss_objective"], weights) for x in (out, plain))

@@ -334,3 +334,18 @@ def test_reused_values_are_the_critics_own(envs, steps, ending):
     batch = TensorDict(observation=seen[:, :-1], next=following, batch_size=[envs, steps])
     expected = critic(batch["next"].copy())["state_value"]
     assert_close(rl_objectives.GAE(value_network=critic)(batch)["next", "state_value"], expected)
+
+
+@pytest.mark.parametrize("kind", [rl_objectives.GAE, rl_objectives.TDLambdaEstimator])
+def test_the_trace_passes_undimmed_through_a_step_that_was_not_a_decision(kind):
+    done = column(False, False, True)
+    following = {"state_value": column(99.0, 2, 0), "reward": column(1.0, 3, 8), "done": done}
+    steps = {"state_value": column(0.0, 99, 2), "acted": column(True, False, True)}
+    batch = kind(gamma=1.0, lmbda=0.5)(TensorDict({**steps, "next": following}, [3]))
+    assert batch["advantage"][[0, 2], 0].tolist() == [(1 + 3 + 2 - 0) + 0.5 * 6, 8 - 2]
+
+
+def test_leaving_one_out_compares_with_the_mean_of_the_others():
+    score, groups = torch.tensor([1.0, 2, 6, 5, 7]), torch.tensor([0, 0, 0, 1, 1])
+    found = ours.group_relative_advantage(score, groups, divide_by_std=False, leave_one_out=True)
+    assert found.tolist() == [1 - 4, 2 - 3.5, 6 - 1.5, -2, 2]

@@ -84,6 +84,23 @@ def test_a_masked_step_counts_for_nothing(mask, expected, reduction):
 
 
 @every_loss
+def test_policy_terms_skip_what_the_policy_did_not_decide_and_the_critic_does_not(name):
+    actor, critic = our_networks("categorical")
+    loss = build(name, actor, critic, normalize_advantage=True, entropy_bonus=True)
+    loss.kl_to_ref_coeff = 0.1
+    td = minibatch(actor, critic, 12, 3)
+    acted = (torch.arange(36) % 4 > 0).view(12, 3, 1)
+    whole, masked = loss(td), loss(td.copy().set("mask", acted))
+    td["action_log_prob"][~acted[..., 0]] = torch.nan
+    out = loss(td.set("acted", acted))
+    assert {"loss_objective", "loss_entropy", "loss_kl_to_ref"} <= set(out.keys())
+    for key, value in out.items():
+        of_critic = key in ("loss_critic", "explained_variance", "value_clip_fraction")
+        assert_close(value, (whole if of_critic else masked)[key])
+    assert out["count"] == 27
+
+
+@every_loss
 @pytest.mark.parametrize("networks", [our_networks, torchrl_networks])
 @pytest.mark.parametrize("kind", ["categorical", "masked", "normal", "mixed"])
 def test_masking_equals_dropping_whatever_the_masked_steps_hold(name, networks, kind):

@@ -46,10 +46,16 @@ def token_sum(completion_ids):
     return sum(completion_ids)
 
 
+class Parrot:
+    def step(self, text):
+        return f" {text} j", len(text), False
+
+
 def language_files():
     from llm_models import save_tiny
 
     save_tiny("tiny")
+    save_tiny("hybrid", "convolution")
     with Path("prompts.csv").open("w") as file:
         csv.writer(file).writerows([["prompt"], ["a b"], ["c"], ["d e f"], ["g"]])
 
@@ -169,6 +175,13 @@ RECIPES = {
     ),
     "language, grpo, lora": merged(
         _LANGUAGE, {"module": {"lora_rank": 2}, "loss": {"kl_to_ref_coeff": 0.1}}
+    ),
+    "language, turns, hybrid": merged(
+        _LANGUAGE,
+        {
+            "env": {"environment": Parrot, "max_turns": 2},
+            "module": {"model": "hybrid", "token_budget": 8},
+        },
     ),
     "language, ppo, bfloat16": merged(
         _LANGUAGE, {"module": {"dtype": "bfloat16"}, "loss": {"name": "ppo-clip"}}

@@ -66,6 +66,16 @@ def test_schedules(schedule, rates):
         assert before - weight.item() == pytest.approx(rate, abs=1e-3)
 
 
+@pytest.mark.parametrize("name", ["adam", "torch.optim:SGD"])
+def test_a_warm_up_comes_before_the_schedule(name):
+    optimizer = {"name": name, "warmup_ratio": 0.4, "schedule": "linear"}
+    sizes = {"env": {"id": "CartPole-v1", "num_envs": 1}, "collector": {"steps": 2}}
+    recipe = {"frames": 10, **sizes, "learner": {"learning_rate": 0.6}, "optimizer": optimizer}
+    with rl_train.Trainer(recipe, quiet=True) as trainer:
+        rates = [trainer.step()["learning_rate"] for _ in range(5)]
+    assert rates == pytest.approx([0, 0.3, 0.6, 0.4, 0.2])
+
+
 @pytest.mark.parametrize(
     ("loss", "message"), [(lambda w: w + torch.inf, "loss_x became"), (torch.sqrt, "the gradient")]
 )

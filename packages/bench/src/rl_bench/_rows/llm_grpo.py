@@ -21,30 +21,36 @@ class _Shape(NamedTuple):
     samples: int
     prompt_tokens: int
     new_tokens: int
+    common_tokens: int = 0  # of a prompt's, how many all the prompts share
 
     def __str__(self) -> str:
-        return f"{self.prompts}x{self.samples}, {self.prompt_tokens}+{self.new_tokens} tokens"
+        sizes = (self.common_tokens, self.prompt_tokens - self.common_tokens, self.new_tokens)
+        return f"{self.prompts}x{self.samples}, {'+'.join(str(x) for x in sizes if x)} tokens"
 
     def texts(self) -> list[str]:
         """Each word is one token."""
         words = [" the", " river", " and", " house", " saw", " a", " green", " of", " dog", " was"]
         draw = random.Random(0).choices  # after one repeated word, a group's samples are all equal
-        return ["".join(draw(words, k=self.prompt_tokens)) for _ in range(self.prompts)]
+        common, own = draw(words, k=self.common_tokens), self.prompt_tokens - self.common_tokens
+        return ["".join(common + draw(words, k=own)) for _ in range(self.prompts)]
 
 
 def rows() -> Rows:
-    usual = _Shape(2, 8, 192, 16)
+    usual, few_shot = _Shape(2, 8, 192, 16), _Shape(8, 4, 432, 16, common_tokens=400)
     others = [_Shape(2, 8, 4, 48), _Shape(8, 2, 8, 8)]  # little to share
     return {
         f"{usual}": functools.partial(_row, usual, _unshared, 2.5),
         f"{usual}, TRL": functools.partial(_row, usual, _trl, None),
+        f"{few_shot}, TRL": functools.partial(_row, few_shot, _trl, None),
         **{f"{shape}": functools.partial(_row, shape, _unshared, 0.95) for shape in others},
     }
 
 
 def _row(shape: _Shape, peer: Any, target: float | None) -> dict[str, Any]:
     def check(ours: _Shape, theirs: _Shape) -> None:
-        assert ours == theirs == shape, f"the work differs: {ours} and {theirs}"
+        assert ours == theirs == shape._replace(common_tokens=0), (
+            f"the work differs: {ours} and {theirs}"
+        )
 
     ours = _ours(shape, share=True)
     return {"ours": ours, "peer": functools.partial(peer, shape), "check": check, "target": target}

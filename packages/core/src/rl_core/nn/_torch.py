@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as _module
 
-_METHODS = frozenset(["forward", "get_dist", "build_dist_from_params", "dist", "params", "record"])
+_METHODS = ("forward", "get_dist", "build_dist_from_params", "dist", "params", "record")
 
 
 def is_unmodified(module: nn.Module, *types: type) -> bool:
@@ -22,7 +22,7 @@ def is_unmodified(module: nn.Module, *types: type) -> bool:
             and not (module._backward_hooks or module._backward_pre_hooks)
             and not (_module._global_forward_hooks or _module._global_forward_pre_hooks)
             and not (_module._global_backward_hooks or _module._global_backward_pre_hooks)
-            and _METHODS.isdisjoint(vars(module))
+            and not any(name in vars(module) for name in _METHODS)
         )
     except AttributeError:
         return False

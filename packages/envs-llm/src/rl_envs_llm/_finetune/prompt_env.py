@@ -166,7 +166,8 @@ class PromptEnv(LLMHashingEnv):
         if overridden(self, module) and not (samples or self._rules.has_replies):
             return None  # so that it is stepped, and the override acts
         size, count, played = samples or 1, episodes or self._count, list[Episode]()
-        steps, logged = min(self._most_sampled, max_steps), collections.defaultdict(list)
+        steps = min(self._most_sampled, max_steps)
+        logged: Logged = collections.defaultdict(list)
         for start in range(0, count, self.num_envs):
             prompts = self.reset()[: count - start]
             noise = torch.rand(len(prompts) * size, steps) if samples else None

@@ -29,7 +29,7 @@ def metrics(
     episodes: Sequence[Episode], logged: Mapping[str, list[float]], *, turns: bool
 ) -> dict[str, float]:
     """The means of what the rewards logged, and how the episodes went."""
-    columns = {**logged, "cut_fraction": [x.cut for x in episodes]}
+    columns: dict[str, Sequence[float]] = {**logged, "cut_fraction": [x.cut for x in episodes]}
     if turns:
         columns["turns_mean"] = [x.turn_count for x in episodes]
     means = {name: float(np.mean(values)) for name, values in columns.items() if values}

@@ -94,7 +94,7 @@ class PrefixForest:
         prompts = [torch.zeros(0, dtype=torch.int64)]
         for step in rollout.unbind(-1):  # one at a time, since their chains differ in width
             after = step["next"]
-            ended = (after["done"] & ~step["done"]).squeeze(-1)
+            ended = (after["done"] & step.get("mask", True)).squeeze(-1)
             if ended.any():
                 tokens, mask = after["observation"][ended], after["attention_mask"][ended]
                 self.backup(self.insert(tokens, mask), after["reward"][ended].squeeze(-1))

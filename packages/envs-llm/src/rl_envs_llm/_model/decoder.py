@@ -104,7 +104,7 @@ class CachedDecoder:
     @torch.no_grad()
     def start(self, chains: Chains, room: int, *, remember: bool = True) -> Output:
         self._keep_states(np.arange(len(self._tips)))
-        self._batch, self._remember = self._batch._make([[], []]), remember
+        self._batch, self._remember = self._batch._replace(keys=[], states=[]), remember
         # A chain's last token is left to a step, which gives its logits.
         starts = [(-1 if self._share else next(self._roots), tuple(x[:-1])) for x in chains]
         places = {start: row for row, start in enumerate(dict.fromkeys(starts))}

@@ -33,9 +33,9 @@ def packed_size(backbone: Backbone) -> int:
 
 def run_packed(backbone: Backbone, tree: Tree, nodes: Ints, cache: Cache | None) -> Tensor:
     """The `[nodes, size]` inputs of the head. `cache` holds the nodes' ancestors, in order."""
-    keys = np.concatenate([tree.ancestors(nodes), nodes])
+    read = np.concatenate([tree.ancestors(nodes), nodes])
     tokens, keys, depth, end = backbone.upload(
-        tree.tokens[nodes], keys, tree.depth[keys], tree.end[keys]
+        tree.tokens[nodes], read, tree.depth[read], tree.end[read]
     )
     own = slice(-len(nodes), None)
     visible = (keys <= keys[own, None]) & (keys[own, None] < end)

@@ -90,18 +90,19 @@ class Walk:
         if tree.run_end(first.start) < first.stop:
             hidden = packing.run_packed(backbone, tree, np.asarray(first), cache)
         else:
-            with _copying_when_saved(states) if states else contextlib.nullcontext():
+            steps = states and all(len(row) == 1 for row in each.rows)
+            with _saving_copies(backbone) if steps else contextlib.nullcontext():
                 hidden = packing.run_rows(backbone, tree, each.rows, cache)
         (index,) = backbone.upload(self._wanted[self._share(each)] - first.start)
         return hidden[index], cache if each.continued else None
 
 
-def _copying_when_saved(states: list[Tensor]) -> torch.autograd.graph.saved_tensors_hooks:
+def _saving_copies(backbone: Backbone) -> torch.autograd.graph.saved_tensors_hooks:
     """On a single token, Mamba's layers overwrite a state that their backward pass needs."""
-    places = {x.untyped_storage().data_ptr() for x in states}
+    weights = {x.untyped_storage().data_ptr() for x in backbone.model.parameters()}
 
     def pack(x: Tensor) -> Tensor:
-        return x.detach().clone() if x.untyped_storage().data_ptr() in places else x.detach()
+        return x.detach() if x.untyped_storage().data_ptr() in weights else x.detach().clone()
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x)
 

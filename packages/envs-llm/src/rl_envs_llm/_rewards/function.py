@@ -42,7 +42,7 @@ class Reward:
     _may_be_batched = False
 
     def __init__(self, source: RewardSource, device: Any = "cpu") -> None:
-        self._function = _resolve(source, device) if isinstance(source, str) else source
+        self._function: Any = _resolve(source, device) if isinstance(source, str) else source
         if is_classifier(self._function):
             self._function = Classifier(self._function)
         if not callable(self._function):

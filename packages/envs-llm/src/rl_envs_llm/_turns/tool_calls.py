@@ -68,7 +68,7 @@ class CallReader:
         else:  # a turn that is JSON is a call, unless it is JSON of another kind
             is_call = re.match(r'\s*(<\|\w+\|>)?\s*\{\s*"(name|type)"\s*:', text)
             content, pieces = ("", [text[text.index("{") :]]) if is_call else (text, [])
-        calls = []
+        calls: list[Message] = []
         for piece in pieces:
             try:
                 value, _ = json.JSONDecoder().raw_decode(piece.lstrip())

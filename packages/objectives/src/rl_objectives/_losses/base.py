@@ -82,7 +82,7 @@ class PolicyLoss(Keyed):
     extra_keys: ClassVar[Sequence[NestedKey]] = ()
     """Other entries that a subclass reads, which the learner would otherwise leave out."""
     kl_to_ref_coeff: float | None = None  # with these defaults, a pickle of version 0.1.0 works
-    use_bias_correction_kl = False
+    use_bias_correction_kl = _actor_skips = False
     _weighs_by_ratio = True
 
     @checked
@@ -107,6 +107,7 @@ class PolicyLoss(Keyed):
         self.normalize_advantage_exclude_dims = normalize_advantage_exclude_dims
         self.kl_to_ref_coeff, self.use_bias_correction_kl = kl_to_ref_coeff, use_bias_correction_kl
         self.reduction = reduction
+        self._actor_skips = optional.Module(actor_network).scores_only_acted
         # With what the policy stored as it acted, such as an action's value before a tanh.
         self._network_keys: list[NestedKey] = [*actor_network.in_keys, *actor_network.out_keys]
 
@@ -158,7 +159,7 @@ class PolicyLoss(Keyed):
             advantage = reductions.standardize(advantage, mask, apart)
         inputs = blank_inputs(td, [key for key in self._network_keys if key != keys.value], every)
         scored = mask
-        if optional.Module(self.actor_network).scores_only_acted:
+        if self._actor_skips:
             scored = self._worth_scoring(advantage, mask)
             if scored is not None:
                 inputs["acted"] = scored.unsqueeze(-1)

@@ -20,6 +20,7 @@ class TensorBoard:
         # On resuming, this hides what was logged after the checkpoint.
         folder = run.directory / "tensorboard"
         try:
+            folder.mkdir(exist_ok=True)  # older versions raise an error of their own for this
             self._writer = SummaryWriter(folder.absolute(), purge_step=run.frames + 1)
         except OSError as error:
             raise WriteError(f"cannot write {folder}: {error.strerror}") from error
