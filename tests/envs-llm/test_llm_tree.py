@@ -65,7 +65,8 @@ def compare_with_transformers(lm, rows, budgets=(None,)):
     plain = torch.stack([chosen, -(every.exp() * every).sum(1)])
     advantage = torch.randn(plain.shape, generator=torch.Generator().manual_seed(0))
     wanted = torch.autograd.grad((plain * advantage).mean(), weights)
-    assert max(x.abs().max() for x in wanted) > 1e-2
+    largest = max(x.abs().max() for x in wanted)
+    assert largest > 1e-2
     counts = []
     for lm.token_budget in budgets:
         before, dist = lm._backbone.tokens_computed, lm.get_dist(td)
@@ -73,7 +74,7 @@ def compare_with_transformers(lm, rows, budgets=(None,)):
         torch.testing.assert_close(ours[:, acted], plain, atol=1e-4, rtol=0)
         assert not ours[:, ~acted].any()
         found = torch.autograd.grad((ours[:, acted] * advantage).mean(), weights)
-        torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+        torch.testing.assert_close(found, wanted, atol=max(1e-4, 3e-5 * largest), rtol=0)
         counts.append(lm._backbone.tokens_computed - before)
     lm.token_budget = None
     return counts

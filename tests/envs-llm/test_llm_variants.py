@@ -33,7 +33,7 @@ def settings(name):
 def moved(model, seed):
     generator = torch.Generator().manual_seed(seed)
     for weight in model.parameters():
-        weight.data += 0.07 * torch.randn(weight.shape, generator=generator)
+        weight.data += 0.12 * torch.randn(weight.shape, generator=generator)
 
 
 def trl_trainer(name, model, returns):

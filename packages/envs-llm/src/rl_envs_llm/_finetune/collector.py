@@ -107,7 +107,7 @@ class CompletionCollector:
 
     def _noise(self, rows: int, steps: int) -> Tensor:
         """The uniform number that picks each token of each episode."""
-        return torch.rand(rows, steps, generator=self._generator)
+        return torch.rand(steps, rows, generator=self._generator).T
 
     def _collect(self) -> TensorDictBase:
         """The episodes are played on the CPU, and the finished batch goes to the model's device."""

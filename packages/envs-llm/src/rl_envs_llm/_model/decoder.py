@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -15,7 +16,11 @@ from rl_envs_llm._model.backbone import Backbone, Ints, Output, Sharing, joined
 from rl_envs_llm._model.prefix_cache import PrefixCache
 from rl_envs_llm._model.tree import Tree
 
+if TYPE_CHECKING:
+    from transformers import Cache
+
 Chains = Sequence[Sequence[int]]
+_EXAMPLES = weakref.WeakKeyDictionary[Backbone, Any]()
 
 
 class Decoder(Protocol):
@@ -88,10 +93,7 @@ class CachedDecoder:
 
         self._backbone, self._sharing, self._share = backbone, sharing, share
         self._packed_size = min(packing.packed_size(backbone), budget or 2**31)
-        self._example = kv_cache.empty(backbone.config)  # one token shows the layers' shapes
-        (token,) = backbone.upload(np.zeros((1, 1), np.int64))
-        backbone.hidden(token, token + 1, token, self._example)
-        backbone.tokens_computed -= 1
+        self._example = _example_cache(backbone)
         example = kv_cache.read(self._example)
         self._no_states = [torch.zeros_like(x) for x in example.states]
         self.cache, self.peak_bytes = PrefixCache(example, max_bytes), 0
@@ -230,6 +232,20 @@ class CachedDecoder:
     def _note_size(self, keys: list[Tensor]) -> None:
         size = sum(x.nbytes for x in [*keys, *self.cache.pools])
         self.peak_bytes = max(self.peak_bytes, size)
+
+
+def _example_cache(backbone: Backbone) -> Cache:
+    """The cache of one token, which shows each layer's shapes."""
+    from rl_envs_llm._model import kv_cache
+
+    device = backbone.device
+    form = (device, backbone.head.weight.dtype, torch.is_autocast_enabled(device.type))
+    if _EXAMPLES.get(backbone, [None])[0] != form:
+        cache, (token,) = kv_cache.empty(backbone.config), backbone.upload(np.zeros((1, 1), int))
+        backbone.hidden(token, token + 1, token, cache)
+        backbone.tokens_computed -= 1
+        _EXAMPLES[backbone] = (form, cache)
+    return _EXAMPLES[backbone][1]
 
 
 def _lay_out(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:

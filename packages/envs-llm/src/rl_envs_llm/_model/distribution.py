@@ -49,25 +49,18 @@ class TokenDistribution(ActionDistribution):
         self._hidden, self._action = hidden[rows], action
         self._chunk = min(max(CHUNK // backbone.vocab_size, 1), budget or CHUNK)
         self._kept: Tensor | None = None
-        if not len(used):
-            self._kept = self._hidden.float()
-        elif len(used) <= min(MAX_KEPT // backbone.vocab_size, budget or MAX_KEPT):
-            self._kept = self._log_probs(self._hidden)
-        else:
-            self._version = backbone.weights_version()
-            self._taken, self._entropy = self._in_chunks(action)
+        if len(used) <= min(MAX_KEPT // backbone.vocab_size, budget or MAX_KEPT):
+            self._kept = backbone.logits(self._hidden) if len(used) else self._hidden
+        self._version = backbone.weights_version()
+        self._taken, self._entropy = self._score(action)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        if self._kept is not None:
-            return self._padded(self._kept[self._prefixes, self._tokens(value)])
-        if torch.equal(self._tokens(value), self._tokens(self._action)):
+        if value is self._action or torch.equal(self._tokens(value), self._tokens(self._action)):
             return self._padded(self._taken)
-        self._refuse_new_weights()
-        return self._padded(self._in_chunks(value)[0])
+        return self._padded(self._score(value)[0])
 
     def entropy(self) -> Tensor:
-        entropy = self._entropy if self._kept is None else _Entropy.apply(self._kept)
-        return self._padded(entropy[self._prefixes])
+        return self._padded(self._entropy[self._prefixes])
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         if sample_shape:
@@ -85,22 +78,26 @@ class TokenDistribution(ActionDistribution):
         place[other._steps] = torch.arange(len(other._steps), device=place.device)
         return self._padded((ours.exp() * (ours - other._every()[place[self._steps]])).sum(1))
 
-    def _log_probs(self, hidden: Tensor) -> Tensor:
-        return sampling.log_probs(self._backbone.logits(hidden), self._temperature)
-
     def _every(self) -> Tensor:
-        """`[steps, vocabulary]`, however large."""
-        if self._kept is not None:
-            return self._kept[self._prefixes]
-        self._refuse_new_weights()
-        return self._log_probs(self._hidden)[self._prefixes]
+        """The `[steps, vocabulary]` log-probabilities, however many."""
+        logits = self._logits(self._hidden) if self._kept is None else self._kept
+        return sampling.log_probs(logits, self._temperature)[self._prefixes]
 
-    def _in_chunks(self, value: Tensor) -> tuple[Tensor, Tensor]:
+    def _logits(self, hidden: Tensor) -> Tensor:
+        if self._version != self._backbone.weights_version():
+            raise UsageError(
+                "this distribution had too many logits to keep, and the weights have changed "
+                "since; it can only give the entropy, and the batch's own log-probabilities"
+            )
+        return self._backbone.logits(hidden)
+
+    def _score(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """Each step's log-probability of `value`, and each prefix's entropy."""
+        if self._kept is not None:
+            return _Scores.apply(self._kept, self._prefixes, self._tokens(value), self._temperature)
 
         def score(hidden: Tensor, prefixes: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-            log_probs = self._log_probs(hidden)
-            return log_probs[prefixes, tokens], _Entropy.apply(log_probs)
+            return _Scores.apply(self._logits(hidden), prefixes, tokens, self._temperature)
 
         sizes = np.bincount(self._host_prefixes // self._chunk).tolist()
         columns = (
@@ -122,26 +119,45 @@ class TokenDistribution(ActionDistribution):
         padded = values.new_zeros(self._action.numel()).index_put((self._steps,), values)
         return padded.view_as(self._action)
 
-    def _refuse_new_weights(self) -> None:
-        if self._version != self._backbone.weights_version():
-            raise UsageError(
-                "this distribution had too many logits to keep, and the weights have changed "
-                "since; it can only give the entropy, and the batch's own log-probabilities"
-            )
 
+class _Scores(torch.autograd.Function):
+    """The log-probabilities of `logits[rows, tokens]`, and each row's entropy.
 
-class _Entropy(torch.autograd.Function):
-    """Keeps nothing but the log-probabilities, which their own backward pass keeps anyway."""
+    It keeps only the logits, where `log_softmax` would add two more tensors of their size.
+    """
 
     @staticmethod
-    def forward(ctx: Any, log_probs: Tensor) -> Tensor:
-        ctx.save_for_backward(log_probs)
-        rows = max(_BLOCK // log_probs.shape[1], 1) if log_probs.is_cpu else 1024
-        return -torch.cat([x.exp().mul_(x).nansum(1) for x in log_probs.split(rows)])
+    def forward(
+        ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        parts = []
+        for block in _blocks(logits):
+            log_probs = sampling.log_probs(block, temperature)
+            peak = block.amax(1).to(log_probs.dtype) / temperature
+            parts.append((peak - log_probs.amax(1), -log_probs.exp().mul_(log_probs).nansum(1)))
+        log_total, entropy = map(torch.cat, zip(*parts, strict=True))
+        ctx.temperature = temperature
+        ctx.save_for_backward(logits, rows, tokens, entropy)
+        return logits[rows, tokens].to(entropy.dtype) / temperature - log_total[rows], entropy
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor | None:
-        (log_probs,) = ctx.saved_tensors
-        if grad.is_cpu and not grad.any():  # the entropy is only being measured
-            return None
-        return (log_probs.exp() * (log_probs + 1)).nan_to_num_(0.0) * -grad.unsqueeze(1)
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, of_taken: Tensor, of_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        logits, rows, tokens, entropy = ctx.saved_tensors
+        of_taken, of_entropy = of_taken / ctx.temperature, of_entropy / ctx.temperature
+        of_row = (of_entropy * entropy).index_add_(0, rows, of_taken)
+        has_bonus = not logits.is_cpu or bool(of_entropy.any())  # else it is only measured
+        grad = torch.empty_like(logits, dtype=entropy.dtype)
+        size = len(_blocks(logits)[0]) or 1
+        columns = (x.split(size) for x in (logits, grad, of_row[:, None], of_entropy[:, None]))
+        for block, out, factor, bonus in zip(*columns, strict=True):
+            log_probs = sampling.log_probs(block, ctx.temperature)
+            if has_bonus:
+                factor = factor + bonus * log_probs.clamp(min=-1e4)  # a banned token has -inf
+            torch.mul(log_probs.exp_(), -factor, out=out)
+        grad.index_put_((rows, tokens), of_taken, accumulate=True)
+        return grad.to(logits.dtype), None, None, None
+
+
+def _blocks(logits: Tensor) -> tuple[Tensor, ...]:
+    return logits.split(max(_BLOCK // logits.shape[1], 1) if logits.is_cpu else 1024)
