@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,23 +53,39 @@ class Walk:
 
     def forward(self) -> Tensor:
         outputs, above = [], list[Any]()
-        for each in self._passes:
-            del above[each.level :]
-            hidden, cache = self._run(each, above[-1] if above else None)
-            outputs += [hidden] if len(hidden) else []  # else its last layer needs no backward pass
-            above.append(cache)
+        with self._embedding_once(lambda table: table):
+            for each in self._passes:
+                del above[each.level :]
+                hidden, cache = self._run(each, above[-1] if above else None)
+                outputs += [hidden] if len(hidden) else []  # else its last layer has no gradient
+                above.append(cache)
         return torch.cat(outputs)
 
     def backward(self, gradient: Tensor) -> None:
         """Add to the weights' `grad`, holding the graphs of one path of passes at a time."""
-        path: list[_Pending] = []
-        for each in self._passes:
-            while path[each.level :]:
-                path.pop().backward()
-            above = path[-1].cache if path else None
-            path.append(_Pending(*self._run(each, above), gradient[self._share(each)]))
-        while path:
-            path.pop().backward()
+        path, embeddings = list[_Pending](), _Pending()
+        with self._embedding_once(embeddings.cut):
+            for each in self._passes:
+                while path[each.level :]:
+                    path.pop().backward()
+                hidden, cache = self._run(each, path[-1].cache if path else None)
+                path.append(_Pending([(hidden, gradient[self._share(each)])], cache))
+        for pending in reversed([embeddings, *path]):
+            pending.backward()
+
+    @contextlib.contextmanager
+    def _embedding_once(self, use: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """The passes read one table of the tree's tokens, or each would make a whole gradient."""
+        embedding = self._backbone.model.get_input_embeddings()
+        if not (self._passes[1:] and torch.is_grad_enabled() and embedding.weight.requires_grad):
+            yield
+            return
+        (known,) = self._backbone.upload(np.unique(self._tree.tokens))
+        table = use(embedding(known[None])[0])
+        with embedding.register_forward_hook(
+            lambda _, tokens, __: table[torch.searchsorted(known, tokens[0].contiguous())]
+        ):
+            yield
 
     def _share(self, each: Pass) -> slice:
         """Which of the wanted nodes are in a pass."""
@@ -108,24 +124,25 @@ def _saving_copies(backbone: Backbone) -> torch.autograd.graph.saved_tensors_hoo
 
 
 class _Pending:
-    """A pass whose backward pass waits for those below it, which get a cache cut from its graph."""
+    """A graph whose backward pass waits for later ones, which get tensors that are cut from it."""
 
-    def __init__(self, hidden: Tensor, cache: Cache | None, gradient: Tensor) -> None:
+    def __init__(
+        self, known: Sequence[tuple[Tensor, Tensor]] = (), cache: Cache | None = None
+    ) -> None:
         from rl_envs_llm._model import kv_cache
 
-        self._own, self._cuts, self.cache = (hidden, gradient), list[Any](), cache
-
-        def cut(x: Tensor) -> Tensor:
-            self._cuts.append((x, x.detach().requires_grad_(x.requires_grad)))
-            return self._cuts[-1][1]
-
+        self._known, self._cuts, self.cache = known, list[tuple[Tensor, Tensor]](), cache
         if cache is not None:
-            self.cache = kv_cache.holding(cache, kv_cache.read(cache).map(cut))
+            self.cache = kv_cache.holding(cache, kv_cache.read(cache).map(self.cut))
+
+    def cut(self, x: Tensor) -> Tensor:
+        self._cuts.append((x, x.detach().requires_grad_(x.requires_grad)))
+        return self._cuts[-1][1]
 
     def backward(self) -> None:
-        pairs = [self._own, *((x, leaf.grad) for x, leaf in self._cuts)]
-        pairs = [(x, grad) for x, grad in pairs if x.requires_grad and grad is not None and len(x)]
-        torch.autograd.backward([x for x, _ in pairs], [grad for _, grad in pairs])
+        pairs = [*self._known, *((x, leaf.grad) for x, leaf in self._cuts)]
+        live = [(x, grad) for x, grad in pairs if x.requires_grad and grad is not None and len(x)]
+        torch.autograd.backward([x for x, _ in live], [grad for _, grad in live])
 
 
 class _Recomputed(torch.autograd.Function):
