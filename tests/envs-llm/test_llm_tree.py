@@ -116,6 +116,14 @@ def test_log_probs_and_gradients_are_the_plain_ones_on_random_forests(kind, capl
     assert not [x for x in caplog.records if x.name == "rl_envs_llm"]
 
 
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_so_they_are_with_activation_checkpointing(kind):
+    lm = tiny_lm(kind, activation_checkpointing=True).train()
+    whole, _ = compare_with_transformers(lm, rows := random_forest(2), [None, 1])
+    assert whole < sum(len(x) + len(y) - 1 for x, y, _ in rows)
+    assert lm._backbone.sharing["training"]
+
+
 def test_so_they_are_on_distilgpt2():
     rows = random_forest(1, 5)
     counts = compare_with_transformers(distilgpt2(), rows, [None, 14])
@@ -265,3 +273,12 @@ def test_a_budget_bounds_what_the_backward_pass_keeps():
     lm.token_budget = 60
     assert every > 6 * one
     assert peak_kept(lm, rows) < 2 * one  # each step's hidden state is kept as well
+
+
+def test_checkpointing_keeps_a_fraction_and_follows_the_models_own_switch():
+    draw = random.Random(0).choices
+    rows = [([2] * 40, draw(range(12), k=20), [True] * 20) for _ in range(4)]
+    model = tiny_model("llama", num_hidden_layers=8)
+    plain = peak_kept(CausalLM(model, tokenizer=word_tokenizer()), rows)
+    model.activation_checkpointing_enable()
+    assert peak_kept(CausalLM(model, tokenizer=word_tokenizer()), rows) < plain / 5

@@ -1,4 +1,6 @@
 import shutil
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from rl_core import Component, Run, WriteError, hookimpl
@@ -62,28 +64,27 @@ def rl_components() -> list[Component]:
 @hookimpl
 def rl_run_start(run: Run) -> None:
     """A new run must not replace a model that it did not write, such as the one it starts from."""
-    final = run.directory / "model"
-    if _leaves_a_model(run) and not run.frames and (final.is_file() or any(final.glob("*"))):
-        raise WriteError(f"the trained model would overwrite {final}; choose another --out")
+    for final in (run.directory / name for name in _folders(run)):
+        if not run.frames and (final.is_file() or any(final.glob("*"))):
+            raise WriteError(f"the trained model would overwrite {final}; choose another --out")
 
 
 @hookimpl
 def rl_run_end(run: Run) -> None:
     """Leave a trained language model in the run's folder, in the form `from_pretrained` reads."""
-    if not (run.frames and _leaves_a_model(run)):
-        return
-    final, new = run.directory / "model", run.directory / "model.new"
-    try:
-        shutil.rmtree(new, ignore_errors=True)
-        run.components["module"].export(new)
-        if (final / "config.json").exists():  # from before the run was resumed
-            shutil.rmtree(final)
-        new.replace(final)
-    except Exception as error:  # transformers and peft fail in their own ways
-        shutil.rmtree(new, ignore_errors=True)
-        reason = getattr(error.__cause__ or error, "strerror", None) or error
-        raise WriteError(f"cannot write {final}: {reason}") from error
+    for name, write in _folders(run).items() if run.frames else ():
+        final, new = run.directory / name, run.directory / f"{name}.new"
+        try:
+            shutil.rmtree(new, ignore_errors=True)
+            write(new)
+            if any((final / x).exists() for x in ("config.json", "adapter_config.json")):
+                shutil.rmtree(final)  # from before the run was resumed
+            new.replace(final)
+        except Exception as error:  # transformers and peft fail in their own ways
+            shutil.rmtree(new, ignore_errors=True)
+            reason = getattr(error.__cause__ or error, "strerror", None) or error
+            raise WriteError(f"cannot write {final}: {reason}") from error
 
 
-def _leaves_a_model(run: Run) -> bool:
-    return getattr(run.components["module"], "_exports_at_run_end", False)
+def _folders(run: Run) -> dict[str, Callable[[Path], None]]:
+    return getattr(run.components["module"], "_folders", dict)()

@@ -39,7 +39,7 @@ class CompletionCollector:
         kl_penalty: Take this times `action_log_prob - ref_log_prob` from each token's reward, as
             PPO and RLOO do to stay near the first model. Reported returns stay raw.
         loss: If it has a `kl_to_ref_coeff`, batches get the `ref_log_prob` of the model as it is
-            now: from a frozen copy, or with LoRA by switching the adapters off.
+            now, from a frozen copy of the weights that train.
         seed: Seeds the sampling.
         rank: Gives each process of a run its own samples.
     """
@@ -90,7 +90,7 @@ class CompletionCollector:
     def metrics(self) -> dict[str, float]:
         """Those of the latest batch. `tokens_computed` counts what the model has done since."""
         since = self.module._backbone.tokens_computed - self._computed
-        return {**self._metrics, "tokens_computed": since}
+        return {**self._metrics, "tokens_computed": since, **(self.module._gaps or {})}
 
     def state_dict(self) -> dict[str, Any]:
         return {"generator": self._generator.get_state(), "episodes": self._episodes}
@@ -138,7 +138,7 @@ class CompletionCollector:
             self._metrics["tokens_computed_reference"] = computed
         if self.kl_penalty:
             self._penalise(batch)
-        self.module._just_sampled, self._computed = True, backbone.tokens_computed
+        self.module._gaps, self._computed = {}, backbone.tokens_computed
         return batch
 
     def _penalise(self, batch: TensorDictBase) -> None:

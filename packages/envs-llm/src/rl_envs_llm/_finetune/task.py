@@ -61,7 +61,8 @@ class Task:
             decoder, size = lm._decoder(), at_once or len(episodes)
             for rows in (slice(start, start + size) for start in range(0, len(episodes), size)):
                 draws = None if noise is None else noise[rows]
-                play(lm, decoder, self._rules, episodes[rows], max_new_tokens, draws, max_steps)
+                with lm._backbone.autocast(enabled=False):
+                    play(lm, decoder, self._rules, episodes[rows], max_new_tokens, draws, max_steps)
             del decoder  # a reward model may need its memory
             return self.score(episodes)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -40,6 +41,11 @@ def joined(outputs: list[Output]) -> Output:
 class Backbone:
     """Calls a model with explicit positions, and counts the tokens that it computes."""
 
+    checkpoints = False
+    """Whether training computes each layer again in the backward pass."""
+    mixed = False
+    """Whether it computes in bfloat16, whatever the weights are."""
+
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.head: Any = getattr(self.model, "get_output_embeddings", lambda: None)()
@@ -59,6 +65,17 @@ class Backbone:
     @property
     def device(self) -> torch.device:
         return self.head.weight.device
+
+    @property
+    def precision(self) -> float:
+        """The relative rounding error of what it computes."""
+        return torch.finfo(torch.bfloat16 if self.mixed else self.head.weight.dtype).eps
+
+    def autocast(self, *, enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
+        """Casts of the weights last until the outermost of these ends, even one not `enabled`."""
+        if not self.mixed:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
 
     def weights_version(self) -> list[tuple[int, int]]:
         """A value that changes when a weight is written to or moved."""
@@ -89,7 +106,8 @@ class Backbone:
     def logits(self, hidden: Tensor) -> Tensor:
         """The logits for `[n, size]` inputs of the head."""
         if self._head_is_last:
-            return self.head(hidden)
+            with self.autocast():
+                return self.head(hidden)
         # The model caps or scales what its head gives, so it has to be run, on one idle token.
         token = hidden.new_zeros(1, 1, dtype=torch.int64)
         return self._run(token, token + 1, token, None, lambda _: hidden).logits
@@ -115,6 +133,7 @@ class Backbone:
             return (picked[-1].unsqueeze(0), *inputs[1:])
 
         with (
+            self.autocast(),
             self.head.register_forward_pre_hook(before),
             self.head.register_forward_hook(lambda _, __, x: given.append((x, _version(x)))),
         ):

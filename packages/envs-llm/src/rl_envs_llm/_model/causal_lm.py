@@ -1,6 +1,5 @@
 """A Hugging Face causal language model as a policy."""
 
-import contextlib
 import copy
 import functools
 import logging
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 from rl_core import UsageError, checked
 from rl_core.batch import to_device
 from rl_envs_llm._env import token_chains
-from rl_envs_llm._model import loading, probe, sampling, scoring
+from rl_envs_llm._model import adapters, checkpointing, loading, probe, sampling, scoring
 from rl_envs_llm._model.backbone import Backbone, Output
 from rl_envs_llm._model.decoder import Decoder
 from rl_envs_llm._model.distribution import TokenDistribution
@@ -36,7 +35,8 @@ class CausalLM(nn.Module):
     linear value head on the last hidden state learns if the loss has a critic.
 
     Args:
-        model: A name on the Hugging Face hub, a folder, or a loaded model.
+        model: A name on the Hugging Face hub, a folder, or a loaded model. If it is a PEFT
+            adapter, that goes on learning.
         tokenizer: A name, a folder or a loaded tokenizer; by default, the model's.
         chat_template: A Jinja file, or its text, to replace the tokenizer's template.
         temperature: Divides the logits, when sampling and when scoring.
@@ -48,6 +48,10 @@ class CausalLM(nn.Module):
         lora_alpha: Scales the adapters, by this over the rank; by default twice the rank.
         lora_modules: The names of the layers to adapt; by default every linear one.
         dtype: What to load the weights as. In bfloat16, small updates to them round away.
+        mixed_precision: Compute in bfloat16, and keep the weights and their updates in float32.
+        activation_checkpointing: Keep only each layer's input, and run the layer again in the
+            backward pass. It is on by default if the loaded model has its own switched on.
+        save_merged: Whether a run with an adapter leaves the merged model, besides the adapter.
         share_prompts: Compute equal prefixes once, wherever a check finds that to be exact.
         trust_remote_code: Let the model's repository run its own code.
     """
@@ -55,7 +59,8 @@ class CausalLM(nn.Module):
     provides = ("time_dim",)
     changeable_options = (
         *("temperature", "top_k", "top_p"),
-        *("token_budget", "share_prompts", "trust_remote_code"),
+        *("token_budget", "mixed_precision", "activation_checkpointing"),
+        *("share_prompts", "trust_remote_code"),
     )
     scores_only_acted = True
     minibatch_unit = "group"
@@ -66,8 +71,9 @@ class CausalLM(nn.Module):
     top_p = 1.0
     token_budget: int | None = None
     _stepping: tuple[object, Decoder] | None = None  # for `forward`, with the weights' version
-    _just_sampled = _warned_of_gap = False
-    _exports_at_run_end = True
+    save_merged = True
+    _gaps: dict[str, float] | None = None  # a collector's, for the next `get_dist` to fill
+    _warned_of_gap = False
 
     @checked
     def __init__(
@@ -84,6 +90,9 @@ class CausalLM(nn.Module):
         lora_alpha: Annotated[float, Interval(gt=0, le=1e6)] | None = None,
         lora_modules: list[str] | None = None,
         dtype: Literal["float32", "bfloat16"] = "float32",
+        mixed_precision: bool = False,
+        activation_checkpointing: bool | None = None,
+        save_merged: bool = True,
         share_prompts: bool = True,
         trust_remote_code: bool = False,
     ) -> None:
@@ -100,10 +109,13 @@ class CausalLM(nn.Module):
         tokenizer = loading.tokenizer_of(model, tokenizer, trust_remote_code)
         if chat_template is not None:
             tokenizer = loading.with_template(tokenizer, chat_template)
-        if lora_rank:
-            loaded = loading.add_lora(loaded, lora_rank, lora_alpha, lora_modules)
-        self.model, self.tokenizer = loaded.eval(), tokenizer
+        loaded = adapters.prepare(loaded, lora_rank, lora_alpha, lora_modules)
+        self.model, self.tokenizer, self.save_merged = loaded.eval(), tokenizer, save_merged
         self._backbone = backbone = Backbone(loaded)
+        if activation_checkpointing is None:
+            activation_checkpointing = backbone.model.is_activation_checkpointing
+        backbone.mixed, backbone.checkpoints = mixed_precision, bool(activation_checkpointing)
+        self._check_settings()
         self.vocab_size: int = backbone.vocab_size
         self.context_length: int | None = getattr(backbone.config, "max_position_embeddings", None)
         self.eos_token_ids = loading.end_tokens(backbone.model, tokenizer, self.vocab_size)
@@ -111,9 +123,20 @@ class CausalLM(nn.Module):
             self.value_head = nn.Linear(backbone.hidden_size, 1).to(backbone.device)
         for parameter in self.value_head.parameters():
             nn.init.zeros_(parameter)
-        if hasattr(loaded, "disable_adapter"):
+        if adapters.has_adapter(loaded):
             self.register_state_dict_post_hook(_drop_frozen)
             self.register_load_state_dict_pre_hook(_supply_frozen)
+
+    def _check_settings(self) -> None:
+        backbone, trained = self._backbone, [x for x in self.model.parameters() if x.requires_grad]
+        if backbone.checkpoints and not checkpointing.layers(backbone.model):
+            raise UsageError(f"{type(backbone.model).__name__} has no layers to checkpoint")
+        if backbone.mixed and any(x.dtype != torch.float32 for x in trained):
+            raise UsageError('mixed_precision keeps float32 weights, so it needs dtype = "float32"')
+        if not (self.save_merged or adapters.has_adapter(self.model)):
+            raise UsageError(
+                "save_merged = false needs an adapter, or the run would leave no model"
+            )
 
     @property
     def critic_network(self) -> Self:
@@ -126,7 +149,15 @@ class CausalLM(nn.Module):
 
     def export(self, path: Source) -> None:
         """Write the model, with any adapters merged in, and its tokenizer for `from_pretrained`."""
-        loading.export(self.model, self.tokenizer, Path(path).expanduser())
+        model = adapters.merged(self.model) if adapters.has_adapter(self.model) else self.model
+        loading.export(model, self.tokenizer, Path(path).expanduser())
+
+    def _folders(self) -> dict[str, Callable[[Path], None]]:
+        """What a run leaves in its folder, by name."""
+        folders: dict[str, Callable[[Path], None]] = {}
+        if adapters.has_adapter(self.model):
+            folders["adapter"] = functools.partial(loading.export, self.model, self.tokenizer)
+        return folders | ({"model": self.export} if self.save_merged else {})
 
     @torch.no_grad()
     def forward(self, td: TensorDictBase) -> TensorDictBase:
@@ -186,9 +217,10 @@ class CausalLM(nn.Module):
         dist, hidden, rows = self._distribution(self._backbone, batch, td["action"])
         values = nn.functional.pad(self._value(hidden), (0, 0, 0, 1))  # the row -1 is 0
         td.set("state_value", values[self._backbone.upload(rows)[0]])
-        if self._just_sampled and "action_log_prob" in td:
-            self._just_sampled = False
-            self._compare_with_sampling(dist, td, batch)
+        if self._gaps == {} and "action_log_prob" in td and batch.scored.any():
+            self._gaps |= self._compare_with_sampling(dist, td, batch)
+        elif self._gaps == {}:  # a step may follow, after which a gap would be no fault
+            self._gaps = None
         return dist
 
     def build_dist_from_params(self, td: TensorDictBase) -> TokenDistribution:
@@ -210,41 +242,37 @@ class CausalLM(nn.Module):
     @torch.no_grad()
     def _compare_with_sampling(
         self, dist: TokenDistribution, td: TensorDictBase, batch: scoring.Completions
-    ) -> None:
+    ) -> dict[str, float]:
         """The probe's chains are short, so only a real batch shows what happens on long ones."""
-        if self._warned_of_gap or not batch.scored.any():
-            return
         gaps = (dist.log_prob(td["action"]) - td["action_log_prob"]).abs().cpu()
-        gap = float(gaps[torch.from_numpy(batch.scored)].max())
-        if gap > max(0.01, 128 * torch.finfo(self._backbone.head.weight.dtype).eps):
+        gaps = gaps[torch.from_numpy(batch.scored)]
+        gap = float(gaps.max())
+        if gap > max(0.01, 128 * self._backbone.precision) and not self._warned_of_gap:
             self._warned_of_gap = True
             log.warning(
                 "before any update, %s scores a token %.2g from the log-probability with which it "
-                "sampled it, so the ratios are not 1. A position encoding that changes with the "
-                "length, such as LongRoPE, does this: keep the chains on one side of its boundary",
+                "sampled it, so the ratios are not 1. Rounding can do this, and so does "
+                "LongRoPE unless all chains stay on one side of its boundary",
                 type(self._backbone.model).__name__,
                 gap,
             )
+        return {"log_prob_gap": float(gaps.mean()), "log_prob_gap_max": gap}
 
     def _reference(self) -> Callable[[TensorDictBase], tuple[Tensor, int]]:
-        """Scores completions under the present weights, less any adapters, from now on.
+        """Scores completions under the present weights from now on, and counts its tokens.
 
-        The function also gives how many tokens it computed.
+        Only the weights that train are copied, so with an adapter it costs next to nothing.
         """
-        backbone, context = self._backbone, getattr(self.model, "disable_adapter", None)
-        if context is None:
-            backbone = Backbone(copy.deepcopy(self.model).requires_grad_(False))
-            backbone.sharing, context = self._backbone.sharing, contextlib.nullcontext
-        return functools.partial(self._frozen_log_prob, backbone, context)
+        frozen = {id(x): x for x in self.model.parameters() if not x.requires_grad}
+        backbone = Backbone(copy.deepcopy(self.model, frozen).requires_grad_(False))
+        backbone.sharing, backbone.mixed = self._backbone.sharing, self._backbone.mixed
+        return functools.partial(self._frozen_log_prob, backbone)
 
     @torch.no_grad()
-    def _frozen_log_prob(
-        self, backbone: Backbone, context: Any, td: TensorDictBase
-    ) -> tuple[Tensor, int]:
+    def _frozen_log_prob(self, backbone: Backbone, td: TensorDictBase) -> tuple[Tensor, int]:
         before = backbone.tokens_computed
-        with context():
-            dist = self._distribution(backbone, scoring.read(td), td["action"])[0]
-            return dist.log_prob(td["action"]), backbone.tokens_computed - before
+        dist = self._distribution(backbone, scoring.read(td), td["action"])[0]
+        return dist.log_prob(td["action"]), backbone.tokens_computed - before
 
     def _check_fits(self, length: int, new: int, what: str) -> None:
         if not length:

@@ -239,7 +239,7 @@ def _example_cache(backbone: Backbone) -> Cache:
     from rl_envs_llm._model import kv_cache
 
     device = backbone.device
-    form = (device, backbone.head.weight.dtype, torch.is_autocast_enabled(device.type))
+    form = (device, backbone.precision, backbone.mixed, torch.is_autocast_enabled(device.type))
     if _EXAMPLES.get(backbone, [None])[0] != form:
         cache, (token,) = kv_cache.empty(backbone.config), backbone.upload(np.zeros((1, 1), int))
         backbone.hidden(token, token + 1, token, cache)

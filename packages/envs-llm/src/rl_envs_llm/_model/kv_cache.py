@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from transformers import Cache, PreTrainedConfig
 
 _STATES = ("conv_states", "recurrent_states")
+_FLAGS = ("is_conv_states_initialized", "is_recurrent_states_initialized", "has_previous_state")
 
 
 class Past(NamedTuple):
@@ -115,11 +116,19 @@ def holding(like: Cache, past: Past, length: int | None = None) -> Cache:
             for name in _STATES:
                 held = getattr(layer, name)
                 setattr(layer, name, {i: x if x is None else next(states) for i, x in held.items()})
+            for name in _FLAGS:
+                setattr(layer, name, dict(getattr(layer, name)))
             count = layer.cumulative_length_linear
             layer.cumulative_length_linear = (
                 count.clone() if length is None else torch.full_like(count, length)
             )
     return cache
+
+
+def fork(cache: Cache, rows: int | None = None) -> Cache:
+    """A copy that can be continued on its own, with its one row repeated to so many `rows`."""
+    past = read(cache).map(lambda x: x.expand(rows or len(x), *x.shape[1:]))
+    return holding(cache, past._replace(states=[x.clone() for x in past.states]))
 
 
 def _has_keys(layer: object) -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import json
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,6 +31,15 @@ def load_model(
     trust_remote_code: bool,
     kind: str = "causal language model",
 ) -> PreTrainedModel:
+    """The model; or for an adapter, a `PeftModel` of that on its base."""
+    if base := _base_of(source):
+        model, peft = load_model(base, dtype, trust_remote_code, kind), import_extra("peft", "peft")
+        with _loading(source) as name:
+            if _find(name, "adapter_model.safetensors") is None:
+                raise OSError("an adapter's weights are read only from safetensors")
+            return peft.PeftModel.from_pretrained(
+                model, name, is_trainable=True, torch_device="cpu"
+            )
     model, report = _load(
         _KINDS[kind],
         source,
@@ -57,26 +66,67 @@ def tokenizer_of(model: Any, source: Any, trust_remote_code: bool) -> PreTrained
             raise UsageError("this model was not loaded by name, so it needs a tokenizer")
     if not isinstance(source, str | os.PathLike):
         return source
+    if (base := _base_of(source)) and not _find(_located(source), "tokenizer_config.json"):
+        source = base
     tokenizer = _load("AutoTokenizer", source, trust_remote_code=trust_remote_code)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # made up from the config alone
         raise UsageError(f"{str(source)!r} has no tokenizer files; name a tokenizer as well")
     return tokenizer
 
 
+def _base_of(source: str | os.PathLike[str]) -> str | None:
+    """The model that an adapter was trained on, if `source` is an adapter."""
+    with _loading(source) as name:
+        if (file := _find(name, "adapter_config.json")) is None or _find(name, "config.json"):
+            return None
+        base = json.loads(read_text(file, max_bytes=2**24)).get("base_model_name_or_path")
+        if not base:
+            raise ValueError("its adapter_config.json has no base_model_name_or_path")
+        return base
+
+
+def _find(name: str, file: str) -> str | None:
+    """A file of a folder, or of a repository on the hub."""
+    try:
+        return import_extra("transformers", "transformers").utils.cached_file(name, file)
+    except OSError:  # if the whole model is missing, loading it will say so
+        return None
+
+
+def _located(source: str | os.PathLike[str]) -> str:
+    """A run's folder stands for the model that it left, or else the adapter."""
+    folder = find_file(source)
+    if folder is None:
+        return str(source)
+    marks = (
+        "config.json",
+        "adapter_config.json",
+        "model/config.json",
+        "adapter/adapter_config.json",
+    )
+    return str(next(((folder / x).parent for x in marks if (folder / x).exists()), folder))
+
+
 def _load(loader: str, source: str | os.PathLike[str], **options: Any) -> Any:
     transformers = import_extra("transformers", "transformers")
-    folder = find_file(source)
-    if folder is not None and (folder / "model" / "config.json").exists():  # a run's folder
-        folder = folder if (folder / "config.json").exists() else folder / "model"
+    with _loading(source) as name:
+        return getattr(transformers, loader).from_pretrained(name, **options)
+
+
+@contextlib.contextmanager
+def _loading(source: str | os.PathLike[str]) -> Iterator[str]:
+    """Gives the name to load by, and reports any failure as the user's."""
+    name = _located(source)
     try:
         with _no_bars():
-            name = str(folder or source)
-            return getattr(transformers, loader).from_pretrained(name, **options)
+            yield name
+    except UsageError:
+        raise
     except Exception as error:
         reason = " ".join(str(error).split())[:400]
         if "trust_remote_code" in str(error):
             reason = "it needs to run its own code, which only trust_remote_code allows"
-        kind = "folder" if folder else "name, and there is no such folder"
+        kind = "folder" if find_file(source) else "name, and there is no such folder"
         raise UsageError(f"cannot load {str(source)!r} as a model's {kind}: {reason}") from error
 
 
@@ -118,29 +168,10 @@ def end_tokens(
     return [token for token in dict.fromkeys(ends) if token is not None and token < vocab_size]
 
 
-def add_lora(
-    model: PreTrainedModel, rank: int, alpha: float | None, modules: list[str] | None
-) -> PreTrainedModel:
-    peft = import_extra("peft", "peft")
-    config = peft.LoraConfig(
-        r=rank,
-        lora_alpha=alpha or 2 * rank,
-        target_modules=modules or "all-linear",
-        task_type="CAUSAL_LM",
-    )
-    try:
-        with warnings.catch_warnings():  # peft reports that it has adapted to GPT-2's layers
-            warnings.filterwarnings("ignore", "fan_in_fan_out")
-            return peft.get_peft_model(model, config)
-    except ValueError as error:
-        raise UsageError(f"cannot add LoRA: {error}") from error
-
-
 def export(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Path) -> None:
+    """Write a model, or a `PeftModel`'s adapter alone."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise UsageError(f"{path} already exists; name a new or empty folder")
-    if hasattr(model, "merge_and_unload"):  # on a copy: unmerging would not restore every bit
-        model = copy.deepcopy(model).merge_and_unload()
     path = path.resolve()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -23,10 +23,11 @@ _STEPS = 2
 def sharing(backbone: Backbone, task: Task) -> Sharing | None:
     """How the model can take a tree; None, if not even with a cache. It warns of what is lost."""
     if task not in backbone.sharing:
-        counted = backbone.tokens_computed
+        counted, mixed = backbone.tokens_computed, backbone.mixed
+        backbone.mixed = False  # rounding would hide small faults
         with torch.inference_mode(False), torch.no_grad():
             found, fault = _first_exact(backbone, task)
-        backbone.tokens_computed, backbone.sharing[task] = counted, found
+        backbone.tokens_computed, backbone.mixed, backbone.sharing[task] = counted, mixed, found
         if found in ("chains", None):
             log.warning(
                 "%s cannot share prefixes in %s (%s), so each %s computes its whole chain",
@@ -83,8 +84,7 @@ def _differs(what: str, found: Tensor, plain: Tensor, tolerance: float) -> str |
 
 
 def _tolerance(backbone: Backbone) -> float:
-    eps = torch.finfo(backbone.head.weight.dtype).eps
-    return max(8 * eps, 3e-5)
+    return max(8 * backbone.precision, 3e-5)
 
 
 def _check_training(backbone: Backbone, level: Sharing, chains: list[list[int]]) -> str | None:

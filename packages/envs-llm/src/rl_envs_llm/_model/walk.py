@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_envs_llm._model import packing
+from rl_envs_llm._model import checkpointing, packing
 from rl_envs_llm._model.backbone import Backbone, Ints, Sharing
 from rl_envs_llm._model.tree import Pass, Tree
 
@@ -96,18 +96,20 @@ class Walk:
         from rl_envs_llm._model import kv_cache
 
         backbone, tree, first = self._backbone, self._tree, each.rows[0]
-        cache, states = None, []
+        cache = None
+        context: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if above is not None:
-            past = kv_cache.read(above).map(lambda x: x.expand(len(each.rows), *x.shape[1:]))
-            states = [x.clone() for x in past.states]
-            cache = kv_cache.holding(above, past._replace(states=states))
+            cache = kv_cache.fork(above, len(each.rows))
         elif each.continued:
             cache = kv_cache.empty(backbone.config)
-        if tree.run_end(first.start) < first.stop:
-            hidden = packing.run_packed(backbone, tree, np.asarray(first), cache)
-        else:
-            steps = states and all(len(row) == 1 for row in each.rows)
-            with _saving_copies(backbone) if steps else contextlib.nullcontext():
+        if above is not None and kv_cache.read(above).states and max(map(len, each.rows)) == 1:
+            context = _saving_copies(backbone)
+        elif backbone.checkpoints and torch.is_grad_enabled():
+            context = checkpointing.recomputing_layers(backbone.model, cache)
+        with context:
+            if tree.run_end(first.start) < first.stop:
+                hidden = packing.run_packed(backbone, tree, np.asarray(first), cache)
+            else:
                 hidden = packing.run_rows(backbone, tree, each.rows, cache)
         (index,) = backbone.upload(self._wanted[self._share(each)] - first.start)
         return hidden[index], cache if each.continued else None
