@@ -3,6 +3,7 @@
 import pytest
 import torch
 from llm_models import plain_log_prob, save_tiny, tiny_lm
+from tensordict import TensorDict
 
 import rl_core
 import rl_train
@@ -50,9 +51,31 @@ def test_a_forest_gives_a_row_for_each_visit_with_its_own_value():
     batch = training_batch(tiny_lm(), forest, prompts=[forest.insert([2]), forest.insert([2, 6])])
     assert rows(batch) == [([2], [3], 2), ([2], [3], 2), ([2], [3, 4], 5), ([2, 6], [4], -1)]
     assert batch["group_id"].tolist() == [0, 0, 0, 1]
-    for source, message in ((forest, "no prompt"), ("a", "must be a rollout")):
+    for source, message in ((forest, "needs its `prompts`"), ("a", "must be a rollout")):
         with pytest.raises(UsageError, match=message):
             training_batch(tiny_lm(), source)
+
+
+def test_a_prompt_that_continues_another_keeps_its_own_group():
+    lm = tiny_lm()
+    first = best_of_n(lm, "a b", n=16, max_new_tokens=3, reward=lambda: 100)
+    longer = f"a b {first.chains[0].text.split()[0]}"
+    second = best_of_n(lm, longer, n=4, max_new_tokens=3, reward=lambda: 0)
+    batch = training_batch(lm, [first, second])
+    assert batch["group_id"].tolist() == [0] * 16 + [1] * 4
+    assert batch["next", "reward"].sum((1, 2)).tolist() == [100] * 16 + [0] * 4
+
+
+def test_a_forest_takes_a_rollout_and_unfinished_rows_are_warned_of(caplog):
+    env = LLMHashingEnv(12, max_length=3, reward=lambda completion_ids: completion_ids[-1])
+    start = TensorDict(observation=[[2, 3], [0, 4]], attention_mask=[[1, 1], [0, 1]], batch_size=2)
+    rollout = rl_core.rollout(
+        env, 5, lambda td: td.set("action", torch.full((2, 1), 7)), tensordict=start
+    )
+    forest = PrefixForest()
+    (prompt,) = forest.extend(rollout)
+    assert (prompt, forest.lookup(prompt)["value"], len(forest)) == (forest.insert([2, 3]), 7, 3)
+    assert "1 of the rollout's 2 rows" in caplog.text
 
 
 def test_a_model_learns_from_its_searches():

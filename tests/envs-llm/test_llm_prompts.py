@@ -127,6 +127,8 @@ def test_parquet_datasets_and_frames_read_as_json_does():
     dataset = datasets.Dataset.from_list(rows)
     for source in ("a.parquet", dataset):
         assert [(x.content, x.columns) for x in read_prompts(source)] == wanted
+    frame = parquet.read_table("a.parquet").to_pandas()
+    assert [x.content for x in read_prompts(frame)] == [x for x, _ in wanted]
     frame = datasets.Dataset.from_dict({"prompt": ["a", "b"]}).to_pandas()
     assert [x.content for x in read_prompts(frame)] == ["a", "b"]
     with pytest.raises(UsageError, match=r"\['train'\]; if those are splits"):

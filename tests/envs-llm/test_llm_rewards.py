@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import shutil
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def test_several_are_weighted_and_logged_and_none_does_not_apply():
     is_a = batch["attention_mask"].sum(1) == 1
     torch.testing.assert_close(returns, 0.5 * batch["completion_length"] + 20 * is_a - 1)
     assert metrics["reward/length"] == batch["completion_length"].double().mean()
-    assert [metrics[x] for x in ("reward/only_a", "reward/one_2", "calls")] == [10, 1, 16]
+    assert [metrics[x] for x in ("reward/only_a", "reward/one_2", "log/calls")] == [10, 1, 16]
 
 
 def test_an_episode_that_no_reward_applies_to_is_left_out_of_its_group():
@@ -135,8 +136,9 @@ def test_a_reward_model_reads_the_conversation_through_its_own_template(pad):
     model.save_pretrained("models/judge")
     word_tokenizer(TEMPLATE).save_pretrained("models/judge")
     loaded = type(model).from_pretrained("models/judge")
-    for reward in ("models/judge", loaded):
-        batch, returns, metrics = collect(reward, prompts=["a"])
+    shutil.copytree("models/judge", "judge")
+    for reward in ("models/judge", "judge", loaded):
+        batch, returns, metrics = collect(reward, prompts=[{"prompt": "a", "turns": "b c"}])
         completions = [[x for x in y if x] for y in unpad(batch["action"], batch["mask"][..., 0])]
         wanted = [model(torch.tensor([[9, 2, 9, *x]])).logits.item() for x in completions]
         assert returns.tolist() == pytest.approx(wanted, abs=1e-4)
@@ -152,6 +154,15 @@ def test_a_recipe_mixes_names_and_tables(tmp_path):
     run = rl_train.train(recipe, out="run", quiet=True)
     assert json.loads((run.directory / "metrics.jsonl").read_text())["reward/two"] == 2
     assert rl_train.evaluate("run")["return_mean"] == 1
+
+
+def test_a_reward_that_never_gives_a_number_is_named_once_beside_one_that_does(caplog):
+    def forgets(completion):
+        pass
+
+    collect([lambda prompts: [1] * len(prompts), forgets])
+    (message,) = caplog.messages
+    assert message.startswith("the reward forgets returned None for row")
 
 
 def test_weights_must_match():

@@ -46,6 +46,10 @@ def test_pass_at_k_is_the_share_of_subsets_that_hold_a_pass():
         assert found[f"pass@{k}"] == pytest.approx(sum(passes) / len(passes))
 
 
+def test_weights_that_add_up_to_one_pass():
+    assert pass_at_k([[0.7 + 0.2 + 0.1, 0.999]], 2, 1.0) == {"pass@1": 0.5, "pass@2": 1}
+
+
 def test_the_command_reports_the_models_chance_of_passing(cli):
     train()
     result = json.loads(cli("eval", "run", "--samples", 4, "--episodes", 500, "--json").out)

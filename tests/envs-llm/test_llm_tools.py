@@ -146,6 +146,35 @@ def test_a_bad_call_goes_back_to_the_model(said, error):
     assert (metrics["tool_error_fraction"], messages[2]["content"]) == (1, "Oh.")
 
 
+@pytest.mark.parametrize(
+    ("template", "said", "calls"),
+    [
+        ("qwen3.jinja", f"<think>Maybe {hermes('add', a=1, b=1)}</think>42", 0),
+        ("qwen3.jinja", "<think>Maybe <tool_call>", 0),
+        ("qwen3_thinking_2507.jinja", f"Maybe {hermes('add', a=1, b=1)}", 0),
+        ("qwen3_thinking_2507.jinja", f"No <tool_call></think>{hermes('add', a=1, b=1)}", 1),
+        ("llama3_1.jinja", '{"name": "Bob", "age": 3}', 0),
+        ("llama3_1.jinja", "; ".join(['{"name": "echo", "parameters": {"text": "a;"}}'] * 2), 2),
+    ],
+)
+def test_only_what_is_meant_as_a_call_is_one(template, said, calls):
+    ends = ["<|eot_id|>" if "llama" in template else "<|im_end|>"]
+    *_, metrics = play(language_model(template, ends), [said, "</think>."])
+    assert (metrics.get("tool_calls_mean", 0), metrics.get("tool_error_fraction", 0)) == (calls, 0)
+
+
+def test_a_roles_tag_stays_though_it_is_an_eos_and_a_closing_tag_that_is_none_is_named(caplog):
+    class Again:
+        def step(self, text):
+            return "Again.", 0, text == "b"
+
+    lm = language_model("glm4moe.jinja", ["<|endoftext|>", "<|user|>"])
+    assert "a<|endoftext|><|user|>\nAgain." in play(lm, "ab", tools=None, environment=Again)[0]
+    assert not caplog.messages
+    play(language_model(None, ["<|endoftext|>"]), "ab", tools=None, environment=Again)
+    assert "ends a turn with <|im_end|>" in caplog.text
+
+
 def test_slow_tools_run_at_once_and_one_that_hangs_times_out():
     barrier, released = threading.Barrier(8, timeout=20), threading.Event()
 

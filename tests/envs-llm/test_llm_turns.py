@@ -91,6 +91,35 @@ def test_ppo_sees_the_same_advantages_as_if_the_replies_were_not_there():
     assert ClipPPOLoss(lm, lm)(batch)["kl"] < 1e-9
 
 
+def test_ppos_gradient_is_the_same_in_micro_batches():
+    norms = []
+    for size in (None, 1):
+        lm = tiny_lm()
+        learner = rl_train.OnPolicyLearner(
+            ClipPPOLoss(lm, lm), GAE(time_dim=1), epochs=1, micro_batch_size=size
+        )
+        norms.append(learner.update(collect(lm)[0])["grad_norm"])
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+
+
+def test_an_episode_may_change_its_rows_lists():
+    class Chores:
+        def reset(self, todo):
+            self.todo = todo
+
+        def step(self, text):
+            return "", self.todo.pop(), not self.todo
+
+    lm = tiny_lm()
+    env = PromptEnv(
+        lm, prompts=[{"prompt": "a", "todo": [1, 2]}], environment=Chores, max_new_tokens=1
+    )
+    collector = CompletionCollector(env, lm)
+    batch = next(iter(collector))
+    assert batch["next", "reward"].sum(1).unique().tolist() == [3]
+    assert collector.metrics["cut_turns_fraction"] == (batch["action"] != 0).sum() / 64
+
+
 def test_the_environment_hears_each_turn_and_rewards_can_ask_for_it():
     seen = []
 
@@ -194,6 +223,8 @@ def game(**methods):
         ({"environment": game(step=lambda self, x: ("", 0, 0, 0, {}))}, "must return .reply"),
         ({"environment": game(step=lambda self, x: (0, "a", False))}, "must return .reply"),
         ({"environment": game(step=lambda self, x: ("", torch.nan, 1))}, "a finite number"),
+        ({"environment": game(step=lambda self, x: ("a", True, 0.0))}, "must return .reply"),
+        ({"environment": game(step=lambda self, x: ("a", 0, torch.ones(2)))}, "must return .reply"),
         ({"stop": ["a", ""]}, "stop string is empty"),
         ({"chat_template_kwargs": {"x": 1}}, "no chat template"),
     ],

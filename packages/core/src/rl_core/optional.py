@@ -88,8 +88,8 @@ class Module(Part):
     minibatch_unit: Literal["step", "sequence", "group"] = "step"
     """What a minibatch must keep whole: nothing, each row, or the rows with one `group_id`."""
     scores_only_acted: bool = False
-    """Whether `get_dist` spends nothing on a step whose `acted` is false. A loss then also clears
-    that for the steps that cannot affect its gradient."""
+    """Whether `get_dist` spends nothing on a step whose `acted` is false. A loss then trains no
+    critic there, and also clears `acted` for the steps that cannot affect its gradient."""
     changeable_options: Sequence[str] = ()
     """The options that a resumed run may change, since the weights mean the same with any value.
     Set it on the class."""

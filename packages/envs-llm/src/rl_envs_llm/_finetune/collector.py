@@ -129,6 +129,8 @@ class CompletionCollector:
         batch = to_batch(episodes, torch.arange(len(episodes)) // self.samples, env._pad)
         if self.mask_truncated_completions:
             batch["acted"] &= ~batch["next", "truncated"].any(1, keepdim=True)
+            if not (self._episodes or batch["acted"].any()):
+                log.warning("every completion was cut, and is left out; raise env.max_new_tokens")
         ids = self._episodes + torch.arange(len(episodes))
         batch["collector", "traj_ids"] = ids.unsqueeze(1).expand_as(batch["action"])
         self._episodes += len(episodes)

@@ -114,7 +114,8 @@ class PromptEnv(LLMHashingEnv):
         )
         environments = None if environment is None else Environments(environment)
         self._rules = Rules(module, style, environments, toolbox, max_turns, _listed(stop))
-        rewards = WeightedRewards(_listed(reward), reward_weights, module._backbone.device)
+        device = module._backbone.device
+        rewards = WeightedRewards(_listed(reward), reward_weights, device, environment is None)
 
         rows = read_prompts(prompts, prompt_column)
         rows, unseen = split(rows, holdout if eval_prompts is None else 0.0)

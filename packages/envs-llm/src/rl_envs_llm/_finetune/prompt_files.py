@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rl_core import UsageError, did_you_mean, find_file, import_extra, read_text
 
 log = logging.getLogger("rl_envs_llm")
@@ -91,7 +93,7 @@ def _rows(source: Iterable[Any]) -> _Records:
             f"{reprlib.repr(list(source))}; if those are splits, give one of them"
         )
     if hasattr(source, "iterrows"):  # iterating a DataFrame would give its headings
-        source = source.to_dict("records")  # type: ignore[attr-defined]
+        source = map(_without_gaps, source.to_dict("records"))  # type: ignore[attr-defined]
     rows = map(_without_gaps, source) if hasattr(source, "features") else source
     return ((f"row {row}", record) for row, record in enumerate(rows))
 
@@ -120,10 +122,12 @@ def _without_gaps(row: Mapping[str, Any]) -> dict[str, Any]:
     def tidied(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: tidied(item) for key, item in value.items() if item is not None}
-        return [*map(tidied, value)] if isinstance(value, list) else value
+        return [*map(tidied, value)] if isinstance(value, list | np.ndarray) else value
 
     def is_chat(value: Any) -> bool:
-        return isinstance(value, list) and all(isinstance(x, dict) and "role" in x for x in value)
+        return isinstance(value, list | np.ndarray) and all(
+            isinstance(x, dict) and "role" in x for x in value
+        )
 
     return {key: tidied(value) if is_chat(value) else value for key, value in row.items()}
 

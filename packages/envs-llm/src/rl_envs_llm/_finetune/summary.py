@@ -33,6 +33,10 @@ def metrics(
     if turns:
         columns["turns_mean"] = [x.turn_count for x in episodes]
     means = {name: float(np.mean(values)) for name, values in columns.items() if values}
+    if turns:
+        means["cut_turns_fraction"] = sum(x.cut_turns for x in episodes) / sum(
+            columns["turns_mean"]
+        )
     if calls := sum(x.tool_calls for x in episodes):
         means["tool_calls_mean"] = calls / len(episodes)
         means["tool_error_fraction"] = sum(x.tool_errors for x in episodes) / calls
@@ -50,6 +54,7 @@ def pass_at_k(groups: Sequence[Sequence[float]], size: int, threshold: float) ->
 
     It is the unbiased estimate 1 - C(failed, k) / C(size, k) (Chen et al. 2021, arXiv:2107.03374).
     """
+    threshold -= 1e-6 * abs(threshold)  # weights of 0.7, 0.2 and 0.1 add up to less than 1
     failed = [size - sum(x >= threshold for x in group) for group in groups if group]
     return {
         f"pass@{k}": float(np.mean([1 - math.comb(n, k) / math.comb(size, k) for n in failed]))

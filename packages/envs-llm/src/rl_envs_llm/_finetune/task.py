@@ -72,11 +72,10 @@ class Task:
             return {}
         samples = [self._describe(episode) for episode in episodes]
         places = [self._prompts[episode.prompt_index].place for episode in episodes]
-        totals, logged = self._rewards(samples, places)
+        totals, logged = self._rewards(samples, places, len(self._prompts))
         if self._rules.environments:
             logged["reward/environment"] = [math.fsum(x.rewards) for x in episodes]
             totals = np.nan_to_num(totals)
-        self._rewards.refuse_only_none(totals, samples[0], places, len(self._prompts))
         for episode, total in zip(episodes, totals.tolist(), strict=True):
             episode.scored = not math.isnan(total)
             episode.rewards[-1] += total if episode.scored else 0.0
@@ -95,7 +94,7 @@ class Task:
             episode.environment, episode.place = environments.make(prompt.place), prompt.place
             instances.append(episode.environment)
             places.append(prompt.place)
-        rows = [{**prompt.columns, "prompt": prompt.content} for prompt in prompts]
+        rows = [_copied({**prompt.columns, "prompt": prompt.content}) for prompt in prompts]
         texts = environments.reset(instances, rows, places)
         longer = {row: _extended(prompts[row], text) for row, text in enumerate(texts) if text}
         chains = self._encode(lm, list(longer.values()), new_tokens)
@@ -112,16 +111,25 @@ class Task:
     def _describe(self, episode: Episode) -> Named:
         prompt = self._prompts[episode.prompt_index]
         sample = Named(
-            prompt.columns,
-            prompt=episode.content or prompt.content,
+            _copied(prompt.columns),
+            prompt=_copied(episode.content or prompt.content),
             completion=episode.text,
             prompt_ids=[*episode.prompt],
             completion_ids=[*episode.tokens],
         )
         instance = dict.fromkeys(_INSTANCE if self._rules.environments else (), episode.environment)
-        sample.extras = {"turns": episode.turns, **instance}
+        sample.extras = {"turns": episode.turns, "_turns": episode.turns, **instance}
         sample.as_messages = self._rules.toolbox is not None
         return sample
+
+
+def _copied(value: Any) -> Any:
+    """So that code which changes a row's list, as a game may its board, spoils no other episode."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) is list:
+        return [*map(_copied, value)]
+    return value.copy() if isinstance(value, np.ndarray | set) else value
 
 
 def _extended(prompt: Prompt, text: str) -> Prompt:

@@ -18,7 +18,7 @@ from rl_envs_llm._env.hashing import (
     hash_name,
     prefix_ids,
 )
-from rl_envs_llm._forest import forest_file
+from rl_envs_llm._forest import forest_file, rollouts
 from rl_envs_llm._forest.index import Index
 
 
@@ -89,18 +89,10 @@ class PrefixForest:
 
         Each one's reward is backed up along its chain. Returns the ids of their prompts.
         """
-        if not rollout.ndim or ("next", "prompt_length") not in rollout:
-            raise UsageError("extend takes a rollout of the hashing env, with `next` filled")
-        prompts = [torch.zeros(0, dtype=torch.int64)]
-        for step in rollout.unbind(-1):  # one at a time, since their chains differ in width
-            after = step["next"]
-            ended = (after["done"] & step.get("mask", True)).squeeze(-1)
-            if ended.any():
-                tokens, mask = after["observation"][ended], after["attention_mask"][ended]
-                self.backup(self.insert(tokens, mask), after["reward"][ended].squeeze(-1))
-                in_prompt = mask.cumsum(-1) <= after["prompt_length"][ended]
-                prompts.append(self.insert(tokens, mask & in_prompt))
-        return torch.cat(prompts)
+        episodes = list(rollouts.finished(rollout))
+        chains = self.insert(*token_chains.pad_left([chain for chain, _, _ in episodes]))
+        self.backup(chains, [reward for _, _, reward in episodes])
+        return self.insert(*token_chains.pad_left([chain[:n] for chain, n, _ in episodes]))
 
     def _add(self, ids: Tensor, parents: Tensor, tokens: Tensor, depth: Tensor) -> Tensor:
         """Add edges, each of which comes after its parent's if that is new; return their rows."""

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import numpy as np
 import torch
 from annotated_types import Interval
 from tensordict import TensorDict, TensorDictBase
@@ -210,7 +209,7 @@ class CausalLM(nn.Module):
 
         `observation` and `attention_mask` are the prompts, and `action` is `[rows, time]`. If they
         are given, `completion_length` says how many of a row's steps are real, and `acted` which
-        of those to score. Nothing after a row's last scored step is computed.
+        of those to score and value. Nothing after a row's last scored step is computed.
         """
         self._stepping = None  # the weights are about to change
         batch = scoring.read(td)
@@ -235,8 +234,7 @@ class CausalLM(nn.Module):
         """With the head's inputs, and each step's row of them."""
         share, budget = self.share_prompts, self.token_budget
         hidden, rows = scoring.hidden_states(backbone, batch, share=share, budget=budget)
-        scored = np.where(batch.scored, rows, -1)
-        dist = TokenDistribution(backbone, hidden, scored, action, self.temperature, budget)
+        dist = TokenDistribution(backbone, hidden, rows, action, self.temperature, budget)
         return dist, hidden, rows
 
     @torch.no_grad()

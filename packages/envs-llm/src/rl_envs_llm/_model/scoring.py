@@ -26,7 +26,7 @@ class Completions(NamedTuple):
     def tree(self, *, share: bool = True) -> tuple[Tree, Ints]:
         """The prefixes up to each row's last scored step, and the node that each step follows.
 
-        The later steps follow -1.
+        A step that is not scored follows -1.
         """
         counts = (self.scored * np.arange(1, self.scored.shape[1] + 1)).max(1, initial=0)
         rows = np.flatnonzero(counts)
@@ -34,7 +34,7 @@ class Completions(NamedTuple):
         tree, nodes = Tree(chains, share=share), np.full(self.action.shape, -1)
         for row, path in zip(rows, tree.paths, strict=True):
             nodes[row, : counts[row]] = path[-counts[row] :]
-        return tree, nodes
+        return tree, np.where(self.scored, nodes, -1)
 
 
 def read(td: TensorDictBase) -> Completions:

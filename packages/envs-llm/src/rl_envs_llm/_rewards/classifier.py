@@ -63,9 +63,10 @@ class Classifier:
 
     @torch.no_grad()
     def __call__(
-        self, prompts: list[Any], completions: list[Any], turns: list[Any] | None = None
+        self, prompts: list[Any], completions: list[Any], _turns: list[Any] | None = None
     ) -> list[float]:
-        answers = [x if len(x) > 1 else y for x, y in zip(turns or (), completions, strict=False)]
+        """`_turns` is the env's `turns`, under a name that no column takes."""
+        answers = [x if len(x) > 1 else y for x, y in zip(_turns or (), completions, strict=False)]
         chains = list(map(self._encode, prompts, answers or completions))
         # A decoder finds a row's last token by its padding, and with none takes one row at a time.
         pad = self._model.config.get_text_config().pad_token_id

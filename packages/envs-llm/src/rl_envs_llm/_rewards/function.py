@@ -55,11 +55,12 @@ class Reward:
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._wanted = {p.name for p in named}
         self._required = [p.name for p in named if p.default is p.empty]
-        self._batched = bool({"completions", "environments"} & self._wanted)
+        of_one = bool(self._wanted & _PLURAL.keys())
+        plurals = {"completions", "environments", *(() if of_one else ["prompts"])}
+        self._batched = bool(plurals & self._wanted)
         # TRL's `f(completion_ids, **kwargs)` takes lists, but could as well take one sample's.
-        if self._takes_all and not self._batched and not self._wanted & _PLURAL.keys():
-            self._batched = "prompts" in self._wanted
-            self._may_be_batched = not self._batched and "completion_ids" in self._wanted
+        if self._takes_all and not (self._batched or of_one):
+            self._may_be_batched = "completion_ids" in self._wanted
 
     def check(self, offered: Collection[str], where: str) -> None:
         """Refuse a function that needs more than these names."""
@@ -82,11 +83,11 @@ class Reward:
         if values is None:
             values = self._call_each(samples, labels, self._arguments)
         return [
-            math.nan if value is None and allow_none else self.number(value, sample, label)
+            math.nan if value is None and allow_none else self._number(value, sample, label)
             for value, sample, label in zip(values, samples, labels, strict=True)
         ]
 
-    def number(self, value: Any, sample: Sample, label: str) -> float:
+    def _number(self, value: Any, sample: Sample, label: str) -> float:
         if (number := finite(value)) is None:
             raise UsageError(
                 f"the reward {self.name} returned {reprlib.repr(value)} for {label}"
@@ -180,7 +181,8 @@ def _resolve(source: str, device: Any) -> Callable[..., Any]:
         raise UsageError(f"the reward {source!r} must name a function, as in '{source}:score'")
     if ":" in source:
         return rl_core.load("reward", source)
-    plugins = {plugin.name for plugin in rl_core.list_plugins()}
-    if "/" in source and source.partition("/")[0] not in plugins:
+    plugins = rl_core.list_plugins()
+    names = {x.name for plugin in plugins for x in (plugin, *plugin.components)}
+    if source.partition("/")[0] not in names and ("/" in source or rl_core.find_file(source)):
         return Classifier(source, device=device)
     return rl_core.make("reward", source)

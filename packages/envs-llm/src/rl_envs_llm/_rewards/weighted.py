@@ -1,6 +1,7 @@
 """The weighted sum of several rewards."""
 
 import collections
+import logging
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from rl_core import UsageError
 from rl_envs_llm._rewards.function import Named, Reward, RewardSource
 
-_PATIENCE = 8  # prompts
+log = logging.getLogger("rl_envs_llm")
+_PATIENCE = 32  # prompts
 
 
 class WeightedRewards:
@@ -20,10 +22,15 @@ class WeightedRewards:
         sources: The rewards.
         weights: One for each; by default, 1.
         device: Where to run a reward model that is given by name.
+        alone: Whether nothing else rewards the episodes.
     """
 
     def __init__(
-        self, sources: Sequence[RewardSource], weights: Sequence[float] | None, device: Any
+        self,
+        sources: Sequence[RewardSource],
+        weights: Sequence[float] | None,
+        device: Any,
+        alone: bool,
     ) -> None:
         if weights is not None and len(weights) != len(sources):
             raise UsageError(
@@ -36,7 +43,8 @@ class WeightedRewards:
         for reward in (Reward(source, device) for source in sources):
             seen[name := reward.name.strip("<>")] += 1
             self._rewards[name if seen[name] == 1 else f"{name}_{seen[name]}"] = reward
-        self._unscored: set[str] | None = set()  # the prompts so far, until one gets a number
+        self._alone, self._silent = alone, list(self._rewards)  # those that have given no number
+        self._seen: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._rewards)
@@ -46,13 +54,16 @@ class WeightedRewards:
             reward.check([*offered, "log_metric"], where)
 
     def __call__(
-        self, samples: Sequence[Named], labels: Sequence[str]
+        self, samples: Sequence[Named], labels: Sequence[str], prompts: int
     ) -> tuple[NDArray[np.float64], dict[str, list[float]]]:
-        """Each sample's sum, or NaN if no reward applies; and the values to log, by name."""
+        """Each sample's sum, or NaN if no reward applies; and the values to log, by name.
+
+        `labels` name each sample's prompt, of which there are so many `prompts`.
+        """
         logged = collections.defaultdict[str, list[float]](list)
 
         def log_metric(name: str, value: float) -> None:
-            logged[name].append(float(value))
+            logged[f"log/{name}"].append(float(value))
 
         for sample in samples:
             sample.extras = {**sample.extras, "log_metric": log_metric}
@@ -60,19 +71,18 @@ class WeightedRewards:
         for row, (name, reward) in zip(values, self._rewards.items(), strict=True):
             row[:] = reward(samples, labels, allow_none=True)
             logged[f"reward/{name}"] = row[~np.isnan(row)].tolist()
+        self._silent = [name for name in self._silent if not logged[f"reward/{name}"]]
+        self._seen.update(labels if self._silent else ())
+        if self._silent and len(self._seen) >= min(_PATIENCE, prompts):
+            self._report_silence(labels[0])
         total = self._weights @ np.nan_to_num(values)
         return np.where(np.isnan(values).all(0), np.nan, total), logged
 
-    def refuse_only_none(
-        self, totals: NDArray[np.float64], sample: Named, labels: Sequence[str], prompts: int
-    ) -> None:
-        """A reward that forgets to return would otherwise leave every episode out, for ever."""
-        if self._unscored is None or not np.isnan(totals).all():
-            self._unscored = None
-            return
-        self._unscored.update(labels)
-        if len(self._unscored) >= min(_PATIENCE, prompts):
-            try:
-                next(iter(self._rewards.values())).number(None, sample, labels[0])
-            except UsageError as error:
-                raise UsageError(f"{error} for some completions, and has for none") from None
+    def _report_silence(self, label: str) -> None:
+        """A reward may have forgotten to return, or apply to few prompts."""
+        for name in self._silent:
+            fault = f"the reward {name} returned None for {label} and for every other completion"
+            if self._alone and len(self._silent) == len(self._rewards):
+                raise UsageError(f"{fault}; it must return a finite number where it applies")
+            log.warning("%s so far; does it lack a `return`?", fault)
+        self._silent = []

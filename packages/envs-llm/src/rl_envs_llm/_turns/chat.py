@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 Message = dict[str, Any]
 _ASKED, _SAID, _TOLD, _QUOTED = (f"rlcore{x}" for x in ("asked", "said", "told", "quoted"))
 _QUESTION = {"role": "user", "content": _ASKED}
+_CALL_ID = "call00000"  # Mistral's template needs nine characters
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
 
@@ -81,8 +82,11 @@ class ChatFormat:
         # A special token's text in a reply stays text, so that no reply can forge a turn.
         messages = [{**x, "content": self._special.sub(set_aside, x["content"])} for x in messages]
         text = self._after_a_turn(messages, called=messages[0]["role"] == "tool" and self._calls)
-        if after in self._ends:
-            text = re.sub(rf"^\s*({self._end.pattern})", "", text)
+        # The turn has closed itself. Some templates have no such tag, and a role's is then an EOS.
+        own = self.tokenizer.decode([after])
+        if after in self._ends or self._special.fullmatch(own):
+            closing = [own, self.closing_tag] if after in self._ends and self.closing_tag else [own]
+            text = re.sub(rf"^\s*({_any_of(closing).pattern})", "", text)
         first, *others = text.split(_QUOTED, len(quoted))
         tokens = self._continuing(first)
         for special, piece in zip(quoted, others, strict=False):
@@ -92,7 +96,7 @@ class ChatFormat:
     def written_call(self, name: str, arguments: Message) -> str:
         """How the template writes a turn that calls a tool, from where the model takes over."""
         asking = self.render([_QUESTION], "a prompt").partition(_ASKED)[2]
-        text = self.render([_QUESTION, _calling([name], arguments)], "a tool call", prompt=False)
+        text = self.render([_QUESTION, _calling(name, arguments)], "a tool call", prompt=False)
         text = text.partition(_ASKED)[2]
         shared = commonprefix([asking, text])  # noqa: RUF071
         return text[len(re.sub(r"<[^<>]*$", "", shared)) :]  # two tags may start alike
@@ -116,6 +120,15 @@ class ChatFormat:
         if _TOLD not in self._after_a_turn([message], called=role == "tool" and self._calls):
             raise UsageError(f"the chat template does not write the messages of a {role}")
 
+    @functools.cached_property
+    def closing_tag(self) -> str | None:
+        """The special token with which the template ends the model's turn, if any."""
+        text = self.render(
+            [_QUESTION, {"role": "assistant", "content": _SAID}], "a turn", prompt=False
+        )
+        found = self._special.match(text.rpartition(_SAID)[2].lstrip())
+        return found and found[0]
+
     def _write(self, prompt: Any, place: str) -> tuple[str, bool]:
         """A prompt's text, and whether the tokenizer should add its special tokens to that."""
         if not isinstance(prompt, str) and not self.chat:
@@ -137,12 +150,11 @@ class ChatFormat:
         The real one would not do, since templates rewrite earlier turns, as by dropping thoughts.
         """
         turn: Message = {"role": "assistant", "content": _SAID}
-        if called:
-            turn = _calling([x.get("name", "tool") for x in messages], {"text": _SAID})
-            ids = [call["id"] for call in turn["tool_calls"]]
-            messages = [{**x, "tool_call_id": i} for x, i in zip(messages, ids, strict=True)]
+        if called:  # one call, since some templates refuse more
+            turn = _calling(messages[0].get("name", "tool"), {"text": _SAID})
+            messages = [{**x, "tool_call_id": _CALL_ID} for x in messages]
         text = self.render([_QUESTION, turn, *messages], "a reply")
-        text = text.split(_SAID, len(messages) if called else 1)[-1]
+        text = text.split(_SAID, 1)[-1]
         if called:  # the rest of the call is the model's
             return text[end.start() :] if (end := self._end.search(text)) else ""
         return text
@@ -189,12 +201,9 @@ class ChatFormat:
         return chain
 
 
-def _calling(names: Sequence[str], arguments: Message) -> Message:
-    calls = [
-        {"type": "function", "id": f"{n:09}", "function": {"name": name, "arguments": arguments}}
-        for n, name in enumerate(names)
-    ]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
+def _calling(name: str, arguments: Message) -> Message:
+    call = {"type": "function", "id": _CALL_ID, "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:

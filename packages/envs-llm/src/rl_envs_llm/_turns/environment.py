@@ -6,6 +6,8 @@ import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 import rl_core
 from rl_core import UsageError, did_you_mean
 from rl_envs_llm._calling import Call, call_all, users_line
@@ -66,7 +68,7 @@ class Environments:
         for result, place in zip(self._call("step", calls, places), places, strict=True):
             fits = isinstance(result, tuple | list) and len(result) == 3
             reply, reward, done = result if fits else (None, None, None)
-            if not (_is_reply(reply) and finite(reward) is not None and done in (True, False)):
+            if not (_is_reply(reply) and finite(reward) is not None and _is_flag(done)):
                 wanted = "(reply, reward, done): text or messages, a finite number and a boolean"
                 raise self._misfit("step", result, place, wanted)
             outcomes.append((reply or "", float(reward), bool(done)))  # type: ignore[arg-type]
@@ -99,6 +101,12 @@ def _resetting(instance: Any, row: Mapping[str, Any]) -> Call:
     return functools.partial(
         reset, **{k: x for k, x in row.items() if takes_all or k in parameters}
     )
+
+
+def _is_flag(done: object) -> bool:
+    """A float is not, so that a swap of `reward` and `done` shows."""
+    value = np.asarray(done)
+    return not value.ndim and value.dtype.kind in "bi" and value in (0, 1)
 
 
 def _is_reply(reply: object) -> bool:

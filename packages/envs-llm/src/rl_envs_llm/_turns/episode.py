@@ -28,6 +28,7 @@ class Episode:
     text: str = ""
     """That of the latest turn, with no special token."""
     turn_count: int = 0
+    cut_turns: int = 0
     tool_calls: int = 0
     tool_errors: int = 0
     terminated: bool = False

@@ -1,5 +1,6 @@
 """When a turn ends, and what follows it."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from rl_envs_llm._turns.episode import Episode
 from rl_envs_llm._turns.tool_calls import CallReader
 from rl_envs_llm._turns.tools import Toolbox
 
+log = logging.getLogger("rl_envs_llm")
 _DEFAULT_TURNS = 8
 
 
@@ -50,6 +52,13 @@ class Rules:
         self._read_calls = toolbox and CallReader(chat, toolbox.schemas)
         if environments and chat.chat:
             chat.check_replies("user")
+        closing = chat.closing_tag if self.has_replies and chat.chat else None
+        if closing and closing not in (*stop, *map(self._decode, ([x] for x in self._ends))):
+            log.warning(
+                "the chat template ends a turn with %s, which is not the model's EOS; "
+                "add it to env.stop, or the model will write on past it",
+                closing,
+            )
         # A token is a byte at least, and one more is there for tokenizers that cut a first space.
         self.window = max((len(text.encode()) + 1 for text in stop), default=1)
 
@@ -69,6 +78,7 @@ class Rules:
         calling, others = list[tuple[Episode, Any]](), list[Episode]()
         for episode in episodes:
             episode.turn_count += 1
+            episode.cut_turns += not self.ends_turn(episode.turn[-self.window :])
             episode.text = self._tokenizer.decode(episode.turn, skip_special_tokens=True)
             message, calls = self._read(episode)
             episode.turns.append(message)

@@ -8,6 +8,7 @@ from typing import Any
 from rl_core import UsageError
 from rl_envs_llm._turns.chat import ChatFormat, Message
 
+_BARE_CALL = r'\{\s*"(?:type"\s*:\s*"function|name"\s*:\s*"[^"]*"\s*,\s*"(?:parameters|arguments))"'
 _EXAMPLE = {"name": "rlcore_tool", "arguments": {"text": "a"}}
 
 
@@ -53,7 +54,12 @@ class CallReader:
             text: Its text, with special tokens but for the one that ended it.
         """
         if self._opening is not None:
-            return self._read_json(text)
+            thinking = self._tokenizer.decode(before[-4:]).rstrip().endswith("<think>")
+            thoughts, closing, said = text.rpartition("</think>")  # a call in there is a draft
+            if not closing and (thinking or said.lstrip().startswith("<think>")):
+                return {"role": "assistant", "content": text, "tool_calls": []}
+            message = self._read_json(said)
+            return message | {"content": thoughts + closing + message["content"]}
         try:
             message = self._tokenizer.parse_response(turn, prefix=before, tools=self._schemas)
             calls = [_call(x["function"]) for x in message.get("tool_calls") or ()]
@@ -65,9 +71,9 @@ class CallReader:
     def _read_json(self, text: str) -> Message:
         if self._opening:
             content, *pieces = text.split(self._opening)
-        else:  # a turn that is JSON is a call, unless it is JSON of another kind
-            is_call = re.match(r'\s*(<\|\w+\|>)?\s*\{\s*"(name|type)"\s*:', text)
-            content, pieces = ("", [text[text.index("{") :]]) if is_call else (text, [])
+        else:  # JSON is a call if it starts as one does, and a semicolon may part several
+            first, *pieces = re.split(rf"(?:^|;|<\|\w+\|>)\s*(?={_BARE_CALL})", text)
+            content, pieces = (text, []) if first.strip() else ("", pieces)
         calls: list[Message] = []
         for piece in pieces:
             try:

@@ -129,9 +129,8 @@ class PolicyLoss(Keyed):
             out["loss_entropy"] = self._reduce(steps.entropy, steps) * -self.entropy_coeff
             out["entropy"] = steps.mean(steps.entropy)
         out |= self._policy_terms(steps) | self._kl_to_ref(steps)
-        out |= self._critic(
-            steps if steps.every is steps.mask else steps._replace(mask=steps.every)
-        )
+        alike = steps.every is steps.mask or self._actor_skips  # which values no other step
+        out |= self._critic(steps if alike else steps._replace(mask=steps.every))
         return TensorDict({**out, "count": self._count(steps)})
 
     def _evaluate(self, td: TensorDictBase) -> Steps:
