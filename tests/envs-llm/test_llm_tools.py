@@ -1,23 +1,16 @@
 """Tool calls through real chat templates: those of Qwen, Llama and others, which TRL ships."""
 
 import asyncio
-import copy
-import functools
-import importlib.util
 import json
 import threading
-from pathlib import Path
 
 import pytest
 import torch
-import transformers
-from llm_models import SMOLLM2, tiny_model
+from llm_models import language_model
 
 from rl_core import UsageError
-from rl_envs_llm import CausalLM, CompletionCollector, PromptEnv
+from rl_envs_llm import CompletionCollector, PromptEnv
 from rl_envs_llm._env.token_chains import unpad
-
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 
 
 def add(a: int, b: int) -> int:
@@ -37,19 +30,6 @@ def echo(text: str) -> str:
         text: What to say.
     """
     return text
-
-
-@functools.cache
-def smol_tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(SMOLLM2)
-
-
-def language_model(template, ends=("<|im_end|>",)):
-    tokenizer = copy.deepcopy(smol_tokenizer())
-    tokenizer.add_special_tokens({"eos_token": ends[0], "extra_special_tokens": list(ends)})
-    model = tiny_model("llama", vocab_size=len(tokenizer), max_position_embeddings=2000)
-    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(list(ends))
-    return CausalLM(model, tokenizer=tokenizer, chat_template=template and TEMPLATES / template)
 
 
 def play(lm, script, samples=1, **options):

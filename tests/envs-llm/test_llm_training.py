@@ -250,11 +250,13 @@ def test_match(completion, answer, matches):
         assert reward(completion=completion, answer=answer) == (where in matches)
 
 
-@pytest.mark.parametrize("name", ["lastword-grpo", "lastword-ppo", "chat-grpo", "secrets-grpo"])
+@pytest.mark.parametrize(
+    "name", ["lastword-grpo", "lastword-ppo", "chat-grpo", "secrets-grpo", "lastword-sft"]
+)
 def test_a_shipped_recipe_runs(name, tmp_path):
     assert "/" in Plan(read(rl_core.load("recipe", name))).record()[0]["module"]["model"]
     overrides = {"module.model": save_tiny(tmp_path / "tiny", "llama"), "frames": 1}
-    assert rl_train.train(name, overrides=overrides, quiet=True).metrics["episodes"] in (36, 64)
+    assert rl_train.train(name, overrides=overrides, quiet=True).metrics["updates"] == 1
 
 
 @pytest.mark.parametrize("lora", [{}, {"module.lora_rank": 4}], ids=["whole", "lora"])

@@ -1,6 +1,9 @@
 """Tiny random language models and tokenizers, and the real distilgpt2."""
 
+import copy
 import functools
+import importlib.util
+from pathlib import Path
 
 import torch
 import transformers
@@ -9,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from rl_envs_llm import CausalLM
 
 DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 WORDS = ["<eos>", "<unk>", *"abcdefghij"]
 _SIZES = {
     "hidden_size": 32,
@@ -115,3 +119,17 @@ def plain_log_probs(model, prompt, completion, temperature=1.0):
 def plain_log_prob(model, prompt, completion, temperature=1.0):
     every = plain_log_probs(model, prompt, completion, temperature)
     return every[range(len(completion)), completion]
+
+
+@functools.cache
+def smol_tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+
+
+def language_model(template, ends=("<|im_end|>",)):
+    """A tiny model with a real tokenizer, and one of the real templates that TRL ships."""
+    tokenizer = copy.deepcopy(smol_tokenizer())
+    tokenizer.add_special_tokens({"eos_token": ends[0], "extra_special_tokens": list(ends)})
+    model = tiny_model("llama", vocab_size=len(tokenizer), max_position_embeddings=2000)
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(list(ends))
+    return CausalLM(model, tokenizer=tokenizer, chat_template=template and TEMPLATES / template)

@@ -143,6 +143,8 @@ class Collector(Part):
 
     metrics: Mapping[str, float] = MappingProxyType({})
     """Logged with its latest batch, as the mean over the ranks. It is read after the update."""
+    notices: Sequence[str] = ()
+    """Lines to show with the progress, before its first batch."""
     examples: Sequence[Mapping[str, str | float]] = ()
     """A few episodes of its latest batch, as text and numbers by name, for the run's
     `samples.jsonl` and its report."""

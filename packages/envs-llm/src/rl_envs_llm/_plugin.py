@@ -14,9 +14,11 @@ _COMPONENTS = [
     ),
     ("env", "llm-hashing", ":LLMHashingEnv", "Token chains, each with an id of its own."),
     ("env", "prompts", ":PromptEnv", "Your prompts, with a reward for each completion."),
+    ("env", "demonstrations", ":DemonstrationEnv", "Your prompts, with completions to imitate."),
     ("module", "causal-lm", ":CausalLM", "A Hugging Face causal language model."),
     ("collector", "completions", ":CompletionCollector", "A group of completions of each prompt."),
     ("collector", "branching", ":BranchingCollector", "Completions that fork on the way."),
+    ("collector", "demonstrations", ":DemonstrationCollector", "Rows of written completions."),
     ("reward", "classifier", "._rewards.classifier:Classifier", "A reward model's logit."),
     ("reward", "match", "._finetune.tasks:Match", "1 if the completion gives the expected answer."),
     (
@@ -31,6 +33,7 @@ _COMPONENTS = [
 _RECIPES = {
     "lastword-grpo": "GRPO teaches distilgpt2 to name a list's last word, in minutes on a CPU.",
     "lastword-ppo": "The same task by PPO, with a value head.",
+    "lastword-sft": "The same task from written answers, as a warm start.",
     "secrets-grpo": "Two turns: distilgpt2 learns to open a container and say what is in it.",
     "chat-grpo": "GRPO with LoRA teaches SmolLM2-135M-Instruct to answer in one word.",
 }
@@ -43,6 +46,10 @@ _EXAMPLES: dict[str, dict[str, Any]] = {  # for `rl-core check-plugin`
         "reward": lambda completion: len(completion),
         "max_new_tokens": 5,
     },
+    "demonstrations": {
+        "module": {"name": "causal-lm", **_MODEL},
+        "prompts": [{"prompt": "One two", "completion": " three"}],
+    },
     "causal-lm": {**_MODEL, "env": {"name": "llm-hashing", "vocab_size": 50_257}},
 }
 
@@ -51,7 +58,7 @@ _EXAMPLES: dict[str, dict[str, Any]] = {  # for `rl-core check-plugin`
 def rl_components() -> list[Component]:
     return [
         *(
-            Component(kind, name, f"rl_envs_llm{to}", text, example=_EXAMPLES.get(name, {}))
+            Component(kind, name, f"rl_envs_llm{to}", text, example=_example(kind, name))
             for kind, name, to, text in _COMPONENTS
         ),
         *(
@@ -59,6 +66,10 @@ def rl_components() -> list[Component]:
             for name, text in _RECIPES.items()
         ),
     ]
+
+
+def _example(kind: str, name: str) -> dict[str, Any]:
+    return _EXAMPLES.get(name, {}) if kind in ("env", "module") else {}
 
 
 @hookimpl

@@ -1,6 +1,7 @@
 from . import functional as functional
 from ._estimators.modules import GAE as GAE
 from ._estimators.modules import GroupRelativeEstimator as GroupRelativeEstimator
+from ._estimators.modules import IdentityEstimator as IdentityEstimator
 from ._estimators.modules import TD0Estimator as TD0Estimator
 from ._estimators.modules import TD1Estimator as TD1Estimator
 from ._estimators.modules import TDLambdaEstimator as TDLambdaEstimator
@@ -12,3 +13,4 @@ from ._losses.grpo import GRPOLoss as GRPOLoss
 from ._losses.ppo import ClipPPOLoss as ClipPPOLoss
 from ._losses.ppo import KLPENPPOLoss as KLPENPPOLoss
 from ._losses.ppo import PPOLoss as PPOLoss
+from ._losses.supervised import SFTLoss as SFTLoss

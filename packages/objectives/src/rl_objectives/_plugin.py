@@ -8,12 +8,14 @@ _COMPONENTS = [
     ("loss", "reinforce", "ReinforceLoss", "The policy gradient on Monte Carlo returns."),
     ("loss", "grpo", "GRPOLoss", "The clipped surrogate on group-relative advantages."),
     ("loss", "cispo", "CISPOLoss", "As grpo, but it clips the weights and keeps every gradient."),
+    ("loss", "sft", "SFTLoss", "Supervised fine-tuning: imitate the actions of the batch."),
     ("estimator", "gae", "GAE", "Generalised advantage estimation."),
     ("estimator", "td0", "TD0Estimator", "One-step returns."),
     ("estimator", "td1", "TD1Estimator", "Monte Carlo returns, bootstrapped where cut short."),
     ("estimator", "td-lambda", "TDLambdaEstimator", "Lambda-returns."),
     ("estimator", "vtrace", "VTrace", "Returns corrected for a policy that lags."),
     ("estimator", "group-relative", "GroupRelativeEstimator", "Returns against their group's."),
+    ("estimator", "identity", "IdentityEstimator", "Adds nothing, for a loss that needs nothing."),
 ]
 
 

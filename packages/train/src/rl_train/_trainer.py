@@ -189,6 +189,8 @@ class Trainer:
                 self._report = self._stack.enter_context(
                     progress(self._settings.frames, quiet=silent)
                 )
+                for notice in optional.Collector(self.run.components["collector"]).notices:
+                    logging.getLogger("rl_train.progress").info("%s", notice)
                 self._batches: Iterator[TensorDictBase] = iter(self.run.components["collector"])
                 received = self._agree_on_stopping()
             on_failure.pop_all()

@@ -42,8 +42,20 @@ def rows() -> Rows:
         f"{usual}": functools.partial(_row, usual, _unshared, 2.5),
         f"{usual}, TRL": functools.partial(_row, usual, _trl, None),
         f"{few_shot}, TRL": functools.partial(_row, few_shot, _trl, None),
+        "4 completions of 512, 151,936 words": _large_vocabulary,
         **{f"{shape}": functools.partial(_row, shape, _unshared, 0.95) for shape in others},
     }
+
+
+def _large_vocabulary() -> dict[str, Any]:
+    """For its peak memory. The model is tiny, so nearly all of that would be logits."""
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(vocab_size=151_936, num_attention_heads=2, **sizes)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = CausalLM(transformers.LlamaForCausalLM(config), tokenizer=tokenizer)
+    return {"ours": _stepping(model, _Shape(1, 4, 8, 512))}
 
 
 def _row(shape: _Shape, peer: Any, target: float | None) -> dict[str, Any]:
@@ -61,7 +73,10 @@ def _length(completions: list[str], **_: Any) -> list[float]:
 
 
 def _ours(shape: _Shape, share: bool) -> Side:
-    model = CausalLM(MODEL, share_prompts=share)
+    return _stepping(CausalLM(MODEL, share_prompts=share), shape)
+
+
+def _stepping(model: CausalLM, shape: _Shape) -> Side:
     model.eos_token_ids = []  # so that every step does the same work
     sizes = {"num_envs": shape.prompts, "max_new_tokens": shape.new_tokens}
     env = PromptEnv(model, prompts=shape.texts(), reward=_length, holdout=0, **sizes)  # type: ignore[arg-type]

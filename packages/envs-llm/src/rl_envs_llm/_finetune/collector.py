@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rl_core import Env, Loss, UsageError, checked, optional
 from rl_core.batch import to_device
-from rl_envs_llm._finetune import summary
+from rl_envs_llm._finetune import memory, summary
 from rl_envs_llm._finetune.batches import to_batch
 from rl_envs_llm._finetune.prompt_env import PromptEnv, overridden
 from rl_envs_llm._model.causal_lm import CausalLM
@@ -79,6 +79,10 @@ class CompletionCollector:
         self.micro_batch_size, self.kl_penalty = micro_batch_size, kl_penalty
         self.mask_truncated_completions = mask_truncated_completions
         needs_reference = kl_penalty or optional.Loss(loss).kl_to_ref_coeff
+        rows = min(micro_batch_size or MAX_STEPS, env.num_envs * samples)
+        lengths = (env._longest, min(env._most_sampled, module.context_length or MAX_STEPS))
+        sizes = memory.Sizes(env.num_envs, samples, *lengths, rows, bool(needs_reference))
+        self.notices = [memory.check(module, sizes)]
         self._reference = module._reference() if needs_reference else None
         mixed = np.random.SeedSequence([seed, rank, *b"completions"]).generate_state(1)
         self._generator = torch.Generator().manual_seed(int(mixed[0]))

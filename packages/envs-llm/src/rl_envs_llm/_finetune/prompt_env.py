@@ -17,7 +17,7 @@ from rl_envs_llm._env import token_chains
 from rl_envs_llm._env.hashing_env import LLMHashingEnv
 from rl_envs_llm._finetune import summary
 from rl_envs_llm._finetune.holdout import split
-from rl_envs_llm._finetune.prompt_files import PromptSource, read_prompts
+from rl_envs_llm._finetune.prompt_files import Prompt, PromptSource, read_prompts
 from rl_envs_llm._finetune.task import Logged, Task
 from rl_envs_llm._model.causal_lm import CausalLM
 from rl_envs_llm._rewards.function import RewardSource
@@ -69,6 +69,7 @@ class PromptEnv(LLMHashingEnv):
         "learner": {"epochs": 1, "minibatch_size": None, "learning_rate": 1e-5},
         "optimizer": {"eps": 1e-8, "max_grad_norm": 1.0},
     }
+    _needs_reward = True
 
     @checked
     def __init__(
@@ -96,7 +97,8 @@ class PromptEnv(LLMHashingEnv):
     ) -> None:
         if not isinstance(module, CausalLM):
             raise UsageError(f"prompts need the module 'causal-lm', not {type(module).__name__}")
-        if not reward and environment is None:
+        self._is_rewarded = bool(reward) or environment is not None
+        if self._needs_reward and not self._is_rewarded:
             raise UsageError("the env 'prompts' needs a reward, or an environment that gives one")
         self._count = 0
         super().__init__(
@@ -117,21 +119,30 @@ class PromptEnv(LLMHashingEnv):
         device = module._backbone.device
         rewards = WeightedRewards(_listed(reward), reward_weights, device, environment is None)
 
-        rows = read_prompts(prompts, prompt_column)
+        rows = self._read(prompts, prompt_column)
         rows, unseen = split(rows, holdout if eval_prompts is None else 0.0)
         if eval_prompts is not None:
-            unseen = read_prompts(eval_prompts, prompt_column)
+            unseen = self._read(eval_prompts, prompt_column)
         if evaluation and holdout and not unseen:
             log.warning("there are too few prompts to hold any out, so these were trained on")
-        if any("completion" in row.columns for row in rows):
-            log.warning("the reward's `completion` is the model's, not the column of that name")
         # Both sets are checked now, so that a bad row does not wait for the end of training.
         played = unseen if evaluation and unseen else rows
         for part in [played] if evaluation else [unseen, played]:
             self._task = Task(module, part, style, self._rules, rewards, max_new_tokens)
+            self._prepare(module)
         self._count = len(played)
         self._set_specs(torch.Size([num_envs]))
         self.set_seed(0)
+
+    def _read(self, source: PromptSource, column: str) -> list[Prompt]:
+        rows = read_prompts(source, column)
+        if any("completion" in row.columns for row in rows):
+            log.warning("the reward's `completion` is the model's, not the column of that name")
+        return rows
+
+    def _prepare(self, module: CausalLM) -> None:
+        """Note the length of the task's longest chain before any sampling."""
+        self._longest = max(map(len, self._task.tokens), default=0)
 
     def _set_specs(self, batch: torch.Size) -> None:
         super()._set_specs(batch)

@@ -32,8 +32,13 @@ class Prompt(NamedTuple):
     place: str
 
 
-def read_prompts(source: PromptSource, column: str = "prompt") -> list[Prompt]:
-    """The prompts of a file, or of a sequence of strings or rows."""
+def read_prompts(source: PromptSource, column: str = "prompt", otherwise: str = "") -> list[Prompt]:
+    """The prompts of a file, or of strings or rows. A row may have them in `otherwise`."""
+
+    def column_of(row: Any) -> str:
+        second = isinstance(row, Mapping) and row.get(column) is None and otherwise in row
+        return otherwise if otherwise and second else column
+
     name = "the prompts"
     if isinstance(source, str | os.PathLike):
         name = str(source)
@@ -45,7 +50,7 @@ def read_prompts(source: PromptSource, column: str = "prompt") -> list[Prompt]:
     else:
         records = _rows(source)
     prompts = [
-        to_prompt(record, column, f"{place} of {name}")
+        to_prompt(record, column_of(record), f"{place} of {name}")
         for place, record in itertools.islice(records, MAX_PROMPTS + 1)
     ]
     if len(prompts) > MAX_PROMPTS:

@@ -33,7 +33,7 @@ class Task:
         rewards: WeightedRewards,
         max_new_tokens: int,
     ) -> None:
-        self._prompts, self._chat, self._rules, self._rewards = prompts, chat, rules, rewards
+        self.prompts, self.chat, self._rules, self._rewards = prompts, chat, rules, rewards
         offered = [*BUILT_IN, "turns", *(_INSTANCE if rules.environments else ())]
         first = {tuple(prompt.columns): prompt for prompt in reversed(prompts)}
         for names, prompt in reversed(first.items()):
@@ -71,8 +71,8 @@ class Task:
         if not (len(self._rewards) and episodes):
             return {}
         samples = [self._describe(episode) for episode in episodes]
-        places = [self._prompts[episode.prompt_index].place for episode in episodes]
-        totals, logged = self._rewards(samples, places, len(self._prompts))
+        places = [self.prompts[episode.prompt_index].place for episode in episodes]
+        totals, logged = self._rewards(samples, places, len(self.prompts))
         if self._rules.environments:
             logged["reward/environment"] = [math.fsum(x.rewards) for x in episodes]
             totals = np.nan_to_num(totals)
@@ -87,7 +87,7 @@ class Task:
         """Give each episode its environment, and its prompt whatever that adds."""
         if (environments := self._rules.environments) is None:
             return
-        prompts = [self._prompts[episode.prompt_index] for episode in episodes]
+        prompts = [self.prompts[episode.prompt_index] for episode in episodes]
         instances, places = list[Any](), list[str]()
         stack.callback(environments.close, instances, places)
         for episode, prompt in zip(episodes, prompts, strict=True):
@@ -103,13 +103,13 @@ class Task:
 
     def _encode(self, lm: CausalLM, prompts: list[Prompt], new_tokens: int) -> list[list[int]]:
         places = [f"the prompt in {prompt.place}" for prompt in prompts]
-        chains = self._chat.encode([prompt.content for prompt in prompts], places)
+        chains = self.chat.encode([prompt.content for prompt in prompts], places)
         for chain, place in zip(chains, places, strict=True):
             lm._check_fits(len(chain), new_tokens, place)
         return chains
 
     def _describe(self, episode: Episode) -> Named:
-        prompt = self._prompts[episode.prompt_index]
+        prompt = self.prompts[episode.prompt_index]
         sample = Named(
             _copied(prompt.columns),
             prompt=_copied(episode.content or prompt.content),

@@ -39,6 +39,7 @@ def lastword(
     template: str = "List: {words}. The last word in the list is",
     count: Annotated[int, Interval(ge=1, le=1_000_000)] = 2000,
     length: Annotated[int, Interval(ge=1, le=50)] = 3,
+    completions: bool = False,
     evaluation: bool = False,
 ) -> list[dict[str, str]]:
     """Prompts that list some nouns, with the last one as their `answer`.
@@ -47,11 +48,13 @@ def lastword(
         template: The prompt, in which `{words}` stands for the list.
         count: How many prompts to make.
         length: How many nouns each lists.
+        completions: Give each a `completion` too, to imitate.
         evaluation: Draw from the fifth of the nouns that training never sees.
     """
     words, draw = _nouns(evaluation), random.Random(0).sample
     lists = [draw(words, length) for _ in range(count)]
-    return [{"prompt": template.replace("{words}", ", ".join(x)), "answer": x[-1]} for x in lists]
+    rows = [{"prompt": template.replace("{words}", ", ".join(x)), "answer": x[-1]} for x in lists]
+    return [row | {"completion": f" {row['answer']}"} for row in rows] if completions else rows
 
 
 @checked

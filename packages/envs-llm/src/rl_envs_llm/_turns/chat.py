@@ -93,6 +93,25 @@ class ChatFormat:
             tokens += self._continuing(special, split_special_tokens=True) + self._continuing(piece)
         return self._known(tokens, "a reply")
 
+    def turn(self, message: Message, place: str) -> list[int]:
+        """The tokens with which the model would say a message, and end its turn."""
+        if not self.chat:
+            return self._known(self._continuing(message["content"]) + self._ends[:1], place)
+        asking = self.render([_QUESTION], place)
+        text = self.render([_QUESTION, message], place, prompt=False)
+        if not text.startswith(asking):
+            raise UsageError(
+                f"the chat template writes a turn of {place} otherwise than it prompts for one; "
+                "chat_template_kwargs, such as enable_thinking, must fit the data"
+            )
+        text = text[len(asking) :]
+        closing = self._end if self.closing_tag is None else _any_of([self.closing_tag])
+        if stop := max(
+            (x.end() for end in (closing, self._end) for x in end.finditer(text)), default=0
+        ):
+            return self._known(self._continuing(text[:stop]), place)
+        return self._known(self._continuing(text) + self._ends[:1], place)
+
     def written_call(self, name: str, arguments: Message) -> str:
         """How the template writes a turn that calls a tool, from where the model takes over."""
         asking = self.render([_QUESTION], "a prompt").partition(_ASKED)[2]

@@ -263,3 +263,10 @@ class GroupRelativeEstimator(Keyed):
             mask=real.any(1),
         )
         return batch.set(keys.advantage, advantage.unsqueeze(1).where(real, 0))
+
+
+class IdentityEstimator:
+    """Leaves a batch as it is, for a loss that needs no advantage."""
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        return batch

@@ -27,6 +27,8 @@ class Returns:
     def add(self, batch: TensorDictBase) -> tuple[int, dict[str, float]]:
         """The frames of all ranks' batches, and the metrics of the episodes that ended in them."""
         real = frame_mask(batch)
+        if self.groups[0] == () and ("next", "reward") not in batch:  # as in supervised learning
+            return sum(distributed.all_gather(int(real.sum()))), {}
         rewards, sizes = agent_rewards(batch, self.groups)
         done = batch["next", "done"].squeeze(-1).numpy(force=True)
         ids = _episode_ids(batch, done)

@@ -14,10 +14,10 @@ def warnings(run: Logged) -> Iterator[str]:
     done, wanted = int(run.curves["frames"][-1, 1]), run.recipe.get("frames", 0)
     if done < wanted:
         yield f"It has {done:,} of its {wanted:,} frames: it is still going, or it stopped early."
-    if "return_mean" not in run.curves:
-        yield "No episode has ended, so there is no return. Does the env have a time limit?"
-    else:
+    if "return_mean" in run.curves:
         yield from _fall(run)
+    elif "episodes" in run.curves:  # else its batches have no rewards
+        yield "No episode has ended, so there is no return. Does the env have a time limit?"
     steered = "target_entropy" in run.recipe.get("loss", {})  # then it is meant to fall
     for name in () if steered else run.named("entropy"):
         first, last = run.curves[name][0, 1], run.lately(name) or 0.0

@@ -89,6 +89,9 @@ def _page(variants: list[Variant]) -> Iterator[str]:
     yield from (
         _figure(variants, x, title, wide=True) for x, title in _RETURNS.items() if x in names
     )
+    if "return_mean" not in names:
+        losses = {"loss_objective": "Loss in training", "eval/loss": "Loss in evaluation"}
+        yield from (_figure(variants, x, y, wide=True) for x, y in losses.items() if x in names)
     yield f'<h2>Diagnostics</h2>{legend}<div class="grid">'
     teams = [x for x in names if x.endswith("/return_mean") and not x.startswith("eval/")]
     for name in teams if len(teams) > 1 else []:

@@ -13,9 +13,11 @@ _LINE_SECONDS = 5
 
 
 def status(metrics: Mapping[str, float], total: int) -> str:
-    value = f"{metrics['return_mean']:.4g}" if "return_mean" in metrics else "-"
+    score = f"return {metrics['return_mean']:.4g}" if "return_mean" in metrics else "return -"
+    if "episodes" not in metrics and "loss_objective" in metrics:  # there are no rewards
+        score = f"loss {metrics['loss_objective']:.4g}"
     return (
-        f"{metrics['frames']:,}/{total:,} frames  return {value}  "
+        f"{metrics['frames']:,}/{total:,} frames  {score}  "
         f"{metrics['frames_per_second']:,.0f} frames/s"
     )
 
