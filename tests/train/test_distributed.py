@@ -1,8 +1,5 @@
 """Two ranks on loopback, under the real torchrun."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -10,24 +7,11 @@ import pytest
 import ranks
 import torch
 from faults import descendants, is_running, until
+from launching import finish, torchrun
 from llm_models import save_tiny
 from runs import rows, untimed
 
 import rl_train
-
-
-def torchrun(*arguments, cwd=None):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    env = os.environ | {"PYTHONPATH": str(Path(ranks.__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([*command, *arguments], env=env, cwd=cwd, **pipes)
-
-
-def finish(process):
-    out, errors = process.communicate(timeout=400)
-    assert process.returncode == 0, errors
-    return out
 
 
 @pytest.fixture(scope="module")

@@ -12,10 +12,20 @@ from torch import Tensor
 
 from rl_core._errors import UsageError
 
-__all__ = ["all_gather", "all_reduce", "broadcast", "on_rank_zero", "rank", "world_size"]
+__all__ = [
+    "Lockstep",
+    "all_gather",
+    "all_reduce",
+    "broadcast",
+    "is_sharded",
+    "on_rank_zero",
+    "rank",
+    "world_size",
+]
 
 _T = TypeVar("_T")
 _BUCKET = 2**22  # numbers; smaller tensors are sent together
+_NO_JOB = 2**62
 
 
 def world_size() -> int:
@@ -28,11 +38,17 @@ def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
+def is_sharded(value: object) -> bool:
+    """Whether it is a `DTensor`, of which each rank holds a part, as FSDP2 makes a weight."""
+    return isinstance(value, Tensor) and hasattr(value, "to_local")
+
+
 def all_gather(value: _T) -> list[_T]:
     """Every rank's `value`, in order of rank. It is pickled, so keep it small and on the CPU."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
+    _stand_by()
     dist.all_gather_object(values, value)
     return values
 
@@ -47,6 +63,7 @@ def on_rank_zero(work: Callable[[], _T]) -> _T:
             outcome[0] = work()
         except UsageError as error:
             outcome[1] = error
+    _stand_by()
     dist.broadcast_object_list(outcome)
     if outcome[1] is not None:
         raise outcome[1]
@@ -55,8 +72,11 @@ def on_rank_zero(work: Callable[[], _T]) -> _T:
 
 @torch.no_grad()
 def broadcast(tensors: Iterable[Tensor]) -> None:
-    """Give these tensors rank 0's values, in place."""
+    """Give these tensors rank 0's values, in place. A sharded one is left as it is."""
+    _stand_by()
     for tensor in tensors if world_size() > 1 else ():
+        if is_sharded(tensor):
+            continue
         whole = tensor.detach().contiguous()
         dist.broadcast(whole, 0)
         if whole.data_ptr() != tensor.data_ptr():
@@ -68,7 +88,13 @@ def all_reduce(tensors: Iterable[Tensor]) -> None:
     """Replace each tensor by its sum over the ranks, in place."""
     buckets: list[list[Tensor]] = []
     kind, filled = None, 0
+    _stand_by()
     for tensor in tensors if world_size() > 1 else ():
+        if is_sharded(tensor):
+            raise UsageError(
+                "a sharded tensor cannot be summed over the ranks; a sharded module needs the "
+                "optimizer 'adam' or one of torch.optim"
+            )
         if filled > _BUCKET or kind != (tensor.dtype, tensor.device):
             buckets.append([])
             kind, filled = (tensor.dtype, tensor.device), 0
@@ -79,3 +105,43 @@ def all_reduce(tensors: Iterable[Tensor]) -> None:
         dist.all_reduce(flat)
         for tensor, total in zip(bucket, flat.split([x.numel() for x in bucket]), strict=True):
             tensor.copy_(total.view_as(tensor))
+
+
+class Lockstep:
+    """Lets any rank, at any time, do a job that needs all of them, such as a sharded forward pass.
+
+    The ranks agree on each job before they do it. One that wants another job, or that waits in a
+    collective of this module, stands in. Every rank must make and close these in the same order.
+
+    Args:
+        stand_in: Makes a job's collectives, on a rank that has no work of its own for it.
+        rest: Called on every rank once none has a job left.
+    """
+
+    def __init__(self, stand_in: Callable[[int], None], rest: Callable[[], None]) -> None:
+        self._stand_in, self._rest = stand_in, rest
+        _locksteps.append(self)
+
+    def wait_for(self, job: int) -> None:
+        """Return when all ranks are about to do `job`, from 0 to 2**31. The lowest goes first."""
+        if self not in _locksteps:
+            raise UsageError("this is sharded, and its ranks no longer work together")
+        _stand_by(until=_locksteps.index(self) << 32 | job)
+
+    def close(self) -> None:
+        if self in _locksteps:
+            _locksteps.remove(self)
+
+
+_locksteps: list[Lockstep] = []
+
+
+def _stand_by(until: int = _NO_JOB) -> None:
+    while _locksteps:
+        lowest = torch.tensor(until, device="cpu")
+        dist.all_reduce(lowest, dist.ReduceOp.MIN)
+        if (job := int(lowest)) == until:
+            break
+        _locksteps[job >> 32]._stand_in(job % 2**32)
+    for lockstep in _locksteps if until == _NO_JOB else ():
+        lockstep._rest()

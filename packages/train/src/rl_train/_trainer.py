@@ -281,6 +281,9 @@ class Trainer:
     def _end(self, *, failing: bool) -> None:
         self._closed = True
         randomness.set_random_state(self._random, self._device)
+        sharded = self._checkpointer.sharded
+        if sharded and failing:  # the other ranks will not come to help a hook that uses it
+            optional.Part(self.run.components["module"]).close()
         try:
             with self._sources.in_use():
                 self._hooks.call("rl_run_end", run=self.run)
@@ -292,6 +295,8 @@ class Trainer:
             log.warning("%s", error)  # it must not hide why the run has failed
         finally:
             self.run._metrics_log = None
+            if sharded and not failing:  # each rank holds its shards until all hooks are done
+                distributed.all_gather(None)
 
     def _refuse_if_over(self) -> None:
         if self._closed or not self._whole:

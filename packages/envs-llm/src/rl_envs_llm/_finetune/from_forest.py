@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
@@ -36,7 +37,8 @@ def training_batch(
         prompts: The ids of a forest's prompts. A chain below several belongs to the longest.
     """
     groups: dict[Tokens, list[Episode]] = collections.defaultdict(list)
-    for each in source if isinstance(source, list | tuple) else [source]:
+    sources: Any = source if isinstance(source, list | tuple) else [source]
+    for each in sources:
         for forest, roots in _forests(each, prompts):
             for episode in _episodes(forest, roots, model):
                 groups[tuple(episode.prompt)].append(episode)

@@ -3,8 +3,8 @@
 import logging
 from typing import Any, NamedTuple
 
-from rl_core import UsageError, check_memory
-from rl_envs_llm._model import adapters, distribution
+from rl_core import UsageError, check_memory, distributed
+from rl_envs_llm._model import adapters, distribution, packing
 from rl_envs_llm._model.causal_lm import CausalLM
 
 log = logging.getLogger("rl_envs_llm")
@@ -43,15 +43,21 @@ class Estimate(NamedTuple):
 
 
 def estimate(lm: CausalLM, sizes: Sizes) -> Estimate:
-    backbone, weights = lm._backbone, list(lm.model.parameters())
-    trained = sum(x.nbytes for x in weights if x.requires_grad)
-    state = sum(x.nbytes for x in weights) + trained * (3 + sizes.reference + backbone.mixed / 2)
+    backbone = lm._backbone
+    ranks, weights = distributed.world_size() if backbone.shards else 1, backbone.weights
+    every = sum(x.numel() * x.element_size() for x in weights)
+    trained = sum(x.numel() * x.element_size() for x in weights if x.requires_grad)
+    casts = every / 2 if backbone.mixed and not backbone.shards else 0
+    state = (every + trained * (3 + sizes.reference)) / ranks + casts
     number = 2 if backbone.mixed else backbone.head.weight.element_size()
     hidden, inner, layers, keys = _shape(backbone.config)
 
     chain, steps = sizes.prompt_tokens + sizes.new_tokens, sizes.samples * sizes.new_tokens
     tree = sizes.prompts * (sizes.prompt_tokens + steps)
-    held = min(tree, max(lm.token_budget or tree, chain))
+    budget = lm.token_budget or tree
+    if backbone.shards and backbone.sharing["training"] == "packed":  # it holds a pass at a time
+        budget = min(budget, sizes.prompt_tokens + packing.packed_size(backbone))
+    held = min(tree, max(budget, chain))
     layer = 10 * hidden + 4 * inner
     token = layers * (hidden + keys) + layer if backbone.checkpoints else layers * layer
     logits = min(sizes.prompts * (steps or chain), lm.token_budget or tree) * backbone.vocab_size
@@ -60,7 +66,12 @@ def estimate(lm: CausalLM, sizes: Sizes) -> Estimate:
     cached = (
         sizes.sampled_rows * chain + min(sizes.prompts, sizes.sampled_rows) * sizes.prompt_tokens
     )
-    return Estimate(state, update, number * cached * layers * keys)
+    sampling = number * cached * layers * keys
+    if backbone.shards:
+        gathered = backbone.shards.most_gathered
+        forks = 2 * number * sizes.prompts * sizes.prompt_tokens * layers * keys
+        update, sampling = update + forks + gathered * (1 + trained / every), sampling + gathered
+    return Estimate(state, update, sampling)
 
 
 def check(lm: CausalLM, sizes: Sizes) -> str:
@@ -75,13 +86,16 @@ def check(lm: CausalLM, sizes: Sizes) -> str:
         log.warning("%s", error)
     parts = f"{most.state / 1e9:,.1f} for the weights and optimiser, and {most.update / 1e9:,.1f}"
     sampling = f" or {most.sampling / 1e9:,.1f} for sampling" * bool(sizes.sampled_rows)
-    return f"Memory: up to about {most.peak / 1e9:,.1f} GB; {parts} for an update{sampling}."
+    peak = f"{most.peak / 1e9:,.1f} GB{' on each rank' * (distributed.world_size() > 1)}"
+    return f"Memory: up to about {peak}; {parts} for an update{sampling}."
 
 
 def _advice(lm: CausalLM, most: Estimate, *, of_state: bool) -> str:
     backbone = lm._backbone
     whole, wide = not adapters.has_adapter(lm.model), backbone.precision < 1e-4
     settings = {
+        "more ranks": bool(backbone.shards),
+        "module.shard (under torchrun)": not backbone.shards,
         "module.lora_rank": whole,
         'module.dtype = "bfloat16" (with LoRA)': wide,
         "module.token_budget": not of_state and most.update >= most.sampling,

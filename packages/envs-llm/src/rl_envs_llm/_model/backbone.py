@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,10 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from rl_core import UsageError
+from rl_core import UsageError, distributed
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
+
+    from rl_envs_llm._model.sharding import Shards
 
 Ints = NDArray[np.int64]
 Mask = Tensor | dict[str, Tensor]
@@ -45,6 +47,8 @@ class Backbone:
     """Whether training computes each layer again in the backward pass."""
     mixed = False
     """Whether it computes in bfloat16, whatever the weights are."""
+    shards: Shards | None = None
+    _idle_output: object = None  # of the layers, for one token
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -77,9 +81,18 @@ class Backbone:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
 
+    @property
+    def weights(self) -> list[Tensor]:
+        return [*(self.shards.weights if self.shards else self.model.parameters())]
+
     def weights_version(self) -> list[tuple[int, int]]:
         """A value that changes when a weight is written to or moved."""
+        if self.shards:
+            return [(_version(x), _version(own_part(x))) for x in self.shards.weights]
         return [(x.data_ptr(), _version(x)) for x in self.model.parameters()]
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self.head.weight.dtype, device=self.device)
 
     def upload(self, *arrays: Ints) -> list[Tensor]:
         """Indices on the model's device, in one copy that does not wait for it."""
@@ -105,15 +118,50 @@ class Backbone:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The logits for `[n, size]` inputs of the head."""
+        if self.shards:
+            self.shards.hold_root()
         if self._head_is_last:
             with self.autocast():
-                return self.head(hidden)
-        # The model caps or scales what its head gives, so it has to be run, on one idle token.
-        token = hidden.new_zeros(1, 1, dtype=torch.int64)
-        return self._run(token, token + 1, token, None, lambda _: hidden).logits
+                logits = self.head(hidden)
+        else:  # the model caps or scales what its head gives, so it is run, on one idle token
+            token = hidden.new_zeros(1, 1, dtype=torch.int64)
+            with self._skipping_layers(token):
+                inputs = (token, token + 1, token, None)
+                logits = self._call(self.model.forward, *inputs, lambda _: hidden).logits
+        if self.shards and logits.requires_grad:
+            logits.register_hook(self.shards.hold_root)
+        return logits
+
+    @contextlib.contextmanager
+    def _skipping_layers(self, token: Tensor) -> Iterator[None]:
+        """They give what they once gave for the token, which the head's input then replaces."""
+        body, given = self.model.get_decoder(), []
+        if body is self.model:
+            yield
+            return
+        if self._idle_output is None:
+            with torch.no_grad(), body.register_forward_hook(lambda *x: given.append(x[2])):
+                self.hidden(token, token + 1, token, None)
+            self._idle_output = given[-1] if given else ()
+            self.tokens_computed -= 1
+        with replacing_forward(body, lambda *_, **__: self._idle_output):
+            yield
 
     def _run(
         self,
+        tokens: Tensor,
+        mask: Mask,
+        positions: Tensor,
+        cache: Cache | None,
+        pick: Callable[[Tensor], Tensor],
+    ) -> Output:
+        self.tokens_computed += tokens.numel()
+        with self.shards.forward_pass() if self.shards else contextlib.nullcontext():
+            return self._call(self.model, tokens, mask, positions, cache, pick)
+
+    def _call(
+        self,
+        forward: Callable[..., Any],
         tokens: Tensor,
         mask: Mask,
         positions: Tensor,
@@ -137,12 +185,29 @@ class Backbone:
             self.head.register_forward_pre_hook(before),
             self.head.register_forward_hook(lambda _, __, x: given.append((x, _version(x)))),
         ):
-            logits = self.model(input_ids=tokens, **arguments).logits
+            logits = forward(input_ids=tokens, **arguments).logits
         if not picked:
             raise UsageError(f"{type(self.model).__name__} does not call its output embeddings")
         self._head_is_last = logits is given[-1][0] and _version(logits) == given[-1][1] >= 0
-        self.tokens_computed += tokens.numel()
         return Output(logits.squeeze(0), picked[-1])
+
+
+@contextlib.contextmanager
+def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if own is not None:
+            module.forward = own
+
+
+def own_part(x: Any) -> Tensor:
+    """This rank's shard of a tensor that is sharded; otherwise, the tensor."""
+    with torch.no_grad():
+        return x.to_local() if distributed.is_sharded(x) else x
 
 
 def send(x: Tensor, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import torch
 from annotated_types import Interval
@@ -14,13 +14,16 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, interaction_type
 from torch import Tensor, nn
 
-from rl_core import UsageError, checked
+from rl_core import UsageError, checked, distributed
 from rl_core.batch import to_device
 from rl_envs_llm._env import token_chains
 from rl_envs_llm._model import adapters, checkpointing, loading, probe, sampling, scoring
 from rl_envs_llm._model.backbone import Backbone, Output
 from rl_envs_llm._model.decoder import Decoder
 from rl_envs_llm._model.distribution import TokenDistribution
+
+if TYPE_CHECKING:
+    from rl_envs_llm._model.sharding import Shards
 
 log = logging.getLogger("rl_envs_llm")
 Source = str | os.PathLike[str]
@@ -50,16 +53,19 @@ class CausalLM(nn.Module):
         mixed_precision: Compute in bfloat16, and keep the weights and their updates in float32.
         activation_checkpointing: Keep only each layer's input, and run the layer again in the
             backward pass. It is on by default if the loaded model has its own switched on.
+        shard: Under torchrun, split the weights, gradients and optimiser state over the ranks.
         save_merged: Whether a run with an adapter leaves the merged model, besides the adapter.
         share_prompts: Compute equal prefixes once, wherever a check finds that to be exact.
         trust_remote_code: Let the model's repository run its own code.
+        device: Where to put it; by default, where it was loaded.
+        evaluation: It will not train, so it is whole whatever `shard` says.
     """
 
     provides = ("time_dim",)
     changeable_options = (
         *("temperature", "top_k", "top_p"),
         *("token_budget", "mixed_precision", "activation_checkpointing"),
-        *("share_prompts", "trust_remote_code"),
+        *("shard", "share_prompts", "trust_remote_code"),
     )
     scores_only_acted = True
     minibatch_unit = "group"
@@ -91,9 +97,12 @@ class CausalLM(nn.Module):
         dtype: Literal["float32", "bfloat16"] = "float32",
         mixed_precision: bool = False,
         activation_checkpointing: bool | None = None,
+        shard: bool = False,
         save_merged: bool = True,
         share_prompts: bool = True,
         trust_remote_code: bool = False,
+        device: torch.device | str | None = None,
+        evaluation: bool = False,
     ) -> None:
         super().__init__()
         if not lora_rank and (lora_alpha or lora_modules):
@@ -103,8 +112,11 @@ class CausalLM(nn.Module):
         self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
         self.token_budget, self.share_prompts = token_budget, share_prompts
         loaded: Any = model
+        if shard and isinstance(model, nn.Module):
+            raise UsageError("shard needs a model's name or folder, so that no rank loads it whole")
+        shard = shard and not evaluation and distributed.world_size() > 1
         if not isinstance(model, nn.Module):
-            loaded = loading.load_model(model, dtype, trust_remote_code)
+            loaded = loading.load_model(model, dtype, trust_remote_code, mapped=shard)
         tokenizer = loading.tokenizer_of(model, tokenizer, trust_remote_code)
         if chat_template is not None:
             tokenizer = loading.with_template(tokenizer, chat_template)
@@ -114,7 +126,11 @@ class CausalLM(nn.Module):
         if activation_checkpointing is None:
             activation_checkpointing = backbone.model.is_activation_checkpointing
         backbone.mixed, backbone.checkpoints = mixed_precision, bool(activation_checkpointing)
-        self._check_settings()
+        self._check_settings(getattr(torch, dtype) if shard else None)
+        if shard:
+            self._shard(getattr(torch, dtype), torch.device(device or "cpu"))
+        elif device is not None:
+            self.model.to(device)
         self.vocab_size: int = backbone.vocab_size
         self.context_length: int | None = getattr(backbone.config, "max_position_embeddings", None)
         self.eos_token_ids = loading.end_tokens(backbone.model, tokenizer, self.vocab_size)
@@ -126,16 +142,34 @@ class CausalLM(nn.Module):
             self.register_state_dict_post_hook(_drop_frozen)
             self.register_load_state_dict_pre_hook(_supply_frozen)
 
-    def _check_settings(self) -> None:
-        backbone, trained = self._backbone, [x for x in self.model.parameters() if x.requires_grad]
+    def _check_settings(self, dtype: torch.dtype | None) -> None:
+        """`dtype` is what the model's own weights will be, if they are not that yet."""
+        backbone = self._backbone
+        trained = {x.dtype for x in self.model.parameters() if x.requires_grad}
+        trained = {dtype} if dtype and not adapters.has_adapter(self.model) else trained
         if backbone.checkpoints and not checkpointing.layers(backbone.model):
             raise UsageError(f"{type(backbone.model).__name__} has no layers to checkpoint")
-        if backbone.mixed and any(x.dtype != torch.float32 for x in trained):
+        if backbone.mixed and trained - {torch.float32}:
             raise UsageError('mixed_precision keeps float32 weights, so it needs dtype = "float32"')
         if not (self.save_merged or adapters.has_adapter(self.model)):
             raise UsageError(
                 "save_merged = false needs an adapter, or the run would leave no model"
             )
+
+    def _shard(self, dtype: torch.dtype, device: torch.device) -> None:
+        from rl_envs_llm._model.sharding import Shards
+
+        backbone = self._backbone
+        backbone.shards = Shards(self.model, backbone, dtype, device)
+        probe.sharing(backbone, "sampling")
+        probe.sharing(backbone, "training")  # now, since it adds to every rank's gradients
+        distributed.all_gather(None)
+        self.model.zero_grad()
+
+    def close(self) -> None:
+        """After this, a sharded model no longer waits for other ranks, and cannot be used."""
+        if self._backbone.shards:
+            self._backbone.shards.close()
 
     @property
     def critic_network(self) -> Self:
@@ -148,14 +182,22 @@ class CausalLM(nn.Module):
 
     def export(self, path: Source) -> None:
         """Write the model, with any adapters merged in, and its tokenizer for `from_pretrained`."""
-        model = adapters.merged(self.model) if adapters.has_adapter(self.model) else self.model
+        shards = self._backbone.shards
+        model = shards.whole() if shards else self.model
+        if adapters.has_adapter(model):
+            model = adapters.merged(model)
         loading.export(model, self.tokenizer, Path(path).expanduser())
+
+    def _export_adapter(self, path: Path) -> None:
+        shards = self._backbone.shards
+        model = shards.whole(only_adapter=True) if shards else self.model
+        loading.export(model, self.tokenizer, path)
 
     def _folders(self) -> dict[str, Callable[[Path], None]]:
         """What a run leaves in its folder, by name."""
         folders: dict[str, Callable[[Path], None]] = {}
         if adapters.has_adapter(self.model):
-            folders["adapter"] = functools.partial(loading.export, self.model, self.tokenizer)
+            folders["adapter"] = self._export_adapter
         return folders | ({"model": self.export} if self.save_merged else {})
 
     @torch.no_grad()
@@ -261,10 +303,18 @@ class CausalLM(nn.Module):
 
         Only the weights that train are copied, so with an adapter it costs next to nothing.
         """
+        if shards := self._backbone.shards:
+            return functools.partial(self._snapshot_log_prob, shards, shards.snapshot())
         frozen = {id(x): x for x in self.model.parameters() if not x.requires_grad}
         backbone = Backbone(copy.deepcopy(self.model, frozen).requires_grad_(False))
         backbone.sharing, backbone.mixed = self._backbone.sharing, self._backbone.mixed
         return functools.partial(self._frozen_log_prob, backbone)
+
+    def _snapshot_log_prob(
+        self, shards: "Shards", snapshot: int, td: TensorDictBase
+    ) -> tuple[Tensor, int]:
+        with shards.using(snapshot):
+            return self._frozen_log_prob(self._backbone, td)
 
     @torch.no_grad()
     def _frozen_log_prob(self, backbone: Backbone, td: TensorDictBase) -> tuple[Tensor, int]:

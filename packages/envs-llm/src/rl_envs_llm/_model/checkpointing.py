@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from rl_envs_llm._model.backbone import replacing_forward
+
 if TYPE_CHECKING:
     from transformers import Cache
 
@@ -34,11 +36,8 @@ def recomputing_layers(model: nn.Module, cache: Cache | None) -> Iterator[None]:
     before = None if cache is None else kv_cache.fork(cache)
     with contextlib.ExitStack() as stack:
         for layer in layers(model):
-            if "forward" in vars(layer):
-                stack.callback(setattr, layer, "forward", layer.forward)
-            else:
-                stack.callback(delattr, layer, "forward")
-            layer.forward = functools.partial(_checkpointed, layer.forward, cache, before)
+            forward = functools.partial(_checkpointed, layer.forward, cache, before)
+            stack.enter_context(replacing_forward(layer, forward))
         yield
 
 

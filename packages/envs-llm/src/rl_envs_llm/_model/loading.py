@@ -30,10 +30,16 @@ def load_model(
     dtype: str,
     trust_remote_code: bool,
     kind: str = "causal language model",
+    *,
+    mapped: bool = False,
 ) -> PreTrainedModel:
-    """The model; or for an adapter, a `PeftModel` of that on its base."""
+    """The model; or for an adapter, a `PeftModel` of that on its base.
+
+    If `mapped`, its weights keep the dtype of their files, so that they are mapped and not read.
+    """
     if base := _base_of(source):
-        model, peft = load_model(base, dtype, trust_remote_code, kind), import_extra("peft", "peft")
+        model = load_model(base, dtype, trust_remote_code, kind, mapped=mapped)
+        peft = import_extra("peft", "peft")
         with _loading(source) as name:
             if _find(name, "adapter_model.safetensors") is None:
                 raise OSError("an adapter's weights are read only from safetensors")
@@ -43,7 +49,7 @@ def load_model(
     model, report = _load(
         _KINDS[kind],
         source,
-        dtype=getattr(torch, dtype),
+        dtype="auto" if mapped else getattr(torch, dtype),
         trust_remote_code=trust_remote_code,
         use_safetensors=True,  # the other format is a pickle
         output_loading_info=True,
@@ -53,7 +59,25 @@ def load_model(
             f"{str(source)!r} is not a whole {kind}: it has no weights for "
             f"{missing[0]}{f' and {len(missing) - 1} more' if missing[1:] else ''}"
         )
+    if mapped and model.dtype != getattr(torch, dtype):
+        _remake_constants(model, getattr(torch, dtype), trust_remote_code)
     return model
+
+
+def _remake_constants(model: PreTrainedModel, dtype: torch.dtype, trust_remote_code: bool) -> None:
+    """Buffers that no file holds, such as Gemma's scale, were rounded to the files' dtype."""
+    auto = import_extra("transformers", "transformers").AutoModelForCausalLM
+    with torch.device("meta"):
+        hollow = auto.from_config(
+            copy.deepcopy(model.config), dtype=dtype, trust_remote_code=trust_remote_code
+        )
+    for name, buffer in list(hollow.named_non_persistent_buffers()):
+        path, _, leaf = name.rpartition(".")
+        new = torch.empty_like(buffer, device="cpu")
+        for owner in (hollow, model):
+            setattr(owner.get_submodule(path), leaf, new)
+    hollow.initialize_weights()
+    model.config.dtype = dtype
 
 
 def tokenizer_of(model: Any, source: Any, trust_remote_code: bool) -> PreTrainedTokenizerBase:

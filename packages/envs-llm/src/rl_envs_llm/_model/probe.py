@@ -11,6 +11,7 @@ from torch import Tensor
 from rl_envs_llm._model import packing
 from rl_envs_llm._model.backbone import Backbone, Sharing
 from rl_envs_llm._model.decoder import CachedDecoder, Decoder, PlainDecoder
+from rl_envs_llm._model.sharded_walk import walk_for
 from rl_envs_llm._model.tree import Tree
 from rl_envs_llm._model.walk import Walk
 
@@ -24,7 +25,7 @@ def sharing(backbone: Backbone, task: Task) -> Sharing | None:
     """How the model can take a tree; None, if not even with a cache. It warns of what is lost."""
     if task not in backbone.sharing:
         counted, mixed = backbone.tokens_computed, backbone.mixed
-        backbone.mixed = False  # rounding would hide small faults
+        backbone.mixed &= bool(backbone.shards)  # rounding hides small faults; FSDP2 always casts
         with torch.inference_mode(False), torch.no_grad():
             found, fault = _first_exact(backbone, task)
         backbone.tokens_computed, backbone.mixed, backbone.sharing[task] = counted, mixed, found
@@ -90,18 +91,20 @@ def _tolerance(backbone: Backbone) -> float:
 def _check_training(backbone: Backbone, level: Sharing, chains: list[list[int]]) -> str | None:
     """The gradient is that of a vector added to every embedding, so that weights need none."""
     embedding = backbone.model.get_input_embeddings()
-    nudge = embedding.weight.new_zeros(embedding.weight.shape[1]).requires_grad_()
+    nudge = backbone.zeros(embedding.weight.shape[1]).requires_grad_()
 
     def measure(level: Sharing) -> tuple[Tensor, Tensor]:
         tree = Tree(chains, share=level != "chains")
         # The budget parts the stem from its branches, and `forward` keeps one graph for all.
         budget = None if level == "chains" else len(chains[0]) + 3
-        walk = Walk(backbone, tree, np.arange(len(tree)), level, budget)
+        walk = walk_for(backbone)(backbone, tree, np.arange(len(tree)), level, budget)
         (steps,) = backbone.upload(np.concatenate([path[-3:] for path in tree.paths]))
         with torch.enable_grad(), embedding.register_forward_hook(lambda _, __, x: x + nudge):
             logits = backbone.logits(walk.forward()[steps]).float()
             score = logits.log_softmax(-1)[:, chains[0][0]].sum()
-            return logits.detach(), torch.autograd.grad(score, nudge)[0]
+            nudge.grad = None
+            score.backward(inputs=None if backbone.shards else [nudge])
+            return logits.detach(), torch.as_tensor(nudge.grad)
 
     (logits, gradient), (plain_logits, plain_gradient) = measure(level), measure("chains")
     tolerance = _tolerance(backbone)

@@ -12,8 +12,8 @@ from rl_core.batch import to_device
 from rl_envs_llm._env import token_chains
 from rl_envs_llm._model import probe
 from rl_envs_llm._model.backbone import Backbone, Ints
+from rl_envs_llm._model.sharded_walk import walk_for
 from rl_envs_llm._model.tree import Tree
-from rl_envs_llm._model.walk import Walk
 
 
 class Completions(NamedTuple):
@@ -67,7 +67,7 @@ def hidden_states(
     sharing = (probe.sharing(backbone, "training") if share else None) or "chains"
     tree, nodes = batch.tree(share=sharing != "chains")
     if not len(tree):
-        return backbone.head.weight.new_zeros(0, backbone.hidden_size).requires_grad_(), nodes
+        return backbone.zeros(0, backbone.hidden_size).requires_grad_(), nodes
     wanted = np.unique(nodes[nodes >= 0])
     rows = np.where(nodes >= 0, np.searchsorted(wanted, nodes), -1)
-    return Walk(backbone, tree, wanted, sharing, budget)(), rows
+    return walk_for(backbone)(backbone, tree, wanted, sharing, budget)(), rows

@@ -42,9 +42,8 @@ class Reward:
     _may_be_batched = False
 
     def __init__(self, source: RewardSource, device: Any = "cpu") -> None:
-        self._function: Any = _resolve(source, device) if isinstance(source, str) else source
-        if is_classifier(self._function):
-            self._function = Classifier(self._function)
+        given: Any = _resolve(source, device) if isinstance(source, str) else source
+        self._function: Any = Classifier(given) if is_classifier(given) else given
         if not callable(self._function):
             raise UsageError(f"the reward must be a function, not {reprlib.repr(self._function)}")
         inner = getattr(self._function, "func", self._function)  # of a functools.partial
@@ -182,7 +181,7 @@ def _resolve(source: str, device: Any) -> Callable[..., Any]:
     if ":" in source:
         return rl_core.load("reward", source)
     plugins = rl_core.list_plugins()
-    names = {x.name for plugin in plugins for x in (plugin, *plugin.components)}
+    names = {x.name for x in plugins} | {x.name for each in plugins for x in each.components}
     if source.partition("/")[0] not in names and ("/" in source or rl_core.find_file(source)):
         return Classifier(source, device=device)
     return rl_core.make("reward", source)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rl_core import Options, checked
 from rl_train._learn.optimizer import GuardedOptimizer, MaxNorm, Schedule, Warmup, is_stock
+from rl_train._processes.sharded import own_part, placed_like
 from rl_train._torch import fused_adamw, has_fused_adamw
 
 _Decay = Annotated[float, Interval(ge=0, lt=1)]
@@ -100,11 +101,12 @@ class Adam(GuardedOptimizer):
                 if i in grads:
                     by_dtype.setdefault(grads[i].dtype, []).append(i)
             for used in by_dtype.values():
+                weights, gradients, means, squares = self._operands(used, grads)
                 fused_adamw(
-                    [self.parameters[i] for i in used],
-                    [grads[i] for i in used],
-                    [self._moments[i][0] for i in used],
-                    [self._moments[i][1] for i in used],
+                    weights,
+                    gradients,
+                    means,
+                    squares,
                     [self._step_of[i] for i in used],
                     divisor,
                     skip,
@@ -114,6 +116,16 @@ class Adam(GuardedOptimizer):
                     weight_decay=own.get("weight_decay", self.weight_decay),
                     eps=own.get("eps", self.eps),
                 )
+
+    def _operands(self, used: list[int], grads: dict[int, Tensor]) -> list[list[Tensor]]:
+        """The weights, gradients, means and mean squares that this rank holds."""
+        columns = [
+            [self.parameters[i] for i in used],
+            [grads[i] for i in used],
+            [self._moments[i][0] for i in used],
+            [self._moments[i][1] for i in used],
+        ]
+        return [[*map(own_part, column)] for column in columns] if self._sharded else columns
 
     def _count_step(self, grads: dict[int, Tensor], go: Tensor | int) -> None:
         """By runs of neighbours, since a list of indices would have to be copied to the device."""
@@ -145,8 +157,10 @@ class Adam(GuardedOptimizer):
             # Stacked, they are worked out once, and not again for every weight.
             sizes, unbiasing = torch.stack([rate / (1 - beta1**steps), (1 - beta2**steps).rsqrt()])
             share1, share2, kept, gain = torch.stack([x.to(steps) for x in numbers])
-            for i in (i for i in members if i in grads):
-                weight, (mean, square), grad = self.parameters[i], self._moments[i], grads[i]
+            used = [i for i in members if i in grads]
+            for i, weight, grad, mean, square in zip(
+                used, *self._operands(used, grads), strict=True
+            ):
                 grad = (grad * gain).where(gain != 0, 0)
                 mean.add_(share1 * (grad - mean))
                 square.add_(share2 * (grad * grad - square))
@@ -163,10 +177,11 @@ class Adam(GuardedOptimizer):
                 f"and {len(self._steps)} are trained now"
             )
         self._steps.copy_(state["steps"])
-        self._moments = {
-            i: (mean.to(self.parameters[i], copy=True), square.to(self.parameters[i], copy=True))
-            for i, (mean, square) in state["moments"].items()
-        }
+        self._moments = {}
+        for i, saved in state["moments"].items():
+            weight = self.parameters[i]
+            mean, square = (placed_like(x, weight).to(weight, copy=True) for x in saved)
+            self._moments[i] = mean, square
 
 
 def _group(*, lr: _Rate, betas: tuple[_Decay, _Decay], eps: _Eps, weight_decay: _Rate) -> None:

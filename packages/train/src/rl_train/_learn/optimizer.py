@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rl_core import UsageError, distributed
 from rl_train._learn.device_guard import DeviceGuard, Metrics, bad_terms, non_finite
+from rl_train._processes.sharded import own_part
 from rl_train._torch import norms
 
 MaxNorm = Annotated[float, Interval(gt=0)] | None
@@ -25,11 +26,16 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 
 
 class GuardedOptimizer(ABC):
-    """Under torchrun every rank must call `step`, which averages their gradients by `count`."""
+    """Under torchrun every rank must call `step`, which averages their gradients by `count`.
+
+    FSDP2 averages a sharded weight's gradient in the backward pass, before the other ranks' counts
+    are known. So with such weights, each pass is scaled by its own count, and the step divides.
+    """
 
     learning_rate: float
     warmup_ratio = 0.0
     _device_guard: DeviceGuard | None = None
+    _sharded = frozenset[int]()
 
     def __init__(
         self, parameters: Iterable[nn.Parameter], max_grad_norm: MaxNorm, schedule: Schedule, /
@@ -44,6 +50,9 @@ class GuardedOptimizer(ABC):
         self._pending: list[tuple[float | Tensor, dict[str, Tensor]]] = []  # counts and terms
         self._unit: float | Tensor = 0.0  # the first of those counts that is not 0
         self._in_step: set[int] = set()  # the parameters that are known to be equal on all ranks
+        self._sharded = frozenset(
+            i for i, p in enumerate(self.parameters) if distributed.is_sharded(p)
+        )
 
     @abstractmethod
     def _apply(self, grads: dict[int, Tensor], divisor: float, factor: float) -> None:
@@ -77,7 +86,7 @@ class GuardedOptimizer(ABC):
         count = count.float().reshape(()) if on_device else float(count)
         if not on_device and not count:
             return None
-        unit = self._unit if self._pending else count
+        unit = 1.0 if self._sharded else self._unit if self._pending else count
         if isinstance(unit, Tensor):
             unit = unit.where(unit != 0, count)
         self._unit = unit
@@ -97,13 +106,15 @@ class GuardedOptimizer(ABC):
     @torch.no_grad()
     def step(self, progress: float = 0.0) -> dict[str, float]:
         factor = self._factor(progress)
+        if self._sharded:  # the other ranks' backward passes still add to this rank's gradients
+            distributed.all_gather(None)
         grads, (counts, bad) = self._gradients(), self._read_pending()
         divisor = sum(counts) / counts[0] if counts else 0.0
         if distributed.world_size() > 1:
             grads, divisor, bad = self._all_reduce(grads, counts, bad)
         norm = 0.0
         if divisor and grads:
-            norm = math.hypot(*torch.stack([*norms(list(grads.values()))]).tolist()) / divisor
+            norm = self._norm(grads) / divisor
             self._guard(norm, bad)
             if self.max_grad_norm:
                 divisor *= max(1.0, (norm + 1e-6) / self.max_grad_norm)
@@ -114,7 +125,8 @@ class GuardedOptimizer(ABC):
     @torch.no_grad()
     def queue_step(self, progress: float = 0.0) -> Callable[[], Metrics]:
         """`step`, but on an accelerator its metrics or its error wait in the function returned."""
-        if self.parameters[0].is_cpu or not is_stock(self, GuardedOptimizer, "step"):
+        waits = self.parameters[0].is_cpu or self._sharded
+        if waits or not is_stock(self, GuardedOptimizer, "step"):
             metrics = self.step(progress)
             return lambda: metrics
         factor, grads, guard = self._factor(progress), self._gradients(), self._guard_on_device()
@@ -140,6 +152,14 @@ class GuardedOptimizer(ABC):
     def _gradients(self) -> dict[int, Tensor]:
         return {i: p.grad for i, p in enumerate(self.parameters) if p.grad is not None}
 
+    def _norm(self, grads: dict[int, Tensor]) -> float:
+        each = torch.stack([*norms([own_part(x) for x in grads.values()])]).tolist()
+        if not self._sharded:
+            return math.hypot(*each)
+        first = not distributed.rank()  # it speaks for the gradients that every rank has whole
+        mine = [x for i, x in zip(grads, each, strict=True) if first or i in self._sharded]
+        return math.hypot(*distributed.all_gather(math.hypot(*mine)))
+
     def _read_pending(self) -> tuple[list[float], set[str]]:
         """The micro-batches' counts that are not 0, and their terms that are not finite."""
         numbers: list[Any] = [x for count, terms in self._pending for x in (count, *terms.values())]
@@ -160,7 +180,8 @@ class GuardedOptimizer(ABC):
         self, grads: dict[int, Tensor], counts: list[float], bad: set[str]
     ) -> tuple[dict[int, Tensor], float, set[str]]:
         """The mean gradient of all ranks. One may have had no real step, or not used a weight."""
-        grads = grads if counts else {}
+        sharded = {i: grad for i, grad in grads.items() if i in self._sharded}
+        grads = {i: grad for i, grad in grads.items() if counts and i not in sharded}
         present = [float(i in grads) for i in range(len(self.parameters))]
         tally = torch.tensor([sum(counts), len(bad), *present], dtype=torch.float64)
         distributed.all_reduce([tally])
@@ -168,7 +189,9 @@ class GuardedOptimizer(ABC):
         if faults:
             bad = set().union(*distributed.all_gather(bad))
         for grad in grads.values():
-            grad.mul_(counts[0] / total)
+            grad.mul_((1.0 if self._sharded else counts[0]) / total)
+        for grad in sharded.values():
+            own_part(grad).mul_(distributed.world_size() / total if total else 0.0)
         pooled = {
             i: grads[i] if i in grads else torch.zeros_like(parameter)
             for i, parameter in enumerate(self.parameters)
@@ -178,7 +201,7 @@ class GuardedOptimizer(ABC):
         # A lazy layer was initialised from each rank's own generator.
         distributed.broadcast(self.parameters[i] for i in pooled if i not in self._in_step)
         self._in_step.update(pooled)
-        return pooled, 1.0, bad
+        return pooled | sharded, float(bool(total)), bad
 
     def zero_grad(self) -> None:
         self._pending.clear()

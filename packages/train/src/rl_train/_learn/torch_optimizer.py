@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rl_core import UsageError, checked, did_you_mean
 from rl_train._learn.optimizer import GuardedOptimizer, MaxNorm, Schedule, Warmup
+from rl_train._processes.sharded import placed_like
 
 
 class TorchOptimizer(GuardedOptimizer):
@@ -59,6 +60,12 @@ class TorchOptimizer(GuardedOptimizer):
         self.optimizer.param_groups[0]["lr"] = rate
 
     def _apply(self, grads: dict[int, Tensor], divisor: float, factor: float) -> None:
+        sharded = {i: grad for i, grad in grads.items() if i in self._sharded}
+        if 0 < len(sharded) < len(grads):  # torch's kernels for lists take only one kind at a time
+            for kind in (sharded, {i: grad for i, grad in grads.items() if i not in sharded}):
+                self.zero_grad()
+                self._apply(kind, divisor, factor)
+            return
         for index, grad in grads.items():
             self.parameters[index].grad = grad if divisor == 1 else grad.div_(divisor)
         groups = self.optimizer.param_groups
@@ -76,6 +83,9 @@ class TorchOptimizer(GuardedOptimizer):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(copy.deepcopy(state["torch"]))
+        for weight, own in self.optimizer.state.items() if self._sharded else ():
+            alike = [key for key, x in own.items() if getattr(x, "shape", None) == weight.shape]
+            own.update({key: placed_like(own[key], weight) for key in alike})
         # torch restores the settings too, but one that the user has changed since must hold.
         groups = zip(self.optimizer.param_groups, self._as_built, state["as_built"], strict=True)
         for group, now, before in groups:

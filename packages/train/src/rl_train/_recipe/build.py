@@ -68,6 +68,8 @@ class Builder:
             return self._make_env(part, **changes)
         if table == "optimizer" and is_torch_optimizer(part.target):
             return self._make_torch_optimizer(part, *args, **changes)
+        if table == "module" and "evaluation" in part.needs:
+            changes = {"evaluation": "learner" not in self.plan.parts, **changes}
         component = self._call(part, *args, **changes)
         if table == "module":
             self._check_module(part, component)

@@ -1,6 +1,7 @@
 """When a run is checkpointed, what a checkpoint holds, and going on from one.
 
-Every rank makes these calls. Rank 0 alone reads the clock and the disk.
+Every rank makes these calls. Rank 0 alone reads the clock and the disk, unless the module is
+sharded.
 """
 
 import functools
@@ -15,8 +16,9 @@ import torch
 from rl_core import UsageError, WriteError, distributed
 from rl_train._collect.returns import Returns
 from rl_train._processes import rank_states
+from rl_train._processes.sharded import has_shards
 from rl_train._recipe.settings import Settings
-from rl_train._runs import checkpoints, component_state, randomness
+from rl_train._runs import checkpoints, component_state, randomness, run_folder, shards, weights
 from rl_train._runs.metrics import MetricsLog
 from rl_train._runs.run import Run
 
@@ -48,6 +50,13 @@ class Checkpointer:
         self.score: float | None = None
         """The evaluation return of the present weights, if they were evaluated."""
         self._next_save = settings.checkpoint_seconds
+        self.sharded = has_shards(self.module)
+        sees_folder = not self.sharded or (self._directory / run_folder.INFO).exists()
+        if self.sharded and not all(seen := distributed.all_gather(sees_folder)):
+            raise UsageError(
+                f"each rank of a sharded module writes its own part of a checkpoint, but rank "
+                f"{seen.index(False)} does not see {run.directory}; put it on a shared disk"
+            )
 
     def save_if_due(self, metrics_log: MetricsLog, before: int, row: Mapping[str, float]) -> float:
         """The seconds that it took. A failure is a warning, since the next try may succeed."""
@@ -80,6 +89,8 @@ class Checkpointer:
             "random": randomness.random_state(self.device),
             "components": component_state.gather(self._parts),
         }
+        state, tensors = shards.taken_out(state) if self.sharded else (state, {})
+        staged = self._stage(tensors)
         if others := rank_states.gather(state):
             state["ranks"] = others
         score = self.score if self.settings.eval_frames else run.metrics.get("return_mean")
@@ -87,7 +98,9 @@ class Checkpointer:
 
         def write() -> None:
             metrics_log.sync()  # its rows must outlast a crash, as the checkpoint will
-            save = functools.partial(checkpoints.save, *place, setup=self.setup, keep=keep)
+            save = functools.partial(
+                checkpoints.save, *place, setup=self.setup, keep=keep, staged=staged
+            )
             try:
                 save(state, score=score, replace=replace)
             except checkpoints.Unpicklable as error:
@@ -101,12 +114,21 @@ class Checkpointer:
 
     def save_weights(self) -> None:
         """The optimiser took no bad step. Mid-batch, though, the rest is no place to go on from."""
-        place = self._directory, self.run.frames
+        place, staged = (self._directory, self.run.frames), self._stage({})
         distributed.on_rank_zero(
             lambda: checkpoints.save(
-                *place, self.module, None, score=None, setup=self.setup, keep=0
+                *place, self.module, None, score=None, setup=self.setup, keep=0, staged=staged
             )
         )
+
+    def _stage(self, of_state: Mapping[str, torch.Tensor]) -> dict[str, int]:
+        if not self.sharded:
+            return {}
+        tensors = {
+            checkpoints.WEIGHTS: weights.sharded(self.module)[0],
+            checkpoints.STATE: of_state,
+        }
+        return checkpoints.stage_shards(self._directory, tensors)
 
     def restore(self, checkpoint: checkpoints.Checkpoint, restart: str | None) -> int:
         """Go on from a checkpoint, and return how many rows of metrics it had.
@@ -121,14 +143,19 @@ class Checkpointer:
         def load() -> tuple[int, dict[str, Any] | None]:
             states.append(checkpoint.load_state())
             states.extend(states[0].pop("ranks", []))
+            if self.sharded:
+                return len(states), None
             checkpoint.load_weights(self.module, unpickle=True)
-            weights = component_state.on_cpu(self.module.state_dict()) if ranks > 1 else None
-            return len(states), weights
+            loaded = component_state.on_cpu(self.module.state_dict()) if ranks > 1 else None
+            return len(states), loaded
 
-        count, weights = distributed.on_rank_zero(load)
-        if weights and distributed.rank():
-            self.module.load_state_dict(weights)
+        count, loaded = distributed.on_rank_zero(load)
+        if self.sharded:
+            checkpoint.load_weights(self.module, unpickle=True)
+        elif loaded and distributed.rank():
+            self.module.load_state_dict(loaded)
         state = rank_states.scatter(states if count == ranks else states[:1] * ranks)
+        state = checkpoint.with_shards(state, self.module)
         self.score = distributed.on_rank_zero(
             lambda: None if checkpoint.evaluated is False else checkpoint.summary("score")
         )

@@ -6,7 +6,7 @@ import os
 import pickle
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,14 +14,15 @@ from typing import Any, TypeVar
 import cloudpickle
 import safetensors
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from rl_core import UsageError, WriteError, atomic_write, did_you_mean
-from rl_train._runs import run_folder, weights
+from rl_core import UsageError, WriteError, atomic_write, did_you_mean, distributed
+from rl_train._runs import run_folder, shards, weights
 
 log = logging.getLogger("rl_train")
 MANIFEST, WEIGHTS, STATE = "checkpoint.json", "weights.safetensors", "state.pt"
-_NEW = ".new"
+_NEW, _STAGED = ".new", ".shards"
+_SHARDED_FORMAT = 2  # beside either file, a folder of its name may hold sharded tensors
 _ATTEMPTS = 100  # at reading a checkpoint that its run may be about to drop
 _T = TypeVar("_T")
 
@@ -48,12 +49,12 @@ class Checkpoint:
             version, _ = int(manifest["format"]), dict(manifest.get("crc32", {}))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{MANIFEST} cannot be read") from error
-        run_folder.refuse_newer(self.path, version)
+        run_folder.refuse_newer(self.path, version, _SHARDED_FORMAT)
         return manifest
 
     def verify(self, *files: str) -> None:
         sums = self.manifest().get("crc32", {})
-        for file in files:
+        for file in [*files, *(x for x in sums if _belongs(x, files))]:
             try:
                 if _crc32(self.path / file) != sums.get(file):
                     raise Damaged(f"{file} has changed")
@@ -91,6 +92,17 @@ class Checkpoint:
             return torch.load(self.path / STATE, "cpu", weights_only=False, mmap=os.name != "nt")
         except (ImportError, AttributeError) as error:
             raise UsageError(f"{self.path / STATE} needs code that is gone: {error}") from error
+
+    def with_shards(self, state: dict[str, Any], module: nn.Module) -> dict[str, Any]:
+        """A rank's state with its sharded tensors, which are whole unless the module has shards."""
+        if distributed.on_rank_zero(lambda: self.summary("format")) != _SHARDED_FORMAT:
+            return state
+        like = next(filter(distributed.is_sharded, module.parameters()), None)
+        return shards.put_back(state, (self.path / STATE).with_suffix(""), like)
+
+
+def _belongs(shard: str, files: Iterable[str]) -> bool:
+    return any(shard.startswith(f"{Path(file).stem}/") for file in files)
 
 
 def listed(directory: Path) -> list[Checkpoint]:
@@ -183,6 +195,26 @@ def for_resuming(directory: Path) -> Checkpoint | None:
     return chosen
 
 
+def stage_shards(directory: Path, tensors: Mapping[str, Mapping[str, Tensor]]) -> dict[str, int]:
+    """Every rank writes its part of the sharded tensors, by file, for `save` to take in.
+
+    Returns the checksums, which the ranks share the work of.
+    """
+    folder = directory / run_folder.CHECKPOINTS / _STAGED
+    distributed.on_rank_zero(lambda: shutil.rmtree(folder, ignore_errors=True))
+    try:
+        for file, own in tensors.items():
+            if own:
+                shards.write(own, folder / Path(file).stem)
+    except OSError as error:
+        distributed.on_rank_zero(lambda: shutil.rmtree(folder, ignore_errors=True))
+        raise WriteError(f"cannot write a checkpoint in {folder.parent}: {error}") from error
+    files = distributed.on_rank_zero(lambda: sorted(folder.glob("*/*")))
+    mine = files[distributed.rank() :: distributed.world_size()]
+    sums = {x.relative_to(folder).as_posix(): _crc32(x) for x in mine}
+    return {name: x for own in distributed.all_gather(sums) for name, x in own.items()}
+
+
 def save(
     directory: Path,
     frames: int,
@@ -192,6 +224,7 @@ def save(
     score: float | None,
     setup: dict[str, Any],
     keep: int,
+    staged: Mapping[str, int],
     replace: bool = False,
 ) -> None:
     """Write a checkpoint, and only then drop those that are neither among the last nor the best.
@@ -203,6 +236,7 @@ def save(
     final = home / f"{frames:012}"
     exists = final.exists()
     if exists and not replace:
+        shutil.rmtree(home / _STAGED, ignore_errors=True)
         return
     writers: dict[str, Callable[[Path], None]] = {WEIGHTS: lambda path: weights.write(module, path)}
     if state is not None:
@@ -215,8 +249,13 @@ def save(
             draft.mkdir()
             for file, write in writers.items():
                 write(draft / file)
-            manifest = {"format": run_folder.FORMAT, "frames": frames, "score": score}
-            sums = {file: _crc32(draft / file) for file in writers}
+            sums = {name: x for name, x in staged.items() if _belongs(name, writers)}
+            version = _SHARDED_FORMAT if sums else run_folder.FORMAT
+            for name in {Path(name).parent for name in sums}:
+                (home / _STAGED / name).rename(draft / name)
+            shutil.rmtree(home / _STAGED, ignore_errors=True)
+            manifest = {"format": version, "frames": frames, "score": score}
+            sums |= {file: _crc32(draft / file) for file in writers}
             text = json.dumps(
                 {**manifest, "weights_only": state is None, "crc32": sums, "setup": setup}
             )

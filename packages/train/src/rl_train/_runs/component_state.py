@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from rl_core import optional
+from rl_train._processes.sharded import own_part
 
 log = logging.getLogger("rl_train")
 
@@ -85,7 +86,7 @@ def _stateful(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _places(state: Mapping[str, Any]) -> set[tuple[int, int]]:
-    tensors = (x for x in state.values() if isinstance(x, torch.Tensor) and not is_lazy(x))
+    tensors = (own_part(x) for x in state.values() if torch.is_tensor(x) and not is_lazy(x))
     return {(x.data_ptr(), x.numel()) for x in tensors if x.layout == torch.strided}
 
 

@@ -146,9 +146,9 @@ def read(directory: Path) -> Stored:
     return Stored(read_recipe(directory / RECIPE, _MAX_RECIPE_BYTES), info)
 
 
-def refuse_newer(path: Path, version: int) -> None:
-    if version > FORMAT:
+def refuse_newer(path: Path, version: int, newest: int = FORMAT) -> None:
+    if version > newest:
         raise UsageError(
-            f"{path} has format {version}, and this rl-train reads up to {FORMAT}; "
+            f"{path} has format {version}, and this rl-train reads up to {newest}; "
             "upgrade rl-train to open it"
         )

@@ -2,6 +2,7 @@
 
 The metadata maps each further name of a tensor to the name under which it is stored. Entries that
 the format cannot hold, such as a module's extra state, are in one tensor of `torch.save`'s bytes.
+Sharded tensors are in a folder of the file's name instead.
 """
 
 import io
@@ -15,17 +16,32 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from rl_core import UsageError
+from rl_core import UsageError, distributed
+from rl_train._processes.sharded import has_shards, placed_like
+from rl_train._runs import shards
 
 _OTHERS = "__others__"
 
 
+def sharded(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Its sharded tensors, each under one name; and their further names, as of a tied weight."""
+    tensors, aliases, first_names = dict[str, Tensor](), dict[str, str](), dict[int, str]()
+    for name, value in module.state_dict(keep_vars=True).items() if has_shards(module) else ():
+        if not distributed.is_sharded(value):
+            continue
+        if (first := first_names.setdefault(id(value), name)) == name:
+            tensors[name] = value.detach()
+        else:
+            aliases[name] = first
+    return tensors, aliases
+
+
 def write(module: nn.Module, path: Path) -> None:
     tensors: dict[str, Tensor] = {}
-    aliases, others = dict[str, str](), dict[str, object]()
+    aliases, others = sharded(module)[1], dict[str, object]()
     first_names, storages = dict[object, str](), set[int]()
     for name, value in sorted(module.state_dict().items()):
-        if is_lazy(value):  # a layer that has never been called
+        if is_lazy(value) or distributed.is_sharded(value):  # a lazy layer has not been called
             continue
         if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_complex():
             others[name] = value
@@ -48,13 +64,20 @@ def load(module: nn.Module, path: Path, *, unpickle: bool) -> None:
     with safetensors.safe_open(path, "pt") as file:
         state: dict[str, Any] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         aliases = (file.metadata() or {}).items()
+    own = module.state_dict()
+    if (folder := path.with_suffix("")).is_dir():
+        try:
+            state |= shards.read(folder, own.__getitem__)
+        except KeyError as error:
+            raise RuntimeError(f"the module has no weight {error}") from None
     state |= {name: state[first] for name, first in aliases if first in state}
     if _OTHERS in state:
         state |= _read_others(state.pop(_OTHERS).numpy().tobytes(), path, unpickle)
     for name, buffer in module.named_buffers(remove_duplicate=False):
         if name in state and not is_lazy(buffer):
             state[name] = _for_other_rows(state[name], buffer)
-    uncalled = {name: x for name, x in module.state_dict().items() if is_lazy(x)}
+    state |= {name: placed_like(x, own[name]) for name, x in state.items() if name in own}
+    uncalled = {name: x for name, x in own.items() if is_lazy(x)}
     module.load_state_dict(uncalled | state)
 
 

@@ -1,0 +1,80 @@
+"""A tree's passes through a sharded model."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from rl_core import UsageError
+from rl_envs_llm._model.backbone import Backbone
+from rl_envs_llm._model.walk import Walk
+
+if TYPE_CHECKING:
+    from transformers import Cache
+
+
+def walk_for(backbone: Backbone) -> type[Walk]:
+    return ShardedWalk if backbone.shards else Walk
+
+
+class ShardedWalk(Walk):
+    """The ranks agree on one pass at a time, so no pass's graph may outlast it.
+
+    The tree is first computed with no graph, and the caches at its forks are kept. The backward
+    pass computes each pass again, from the leaves up, and hands on the gradient of its cache.
+    """
+
+    def __call__(self) -> Tensor:
+        if not torch.is_grad_enabled():
+            return super().forward()
+        return _Deferred.apply(self, torch.zeros((), requires_grad=True))
+
+    forward = __call__
+
+    def _first_walk(self) -> Tensor:
+        outputs, path = [], list[int]()
+        self._caches: dict[int, Cache] = {}
+        self._parents: list[int] = []
+        for number, each in enumerate(self._passes):
+            path[each.level :] = [number]
+            self._parents.append(path[-2] if each.level else -1)
+            hidden, cache = self._run(each, self._caches.get(self._parents[-1]))
+            outputs.append(hidden)
+            if cache is not None:
+                self._caches[number] = cache
+        return torch.cat(outputs)
+
+    def backward(self, gradient: Tensor) -> None:
+        from rl_envs_llm._model import kv_cache
+
+        assert self._backbone.shards is not None
+        leaves = {
+            number: kv_cache.holding(x, kv_cache.read(x).map(lambda x: x.detach().requires_grad_()))
+            for number, x in self._caches.items()
+        }
+        for number, each in reversed([*enumerate(self._passes)]):
+            with self._backbone.shards.learning() as pairs:
+                hidden, cache = self._run(each, leaves.get(self._parents[number]))
+                pairs.append((hidden, gradient[self._share(each)]))
+                if cache is not None:
+                    now, before = kv_cache.read(cache), kv_cache.read(leaves.pop(number))
+                    both = zip(now.keys + now.states, before.keys + before.states, strict=True)
+                    pairs += [(x, leaf.grad) for x, leaf in both if leaf.grad is not None]
+
+
+class _Deferred(torch.autograd.Function):
+    """FSDP2 adds to the weights' `grad` itself, so only a stand-in for them is an input."""
+
+    @staticmethod
+    def forward(ctx: Any, walk: ShardedWalk, _: Tensor) -> Tensor:
+        ctx.walk, ctx.version = walk, walk._backbone.weights_version()
+        return walk._first_walk()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        if ctx.version != ctx.walk._backbone.weights_version():
+            raise UsageError("the model's weights have changed since this forward pass")
+        ctx.walk.backward(gradient)
+        return None, None
