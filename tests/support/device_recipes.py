@@ -183,6 +183,14 @@ RECIPES = {
             "module": {"model": "hybrid", "token_budget": 8},
         },
     ),
+    "language, supervised, checkpointed": merged(
+        _LANGUAGE,
+        {
+            "env": {"name": "demonstrations", "prompts": [{"prompt": "a b", "completion": "c d"}]},
+            "module": {"activation_checkpointing": True},
+        },
+    )
+    | {"collector": {}},
     "language, ppo, bfloat16": merged(
         _LANGUAGE, {"module": {"dtype": "bfloat16"}, "loss": {"name": "ppo-clip"}}
     ),

@@ -97,6 +97,7 @@ def two_steps(name, ranks):
     options, update = STEPS[name]
     torch.manual_seed(0)
     lm = CausalLM(**{"model": "llama", "shard": True, **options})
+    assert not {*lm._backbone.sharing.values()} & {"chains", None}, name
     if update.get("critic"):
         loss = ClipPPOLoss(lm, lm, normalize_advantage=False)
         optimizer = rl_train.TorchOptimizer(torch.optim.SGD(loss.parameters(), 0.1, momentum=0.9))
@@ -180,7 +181,8 @@ def holdings():
     optimizer.step()
     tensors += [x for pair in optimizer.state_dict()["moments"].values() for x in pair]
     lm.close()
-    held = sum(x.to_local().untyped_storage().nbytes() for x in tensors)
+    storages = [x.to_local().untyped_storage() for x in tensors]
+    held = sum({x.data_ptr(): x.nbytes() for x in storages}.values())
     sizes = [4 * x.numel() for x in lm.model.parameters()]
     return held, sum(sizes), max(during) - before
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from rl_core import UsageError, import_extra
+from rl_core import UsageError, import_extra, remember
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -23,6 +23,11 @@ def has_adapter(model: nn.Module) -> bool:
     return hasattr(model, "disable_adapter")
 
 
+def is_old_run() -> bool:
+    """Version 0.1.0 let transformers load an adapter, and its runs' weights fit only that model."""
+    return remember("begun by 0.1.0", False)
+
+
 def prepare(
     model: PreTrainedModel, rank: int | None, alpha: float | None, modules: list[str] | None
 ) -> PreTrainedModel:
@@ -31,10 +36,13 @@ def prepare(
         _go_on_with(model, {"r": rank, "lora_alpha": alpha, "target_modules": modules})
         return model
     if getattr(model, "peft_config", None):
-        raise UsageError(
-            "this model has an adapter inside it, which could not be saved apart; give the "
-            "adapter's folder, or the PeftModel"
-        )
+        if not is_old_run():
+            raise UsageError(
+                "this model has an adapter inside it, which could not be saved apart; give the "
+                "adapter's folder, or the PeftModel"
+            )
+        fault = "replaced the model's adapter by a new one" if rank else "froze the model's adapter"
+        log.warning("version 0.1.0 began this run and %s; a new run would train it", fault)
     if not rank:
         return model
     peft = import_extra("peft", "peft")

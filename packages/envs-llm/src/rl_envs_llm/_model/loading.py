@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rl_core import UsageError, atomic_write, find_file, import_extra, read_text
+from rl_envs_llm._model import adapters
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -37,7 +38,7 @@ def load_model(
 
     If `mapped`, its weights keep the dtype of their files, so that they are mapped and not read.
     """
-    if base := _base_of(source):
+    if (base := _base_of(source)) and not adapters.is_old_run():
         model = load_model(base, dtype, trust_remote_code, kind, mapped=mapped)
         peft = import_extra("peft", "peft")
         with _loading(source) as name:

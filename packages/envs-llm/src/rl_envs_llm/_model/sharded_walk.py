@@ -51,15 +51,18 @@ class ShardedWalk(Walk):
 
         assert self._backbone.shards is not None
         leaves = {
-            number: kv_cache.holding(x, kv_cache.read(x).map(lambda x: x.detach().requires_grad_()))
-            for number, x in self._caches.items()
+            number: kv_cache.read(cache).map(lambda x: x.detach().requires_grad_())
+            for number, cache in self._caches.items()
         }
         for number, each in reversed([*enumerate(self._passes)]):
             with self._backbone.shards.learning() as pairs:
-                hidden, cache = self._run(each, leaves.get(self._parents[number]))
+                parent, above = self._parents[number], None
+                if parent >= 0:
+                    above = kv_cache.holding(self._caches[parent], leaves[parent])
+                hidden, cache = self._run(each, above)
                 pairs.append((hidden, gradient[self._share(each)]))
                 if cache is not None:
-                    now, before = kv_cache.read(cache), kv_cache.read(leaves.pop(number))
+                    now, before = kv_cache.read(cache), leaves.pop(number)
                     both = zip(now.keys + now.states, before.keys + before.states, strict=True)
                     pairs += [(x, leaf.grad) for x, leaf in both if leaf.grad is not None]
 

@@ -111,6 +111,8 @@ def _origin_of(directory: Path, info: Mapping[str, Any]) -> Origin:
         remembered=dict(info.get("remembered", {})),
     )
     origin = Origin(sources, script=info.get("script"), first_release="script" not in info)
+    if origin.first_release:  # for a component that must be built as that version built it
+        sources.remembered["begun by 0.1.0"] = True
     folders = [*map(Path, info.get("import_path", []))]
     if "files" not in info:
         sources.folders = _folders_of_first_release(directory, folders)
