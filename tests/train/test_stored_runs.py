@@ -17,7 +17,13 @@ from torch.testing import assert_close
 import rl_train
 
 STORED = sorted((Path(__file__).parent / "stored_runs").iterdir())
-UNSAVED_ENVS = {"format-1-teams"}
+WARNINGS = {
+    "format-1-teams": ["this env's state was not saved, so its episodes start afresh"],
+    "format-1-adapter": [
+        "version 0.1.0 began this run and replaced the model's adapter by a new one; a new run "
+        "would train it"
+    ],
+}
 
 
 @pytest.fixture(params=STORED, ids=lambda path: path.name)
@@ -50,8 +56,7 @@ def test_its_policy_answers_as_it_did(run, cli):
 def test_it_resumes_whole_and_learns_what_its_release_would_have(run, caplog):
     before = rows(run)
     resumed = rl_train.resume(run, frames=before[-1]["frames"] + 1)
-    restart = ["this env's state was not saved, so its episodes start afresh"]
-    assert caplog.messages == (restart if run.name in UNSAVED_ENVS else [])
+    assert caplog.messages == WARNINGS.get(run.name, [])
     assert rows(run)[:-1] == before
     weights = load_file(run / f"checkpoints/{resumed.frames:012}/weights.safetensors")
     assert_close(weights, load_file(run / "a-batch-later.safetensors"), atol=2e-4, rtol=1e-3)

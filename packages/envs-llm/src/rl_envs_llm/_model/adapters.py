@@ -43,6 +43,9 @@ def prepare(
             )
         fault = "replaced the model's adapter by a new one" if rank else "froze the model's adapter"
         log.warning("version 0.1.0 began this run and %s; a new run would train it", fault)
+        if rank:  # or the merged model would be saved as an adapter
+            del model.peft_config
+            model._hf_peft_config_loaded = False
     if not rank:
         return model
     peft = import_extra("peft", "peft")
