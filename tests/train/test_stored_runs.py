@@ -23,6 +23,7 @@ WARNINGS = {
         "version 0.1.0 began this run and replaced the model's adapter by a new one; a new run "
         "would train it"
     ],
+    "format-2-sharded": ["the run had 2 ranks, so its episodes start afresh"],
 }
 
 
@@ -56,7 +57,8 @@ def test_its_policy_answers_as_it_did(run, cli):
 def test_it_resumes_whole_and_learns_what_its_release_would_have(run, caplog):
     before = rows(run)
     resumed = rl_train.resume(run, frames=before[-1]["frames"] + 1)
-    assert caplog.messages == WARNINGS.get(run.name, [])
+    warned = [x.getMessage() for x in caplog.records if x.levelname != "DEBUG"]
+    assert warned == WARNINGS.get(run.name, [])
     assert rows(run)[:-1] == before
     weights = load_file(run / f"checkpoints/{resumed.frames:012}/weights.safetensors")
     assert_close(weights, load_file(run / "a-batch-later.safetensors"), atol=2e-4, rtol=1e-3)

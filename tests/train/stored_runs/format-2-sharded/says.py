@@ -1,0 +1,2 @@
+def says_a(completion):
+    return completion.count("a")
