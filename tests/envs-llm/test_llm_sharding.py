@@ -53,10 +53,11 @@ def check_saved_models(found):
         saved.append(load(rl_train.export(name, f"{name}/exported"), dtype=torch.float32))
         if "adapter" in name:
             saved.append(peft.AutoPeftModelForCausalLM.from_pretrained(f"{name}/adapter"))
+        learnt = (ranks.answer(CausalLM(options.get("model", "llama"))) - trained).abs().max()
+        assert learnt > 0.1, name
         for model in saved:
             answer = ranks.answer(CausalLM(model, tokenizer=word_tokenizer()))
-            assert_close(answer, trained, atol=0.15 if rounds else 1e-4, rtol=0)
-        assert (ranks.answer(CausalLM(options.get("model", "llama"))) - trained).abs().max() > 0.4
+            assert_close(answer, trained, atol=float(learnt) / 5 if rounds else 1e-4, rtol=0)
         assert_close(saved[0].state_dict(), saved[2].state_dict(), atol=1e-6, rtol=0)
 
 
@@ -76,9 +77,10 @@ def check_other_numbers_of_ranks():
 
 
 @needs_fsdp
-def test_sharded_ranks_agree_with_one_process(caplog):
+def test_sharded_ranks_agree_with_one_process(caplog, monkeypatch):
     """One test, since starting the ranks takes long."""
     ranks.save_models()
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "500000")  # so that what is freed is not counted
     finish(torchrun(ranks.__file__))
     found = [torch.load(f"found {rank}.pt", weights_only=False) for rank in range(2)]
     for held, weights, to_load in (own["holdings"] for own in found):

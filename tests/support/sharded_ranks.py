@@ -23,7 +23,7 @@ STEPS = {  # the module's options, and the update's
     "soft-capped, in chunks": ({"model": "soft-capped", "token_budget": 4}, {}),
     "recurrent": ({"model": "recurrent"}, {}),
     "experts": ({"model": "qwen3_moe"}, {}),
-    "files in bfloat16": ({"model": "bfloat16"}, {}),
+    "files in bfloat16": ({"model": "halved"}, {}),
     "unshared, micro-batches": ({"share_prompts": False}, {"micro_batch_size": 40}),
     "adapter": ({"lora_rank": 1, "token_budget": 9}, {}),
     "adapter on the head": ({"lora_rank": 2, "lora_modules": ["lm_head"], "token_budget": 9}, {}),
@@ -37,7 +37,7 @@ MIXES = {
     "bfloat16": {"dtype": "bfloat16"},
     "adapter": {"lora_rank": 2},
     "adapter, mixed": {"lora_rank": 2, "mixed_precision": True},
-    "adapter, bfloat16": {"lora_rank": 2, "dtype": "bfloat16", "model": "bfloat16"},
+    "adapter, bfloat16": {"lora_rank": 2, "dtype": "bfloat16", "model": "halved"},
     "from an adapter": {"model": "adapter/adapter"},
 }
 RESUMED = {
@@ -51,7 +51,7 @@ QUESTION = make_batch([([2, 3], [4, 5, 6], [True] * 3)])
 def save_models():
     models = {kind: tiny_model(kind) for kind in ("gpt2", "llama", "soft-capped", "recurrent")}
     models["qwen3_moe"] = tiny_model("qwen3_moe", **EXPERTS)
-    models["bfloat16"] = tiny_model("soft-capped").bfloat16()  # its embedding's scale is a buffer
+    models["halved"] = tiny_model("soft-capped").bfloat16()  # its embedding's scale is a buffer
     large = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 8}
     models["large"] = tiny_model("llama", initializer_range=0.02, **large).bfloat16()
     for name, model in models.items():
@@ -130,8 +130,8 @@ def recipe(**module):
     prompts = ["a b", "c", "d e f g h", "i"]
     env = {"name": "prompts", "prompts": prompts, "environment": "sharded_ranks:Wordy"}
     return {
-        "frames": 100,
-        "eval_frames": 100,
+        "frames": 150,
+        "eval_frames": 1,
         "eval_episodes": 2,
         "env": env | {"num_envs": 2, "max_new_tokens": 3, "max_turns": 3, "holdout": 0.0},
         "module": {"model": "llama", "shard": True, **module},

@@ -200,7 +200,8 @@ class Shards:
             ):
                 yield pairs
             live = [(x, gradient) for x, gradient in pairs if x.requires_grad]
-            torch.autograd.backward(*zip(*live, strict=True))
+            outputs, gradients = zip(*live, strict=True)
+            torch.autograd.backward(outputs, gradients)
 
     def _before_any_pass(self, *_: object) -> None:
         """Lets a user's code call the model itself, as `generate` does."""

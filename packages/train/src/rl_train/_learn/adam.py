@@ -119,7 +119,7 @@ class Adam(GuardedOptimizer):
 
     def _operands(self, used: list[int], grads: dict[int, Tensor]) -> list[list[Tensor]]:
         """The weights, gradients, means and mean squares that this rank holds."""
-        columns = [
+        columns: list[list[Tensor]] = [
             [self.parameters[i] for i in used],
             [grads[i] for i in used],
             [self._moments[i][0] for i in used],
