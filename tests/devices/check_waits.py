@@ -56,7 +56,7 @@ EPOCHS, REPLAYS = {"learner": {"epochs": 3}}, {"learner": {"updates_per_frame": 
         ("redq, kept on the cpu", REPLAYS, {}),
         ("cql", REPLAYS, {}),
         ("continuous, normalised", EPOCHS, {TO_HOST: 1}),  # target_kl
-        ("language, grpo, lora", EPOCHS, {TO_HOST: 1}),
+        ("language, grpo, lora", EPOCHS, {TO_HOST: 1, READ: 1, QUEUED: 4}),
         ("a2c, rmsprop", EPOCHS, {READ: 1}),
         ("slices, in a list", REPLAYS, {TO_DEVICE: 1}),
         ("prioritised, n-step", REPLAYS, {TO_HOST: 1, TO_DEVICE: 6}),

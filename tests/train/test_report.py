@@ -77,7 +77,8 @@ def test_seeds_are_drawn_as_a_mean_and_a_t_interval():
         ({"kl": 0.4}, "kl is typically 0.4"),
         ({"explained_variance": 0.0}, "the critic is not learning"),
         ({"return_mean": np.sin(np.linspace(0, 3, 100))}, "The return fell"),
-        ({"return_mean": None}, "No episode has ended"),
+        ({"return_mean": None, "episodes": 0.0}, "No episode has ended"),
+        ({"return_mean": None}, None),  # supervised
         ({"recipe": {"frames": 1000}}, "100 of its 1,000 frames"),
     ],
 )

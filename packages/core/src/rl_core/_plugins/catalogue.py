@@ -17,12 +17,13 @@ CATALOGUE = {
     },
     "envs-llm": {
         "command": "search",
-        "env": "llm-hashing prompts",
+        "env": "llm-hashing prompts demonstrations",
         "module": "causal-lm",
-        "collector": "completions",
-        "reward": "match",
-        "prompts": "lastword",
-        "recipe": "lastword-grpo lastword-ppo chat-grpo",
+        "collector": "completions branching demonstrations",
+        "reward": "match classifier",
+        "prompts": "lastword secrets",
+        "environment": "secrets",
+        "recipe": "lastword-grpo lastword-ppo lastword-sft secrets-grpo chat-grpo",
     },
     "marl": {
         "env": "vmas pettingzoo",
@@ -30,8 +31,8 @@ CATALOGUE = {
         "recipe": "vmas-navigation-mappo mpe-spread-ippo mpe-speaker-listener-mappo",
     },
     "objectives": {
-        "loss": "ppo-clip ppo-kl ppo a2c reinforce grpo",
-        "estimator": "gae td0 td1 td-lambda vtrace group-relative",
+        "loss": "ppo-clip ppo-kl ppo a2c reinforce grpo cispo sft",
+        "estimator": "gae td0 td1 td-lambda vtrace group-relative identity",
     },
     "offpolicy": {
         "loss": "dqn ddpg td3 sac redq cql iql",
