@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from llm_forests import make_batch, random_forest
 from llm_models import (
     CONFIGS,
+    DISTILGPT2,
     HYBRID,
-    distilgpt2,
     plain_log_probs,
     tiny_lm,
     tiny_model,
@@ -39,8 +39,7 @@ def compare_with_transformers(lm, rows, budgets=(None,)):
     plain = torch.stack([chosen, -(every.exp() * every).sum(1)])
     advantage = torch.randn(plain.shape, generator=torch.Generator().manual_seed(0))
     wanted = torch.autograd.grad((plain * advantage).mean(), weights)
-    largest = max(x.abs().max() for x in wanted)
-    assert largest > 1e-2
+    assert max(x.abs().max() for x in wanted) > 1e-2
     counts = []
     for lm.token_budget in budgets:
         before, dist = lm._backbone.tokens_computed, lm.get_dist(td)
@@ -48,7 +47,7 @@ def compare_with_transformers(lm, rows, budgets=(None,)):
         torch.testing.assert_close(ours[:, acted], plain, atol=1e-4, rtol=0)
         assert not ours[:, ~acted].any()
         found = torch.autograd.grad((ours[:, acted] * advantage).mean(), weights)
-        torch.testing.assert_close(found, wanted, atol=max(1e-4, 3e-5 * largest), rtol=0)
+        torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
         counts.append(lm._backbone.tokens_computed - before)
     lm.token_budget = None
     return counts
@@ -99,8 +98,9 @@ def test_so_they_are_with_activation_checkpointing(kind):
 
 
 def test_so_they_are_on_distilgpt2():
+    """In float64, since in float32 the plain gradient is itself up to 3e-4 from the true one."""
     rows = random_forest(1, 5)
-    counts = compare_with_transformers(distilgpt2(), rows, [None, 14])
+    counts = compare_with_transformers(CausalLM(DISTILGPT2).double(), rows, [None, 14])
     assert counts == [distinct(rows), 2 * distinct(rows)]
 
 
