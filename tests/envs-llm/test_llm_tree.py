@@ -30,7 +30,7 @@ def distinct(rows):
     return len({tuple(chain[:n]) for chain in chains for n in range(1, len(chain))})
 
 
-def compare_with_transformers(lm, rows, budgets=(None,)):
+def compare_with_transformers(lm, rows, budgets=(None,), gradient_atol=1e-4):
     """Returns how many tokens the model computed for each budget, forward and backward."""
     td, weights = make_batch(rows), [x for x in lm.model.parameters() if x.requires_grad]
     acted = td["acted"].squeeze(-1)
@@ -47,7 +47,7 @@ def compare_with_transformers(lm, rows, budgets=(None,)):
         torch.testing.assert_close(ours[:, acted], plain, atol=1e-4, rtol=0)
         assert not ours[:, ~acted].any()
         found = torch.autograd.grad((ours[:, acted] * advantage).mean(), weights)
-        torch.testing.assert_close(found, wanted, atol=1e-4, rtol=0)
+        torch.testing.assert_close(found, wanted, atol=gradient_atol, rtol=0)
         counts.append(lm._backbone.tokens_computed - before)
     lm.token_budget = None
     return counts
@@ -97,10 +97,11 @@ def test_so_they_are_with_activation_checkpointing(kind):
     assert lm._backbone.sharing["training"]
 
 
-def test_so_they_are_on_distilgpt2():
-    """In float64, since in float32 the plain gradient is itself up to 3e-4 from the true one."""
-    rows = random_forest(1, 5)
-    counts = compare_with_transformers(CausalLM(DISTILGPT2).double(), rows, [None, 14])
+@pytest.mark.parametrize(("dtype", "gradient_atol"), [(torch.float64, 1e-4), (torch.float32, 1e-3)])
+def test_so_they_are_on_distilgpt2(dtype, gradient_atol):
+    """In float32, the plain gradient is itself up to 3e-4 from the true one."""
+    lm, rows = CausalLM(DISTILGPT2).to(dtype), random_forest(1, 5)
+    counts = compare_with_transformers(lm, rows, [None, 14], gradient_atol)
     assert counts == [distinct(rows), 2 * distinct(rows)]
 
 
