@@ -34,7 +34,7 @@ class MoreWind:
     """A curriculum. The compiled graph follows the attribute, and is not compiled again."""
 
     def rl_iteration_end(self, run):
-        run.components["env"].task.wind = 0.05 * run.frames / run.recipe["frames"]
+        run.set_env_attr("wind", 0.05 * run.frames / run.recipe["frames"])
 
 
 if __name__ == "__main__":

@@ -50,3 +50,12 @@ def test_it_trains_resumes_across_devices_evaluates_and_exports(name):
     inputs = [policy.example(3), *[torch.zeros(3, 4)] * (name == "recurrent")]
     exported = torch.export.load(rl_train.export("run", "policy.pt2")).module()
     torch.testing.assert_close(policy(*inputs), exported(*inputs), check_device=False)
+
+
+def test_a_warm_start_crosses_devices():
+    first = rl_train.train(RECIPES["sac"] | {"frames": 16, "device": SECOND}, out="first")
+    for device in (SECOND, "cpu"):
+        with rl_train.Trainer(RECIPES["sac"] | {"init_from": "first", "device": device}) as trainer:
+            ours, theirs = (run.components["loss"].log_alpha for run in (trainer.run, first))
+            assert ours.item() == theirs.item()
+            trainer.step()

@@ -98,4 +98,4 @@ def test_samples_reach_the_folder_and_the_report_as_text(cli):
     page = rl_train.report("run", "report.html").read_text()
     assert "&lt;script&gt;x" in page
     assert "<script>" not in page
-    assert "Share of groups with equal rewards" in page
+    assert "equal_groups_fraction" in page

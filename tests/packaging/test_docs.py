@@ -13,7 +13,10 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("packages/*/README.md")]
-SHORTER = {"train": ["--set", "frames=4000"]}
+SHORTER = {
+    "train": ["--set", "frames=4000"],
+    "sweep": ["--set", "frames=1000", "--episodes", "2"],
+}
 
 
 def install_editable(folder, install, monkeypatch):
@@ -48,5 +51,6 @@ def test_examples_run_and_links_lead_somewhere(page, cli, install, monkeypatch):
                 if words[:3] == ["pip", "install", "-e"]:
                     install_editable(Path(words[3]), install, monkeypatch)
                 elif words[:1] == ["rl-core"]:
-                    result = cli(*words[1:], *SHORTER.get(words[1], []))
+                    fewer = ["--trials", "2"] * ("--trials" in words)
+                    result = cli(*words[1:], *SHORTER.get(words[1], []), *fewer)
                     assert result.status == 0, f"{line}\n{result.err}{result.out}"

@@ -150,6 +150,11 @@ RECIPES = {
         _TENSOR,
         {"env": {"transforms": [{"name": "frame-stack", "N": 2}, {"name": "reward-sum"}]}},
     ),
+    "infos, schedules": merged(
+        _ON,
+        {"env": {"name": "tensor", "id": "levels:LevelTask", "info_keys": ["time"]}},
+        {"eval_env": {"level": 2.0}, "schedule": {"env.level": {"start": 1.0, "end": 9.0}}},
+    ),
     "env workers": merged(_PPO, _TENSOR, {"env": {"num_workers": 2}}),
     "sync": merged(_PPO, {"collector": {"name": "sync"}}),
     "async": merged(_PPO, {"collector": {"name": "async"}}),

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import torch
+from levels import LEVEL, Keep
 from runs import TINY
 from tensordict import TensorDict
 from torch import distributed
@@ -128,6 +129,13 @@ class OnEachRank:
             run.stop()
 
 
+class Curriculum:
+    """As a table of the recipe, it runs on rank 0 alone."""
+
+    def rl_iteration_end(self, run):
+        run.set_env_attr("level", run.frames)
+
+
 def refusal(*arguments, **options):
     try:
         rl_train.train(*arguments, **options, quiet=True)
@@ -155,6 +163,14 @@ def main():
         outcome(rl_train.train(TINY | {"frames": 10**6}, out="hooked", hooks=[hook], quiet=True)),
         hook.batches,
     )
+    changes = {"curriculum": Curriculum, "env.info_keys": ["is_success"], "stop_return": 100}
+    keep = Keep()
+    rl_train.train(
+        LEVEL | {"frames": 999}, out="levels", overrides=changes, hooks=[keep], quiet=True
+    )
+    found["levels"] = keep.batches
+    with rl_train.Trainer(LEVEL | {"init_from": "levels", "seed": 1}, quiet=True) as trainer:
+        found["warm"] = copy.deepcopy(trainer.run.components["module"].state_dict())
     torch.manual_seed(rank)
     own = {"module.encoder": torch.nn.Linear(4, 3), "frames": 10}
     found["targets"] = (

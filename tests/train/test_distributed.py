@@ -66,6 +66,14 @@ def test_ranks_agree(pair):
     for name in ("normalised", "language"):
         assert untimed(home / f"{name} in parts") == untimed(home / name)
 
+    for own in found:  # rank 0's curriculum reached both, and they stopped together
+        assert [batch["next", "reward"].unique().item() for batch in own["levels"]] == [1, 48]
+        torch.testing.assert_close(
+            dict(own["warm"]), dict(rl_train.load_policy(home / "levels").module.state_dict())
+        )
+    last_actions = torch.cat([own["levels"][0]["action"][:, 2::3] for own in found])
+    assert rows(home / "levels")[0]["info/is_success"] == last_actions.float().mean()
+
     assert not list((home / "elsewhere").rglob("run.json"))
     for own in found:
         assert "already holds a run" in own["taken"]

@@ -102,7 +102,7 @@ def test_what_cannot_be_imported_is_asked_for_again(cli, id, caplog):
         assert 'Pass them again from Python, as overrides={"env.id": ...}' in cli(*command).err
     assert cli("report", "run").status == 0
     assert rl_train.evaluate("run", episodes=2, overrides={"env.id": id}) == scores
-    with pytest.raises(UsageError, match=r"'env.idd' is not one. Did you mean 'env.id'"):
+    with pytest.raises(UsageError, match=r'Pass them again .*"env.id"'):
         rl_train.evaluate("run", overrides={"env.idd": id})
     rl_train.resume("run", frames=256, overrides={"env.id": id})
     assert_same_run("run", rl_train.train(recipe))

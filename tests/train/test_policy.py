@@ -10,7 +10,10 @@ import numpy as np
 import pytest
 import torch
 import toys  # noqa: F401
+from device_recipes import RECIPES
+from levels import LEVEL
 from runs import TINY
+from tensordict import TensorDict
 
 import rl_train
 from rl_train._runs.randomness import derive_seed
@@ -122,3 +125,77 @@ def test_what_cannot_be_filmed(cli, env, file, message):
     run = rl_train.train({**TINY, "env": env})
     assert message in cli("eval", run.directory, "--video", file).err
     assert not list(Path().glob("*film*"))
+
+
+def test_a_loaded_policy_samples_from_its_distribution_within_the_bounds():
+    policy = rl_train.load_policy(rl_train.train(TINY, overrides=NORMALISED))
+    seen = policy.example(1).clamp(-1, 1)
+    td = TensorDict(observation=seen, batch_size=[1])
+    chance = policy.module.actor_network.get_dist(td).probs[0, 1].item()
+    assert policy.sample(seen.expand(4000, -1)).float().mean() == pytest.approx(chance, abs=0.03)
+    policy = rl_train.load_policy(rl_train.train(TINY, overrides=RUNS["clipped"]))
+    actions = policy.sample(np.zeros((500, 3), np.float32))
+    assert (actions.min(), actions.max()) == (-2, 2)
+
+
+@pytest.mark.parametrize("loss", ["ppo-clip", "dqn"])
+def test_a_loaded_policys_value_is_the_discounted_return(loss):
+    recipe = {"frames": 1500, "env": LEVEL["env"], "module": {"hidden": [16]}}
+    recipe |= {"loss": {"name": loss}, "learner": {"learning_rate": 0.02}}
+    changes = {"estimator.gamma": 0.5, "collector.steps": 9}
+    if loss == "dqn":
+        changes = {
+            "loss.gamma": 0.5,
+            "learner.learning_starts": 50,
+            "learner.updates_per_frame": 0.2,
+        }
+        changes |= {"loss.target_update_interval": 20}
+    policy = rl_train.load_policy(rl_train.train(recipe, overrides=changes))
+    assert policy.value([[0, 0], [1, 0], [2, 1]]) == pytest.approx([1.75, 1.5, 1], abs=0.1)
+    assert policy.value(np.zeros(2)).shape == ()
+
+
+def test_the_values_of_sac_teams_and_memory():
+    policy = rl_train.load_policy(rl_train.train(RECIPES["sac"] | {"frames": 16}))
+    seen = policy.example(5)
+    td = TensorDict(observation=seen, action=policy(seen), batch_size=[5])
+    expected = policy.module.qvalue_network(td)["state_action_value"][:, 0]
+    torch.testing.assert_close(policy.value(seen), expected)
+    policy = rl_train.load_policy(rl_train.train(RECIPES["pettingzoo"] | {"frames": 1}))
+    values = policy.value(policy.example(5) | {"state": torch.zeros(5, 2)})
+    assert {team: x.shape for team, x in values.items()} == {"red": (5, 3), "blue": (5, 1)}
+    policy = rl_train.load_policy(rl_train.train(RECIPES["recurrent"] | {"frames": 1}))
+    _, state = policy.sample(seen := torch.ones(4))
+    assert policy.value(seen, state) != policy.value(seen)
+
+
+def leaves(tree, name=""):
+    if not isinstance(tree, dict):
+        return {name: tree.numpy()}
+    return {
+        k: x for key, y in tree.items() for k, x in leaves(y, f"{name}.{key}".lstrip(".")).items()
+    }
+
+
+@pytest.mark.parametrize(
+    "kind", ["mixed", "teams", "sac", "dqn", "recurrent", "image, transformed"]
+)
+def test_onnxruntime_gives_the_policys_actions(cli, kind):
+    import onnxruntime
+
+    recipe, changes = (TINY, NORMALISED | RUNS[kind]) if kind in RUNS else (RECIPES[kind], {})
+    run = rl_train.train(recipe, overrides=changes | {"frames": 16})
+    result = cli("export", run.directory, "--out", "policy.onnx")
+    assert (result.status, result.err) == (0, "")
+    session, policy = onnxruntime.InferenceSession("policy.onnx"), rl_train.load_policy(run)
+    for size in (1, 40):
+        seen = policy.example(size)
+        inputs = leaves(seen, "" if kind == "teams" else "observation")
+        if kind == "recurrent":
+            state = policy(seen)[1]
+            inputs["state"], (action, state) = state.numpy(), policy(seen, state)
+            expected = leaves({"action": action, "next_state": state})
+        else:
+            expected = leaves(policy(seen), "" if kind == "teams" else "action")
+        for name, value in zip(expected, session.run(list(expected), inputs), strict=True):
+            np.testing.assert_allclose(value, expected[name], atol=1e-4)

@@ -148,6 +148,8 @@ class Run(Protocol):
     """How many have been collected so far."""
     metrics: Mapping[str, float]
     """The latest value of each metric."""
+    failed: bool
+    """Whether an error has ended it."""
 
     def stop(self) -> None:
         """End the run normally after this batch. It is checkpointed, and can be resumed."""
@@ -155,4 +157,12 @@ class Run(Protocol):
 
     def log(self, name: str, value: SupportsFloat) -> None:
         """Add a number to this batch's row of metrics; before the first batch, to its row."""
+        ...
+
+    def set_env_attr(self, name: str, value: object) -> None:
+        """Set an attribute of every training env. A resumed run sets it again."""
+        ...
+
+    def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every training env, and return the results of this rank's."""
         ...

@@ -6,14 +6,18 @@ wrap that part: `optional.Env(env).autoreset` is the env's own value, or else th
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
 
+from rl_core._errors import UsageError, did_you_mean
+
 if TYPE_CHECKING:
     from numpy.typing import NDArray
     from tensordict import NestedKey, TensorDictBase
+    from torch import Tensor
 
     from rl_core import _protocols as protocols
 
@@ -58,6 +62,11 @@ class Part:
         """All that changes in training. An env or collector that cannot be saved gives `{}`."""
         return {}
 
+    def warm_start_state(self) -> Mapping[str, Tensor]:
+        """Its own tensors that were learnt along with the module's weights, as a temperature is.
+        A run that starts from those weights has these filled in too."""
+        return {}
+
     def close(self) -> None:
         """Release whatever it holds."""
 
@@ -78,8 +87,32 @@ class Env(Part):
     """Evaluates a module in its own way, or gives None to be stepped as usual. It is called as
     `evaluate(module, episodes=, samples=, max_steps=)`; the first two are None unless asked for."""
     array_step: Callable[[NDArray[Any]], _Arrays] | None = None
-    """For speed, `step` on NumPy arrays, in an env with no nested entry. It takes the action, and
-    returns a dict of `mask` (if any) and the entries of `next`."""
+    """For speed, `step` on NumPy arrays, in an env with no nested observation or action. It takes
+    the action, and returns a dict of `mask` (if any) and the entries of `next`, by key."""
+    info_keys: Sequence[str] = ()
+    """The numbers that `step` writes under `next.info`, or each team's `info`. They are float32 in
+    the reward's shape, and NaN where there is none. Their means at episodes' ends are logged."""
+
+    def set_attr(self, name: str, value: object) -> None:
+        """Set an attribute that each simulator has. An env that holds others passes it on."""
+        self._require(name)
+        try:
+            setattr(self._part, name, value)
+        except AttributeError as error:
+            raise UsageError(f"cannot set {name!r} of the env: {error}") from error
+
+    def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of each simulator, and return their results, in the same way."""
+        self._require(name)
+        if not callable(method := getattr(self._part, name)):
+            raise UsageError(f"{name!r} of the env {type(self._part).__name__} is not a method")
+        return [method(*args, **kwargs)]
+
+    def _require(self, name: str) -> None:
+        """What a wrapper only forwards with `__getattr__` could not be set through it."""
+        if inspect.getattr_static(self._part, name, self) is self:
+            hint = did_you_mean(name, (x for x in dir(self._part) if not x.startswith("_")))
+            raise UsageError(f"the env {type(self._part).__name__} has no {name!r}. {hint}")
 
 
 class Module(Part):
@@ -98,6 +131,11 @@ class Module(Part):
     update_statistics: Callable[[TensorDictBase], None] | None = None
     """Hears each batch between its update and the next collection, so that a normaliser is the
     same when acting and when learning."""
+    critic_network: Any = None
+    value_network: Any = None
+    qvalue_network: Any = None
+    """A loaded policy's `value` asks the first of these three that it has. Each is a module that
+    writes `state_value`, `action_value` or `state_action_value`, or a dict of them by team."""
 
     def array_policy(self) -> Callable[[NDArray[Any]], _Arrays] | None:
         """For speed, a function from a NumPy observation to a dict of the sampled `action` and the
@@ -152,6 +190,10 @@ class Collector(Part):
     """The env that it steps, which a trainer takes from a collector that was built by hand."""
     module: protocols.Module | None = None
     """The policy that it runs, which a trainer takes in the same way."""
+    set_attr: Callable[[str, Any], None] | None = None
+    """An env's `set_attr`, for the envs that it makes for itself."""
+    env_method: Callable[..., list[Any]] | None = None
+    """An env's `env_method`, for those envs too."""
 
     def set_seed(self, seed: int) -> None:
         """Seed the envs that it makes for itself."""

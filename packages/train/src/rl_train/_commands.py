@@ -6,19 +6,21 @@ import argparse
 import json
 import os
 import shlex
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import rl_train
-from rl_core import printable, running_user_code
-from rl_train._recipe.files import parse_assignment
+from rl_core import UsageError, printable, running_user_code
+from rl_train._recipe.files import parse_assignment, parse_choices, parse_range
 
 if TYPE_CHECKING:
     from rl_core import Run
 
 
 def _parser(
-    name: str, command: Callable[..., None], *, run: bool = True
+    name: str, command: Callable[..., object], *, run: bool = True
 ) -> argparse.ArgumentParser:
     """Options that are not given are left out, so the Python function's defaults hold."""
     parser = argparse.ArgumentParser(
@@ -50,7 +52,7 @@ def resume(argv: list[str]) -> None:
     _train("resume", parser, argv)
 
 
-def _train(function: str, parser: argparse.ArgumentParser, argv: list[str]) -> None:
+def _parse_with_set(parser: argparse.ArgumentParser, argv: list[str]) -> dict[str, Any]:
     parser.add_argument(
         "--set",
         action="append",
@@ -59,8 +61,13 @@ def _train(function: str, parser: argparse.ArgumentParser, argv: list[str]) -> N
     )
     options = vars(parser.parse_args(argv))
     overrides = dict(map(parse_assignment, options.pop("set", [])))
+    return options | {"overrides": overrides}
+
+
+def _train(function: str, parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    options = _parse_with_set(parser, argv)
     with running_user_code(prints_to_stderr=False):
-        run = getattr(rl_train, function)(**options, overrides=overrides)
+        run = getattr(rl_train, function)(**options)
     _conclude(run)
 
 
@@ -76,13 +83,16 @@ def _conclude(run: Run) -> None:
 
 
 def evaluate(argv: list[str]) -> None:
-    """Play a run's policy with deterministic actions, and print its return."""
+    """Play a run's policy, and print its return."""
     parser = _parser("eval", evaluate)
     parser.add_argument(
         "--episodes", type=int, metavar="N", help="how many (default: 100, or each prompt once)"
     )
     parser.add_argument(
         "--samples", type=int, metavar="K", help="sample K completions of each prompt, for pass@k"
+    )
+    parser.add_argument(
+        "--stochastic", action="store_true", help="sample actions, and do not take the likeliest"
     )
     parser.add_argument("--seed", type=int, metavar="N", help="picks the episodes (default: 0)")
     parser.add_argument(
@@ -91,7 +101,7 @@ def evaluate(argv: list[str]) -> None:
     parser.add_argument("--video", metavar="FILE", help="film one episode into an .mp4 or .gif")
     parser.add_argument("--device", help="where to run the policy (default: cpu)")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    options = vars(parser.parse_args(argv))
+    options = _parse_with_set(parser, argv)
     as_json = options.pop("json", False)
     with running_user_code(prints_to_stderr=as_json):
         result = rl_train.evaluate(**options)
@@ -102,21 +112,78 @@ def evaluate(argv: list[str]) -> None:
         print(f"{printable(key):{max(map(len, result))}}  {value:g}")
 
 
+def sweep(argv: list[str]) -> int:
+    """Train over settings and seeds, and rank the settings. Run it again to go on after a stop."""
+    parser = _parser("sweep", sweep, run=False)
+    parser.add_argument("recipe", nargs="+", help="TOML files, or shipped recipes")
+    parser.add_argument("--out", required=True, metavar="DIR", help="for the runs and the report")
+    for flag, form, text in (
+        ("--grid", "TABLE.KEY=A,B", "values to try in every combination"),
+        ("--range", "TABLE.KEY=LOW:HIGH[:log]", "a range for Optuna to search"),
+    ):
+        parser.add_argument(flag, action="append", metavar=form, help=f"{text}; may be repeated")
+    for flag, text in (
+        ("--trials", "how many settings to try from the ranges"),
+        ("--seeds", "runs for each setting (default: 1)"),
+        ("--jobs", "runs at once (default: as the cores allow, or 1 on a GPU)"),
+        ("--episodes", "of each run's final evaluation (default: 100)"),
+    ):
+        parser.add_argument(flag, type=int, metavar="N", help=text)
+    parser.add_argument(
+        "--metric", default="eval/return_mean", help="what to rank by (default: %(default)s)"
+    )
+    parser.add_argument("--minimize", action="store_true", help="rank the lowest first")
+    options = _parse_with_set(parser, argv)
+    grid = _once_each("--grid", map(parse_choices, options.pop("grid", [])))
+    ranges = _once_each("--range", map(parse_range, options.pop("range", [])))
+    with running_user_code(prints_to_stderr=True):
+        results = rl_train.sweep(**options, grid=grid, ranges=ranges)
+    from rl_train._sweep.table import ranked_tables
+
+    print(*ranked_tables(results, options["metric"]), sep="\n")
+    if any(result["runs"] for result in results):
+        print(f"The report is {printable(Path(options['out'], 'report.html'))}")
+    if results[0]["scores"] and results[0]["task"] == results[-1]["task"]:
+        print(f"The best setting's first run is {printable(results[0]['runs'][0])}")
+    if failed := sum(len(result["errors"]) for result in results):
+        print(f"{failed} of the runs failed; the same command tries them again.", file=sys.stderr)
+    return int(bool(failed))
+
+
+def _once_each(flag: str, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise UsageError(f"{flag} {key} is given twice")
+        values[key] = value
+    return values
+
+
 def report(argv: list[str]) -> None:
     """Write one HTML page that compares runs."""
     parser = _parser("report", report, run=False)
     parser.add_argument("paths", nargs="+", metavar="DIR", help="run folders, or folders of them")
     parser.add_argument("--out", default="report.html", metavar="FILE", help="default: %(default)s")
+    parser.add_argument(
+        "--task",
+        action="append",
+        metavar="TABLE.KEY",
+        help="a key whose values are tasks of their own, as env ids are; may be repeated",
+    )
     print(f"Wrote {printable(rl_train.report(**vars(parser.parse_args(argv))))}")
 
 
 def export(argv: list[str]) -> None:
-    """Write a run's policy to run with torch alone, or a language model's Hugging Face folder."""
+    """Write a run's policy for torch alone or as ONNX; a language model, as a folder."""
     parser = _parser("export", export)
-    parser.add_argument("--out", required=True, metavar="PATH", help="a .pt2 file, or a folder")
+    parser.add_argument(
+        "--out", required=True, metavar="PATH", help="a .pt2 or .onnx file, or a folder"
+    )
     options = vars(parser.parse_args(argv))
     with running_user_code(prints_to_stderr=False):
         path = rl_train.export(**options)
     print(f"Wrote {printable(path)}")
-    if path.is_file():
+    if path.suffix == ".onnx":
+        print(f"Use it as: onnxruntime.InferenceSession({str(path)!r}).run(None, inputs_by_name)")
+    elif path.is_file():
         print(f"Use it as: torch.export.load({str(path)!r}).module()(observations)")

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import shlex
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,12 +12,14 @@ from typing import Any, NoReturn, Self
 from tensordict import TensorDictBase
 
 from rl_core import NonFiniteError, UsageError, WriteError, distributed, optional, printable
+from rl_train._collect.infos import FinalInfos
 from rl_train._processes import torchrun
+from rl_train._recipe.reading import Recipe
 from rl_train._runs import opening, randomness
 from rl_train._runs.checkpointer import passed
-from rl_train._runs.guards import deferred_signals, first_non_finite
+from rl_train._runs.guards import deferred_signals, first_non_finite, raise_for
 from rl_train._runs.metrics import mean_over_ranks
-from rl_train._runs.opening import Opened, Recipe
+from rl_train._runs.opening import Opened
 from rl_train._runs.progress import Report, progress
 from rl_train._runs.run import Run
 from rl_train._runs.run_folder import RunPath
@@ -46,7 +47,7 @@ class Trainer:
     """
 
     run: Run
-    """Its `directory`, `recipe`, `components`, `frames` and `metrics`, with `stop` and `log`."""
+    """Its `directory`, `recipe`, `components`, `frames` and `metrics`, and what a hook may call."""
     _stack: contextlib.ExitStack
     _report: Report
     _signals: list[int]
@@ -98,14 +99,17 @@ class Trainer:
 
     @property
     def done(self) -> bool:
-        """Whether the run has all its frames, or `run.stop()` has been called."""
-        return self.run._stopping or self.run.frames >= self._settings.frames
+        """Whether the run has its frames or its `stop_return`, or `run.stop()` has been called."""
+        stopped = self.run._stopping or self._checkpointer.goal.reached
+        return stopped or self.run.frames >= self._settings.frames
 
     def step(self) -> dict[str, float]:
         """Collect a batch, learn from it, record it, and return its row of metrics."""
         self._refuse_if_over()
         if self.done:
-            why = "was stopped" if self.run._stopping else "has all its frames"
+            why = (
+                "has all its frames" if self.run.frames >= self._settings.frames else "was stopped"
+            )
             raise UsageError(f"the run {why}; step only while not trainer.done, or resume it")
         with self._turn():
             before, self._whole = self.run.frames, False
@@ -120,7 +124,10 @@ class Trainer:
                 ) from None
             self.run.metrics, self._whole = {**self.run.metrics, **row}, True
             self._hooks.call("rl_iteration_end", run=self.run, metrics=row)
+            self._checkpointer.envs.share()
+            self._checkpointer.goal.add(row)
             self._report(self.run.metrics)
+            self._tell_of_goal()
             self._saving_seconds = self._checkpointer.save_if_due(self._metrics_log, before, row)
             received = self._agree_on_stopping()
         if received and not self.done:
@@ -164,7 +171,7 @@ class Trainer:
             if can_save and self.run.metrics:
                 self.save()
         if error is None and self._signals and not self.done:  # it came after the last step
-            _raise_for(self._signals.pop())
+            raise_for(self._signals.pop())
 
     def _open(self, open_run: Callable[[contextlib.ExitStack], Opened], quiet: bool) -> None:
         torchrun.join()
@@ -174,6 +181,7 @@ class Trainer:
         self.run, self._hooks, self._evaluator = opened.run, opened.hooks, opened.evaluator
         self._checkpointer, self._metrics_log = opened.checkpointer, opened.metrics_log
         self._settings, self._device = opened.builder.plan.settings, opened.builder.device
+        self._scheduler, self._infos = opened.scheduler, FinalInfos(opened.builder["env"])
         self._sources = opened.builder.plan.origin.sources
         self.run._metrics_log = self._metrics_log
         self._random = randomness.random_state(self._device)
@@ -185,12 +193,14 @@ class Trainer:
             on_failure.push(self.__exit__)
             with self._turn(), deferred_signals() as self._signals:
                 self._hooks.call("rl_run_start", run=self.run)
+                self._checkpointer.envs.share()
                 silent = quiet or distributed.rank() > 0
                 self._report = self._stack.enter_context(
                     progress(self._settings.frames, quiet=silent)
                 )
                 for notice in optional.Collector(self.run.components["collector"]).notices:
                     logging.getLogger("rl_train.progress").info("%s", notice)
+                self._tell_of_goal()
                 self._batches: Iterator[TensorDictBase] = iter(self.run.components["collector"])
                 received = self._agree_on_stopping()
             on_failure.pop_all()
@@ -221,7 +231,8 @@ class Trainer:
 
     def _train_on_a_batch(self) -> dict[str, float]:
         run, parts = self.run, self.run.components
-        start = time.perf_counter()
+        start, progress = time.perf_counter(), run.frames / self._settings.frames
+        scheduled = self._scheduler.apply(progress)
         batch = next(self._batches)
         collected = time.perf_counter()
         self._follow_chdir()
@@ -231,8 +242,9 @@ class Trainer:
             if fault:
                 raise NonFiniteError(f"{fault} of rank {rank}" if faults[1:] else fault)
         frames, episodes = self._checkpointer.returns.add(batch)
+        self._infos.add(batch)
         batch = self._hooks.pass_batch(run, batch)
-        learnt = parts["learner"].update(batch, run.frames / self._settings.frames)
+        learnt = parts["learner"].update(batch, progress)
         if update_statistics := optional.Module(parts["module"]).update_statistics:
             update_statistics(batch)
             distributed.broadcast(parts["module"].buffers())  # for those that pool no ranks
@@ -252,14 +264,22 @@ class Trainer:
             "seconds": now - self._origin,
             "frames_per_second": frames / (updated - start),
             **episodes,
+            **self._infos.means(over_ranks=True),
             **{f"eval/{key}": value for key, value in scores.items()},
             **of_collector,
             **learnt,
+            **scheduled,
             "collect_seconds": collected - start,
             "learn_seconds": updated - collected,
             "eval_seconds": now - updated if scores else 0.0,
             "checkpoint_seconds": self._saving_seconds,
         }
+
+    def _tell_of_goal(self) -> None:
+        if (goal := self._checkpointer.goal).reached:
+            logging.getLogger("rl_train.progress").info(
+                "The return is %.4g, which reaches stop_return; raise that to train on.", goal.value
+            )
 
     def _agree_on_stopping(self) -> int:
         """Stop if any rank wants to, and return the signal that any has received, or 0."""
@@ -276,10 +296,10 @@ class Trainer:
             command = "torchrun ... -m rl_core" if distributed.world_size() > 1 else "rl-core"
             advice = f"Next: {command} resume {shlex.quote(str(self.run.directory))}"
             print(f"Saved at {self.run.frames:,} frames. {printable(advice)}", file=sys.stderr)
-        _raise_for(received)
+        raise_for(received)
 
     def _end(self, *, failing: bool) -> None:
-        self._closed = True
+        self._closed, self.run.failed = True, failing
         randomness.set_random_state(self._random, self._device)
         sharded = self._checkpointer.sharded
         if sharded and failing:  # the other ranks will not come to help a hook that uses it
@@ -294,7 +314,7 @@ class Trainer:
                 ) from error
             log.warning("%s", error)  # it must not hide why the run has failed
         finally:
-            self.run._metrics_log = None
+            self.run._metrics_log = self.run._envs = None
             if sharded and not failing:  # each rank holds its shards until all hooks are done
                 distributed.all_gather(None)
 
@@ -310,10 +330,6 @@ def _listed(hooks: Sequence[object]) -> list[object]:
     if not isinstance(hooks, list | tuple):
         raise UsageError(f"hooks must be a list, as in hooks=[MyHook()], not {hooks!r}")
     return list(hooks)
-
-
-def _raise_for(received: int) -> NoReturn:
-    raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
 
 
 def train(

@@ -128,8 +128,9 @@ def _one(task: tuple[str, int, float | None, int | None, bool, Path]) -> dict[st
 
 def _peer(recipe: Mapping[str, Any], threshold: float | None) -> dict[str, Any]:
     """It stops at the threshold, if there is one."""
-    plain = recipe["env"].keys() <= {"name", "id", "num_envs", "wrappers"}
-    plain = plain and recipe["env"]["name"] == "gym" and not recipe["env"].get("wrappers")
+    given = {key for key, value in recipe["env"].items() if value != []}
+    plain = given <= {"name", "id", "num_envs"} and recipe["env"]["name"] == "gym"
+    plain = plain and not recipe.keys() & {"schedule", "eval_env", "init_from"}
     if not plain or recipe["loss"]["name"] not in _PEER_LOSSES:
         return {}
     try:

@@ -46,12 +46,12 @@ CATALOGUE = {
         "pendulum-cql pendulum-iql",
     },
     "train": {
-        "command": "train eval resume report export",
+        "command": "train eval resume sweep report export",
         "collector": "steps episodes sync async",
         "learner": "on-policy",
         "optimizer": "adam",
         "adapter": "torch-optimizer compiled-update",
-        "logger": "tensorboard",
+        "logger": "tensorboard wandb mlflow",
         "recipe": "cartpole-ppo cartpole-tensor-ppo pendulum-ppo halfcheetah-ppo pong-ppo",
     },
 }

@@ -12,9 +12,9 @@ from tensordict import TensorDict
 from rl_core import convert, optional
 from rl_core._protocols import Env
 from rl_core._specs import Composite
-from rl_core._stepping.mdp import OUTCOME
+from rl_core._stepping.mdp import outcome_keys
 
-Arrays = dict[str, Any]
+Arrays = dict[Any, Any]
 
 
 def array_stepper(env: Env) -> Callable[[Any], tuple[Arrays, Arrays]] | None:
@@ -61,6 +61,7 @@ def advance_arrays(env: Env, outcome: Arrays, autoreset: bool) -> Arrays:
     if np.count_nonzero(done):
         td = {key: torch.from_numpy(x) for key, x in (*following.items(), ("_reset", done))}
         restarted = env.reset(TensorDict(td, env.batch_size))
-        following = {key: x.numpy() for key, x in restarted.items() if key not in OUTCOME}
+        dropped = outcome_keys(env)
+        following = {key: x.numpy() for key, x in restarted.items() if key not in dropped}
     following["is_init"] = done
     return following

@@ -13,7 +13,7 @@ from rl_core._protocols import Env
 _Keys = NestedKey | list[NestedKey]
 _Tree = dict[str, Any]
 _NOTHING: _Tree = {}
-OUTCOME = ("reward", "raw_reward", "done", "terminated", "truncated", "_reset")
+_OUTCOME = ("reward", "raw_reward", "done", "terminated", "truncated", "_reset")
 
 
 def step_mdp(
@@ -150,8 +150,14 @@ def advance(env: Env, td: TensorDictBase, carried: TensorDictBase | None = None)
     return following.set("is_init", done)
 
 
+def outcome_keys(env: Env) -> tuple[str, ...]:
+    """The entries of `next` that are no part of the following step's input."""
+    return (*_OUTCOME, "info") if optional.Env(env).info_keys else _OUTCOME
+
+
 def _observations(env: Env, td: TensorDictBase) -> TensorDictBase:
-    entries: dict[Any, Any] = {key: value for key, value in td.items() if key not in OUTCOME}
+    outcome = outcome_keys(env)
+    entries: dict[Any, Any] = {key: value for key, value in td.items() if key not in outcome}
     for team in filter(None, env.groups):
-        entries[team] = entries[team].exclude(*OUTCOME)
+        entries[team] = entries[team].exclude(*outcome)
     return TensorDict(entries, td.batch_size)

@@ -9,7 +9,7 @@ from annotated_types import Interval
 from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
-from rl_core import optional
+from rl_core import convert, optional
 from rl_core._errors import UsageError
 from rl_core._plugins.options import checked
 from rl_core._protocols import Env
@@ -24,6 +24,8 @@ class SerialEnv(Env):
         num_workers: How many envs.
         create_env_fn: Makes one env; or a list with a function for each. Their specs must match.
     """
+
+    info_keys: Sequence[str] = ()
 
     @checked
     def __init__(
@@ -47,6 +49,7 @@ class SerialEnv(Env):
         self.groups = first.groups
         self.autoreset = optional.Env(first).autoreset
         self.render_fps = optional.Env(first).render_fps
+        self.info_keys = optional.Env(first).info_keys
         self._latest: list[Any] = []  # each env's last output, as a TensorDict or as arrays
         if not all(map(array_stepper, self.envs)):
             self.array_step = None  # type: ignore[assignment]
@@ -98,6 +101,19 @@ class SerialEnv(Env):
             )
         self._latest = [env.array_step(action[index, ...]) for index, env in enumerate(envs)]
         return {key: np.array([row[key] for row in self._latest]) for key in self._latest[0]}
+
+    def set_attr(self, name: str, value: object) -> None:
+        """Set an attribute of every env, each to a copy of `value`."""
+        for env in self.envs:
+            optional.Env(env).set_attr(name, convert.copy_options({name: value})[name])
+
+    def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every env, each with copies of the arguments."""
+        results = []
+        for env in self.envs:
+            own = convert.copy_options({"args": args, "kwargs": kwargs})
+            results += optional.Env(env).env_method(name, *own["args"], **own["kwargs"])
+        return results
 
     def render(self) -> NDArray[np.uint8] | None:
         """The first env's image."""

@@ -1,7 +1,8 @@
 """The boundary with a simulator: its data is converted without loss, or refused by name."""
 
+from rl_core.convert._info import info_column
 from rl_core.convert._masks import ActionMasks
 from rl_core.convert._options import copy_options
 from rl_core.convert._values import to_array, to_tensor
 
-__all__ = ["ActionMasks", "copy_options", "to_array", "to_tensor"]
+__all__ = ["ActionMasks", "copy_options", "info_column", "to_array", "to_tensor"]

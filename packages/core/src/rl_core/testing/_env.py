@@ -116,6 +116,7 @@ def _check_observations(env: Env, td: TensorDictBase, source: str) -> None:
         )
     for path in _paths(env):
         declared += [(*path, key) for key in ("reward", "raw_reward", "is_init", "mask", *_FLAGS)]
+        declared += [(*path, "info", key) for key in optional.Env(env).info_keys]
     for key in tensors(td):
         require(
             covers(declared, key),
@@ -144,6 +145,14 @@ def _check_outcome(env: Env, td: TensorDictBase) -> None:
             f"{name(('next', *path, 'done'))} is at odds with its flags",
             "set done = terminated | truncated",
         )
+    for path in map(as_key, env.groups):
+        for key in optional.Env(env).info_keys:
+            value, reward = td.get(("next", *path, "info", key), None), td["next", *path, "reward"]
+            require(
+                value is not None and (value.shape, value.dtype) == (reward.shape, torch.float32),
+                f"{name(('next', *path, 'info', key))} is {describe(value)}",
+                f"make it float32 of shape {list(reward.shape)}, with NaN where there is no number",
+            )
     require(
         "mask" in td or not optional.Env(env).autoreset,
         "the env declares autoreset, but its step writes no 'mask'",

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from annotated_types import Interval
 from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import InteractionType, interaction_type
 from torch import Tensor
 
 from rl_core import Categorical, Composite, UsageError, checked
@@ -174,7 +175,10 @@ class PromptEnv(LLMHashingEnv):
     def evaluate(
         self, module: CausalLM, *, episodes: int | None, samples: int | None, max_steps: int
     ) -> dict[str, float] | None:
-        """Play each prompt once, or so many `episodes`: greedily, or with `samples` of each."""
+        """Play each prompt once, or so many `episodes`; with `samples` of each, if that is given.
+
+        Without it, tokens are sampled only under tensordict's random interaction type.
+        """
         if overridden(self, module) and not (samples or self._rules.has_replies):
             return None  # so that it is stepped, and the override acts
         size, count, played = samples or 1, episodes or self._count, list[Episode]()
@@ -182,7 +186,8 @@ class PromptEnv(LLMHashingEnv):
         logged: Logged = collections.defaultdict(list)
         for start in range(0, count, self.num_envs):
             prompts = self.reset()[: count - start]
-            noise = torch.rand(len(prompts) * size, steps) if samples else None
+            sampled = samples or interaction_type() is InteractionType.RANDOM
+            noise = torch.rand(len(prompts) * size, steps) if sampled else None
             more, values = self._play(module, prompts, size, noise, self.num_envs, steps)
             played += more
             for name, each in values.items():

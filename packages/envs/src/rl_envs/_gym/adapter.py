@@ -3,6 +3,7 @@
 import functools
 import logging
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
@@ -14,8 +15,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
-from rl_core import Composite, Env, UsageError
-from rl_envs._gym import action_masks, outcomes
+from rl_core import Composite, Env, UsageError, checked
+from rl_envs._gym import action_masks, infos, outcomes, simulators
 from rl_envs._gym.copies import Copies
 from rl_envs._gym.spaces import codec, entry_of, is_unbatched, row_of, unbatched
 
@@ -40,17 +41,23 @@ class GymWrapper(Env):
         action_mask: Whether to give an `action_mask`. By default, if the action is Discrete or
             MultiDiscrete, and the env has that key in a Dict observation or has a method
             `action_masks()`. True also looks in the info, and masks Dict and Tuple actions.
+        info_keys: Entries of `info` to carry under `next.info`, such as "is_success". Each is one
+            number, whose mean at episodes' ends is logged.
     """
 
+    info_keys: Sequence[str] = ()
     _clips_rewards = False
     _final: Any = None
 
+    @checked
     def __init__(
         self,
         env: gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any],
         *,
         action_mask: bool | None = None,
+        info_keys: Sequence[str] = (),
     ) -> None:
+        self.info_keys = tuple(info_keys)
         batched = isinstance(env, VectorEnv)
         self.gym_env = vector = env if isinstance(env, VectorEnv) else Copies([env])
         self.batch_size = torch.Size([vector.num_envs] if batched else [])
@@ -177,6 +184,8 @@ class GymWrapper(Env):
         outcome["truncated"] = truncated
         outcome["done"] = done = terminated | truncated
         self._ended = done.flatten()
+        for key in self.info_keys:
+            outcome["info", key] = infos.column(info, key, done.size).reshape(column)
         restarted = self._mode is AutoresetMode.SAME_STEP and self._ended.any()
         if self._masks:
             self._masks.update(self.gym_env, observation, info)
@@ -210,6 +219,14 @@ class GymWrapper(Env):
         if final is self._final and isinstance(final, np.ndarray | dict):
             _warn_of_reuse(str(self.gym_env))
         self._final = final
+
+    def set_attr(self, name: str, value: object) -> None:
+        """Set an attribute in each copy, on the outermost wrapper that has it or on the env."""
+        simulators.set_attr(self.gym_env, name, value)
+
+    def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method that is found in the same way. An env's own vector form is one env."""
+        return simulators.env_method(self.gym_env, name, args=args, kwargs=kwargs)
 
     def render(self) -> Any:
         """An image of the first row, if the env was made with `render_mode="rgb_array"`."""

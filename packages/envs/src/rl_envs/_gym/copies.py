@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from rl_core import UsageError
+from rl_envs._gym.infos import UNMERGED
 from rl_envs._gym.outcomes import reset_result
 from rl_envs._gym.spaces import row_of, unbatched
 
@@ -18,7 +19,7 @@ from rl_envs._gym.spaces import row_of, unbatched
 class Copies(VectorEnv[Any, Any, Any]):
     """A `SyncVectorEnv` without autoreset, which leaves rows as they are and infos unmerged.
 
-    Merging infos takes longer than a step of many envs does. Only `action_mask` is passed on.
+    Merging infos takes longer than a step of many envs does.
     """
 
     _share_a_buffer = False
@@ -70,7 +71,7 @@ class Copies(VectorEnv[Any, Any, Any]):
                     self._share_a_buffer = True
                 rows[index], infos[index] = _snapshot(*result)
                 previous = arrays
-        return self._batch(rows), _masks(infos)
+        return self._batch(rows), _unmerged(infos)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         if self._nested_actions:
@@ -81,7 +82,7 @@ class Copies(VectorEnv[Any, Any, Any]):
             for env, action in zip(self.envs, actions, strict=True)
         ]
         rows, rewards, terminated, truncated, infos = zip(*steps, strict=True)
-        return self._batch(rows), rewards, terminated, truncated, _masks(infos)
+        return self._batch(rows), rewards, terminated, truncated, _unmerged(infos)
 
     def _batch(self, rows: Sequence[Any]) -> Any:
         self._rows = rows
@@ -118,7 +119,8 @@ def _arrays_in(value: object) -> list[Any]:
 
 def _snapshot(observation: Any, info: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Copies that all write into one array, such as a class attribute, would overwrite this."""
-    return _cloned(observation), {k: _cloned(info[k]) for k in ("action_mask",) if k in info}
+    masks = {key: _cloned(info[key]) for key in ("action_mask",) if key in info}
+    return _cloned(observation), {**info, **masks}
 
 
 def _cloned(value: Any) -> Any:
@@ -135,8 +137,8 @@ def _step_and_snapshot(env: gymnasium.Env[Any, Any], action: Any) -> tuple[Any, 
     return observation, reward, terminated, truncated, info
 
 
-def _masks(infos: Sequence[Any]) -> dict[str, Any]:
+def _unmerged(infos: Sequence[Any]) -> dict[str, Any]:
     for info in infos:
         if info and "action_mask" in info:
-            return {"action_mask": [(x or {}).get("action_mask") for x in infos]}
-    return {}
+            return {UNMERGED: infos, "action_mask": [(x or {}).get("action_mask") for x in infos]}
+    return {UNMERGED: infos}

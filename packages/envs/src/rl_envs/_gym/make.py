@@ -68,6 +68,8 @@ class GymEnv(GymWrapper):
             MultiDiscrete, and the env has that key in its first info or its Dict observation, or
             has a method `action_masks()`. True also takes later ones, and masks Dict and Tuple
             actions.
+        info_keys: Entries of `info` to carry under `next.info`, such as "is_success". Each is one
+            number, whose mean at episodes' ends is logged.
         render_mode: "rgb_array" makes `render` work.
     """
 
@@ -80,6 +82,7 @@ class GymEnv(GymWrapper):
         vectorization_mode: Literal["sync", "async", "vector_entry_point"] | None = None,
         wrappers: Sequence[Wrapper] = (),
         action_mask: bool | None = None,
+        info_keys: Sequence[str] = (),
         render_mode: str | None = None,
         **kwargs: Any,
     ) -> None:
@@ -90,7 +93,7 @@ class GymEnv(GymWrapper):
             if vectorization_mode == "vector_entry_point" and num_envs is not None:
                 self._take_over_clipping(spec, kwargs)
             make = functools.partial(_make, spec, [*map(find_wrapper, wrappers)], kwargs)
-            env = make(num_envs, vectorization_mode)
+            env = make(num_envs, vectorization_mode, info_keys)
             native = isinstance(env, VectorEnv) and not isinstance(env, Copies | AsyncVectorEnv)
             chosen = native and vectorization_mode is None and spec.entry_point is not None
             actions = env.single_action_space if isinstance(env, VectorEnv) else env.action_space
@@ -102,7 +105,7 @@ class GymEnv(GymWrapper):
                 if chosen and (action_mask or observations != env.single_observation_space):
                     env.close()
                     env, chosen = make(num_envs, "sync"), False
-            super().__init__(env, action_mask=action_mask)
+            super().__init__(env, action_mask=action_mask, info_keys=info_keys)
             if has_method:
                 self._note_unused_mask()
         except UsageError:
@@ -125,7 +128,7 @@ class GymEnv(GymWrapper):
             self.close()
             seed, copies, self._make_copies = self._seed, self._make_copies(), None
             watching = self._watch_for_mask
-            super().__init__(copies, action_mask=False)
+            super().__init__(copies, action_mask=False, info_keys=self.info_keys)
             self._seed, self._watch_for_mask = seed, watching
 
 
@@ -188,6 +191,7 @@ def _make(
     kwargs: dict[str, Any],
     num_envs: int | None,
     mode: str | None,
+    info_keys: Sequence[str] = (),
 ) -> Any:
     if spec.entry_point is None:
         mode = mode or "vector_entry_point"
@@ -210,7 +214,7 @@ def _make(
     if mode == "async":
         first.close()
         _check_size(first.observation_space, num_envs, _PROCESS_BYTES)
-        return in_processes(one, num_envs)
+        return in_processes(one, num_envs, info_keys)
     _check_size(first.observation_space, num_envs)
     return Copies([first, *(one() for _ in range(num_envs - 1))])
 

@@ -1,9 +1,10 @@
 """Plain Gymnasium envs, each in a process of its own."""
 
+import functools
 import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,8 @@ from rl_envs._gym.spaces import OBSERVATION, codec
 Make = Callable[[], gymnasium.Env[Any, Any]]
 
 
-def in_processes(make: Make, count: int) -> AsyncVectorEnv:
-    makers = [_Maker(make, os.getpid())] * count
+def in_processes(make: Make, count: int, info_keys: Sequence[str]) -> AsyncVectorEnv:
+    makers = [_Maker(functools.partial(_converted, make, info_keys), os.getpid())] * count
     return AsyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
 
 
@@ -37,7 +38,7 @@ class _Maker:
         # Ctrl-C goes to the whole group, and would kill a worker before the run is saved.
         if os.getpid() != self.parent and hasattr(os, "setpgrp"):
             os.setpgrp()
-        return _Converted(self.make())
+        return self.make()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A user's `env.py` is the module `env_py`, which a spawned worker cannot find by name."""
@@ -54,11 +55,16 @@ def _unpickle(files: list[str], pickled: bytes, parent: int) -> _Maker:
     return _Maker(pickle.loads(pickled), parent)
 
 
+def _converted(make: Make, info_keys: Sequence[str]) -> gymnasium.Env[Any, Any]:
+    return _Converted(make(), info_keys)
+
+
 class _Converted(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Converts a copy's output before Gymnasium batches it, which would cast and reshape it."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], info_keys: Sequence[str]) -> None:
         super().__init__(env)
+        self._info_keys = info_keys
         self._codec = codec(env.observation_space, torch.Size())
         self.observation_space = _space(self._codec.spec)
 
@@ -70,7 +76,9 @@ class _Converted(gymnasium.Wrapper[Any, Any, Any, Any]):
         observation, reward, terminated, truncated, info = outcomes.step(self.env, action)
         columns = outcomes.columns([reward], [terminated], [truncated], (1,))
         reward, terminated, truncated = (column.item() for column in columns)
-        return self._observation(observation), reward, terminated, truncated, _mask_only(info)
+        numbers = {key: convert.info_column([info], key).item() for key in self._info_keys}
+        kept = numbers | _mask_only(info)
+        return self._observation(observation), reward, terminated, truncated, kept
 
     def _observation(self, value: object) -> Any:
         return convert.to_array(value, self._codec.spec, OBSERVATION, start=self._codec.start)

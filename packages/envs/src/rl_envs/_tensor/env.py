@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,7 +12,18 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 import rl_core
-from rl_core import Bounded, Categorical, Composite, Env, Options, Spec, UsageError, checked
+from rl_core import (
+    Bounded,
+    Categorical,
+    Composite,
+    Env,
+    Options,
+    Spec,
+    UsageError,
+    checked,
+    did_you_mean,
+    optional,
+)
 from rl_envs._tensor.task import TensorRandom, TensorTask, scramble
 
 _NUMBERS = (bool, int, float)
@@ -30,6 +41,8 @@ class TensorEnv(Env):
             Python, also such a class, a function that makes a task, or a task to copy.
         num_envs: How many copies to step at once.
         max_episode_steps: The step at which an episode is truncated; by default, the task's.
+        info_keys: Entries of the task's `info` to carry under `next.info`. Their means at
+            episodes' ends are logged.
         device: Where the states are.
     """
 
@@ -42,9 +55,11 @@ class TensorEnv(Env):
         *,
         num_envs: Annotated[int, Interval(ge=1, le=2**20)] = 8,
         max_episode_steps: Annotated[int, Interval(ge=1)] | None = None,
+        info_keys: Sequence[str] = (),
         device: torch.device | str = "cpu",
         **options: Any,
     ) -> None:
+        self.info_keys = tuple(info_keys)
         self.device = torch.empty(0, device=device).device
         self.task = task = _make_task(id, options, self.device)
         """Its attributes may be changed at any time, as a curriculum does."""
@@ -124,6 +139,18 @@ class TensorEnv(Env):
         seen["done"] = seen["terminated"] | seen["truncated"]
         return td.set("next", TensorDict(seen, self.batch_size))
 
+    def set_attr(self, name: str, value: object) -> None:
+        """Set an attribute of the task, or `max_episode_steps`."""
+        optional.Env(self.task).set_attr(
+            name, value.to(self.device) if isinstance(value, Tensor) else value
+        )
+        if name == "max_episode_steps":
+            self.max_episode_steps = self.task.max_episode_steps
+
+    def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of the task, which all the copies share."""
+        return optional.Env(self.task).env_method(name, *args, **kwargs)
+
     def state_dict(self) -> dict[str, Any]:
         streams = {"keys": self._keys, "counts": self._counts, "seed": self._seed}
         return {
@@ -156,19 +183,25 @@ class TensorEnv(Env):
             )
         state, reward, terminated = outcome
         seen = self._observe(state)
-        for name, value, dtype in (
-            ("reward", reward, torch.float32),
-            ("terminated", terminated, torch.bool),
-        ):
-            # A number is filled in on the device, where `as_tensor` would copy it there.
-            value = torch.full((), value) if type(value) in _NUMBERS else torch.as_tensor(value)
-            if value.numel() != 1 or (dtype is torch.bool and value.dtype is not dtype):
-                raise UsageError(
-                    f"{type(self.task).__name__}.step gives {_describe(value)} as {name!r}, which "
-                    f"must be one {'boolean' if dtype is torch.bool else 'number'}"
-                )
-            seen[name] = value.to(dtype).reshape(1)
+        seen["reward"] = self._one(reward, torch.float32, "step", "reward")
+        seen["terminated"] = self._one(terminated, torch.bool, "step", "terminated")
+        if self.info_keys:
+            info = self.task.info(state)
+            for name in (name for name in self.info_keys if name not in info):
+                hint = did_you_mean(name, info)
+                raise UsageError(f"{type(self.task).__name__}.info gives no {name!r}. {hint}")
+            seen["info"] = {x: self._one(info[x], torch.float32, "info", x) for x in self.info_keys}
         return state, seen
+
+    def _one(self, value: Any, dtype: torch.dtype, method: str, name: str) -> Tensor:
+        # A number is filled in on the device, where `as_tensor` would copy it there.
+        value = torch.full((), value) if type(value) in _NUMBERS else torch.as_tensor(value)
+        if value.numel() != 1 or (dtype is torch.bool and value.dtype is not dtype):
+            raise UsageError(
+                f"{type(self.task).__name__}.{method} gives {_describe(value)} as {name!r}, which "
+                f"must be one {'boolean' if dtype is torch.bool else 'number'}"
+            )
+        return value.to(dtype).reshape(1)
 
     def _observe(self, state: Any) -> dict[str, Any]:
         seen = {

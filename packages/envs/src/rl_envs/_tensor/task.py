@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -92,3 +92,7 @@ class TensorTask(ABC):
     def observe(self, state: Any) -> Any:
         """What the policy sees; by default, the state itself."""
         return state
+
+    def info(self, state: Any) -> Mapping[str, Tensor]:
+        """Numbers about the state after a step, such as "is_success", for the env's `info_keys`."""
+        return {}

@@ -51,6 +51,8 @@ class TransformedEnv(Env):
         transform: One transform, or a list.
     """
 
+    info_keys: Sequence[str] = ()
+
     def __init__(self, env: Env, transform: Transform | Sequence[Transform] = ()) -> None:
         given = transform if isinstance(transform, Sequence) else [transform]
         self.transforms = [copy.copy(each) for each in given]  # each learns this env's specs
@@ -63,6 +65,7 @@ class TransformedEnv(Env):
         self.batch_size, self.groups, self.action_spec = env.batch_size, env.groups, env.action_spec
         self.autoreset = optional.Env(env).autoreset
         self.render_fps = optional.Env(env).render_fps
+        self.info_keys = optional.Env(env).info_keys
         self.observation_spec = env.observation_spec
         for each in self.transforms:
             self.observation_spec = each.transform_spec(self.observation_spec, env.groups)
@@ -162,6 +165,12 @@ class TransformedEnv(Env):
 
     def set_seed(self, seed: int) -> None:
         self.base_env.set_seed(seed)
+
+    def set_attr(self, name: str, value: object) -> None:
+        optional.Env(self.base_env).set_attr(name, value)
+
+    def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return optional.Env(self.base_env).env_method(name, *args, **kwargs)
 
     def render(self) -> Any:
         """The env's own image."""

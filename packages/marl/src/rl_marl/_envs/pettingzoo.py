@@ -1,10 +1,11 @@
 """PettingZoo's parallel envs, behind the env protocol."""
 
 import importlib
+import inspect
 import itertools
 import pkgutil
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -23,6 +24,7 @@ from rl_core import (
     convert,
     did_you_mean,
     import_extra,
+    optional,
 )
 from rl_marl._envs.limits import check_counts
 from rl_marl._envs.pettingzoo_state import state_converter
@@ -49,10 +51,14 @@ class PettingZooWrapper(Env):
         action_mask: Whether to give an `action_mask`. By default, to teams with Discrete or
             MultiDiscrete actions, if the env has that key in its first infos or in their Dict
             observations. True also takes later ones, and masks Dict and Tuple actions.
+        info_keys: Entries of each agent's info to carry under its team's `info`. Each is one
+            number, whose mean at the agents' last steps is logged.
     """
 
+    info_keys: Sequence[str] = ()
     recipe_defaults: ClassVar[Mapping[str, Any]] = {"module": {"name": "multi-agent"}}
 
+    @checked
     def __init__(
         self,
         env: Any,
@@ -60,7 +66,9 @@ class PettingZooWrapper(Env):
         group_map: GroupMap | None = None,
         return_state: bool | Literal["auto"] = "auto",
         action_mask: bool | None = None,
+        info_keys: Sequence[str] = (),
     ) -> None:
+        self.info_keys = tuple(info_keys)
         self.pettingzoo_env, self.batch_size = env, torch.Size()
         self._seed: int | None = None
         self._finished: set[Any] = set()  # agents whose episode is over, but which are still listed
@@ -125,6 +133,9 @@ class PettingZooWrapper(Env):
             following[name].set("reward", torch.from_numpy(reward[:, None]))
             for key, ended in (("done", left), ("terminated", left - cut), ("truncated", cut)):
                 following[name].set(key, team.flags(ended))
+            for key in self.info_keys:
+                column = convert.info_column([infos.get(agent) for agent in team.agents], key)
+                following[name].set(("info", key), torch.from_numpy(column))
         over = not alive
         flags = {"done": over, "terminated": over and not cut, "truncated": over and bool(cut)}
         return td.set("next", following.update({k: torch.tensor([x]) for k, x in flags.items()}))
@@ -148,6 +159,21 @@ class PettingZooWrapper(Env):
                 [self.pettingzoo_env.state()], "the env's state"
             )
         return TensorDict(entries)
+
+    def set_attr(self, name: str, value: object) -> None:
+        """Set an attribute of the outermost wrapper that has it, or of the env."""
+        self._owner(name).set_attr(name, value)
+
+    def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method that is found in the same way."""
+        return self._owner(name).env_method(name, *args, **kwargs)
+
+    def _owner(self, name: str) -> optional.Env:
+        env = self.pettingzoo_env
+        core = getattr(env, "unwrapped", env)
+        while env is not core and inspect.getattr_static(env, name, env) is env:
+            env = vars(env).get("aec_env") or vars(env).get("env") or core
+        return optional.Env(env)
 
     def render(self) -> NDArray[np.uint8] | None:
         """An image, if the env was made with `render_mode="rgb_array"`."""
@@ -182,6 +208,8 @@ class PettingZooEnv(PettingZooWrapper):
         action_mask: Whether to give an `action_mask`. By default, to teams with Discrete or
             MultiDiscrete actions, if the env has that key in its first infos or in their Dict
             observations. True also takes later ones, and masks Dict and Tuple actions.
+        info_keys: Entries of each agent's info to carry under its team's `info`. Each is one
+            number, whose mean at the agents' last steps is logged.
         render_mode: "rgb_array" makes `render` work.
     """
 
@@ -193,6 +221,7 @@ class PettingZooEnv(PettingZooWrapper):
         group_map: GroupMap | None = None,
         return_state: bool | Literal["auto"] = "auto",
         action_mask: bool | None = None,
+        info_keys: Sequence[str] = (),
         render_mode: str | None = None,
         **kwargs: Any,
     ) -> None:
@@ -212,6 +241,7 @@ class PettingZooEnv(PettingZooWrapper):
             make(**convert.copy_options(registered | kwargs)),
             group_map=group_map,
             return_state=return_state,
+            info_keys=info_keys,
             action_mask=action_mask,
         )
 

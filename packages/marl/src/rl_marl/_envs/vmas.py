@@ -6,7 +6,7 @@ import functools
 import io
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -29,12 +29,13 @@ from rl_core import (
     convert,
     did_you_mean,
     import_extra,
+    optional,
 )
 from rl_marl._envs.limits import check_counts
 from rl_marl._envs.teams import GroupMap, teams
 from rl_marl._envs.vmas_randomness import Randomness
 
-_REWARD = Unbounded(1, dtype=torch.float32)
+_NUMBER = Unbounded(1, dtype=torch.float32)
 _FLAG = Unbounded(1, dtype=torch.bool)
 _NO_ROOM = "It is taking many iterations to spawn"
 
@@ -49,9 +50,12 @@ class VmasEnv(Env):
         continuous_actions: Forces, which are clipped to their range; or else discrete moves.
         group_map: Each team's agents. By default, agents whose names differ only in their number
             are a team, and a lone team of `agent_N` is called `agents`.
+        info_keys: Entries of each agent's info to carry under its team's `info`. Each is one
+            number, whose mean at the agents' last steps is logged.
         device: Where to simulate.
     """
 
+    info_keys: Sequence[str] = ()
     recipe_defaults: ClassVar[Mapping[str, Any]] = {"module": {"name": "multi-agent"}}
 
     @checked
@@ -63,9 +67,11 @@ class VmasEnv(Env):
         max_steps: Annotated[int, Interval(ge=1, le=10**7)] | None = 100,
         continuous_actions: bool = True,
         group_map: GroupMap | None = None,
+        info_keys: Sequence[str] = (),
         device: torch.device | str = "cpu",
         **kwargs: Any,
     ) -> None:
+        self.info_keys = tuple(info_keys)
         with contextlib.redirect_stderr(io.StringIO()):  # its import of gym prints a notice
             vmas = import_extra("vmas", "vmas")
         check_counts(kwargs if isinstance(scenario, str) else {"n_agents": kwargs.get("n_agents")})
@@ -143,7 +149,7 @@ class VmasEnv(Env):
                 )
             actions.update(zip(members, action.reshape(*shape[:2], -1).unbind(1), strict=True))
         with self._randomness.in_use():
-            observations, rewards, terminated, truncated, _ = self.vmas_env.step(
+            observations, rewards, terminated, truncated, infos = self.vmas_env.step(
                 [actions[index] for index in sorted(actions)]
             )
         following = self._by_team(observations, rewards)
@@ -155,7 +161,27 @@ class VmasEnv(Env):
             for team, members in self._members.items():
                 following[team].set(key, flag[:, None].repeat(1, len(members), 1))
         self._latest = following.copy()
+        for key in self.info_keys:
+            for team, members in self._members.items():
+                columns = [self._info(infos[index], key) for index in members]
+                following[team].set(("info", key), torch.stack(columns, 1))
         return td.set("next", following)
+
+    def _info(self, info: Mapping[str, Any], key: str) -> torch.Tensor:
+        if key not in info:
+            return torch.full((*self.batch_size, 1), torch.nan, device=self._device)
+        return self._converted(info[key], _NUMBER, f"info {key!r}")
+
+    def set_attr(self, name: str, value: object) -> None:
+        """Set an attribute of the scenario, or `max_steps`."""
+        optional.Env(self.vmas_env if name == "max_steps" else self.vmas_env.scenario).set_attr(
+            name, value.to(self._device) if isinstance(value, torch.Tensor) else value
+        )
+
+    def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of the scenario, which all the worlds share."""
+        with self._randomness.in_use():
+            return optional.Env(self.vmas_env.scenario).env_method(name, *args, **kwargs)
 
     def render(self) -> NDArray[np.uint8] | None:
         """An image of the first world. VMAS draws with OpenGL, which needs a display."""
@@ -171,7 +197,7 @@ class VmasEnv(Env):
         for team, members in self._members.items():
             entries = {"observation": (observations, self._observed[team])}
             if rewards is not None:
-                entries["reward"] = (rewards, _REWARD)
+                entries["reward"] = (rewards, _NUMBER)
             stacked = {
                 key: torch.stack(
                     [self._converted(values[i], spec, f"{team}.{key}") for i in members], 1

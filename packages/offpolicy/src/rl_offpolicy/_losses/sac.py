@@ -99,6 +99,10 @@ class SACLoss(OffPolicyLoss):
             target_entropy = float((bounds.radius.log().clamp(max=0) - 1).sum())
         self.target_entropy, self.policy_delay = target_entropy, policy_delay
 
+    def warm_start_state(self) -> dict[str, Tensor]:
+        """A trained policy would be undone by the first temperature."""
+        return {"log_alpha": self.log_alpha} if self.log_alpha.requires_grad else {}
+
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
         critics, rows = self.qvalue_network, steps.reward.shape
         with torch.no_grad():

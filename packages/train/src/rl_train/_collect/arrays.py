@@ -26,7 +26,8 @@ def collect_arrays(
 ) -> TensorDictBase | None:
     """Fill `batch` from step `start` on, and return the next input; None if it cannot be done."""
     step = array_stepper(env)
-    entries = [x for node in (batch.exclude("next"), batch["next"]) for x in node.values()]
+    nodes = batch.exclude("next"), batch["next"].exclude("info")
+    entries = [x for node in nodes for x in node.values()]
     if step is None or start == batch.shape[1] or not all(map(_is_array, entries)):
         return None
     if "next" in (key[0] for key in module.out_keys):  # a recurrent state
@@ -38,6 +39,8 @@ def collect_arrays(
         return {k: x.numpy().swapaxes(0, 1) for k, x in node.items() if isinstance(x, torch.Tensor)}
 
     steps, outcomes = by_time(batch), by_time(batch["next"])
+    for key in optional.Env(env).info_keys:
+        outcomes["info", key] = batch["next", "info", key].numpy().swapaxes(0, 1)
     if "mask" in steps:
         outcomes["mask"] = steps["mask"]
     now: Arrays = {key: value.numpy() for key, value in td.items()}

@@ -14,7 +14,7 @@ from rl_core import Env, Module, UsageError, checked
 from rl_core.batch import to_device
 from rl_train._collect.collector import Collector, Steps
 from rl_train._processes.flat import Shapes, nest, walk
-from rl_train._processes.hosted_env import Description, Hosted
+from rl_train._processes.hosted_env import Description, Hosted, reach
 from rl_train._processes.pool import TIMEOUT, Count, StartMethod, Timeout, Workers
 from rl_train._processes.shared_memory import Layout, Shared
 
@@ -103,8 +103,21 @@ class _WorkerCollector:
             self._workers.send(index, "set_seed", seed + index * self._env.batch_size[0])
             self._workers.receive(index)
 
+    def set_attr(self, name: str, value: object) -> None:
+        """Set an attribute of every worker's env, for the batches that are not yet begun."""
+        self._wait_for_all()
+        reach(self._workers, "set_attr", name, value)
+
+    def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every worker's env, between its batches, and return the results."""
+        self._wait_for_all()
+        return reach(self._workers, "env_method", name, *args, **kwargs)
+
     def close(self) -> None:
         self._workers.close()
+
+    def _wait_for_all(self) -> None:
+        """Return when no worker is collecting."""
 
     def _state(self) -> dict[str, Any]:
         state = self.module.state_dict()
@@ -207,6 +220,7 @@ class MultiAsyncCollector(_WorkerCollector):
         self._idle = list(range(self.num_workers))
         self._free_slots = list(range(self.num_workers + 1))
         self._jobs: dict[int, tuple[int, int]] = {}  # by worker, oldest first: slot and last turn
+        self._finished: set[int] = set()  # the workers whose job only waits for its turn
         self._in_use: list[int] = []
 
     def __iter__(self) -> Iterator[TensorDictBase]:
@@ -214,9 +228,13 @@ class MultiAsyncCollector(_WorkerCollector):
             self._free_slots += self._in_use
             self._in_use = []
             self._start_jobs()
-            index = self._workers.first_ready(self._may_go_next())
+            workers = self._may_go_next()
+            finished = [index for index in workers if index in self._finished]
+            index = finished[0] if finished else self._workers.first_ready(workers)
             slot, last_turn = self._jobs.pop(index)
-            self._finish(index, slot)
+            if not finished:
+                self._finish(index, slot)
+            self._finished.discard(index)
             self._idle.append(index)
             self._in_use = [slot]
             self._start_jobs()
@@ -242,11 +260,16 @@ class MultiAsyncCollector(_WorkerCollector):
                 break
         return workers
 
+    def _wait_for_all(self) -> None:
+        for index, (slot, _) in self._jobs.items():
+            if index not in self._finished:
+                self._finish(index, slot)
+                self._finished.add(index)
+
     def set_seed(self, seed: int) -> None:
-        for index, (slot, _) in self._jobs.items():  # these are of the episodes that end here
-            self._finish(index, slot)
-            self._free_slots.append(slot)
-        self._jobs, self._idle = {}, list(range(self.num_workers))
+        self._wait_for_all()  # their batches are of the episodes that end here
+        self._free_slots += [slot for slot, _ in self._jobs.values()]
+        self._jobs, self._finished, self._idle = {}, set(), list(range(self.num_workers))
         super().set_seed(seed)
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,13 +1,16 @@
-"""Writing a trained policy to run with torch alone."""
+"""Writing a trained policy to run without us: with torch alone, or as ONNX."""
 
+import contextlib
 import io
-from collections.abc import Mapping
+import logging
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rl_core import UsageError, atomic_write, optional
+from rl_core import UsageError, atomic_write, import_extra, optional
 from rl_train._deploy.policy import TrainedPolicy, frozen
 from rl_train._deploy.trained import trained
 from rl_train._runs.run_folder import RunPath
@@ -20,46 +23,111 @@ def export(
     checkpoint: str | int = "last",
     overrides: Mapping[str, Any] | None = None,
 ) -> Path:
-    """Write a run's policy to run with torch alone, and return where it is.
+    """Write a run's policy to run without rl-core, and return where it is.
 
     It is a `torch.export` program that does what `load_policy`'s result does, on one batch axis
-    of any size. A module that has an `export(path)` method, such as a language model, writes its
-    own form instead.
+    of any size, or the same as an ONNX model. A module that has an `export(path)` method, such as
+    a language model, writes its own form instead.
 
     Args:
         run: A run's folder, or what `train` returned.
-        out: A path that does not exist yet; for a program, a `.pt2` file.
+        out: A path that does not exist yet; for a program, a `.pt2` or `.onnx` file.
         checkpoint: "last", "best", or the frames at which one was taken.
         overrides: The objects that the folder could not record, such as `{"env.id": make}`.
     """
     path = Path(out).expanduser()
     if path.exists():
         raise UsageError(f"{path} already exists; choose another --out")
+    onnx = path.suffix == ".onnx"
+    if onnx:
+        import_extra("onnxscript", "onnxscript")
     with trained(run, checkpoint, "cpu", overrides) as builder:
         write = optional.Module(builder["module"]).export
-        if write is None and path.suffix != ".pt2":
-            raise UsageError(f"torch reads programs from .pt2 files; try --out {path.stem}.pt2")
+        if write is None and not onnx and path.suffix != ".pt2":
+            raise UsageError(
+                f"torch reads programs from .pt2 files; try --out {path.stem}.pt2, or "
+                f"{path.stem}.onnx for ONNX"
+            )
+        if write is not None and onnx:
+            raise UsageError("this module is written in a form of its own, and not as ONNX")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}") from error
         with atomic_write(path) as draft:
             if write is None:
-                _export_program(TrainedPolicy(builder["module"], builder["env"]), draft)
+                policy = TrainedPolicy(builder["module"], builder["env"])
+                (_write_onnx if onnx else _write_program)(frozen(policy), draft)
             else:
                 write(draft)
     return path
 
 
-def _export_program(policy: TrainedPolicy, path: Path) -> None:
+def _traced(policy: TrainedPolicy) -> tuple[torch.export.ExportedProgram, tuple[Any, ...], Any]:
+    """With the inputs that it was traced on, and their free axes."""
     batch = torch.export.Dim("batch")
 
     def axes(tree: Any) -> Any:
         return {key: axes(x) for key, x in tree.items()} if isinstance(tree, dict) else {0: batch}
 
-    inputs = [frozen(policy).example(7)]
+    inputs: tuple[Any, ...] = (policy.example(7),)
     if policy.state_key:
-        inputs.append(policy(*inputs)[1])
-    program = torch.export.export(policy, tuple(inputs), dynamic_shapes=tuple(map(axes, inputs)))
-    torch.export.save(program, data := io.BytesIO())  # its own failure to write is an abort
+        inputs += (policy(*inputs)[1],)
+    free = tuple(map(axes, inputs))
+    return torch.export.export(policy, inputs, dynamic_shapes=free), inputs, free
+
+
+def _write_program(policy: TrainedPolicy, path: Path) -> None:
+    torch.export.save(_traced(policy)[0], data := io.BytesIO())  # its own failure is an abort
     path.write_bytes(data.getbuffer())
+
+
+def _write_onnx(policy: TrainedPolicy, path: Path) -> None:
+    """ONNX has no dicts, so a nested entry is named by its path, as in "red.observation"."""
+    program, inputs, free = _traced(policy)
+    actions = policy(*inputs)[0] if policy.state_key else policy(*inputs)
+    memory = bool(policy.state_key)
+    try:
+        with _quietly():
+            model = torch.onnx.export(
+                program,
+                dynamic_shapes=free,
+                input_names=[*_names(inputs[0], _root(policy.inputs)), *["state"] * memory],
+                output_names=[*_names(actions, _root(policy.outputs)), *["next_state"] * memory],
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise UsageError(
+            f"torch cannot write this policy as ONNX: {str(cause).splitlines()[0]} "
+            "A .pt2 file takes any of torch's operations."
+        ) from error
+    assert model is not None
+    path.write_bytes(model.model_proto.SerializeToString())
+
+
+def _root(paths: Iterable[tuple[str, ...]]) -> str:
+    """The one entry that holds them all, which a policy takes or gives without a dict round it."""
+    roots = {path[0] for path in paths}
+    return roots.pop() if roots in ({"observation"}, {"action"}) else ""
+
+
+def _names(tree: Any, prefix: str) -> list[str]:
+    if not isinstance(tree, dict):
+        return [prefix]
+    return [name for key, x in tree.items() for name in _names(x, f"{prefix}.{key}".lstrip("."))]
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own internals, and of packages that no policy uses."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,12 +1,12 @@
 """A trained policy for use outside training."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import nn
 
@@ -22,7 +22,8 @@ class TrainedPolicy(nn.Module):
 
     Where the policy reads only `observation`, that is its input, as a tensor or an array, and it
     returns the action in the same form. Otherwise both are dicts, laid out as the env's specs are.
-    Any batch axes may come first. `module` is the TensorDict module itself, for sampling.
+    Any batch axes may come first. `sample` and `value` take the same, and `module` is the
+    TensorDict module itself.
 
     Inputs are checked and converted as an env's are, so a mask may have any form that trains.
     Choices count from 0 on both sides.
@@ -32,17 +33,16 @@ class TrainedPolicy(nn.Module):
     """
 
     _masks: Mapping[Path, convert.ActionMasks] = MappingProxyType({})  # for those of version 0.1.0
+    _observed: Mapping[Path, Spec] = MappingProxyType({})
 
     def __init__(self, module: Any, env: Env) -> None:
         super().__init__()
         self.module = module
         batch_dims = len(env.batch_size)
-        read = [(key,) if isinstance(key, str) else tuple(key) for key in module.in_keys]
-        self.inputs = {
-            path: spec.unbatched(batch_dims)
-            for path, spec in env.observation_spec.leaves()
-            if any(path[: len(key)] == key for key in read)
+        self._observed = {
+            path: spec.unbatched(batch_dims) for path, spec in env.observation_spec.leaves()
         }
+        self.inputs = self._specs_of(module.in_keys)
         actions = env.action_spec.unbatched(batch_dims)
         rooted = actions if isinstance(actions, Composite) else Composite(action=actions)
         self.outputs = dict(rooted.leaves())
@@ -64,14 +64,57 @@ class TrainedPolicy(nn.Module):
         self.state_key: Any = carried[0] if carried else None
 
     def forward(self, observation: Any, state: Any = None) -> Any:
+        return self._actions(*self._run(observation, state, self.inputs))
+
+    def sample(self, observation: Any, state: Any = None) -> Any:
+        """An action as training would draw it, from torch's global generator."""
+        return self._actions(*self._run(observation, state, self.inputs, InteractionType.RANDOM))
+
+    def value(self, observation: Any, state: Any = None) -> Any:
+        """The discounted return that the critic expects, in the units of the scaled rewards.
+
+        With a Q-function, it is that of the policy's deterministic action. With teams it is a
+        dict of each agent's, and `observation` must have what the critics read, such as `state`.
+        """
+        declared = optional.Module(self.module)
+        networks = (declared.critic_network, declared.value_network, declared.qvalue_network)
+        critic = next((x for x in networks if x is not None), None)
+        if critic is None:
+            raise UsageError("this policy has no critic, and so no value")
+        critics: Any = critic if isinstance(critic, Mapping | nn.ModuleDict) else {(): critic}
+        keys = [_path(key) for each in critics.values() for key in each.in_keys]
+        inputs = self.inputs | self._specs_of([*keys, *((x, *y) for x in critics for y in keys)])
+        td, tensors = self._run(observation, state, inputs)
+        values = {}
+        for team, each in critics.items():
+            entries = {**dict(td.items()), **dict(td[team].items())} if team else dict(td.items())
+            value = _value_of(each, TensorDict(entries, td.batch_size))
+            values[team] = value if tensors else value.numpy(force=True)[()]
+        return values.get((), values)
+
+    def _specs_of(self, keys: Iterable[Any]) -> dict[Path, Spec]:
+        read = [_path(key) for key in keys]
+        specs = self._observed.items()
+        return {path: x for path, x in specs if any(path[: len(key)] == key for key in read)}
+
+    def _run(
+        self,
+        observation: Any,
+        state: Any,
+        inputs: Mapping[Path, Spec],
+        acting: InteractionType = InteractionType.DETERMINISTIC,
+    ) -> tuple[TensorDictBase, bool]:
+        """The module's output, and whether the input was given as tensors."""
         if state is not None and self.state_key is None:
             raise ValueError("this policy has no memory, so it takes no state")
         device = next(self.module.parameters()).device
-        td, tensors = self._read(observation, device)
+        td, tensors = self._read(observation, inputs, device)
         if state is not None:
             td.set(self.state_key, torch.as_tensor(state, device=device))
-        with set_interaction_type(InteractionType.DETERMINISTIC):
-            td = self.module(td)
+        with set_interaction_type(acting):
+            return self.module(td), tensors
+
+    def _actions(self, td: TensorDictBase, tensors: bool) -> Any:
         actions: dict[str, Any] = {}
         for path, spec in self.outputs.items():
             action = td[path]
@@ -86,23 +129,24 @@ class TrainedPolicy(nn.Module):
         state = td["next", *self.state_key]
         return result, state if tensors else state.numpy(force=True)
 
-    def _read(self, given: Any, device: torch.device) -> tuple[TensorDict, bool]:
-        """The module's input, and whether it was given as tensors."""
-        if all(path[0] == "observation" for path in self.inputs):
+    def _read(
+        self, given: Any, inputs: Mapping[Path, Spec], device: torch.device
+    ) -> tuple[TensorDict, bool]:
+        if all(path[0] == "observation" for path in inputs):
             given = {"observation": given}
-        elif ("observation", "action_mask") in {x[:2] for x in self.inputs} and _is_raw(given):
+        elif ("observation", "action_mask") in {x[:2] for x in inputs} and _is_raw(given):
             given = {"observation": given, "action_mask": given["action_mask"]}
         values = {
             path: _at(given, path)
-            for path in self.inputs
+            for path in inputs
             if not any(path[: len(mask)] == mask for mask in self._masks)
         }
-        first = next(iter(values or self.inputs))
-        batch = _batch_axes(_at(given, first), self.inputs[first], ".".join(first))
+        first = next(iter(values or inputs))
+        batch = _batch_axes(_at(given, first), inputs[first], ".".join(first))
         teams = {team: TensorDict({}, (*batch, n)) for team, n in self._team_sizes.items()}
         td = TensorDict(teams, batch)
         for path, value in values.items():
-            tensor = convert.to_tensor(value, self.inputs[path], repr(".".join(path)), batch=batch)
+            tensor = convert.to_tensor(value, inputs[path], repr(".".join(path)), batch=batch)
             td.set(path, tensor.to(device))
         for path in self._masks:
             for key, mask in self._read_mask(given, path, td[path[0]].shape if path[1:] else batch):
@@ -126,6 +170,17 @@ class TrainedPolicy(nn.Module):
         for path, spec in self.inputs.items():
             _put(entries, path, spec.rand(batch).cpu())
         return entries["observation"] if list(entries) == ["observation"] else entries
+
+
+def _path(key: Any) -> Path:
+    return (key,) if isinstance(key, str) else tuple(key)
+
+
+def _value_of(critic: Any, td: TensorDictBase) -> torch.Tensor:
+    td = critic(td)
+    if "action_value" in critic.out_keys:
+        return td["action_value"].gather(-1, td["action"].long().unsqueeze(-1)).squeeze(-1)
+    return td["state_value" if "state_value" in td else "state_action_value"].squeeze(-1)
 
 
 def _is_raw(given: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from rl_core import UsageError, did_you_mean
+from rl_core import UsageError, optional
 from rl_train._recipe import objects, tree
 from rl_train._recipe.build import Builder, building, parse_device
 from rl_train._recipe.by_hand import with_held_parts
@@ -21,36 +21,48 @@ from rl_train._runs.run_folder import RunPath
 
 @contextlib.contextmanager
 def trained(
-    run: RunPath, checkpoint: str | int, device: str, overrides: Mapping[str, Any] | None
+    run: RunPath,
+    checkpoint: str | int,
+    device: str,
+    overrides: Mapping[str, Any] | None,
+    *,
+    evaluating: bool = False,
 ) -> Iterator[Builder]:
-    """A builder whose module holds a checkpoint's weights. Nothing is unpickled."""
+    """A builder whose module holds a checkpoint's weights. Nothing is unpickled.
+
+    The module is sized by the env that it was trained in. When `evaluating`, the overrides of
+    `env` therefore go to `eval_env`.
+    """
     directory = Path(run).expanduser()
     stored = run_folder.read(directory)
     origin = provenance.origin_of(directory, stored.info)
     again, others = objects.passed_again(stored.recipe, overrides or {})
-    for key in others:
-        raise UsageError(
-            f"overrides can only pass again the objects that a run could not record, and "
-            f"{key!r} is not one. {did_you_mean(key, dict(objects.absent(stored.recipe)))}"
-        )
+    tables = ("env", "module", "eval_env") if evaluating else ("env", "module")
+    edits = _edits(others, evaluating)
     given = {**objects_of(run), **again}
     checkpoints.reading(directory, lambda: checkpoints.named(directory, checkpoint))  # fails early
     home = directory.absolute()  # the user's code may change the current folder
     recipe = with_held_parts(objects.override(stored.recipe, {**given, "device": device}))
+    recipe = objects.override_as_typed(recipe, edits, origin)
     recipe.pop("collector", None)  # one that was built by hand has given its env and module
     # The checkpoint must not overwrite networks that the user holds, which may be training.
     module = recipe.get("module", {})
     if _holds_network(module):
-        if isinstance(run, Run) and not overrides:  # such as a model that now has its adapters
+        anew = again or any(key.startswith("module") for key in edits)
+        if isinstance(run, Run) and not anew:  # such as a model that now has its adapters
             module = {"name": run.components["module"]}
         recipe["module"] = copy.deepcopy(module)
         if isinstance(network := recipe["module"].get("name"), nn.Module):
             network.to(parse_device(device))
     with (
-        building(recipe, origin, ("env", "module")) as builder,
+        building(recipe, origin, tables) as builder,
         own_randomness(builder.device),
         origin.sources.in_use(),
     ):
+        changeable = optional.Module(builder.plan.parts["module"].target).changeable_options
+        for key in (key for key in edits if key.partition(".")[0] == "module"):
+            if key.partition(".")[2] not in changeable:
+                raise UsageError(f"{key} cannot change: the weights were trained with its value")
         builder.built["env"] = builder.make("env", num_envs=1, evaluation=True)
         module = builder["module"].eval()
 
@@ -64,6 +76,20 @@ def trained(
             origin.note_modules(tree.names(stored.recipe))
             Changes.since(setup, stored.recipe).warn_of_differences(provenance.record(origin))
         yield builder
+
+
+def _edits(overrides: Mapping[str, Any], evaluating: bool) -> dict[str, Any]:
+    edits = {}
+    for key, value in overrides.items():
+        table = key.partition(".")[0]
+        if table != "module" and not (evaluating and table in ("env", "eval_env")):
+            which = "env, eval_env and module" if evaluating else "module"
+            raise UsageError(
+                f"{key!r} would change nothing here. Overrides are for options of {which}, and "
+                "for the objects that a run could not record."
+            )
+        edits[f"eval_{key}" if table == "env" else key] = value
+    return edits
 
 
 def _holds_network(value: object) -> bool:

@@ -151,6 +151,15 @@ class OnPolicyLearner:
                 load(state[team]["optimizer"])
             scaler.load_state_dict(state[team]["scaler"])
 
+    def warm_start_state(self) -> dict[str, torch.Tensor]:
+        """A running reward scale, in whose units the critic's values are."""
+        return {
+            f"{team}/reward_{key}" if team else f"reward_{key}": tensor
+            for team, scaler in self._scalers.items()
+            for key, tensor in scaler.moments.state_dict().items()
+            if self.reward_scale == "running"
+        }
+
     def _scale_rewards(self, team: Team, data: TensorDictBase) -> None:
         scale = self.reward_scale
         if isinstance(scale, str):

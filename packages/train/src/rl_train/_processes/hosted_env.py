@@ -1,14 +1,17 @@
 """A `ParallelEnv`'s env, on the worker's side."""
 
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
 from rl_core import Composite, Env, Spec, UsageError, array_stepper, optional
 from rl_train._processes.flat import Flat, Path, Shapes, flatten, nest
+from rl_train._processes.pool import Workers
 from rl_train._processes.shared_memory import Shared
 from rl_train._runs.randomness import random_state, seed_globals, set_random_state
 
@@ -24,6 +27,7 @@ class Description(NamedTuple):
     groups: list[Any]
     autoreset: bool
     render_fps: float
+    info_keys: Sequence[str]
     has_arrays: bool
 
 
@@ -54,6 +58,15 @@ def slots(shared: Shared, side: str, place: int | slice = slice(None)) -> Flat:
     return {key: x.numpy()[place, ...] for (which, key), x in entries if which == side}
 
 
+def reach(workers: Workers, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+    """Call `set_attr` or `env_method` of every worker's env."""
+    replies = workers.call("reach", cloudpickle.dumps((method, args, kwargs)))
+    for reply in replies:
+        if isinstance(reply, UsageError):
+            raise reply
+    return [result for reply in replies for result in reply]
+
+
 class Hosted:
     """What every worker does with its env."""
 
@@ -65,10 +78,18 @@ class Hosted:
             raise UsageError("a worker's env must keep its data on the CPU")
 
     def describe(self) -> Description:
-        env = self.env
-        autoreset, fps = optional.Env(env).autoreset, optional.Env(env).render_fps
+        env, declared = self.env, optional.Env(self.env)
         specs = env.batch_size, env.observation_spec, env.action_spec
-        return Description(*specs, list(env.groups), autoreset, fps, bool(array_stepper(env)))
+        traits = declared.autoreset, declared.render_fps, tuple(declared.info_keys)
+        return Description(*specs, list(env.groups), *traits, bool(array_stepper(env)))
+
+    def reach(self, call: bytes) -> list[Any] | UsageError:
+        """A refusal is sent back as a result, since an error would close the workers."""
+        method, args, kwargs = pickle.loads(call)
+        try:
+            return getattr(optional.Env(self.env), method)(*args, **kwargs) or []
+        except UsageError as error:
+            return UsageError(str(error))
 
     def set_seed(self, seed: int) -> None:
         seed_globals(seed)
@@ -114,7 +135,8 @@ class HostedEnv(Hosted):
             raise UsageError("reset the env before its first step")
         if self.has_arrays:
             outcome = self.env.array_step(actions["action",])
-            return post({(key,): value for key, value in outcome.items()}, self.outputs)
+            flat = {key if type(key) is tuple else (key,): x for key, x in outcome.items()}
+            return post(flat, self.outputs)
         td = self.env.step(self.latest.copy().update(nest(actions, self.shapes)))
         self.latest = td["next"]
         filler = {("mask",): td["mask"].numpy()} if self.autoreset else {}

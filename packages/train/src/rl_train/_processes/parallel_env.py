@@ -10,9 +10,17 @@ import torch
 from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
-from rl_core import Composite, Env, UsageError, checked
+from rl_core import Composite, Env, UsageError, checked, optional
 from rl_train._processes.flat import Flat, Path, as_array, flatten, nest
-from rl_train._processes.hosted_env import Description, HostedEnv, Reply, node_shapes, post, slots
+from rl_train._processes.hosted_env import (
+    Description,
+    HostedEnv,
+    Reply,
+    node_shapes,
+    post,
+    reach,
+    slots,
+)
 from rl_train._processes.pool import TIMEOUT, Count, StartMethod, Timeout, Workers
 from rl_train._processes.shared_memory import Layout, Shared
 
@@ -88,7 +96,7 @@ class ParallelEnv(Env):
         self.observation_spec = first.observation_spec.unbatched(own).batched(ends[-1])
         self.action_spec = first.action_spec.unbatched(own).batched(ends[-1])
         self.batch_size = self.observation_spec.shape
-        self.groups, self.autoreset, self.render_fps = first[3:6]
+        self.groups, self.autoreset, self.render_fps, self.info_keys = first[3:7]
         if not all(env.has_arrays for env in envs):
             self.array_step = None  # type: ignore[assignment]
 
@@ -129,11 +137,11 @@ class ParallelEnv(Env):
             td.set("mask", following.pop("mask"))
         return td.set("next", following)
 
-    def array_step(self, action: NDArray[Any]) -> dict[str, Any]:
+    def array_step(self, action: NDArray[Any]) -> dict[Any, Any]:
         """`step` on NumPy arrays, where every env has this."""
         self._step({("action",): action})
         flat = self._gather_shared()
-        return {key[0]: x for key, x in (flat or flatten(self._gather())).items()}
+        return {k if k[1:] else k[0]: x for k, x in (flat or flatten(self._gather())).items()}
 
     def _step(self, actions: Flat) -> None:
         if unplaced := post(actions, self._inputs)[1]:
@@ -183,6 +191,14 @@ class ParallelEnv(Env):
         ]
         return TensorDict.cat(parts) if self._concatenate else TensorDict.maybe_dense_stack(parts)
 
+    def set_attr(self, name: str, value: object) -> None:
+        """Set an attribute of every worker's env."""
+        reach(self._workers, "set_attr", name, value)
+
+    def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every worker's env, and return the results."""
+        return reach(self._workers, "env_method", name, *args, **kwargs)
+
     def render(self) -> NDArray[np.uint8] | None:
         """The first env's image."""
         self._workers.send(0, "render")
@@ -224,6 +240,8 @@ def _layout(env: Env) -> Layout:
             outputs.setdefault(
                 (*path, name), (column, torch.float32 if "reward" in name else torch.bool)
             )
+        for key in optional.Env(env).info_keys:
+            outputs[*path, "info", key] = column, torch.float32
     layout |= {("out", key): form for key, form in outputs.items()}
     return {
         key: (shape, torch.float32 if x is torch.bfloat16 else x)

@@ -35,6 +35,8 @@ class Builder:
         self.device = parse_device(plan.settings.device)
         self._process = os.getpid()
         self.built: dict[str, Any] = {}
+        self.fill_module: Callable[[nn.Module], None] | None = None
+        """Gives the module its first weights, before anything is built on it."""
         self._borrowed: set[str] = set()  # built by hand, and so the user's to close
         self._settings = {
             "seed": plan.settings.seed,
@@ -59,13 +61,15 @@ class Builder:
                 self.built[table] = (
                     part.target if part.built and table != "module" else self.make(table)
                 )
+            if table == "module" and self.fill_module:
+                self.fill_module(self.built[table])
         return self.built[table]
 
     def make(self, table: str, /, *args: Any, **changes: Any) -> Any:
         """A new component from a table. Components ask for this as `make_<table>`."""
         part = self.plan.parts[table]
-        if table == "env":
-            return self._make_env(part, **changes)
+        if table in ("env", "eval_env"):
+            return self._make_env(table, changes)
         if table == "optimizer" and is_torch_optimizer(part.target):
             return self._make_torch_optimizer(part, *args, **changes)
         if table == "module" and "evaluation" in part.needs:
@@ -114,8 +118,9 @@ class Builder:
             )
         return optimizer
 
-    def _make_env(self, part: Part, **changes: Any) -> Env:
+    def _make_env(self, table: str, changes: dict[str, Any]) -> Env:
         """An env with one batch axis, spread over workers if the recipe asks for them."""
+        part = self.plan.parts[table]
         plan = Arrangement(**part.arrangement)
         count = changes.get("num_envs", part.values.get("num_envs", plan.num_envs))
         if "num_envs" in part.options and "num_envs" not in {**part.values, **changes}:
@@ -126,14 +131,14 @@ class Builder:
         shares = [len(range(index, count, workers)) for index in range(workers)]
         return ParallelEnv(
             workers,
-            [functools.partial(self._make_share, changes | {"num_envs": x}) for x in shares],
+            [functools.partial(self._make_share, table, changes | {"num_envs": x}) for x in shares],
             concatenate=True,
             worker_timeout=plan.worker_timeout,
             mp_start_method=plan.mp_start_method,
         )
 
-    def _make_share(self, changes: dict[str, Any]) -> Env:
-        return self._make_rows(self.plan.parts["env"], changes)
+    def _make_share(self, table: str, changes: dict[str, Any]) -> Env:
+        return self._make_rows(self.plan.parts[table], changes)
 
     def _make_rows(self, part: Part, changes: dict[str, Any], first: Env | None = None) -> Env:
         """An env that has no batch axis and no `num_envs` of its own is copied by `SerialEnv`."""

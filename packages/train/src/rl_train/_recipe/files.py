@@ -15,6 +15,7 @@ _STRING_OR_COMMENT = re.compile(
     r""" "{3}(?:\\.|[^\\])*?"{3} | '{3}.*?'{3} | "(?:\\.|[^"\\\n])*"? | '[^'\n]*'? | \#[^\n]* """,
     re.VERBOSE | re.DOTALL,
 )
+_QUOTED_OR_MARK = re.compile(r""" "(?:\\.|[^"\\])*" | '[^']*' | [][{},] """, re.VERBOSE)
 _KEY_OR_BRACKET = re.compile(r"(?P<key>[\w-][\w. \t-]*)(?P<equals>=)?|[][{}]")
 
 
@@ -69,17 +70,39 @@ def _refuse_deep_text(text: str, where: object) -> None:
             raise too_deep(key, where)
 
 
-def parse_assignment(text: str) -> tuple[str, Any]:
+def parse_assignment(text: str, flag: str = "--set") -> tuple[str, Any]:
     """`table.key=value`, where the value is TOML or else a bare string."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals and value):
-        raise UsageError(f"--set takes table.key=value, not {text!r}")
+        raise UsageError(f"{flag} takes table.key=value, not {text!r}")
     if value[0] in "[{":
-        _refuse_deep_text(text, "--set")
+        _refuse_deep_text(text, flag)
     try:
         literal = value.lower() if value in ("True", "False") else value
         return key, tomllib.loads(f"value = {literal}")["value"]
     except ValueError as error:
         if value[0] in "[{\"'":
-            raise UsageError(f"the value of --set {key} is not valid TOML: {error}") from None
+            raise UsageError(f"the value of {flag} {key} is not valid TOML: {error}") from None
         return key, float(value) if re.fullmatch(r"[+-]?(\.\d+|\d+\.)", value) else value
+
+
+def parse_choices(text: str) -> tuple[str, list[Any]]:
+    """`table.key=a,b`. A comma inside brackets or quotes belongs to its value."""
+    key, _, listed = text.partition("=")
+    pieces, start, depth = [], 0, 0
+    for mark in _QUOTED_OR_MARK.finditer(listed + ","):
+        depth += (mark[0] in "[{") - (mark[0] in "]}")
+        if mark[0] == "," and not depth:
+            pieces.append(listed[start : mark.start()])
+            start = mark.end()
+    if depth or not (key.strip() and all(map(str.strip, pieces))):
+        raise UsageError(f"--grid takes table.key=value,value, not {text!r}")
+    return key.strip(), [parse_assignment(f"{key}={x}", "--grid")[1] for x in pieces]
+
+
+def parse_range(text: str) -> tuple[str, tuple[Any, ...]]:
+    """`table.key=low:high`, with `:log` after it for a log scale."""
+    key, _, ends = text.partition("=")
+    if not (key.strip() and ":" in ends and all(map(str.strip, ends.split(":")))):
+        raise UsageError(f"--range takes table.key=low:high or low:high:log, not {text!r}")
+    return key.strip(), tuple(parse_assignment(f"{key}={x}", "--range")[1] for x in ends.split(":"))

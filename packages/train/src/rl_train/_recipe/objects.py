@@ -12,6 +12,7 @@ import inspect
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ import torch
 from rl_core import Options, UsageError
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.settings import Settings
-from rl_train._recipe.tree import refuse_deep
+from rl_train._recipe.tree import names, refuse_deep
 
 _IMPORT, _ABSENT, _TUPLE = "python", "python_object", "python_tuple"
 _DATA = (bool, int, float, str, datetime.date, datetime.time, type(None))
@@ -53,6 +54,8 @@ def as_tables(recipe: Mapping[str, Any]) -> dict[str, Any]:
         value = _copied(dict(value) if isinstance(value, Mapping) else value)
         if key == "device" and isinstance(value, torch.device):
             value = str(value)
+        if key == "init_from" and isinstance(value, os.PathLike):
+            value = os.fspath(value)
         stays = isinstance(value, dict | list | tuple) or is_data(value) or key in Options(Settings)
         tables[key] = value = value if stays else {"name": value}
         if isinstance(value, dict) and "name" in value:
@@ -83,6 +86,18 @@ def override(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, 
         name, options = unwrapped(value) if key == "name" and tables else (value, {})
         node.update({**options, key: name})
         result = as_tables(result)
+    return result
+
+
+def override_as_typed(
+    recipe: Mapping[str, Any], values: Mapping[str, Any], origin: Origin
+) -> dict[str, Any]:
+    """The same. A file that is named in one of the values is looked for first in this folder."""
+    result, kept = override(recipe, values), override(recipe, dict.fromkeys(values))
+    typed = names(dict(values)) - names(kept)
+    origin.sources.homes |= dict.fromkeys(typed, Path.cwd())
+    if typed and Path.cwd() not in origin.sources.folders:  # for a module of the user's
+        origin.sources.folders.append(Path.cwd())
     return result
 
 

@@ -4,7 +4,7 @@ import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 from torch import nn
 
@@ -85,6 +85,14 @@ def _takes_name(annotation: Any) -> bool:
     """Whether an option is a function or the name of one, as an env's `id` is."""
     choices = _choices(annotation)
     return str in choices and any(typing.get_origin(x) is Callable for x in choices)
+
+
+def takes_float(annotation: Any) -> bool:
+    bare = (
+        typing.get_args(x)[0] if typing.get_origin(x) is Annotated else x
+        for x in _choices(annotation)
+    )
+    return float in bare
 
 
 def takes_factory(annotation: Any) -> bool:

@@ -13,7 +13,7 @@ import torch
 import rl_core
 from rl_core import Options, Resolver, UsageError, did_you_mean, optional
 from rl_train._learn.torch_optimizer import TorchOptimizer, is_torch_optimizer
-from rl_train._recipe import objects
+from rl_train._recipe import objects, schedules
 from rl_train._recipe.auto_compile import repays_compiling
 from rl_train._recipe.by_hand import is_built, with_held_parts
 from rl_train._recipe.origin import Origin
@@ -31,6 +31,7 @@ DEFAULT_NAMES = {
     "optimizer": "adam",
 }
 ROOTS = ("env", "module", "collector", "learner")
+_ENVS = ("env", "eval_env")
 
 
 def _unspell(value: Any, *, deep: bool) -> Any:
@@ -52,7 +53,7 @@ def _served(label: str, target: object) -> Options | dict[str, Any]:
     """The keys of a table that we serve for its component, unless that takes them itself."""
     if label == "optimizer" and is_torch_optimizer(target):
         return Options(TorchOptimizer)
-    return Options(Arrangement) if label == "env" else {}
+    return Options(Arrangement) if label in _ENVS else {}
 
 
 def without_stale_options(recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,12 +97,15 @@ class Plan:
         )
 
         kinds = {c.kind for p in rl_core.list_plugins() for c in p.components} | {*DEFAULT_NAMES}
+        top = {key: value for key, value in recipe.items() if key not in self._given}
+        self._scheduled: dict[str, dict[str, Any]] = {}
+        if "name" not in self._given.get("schedule", {}):  # with one, it is somebody's component
+            self._scheduled = schedules.nested(self._given.pop("schedule", {}))
         for table, given in self._given.items():
             name = given.get("name", "")
-            if table not in kinds and isinstance(name, str) and ":" not in name:
-                hint = did_you_mean(table, kinds - {"command", "recipe", "benchmark"})
-                raise UsageError(f"a recipe has no table [{table}]. {hint}")
-        top = {key: value for key, value in recipe.items() if key not in self._given}
+            if table not in {*kinds, *_ENVS} and isinstance(name, str) and ":" not in name:
+                known = {*kinds, *_ENVS, "schedule"} - {"command", "recipe", "benchmark"}
+                raise UsageError(f"a recipe has no table [{table}]. {did_you_mean(table, known)}")
         for key in top.keys() & kinds:
             raise UsageError(f'{key} must be a table, as in [{key}] with name = "..." below it')
         for key in (key for key, value in top.items() if not objects.is_data(value)):
@@ -110,10 +114,11 @@ class Plan:
 
         for table in [*DEFAULT_NAMES, *self._given]:
             given = self._given.get(table, {})
-            if "name" in given and not objects.is_absent(given["name"]):
+            if "name" in given and not objects.is_absent(given["name"]) and table != "eval_env":
                 self._load(table, given["name"], table)
-        for table in only or ROOTS:
-            self._plan(table, ())
+        for table in only or (*ROOTS, "eval_env"):
+            if table != "eval_env" or table in self._given:
+                self._plan(table, ())
         others = [] if only else [table for table in self._given if table not in self.parts]
         self.listeners = [table for table in others if self._is_listener(table)]
         for table in others:  # what was built by hand is checkpointed, whoever holds it
@@ -123,6 +128,8 @@ class Plan:
         for table in others:
             if table not in self.parts:
                 raise UsageError(f"nothing in this recipe uses the table [{table}]")
+        forms = {} if only else self._imported("schedule", self._scheduled)
+        self.schedules = [*schedules.checked_schedules(forms, self.parts, self.settings.frames)]
         if self.settings.compile == "auto":  # the run records the choice, and keeps to it
             choice = repays_compiling(self.parts, self.settings)
             self.settings = dataclasses.replace(self.settings, compile=choice)
@@ -134,20 +141,29 @@ class Plan:
     def record(self, *, for_reopening: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
         """The recipe with every default filled in, as TOML can hold it; and its objects by key."""
         settings = {key: value for key, value in vars(self.settings).items() if value is not None}
-        order = dict.fromkeys(["env", "module", "loss", "estimator", *self.parts])
+        order = dict.fromkeys([*_ENVS, "module", "loss", "estimator", *self.parts])
         tables = {
             key: self.parts[key].resolved(for_reopening=for_reopening)
             for key in order
             if key in self.parts
         }
+        if "eval_env" in tables:  # only what differs, so that a change to the env reaches it
+            tables["eval_env"] = {key: tables["eval_env"].get(key, []) for key in self.differences}
+        if self._scheduled:
+            tables["schedule"] = self._scheduled
         return objects.record(settings | tables, self.origin)
+
+    @property
+    def differences(self) -> Mapping[str, Any]:
+        """The table `[eval_env]`, as it was given."""
+        return self._given.get("eval_env", {})
 
     def _is_held(self, table: str) -> bool:
         """Whether a part that nobody asks for may be in use inside one that was built by hand."""
         return any(
             part.built
             for other, part in self.parts.items()
-            if other not in ("env", "module", table)
+            if other not in (*_ENVS, "module", table)
         )
 
     def _is_listener(self, table: str) -> bool:
@@ -179,13 +195,28 @@ class Plan:
     def _plan(self, table: str, asking: tuple[str, ...]) -> None:
         if table in asking:
             raise UsageError(f"the tables need each other: {' needs '.join([*asking, table])}")
-        if table not in self.parts:
-            objects.refuse_absent(self._given, [table])
-            defaults = {"name": DEFAULT_NAMES.get(table), **self._defaults.get(table, {})}
-            given = objects.imported(
-                self._given.get(table, {}), functools.partial(self.origin.load, table)
-            )
-            self.parts[table] = self._part(table, table, given, defaults, (*asking, table))
+        if table in self.parts:
+            return
+        objects.refuse_absent(self._given, [table])
+        kind, given = table, self._imported(table, self._given.get(table, {}))
+        if table == "eval_env":
+            self._plan("env", asking)
+            kind, given = "env", self._inherited(given.get("name")) | given
+        defaults = {"name": DEFAULT_NAMES.get(kind), **self._defaults.get(kind, {})}
+        self.parts[table] = self._part(kind, table, given, defaults, (*asking, kind))
+
+    def _imported(self, table: str, values: dict[str, Any]) -> dict[str, Any]:
+        return objects.imported(values, functools.partial(self.origin.load, table))
+
+    def _inherited(self, name: Any) -> dict[str, Any]:
+        """What `[eval_env]` takes from `[env]`: all, or for another component what that names."""
+        given = self._imported("env", self._given.get("env", {}))
+        if name is None or name == self.parts["env"].name:
+            return given
+        if is_built(name):
+            return {key: x for key, x in given.items() if key == "transforms"}
+        taken = {*Options(self._load("env", name, "eval_env")), *Options(Arrangement)}
+        return {key: x for key, x in given.items() if key in taken}
 
     def _part(
         self,
@@ -208,7 +239,7 @@ class Plan:
         served = _served(label, target)
         if isinstance(served, Options):
             ours = {x: values.pop(x) for x in served if x in values and x not in part.options}
-            part.arrangement = self._arrangement(part, served, ours, asking)
+            part.arrangement = self._arrangement(part, label, served, ours, asking)
         for key in [key for key in values if key in part.options]:
             annotation = part.options[key].annotation
             if takes_tables(annotation):
@@ -248,15 +279,20 @@ class Plan:
             applying = {*served, *(applying if part.name == defaults["name"] else ())}
         values = {key: x for key, x in defaults.items() if key in applying and key != "name"}
         own = part.options.get("num_envs")
-        if label == "env" and own and not isinstance(own.default, int):
+        if label in _ENVS and own and not isinstance(own.default, int):
             values.setdefault("num_envs", DEFAULT_NUM_ENVS)
         return values
 
     def _arrangement(
-        self, part: Part, served: Options, values: dict[str, Any], asking: tuple[str, ...]
+        self,
+        part: Part,
+        label: str,
+        served: Options,
+        values: dict[str, Any],
+        asking: tuple[str, ...],
     ) -> dict[str, Any]:
         given = values.pop("transforms", [])
-        values = self._check(served, values, asking[-1], f"the {asking[-1]}")
+        values = self._check(served, values, label, f"the {asking[-1]}")
         if part.built and values.get("num_workers"):
             raise UsageError("env.num_workers needs a class or a function, to make an env in each")
         if given in ([], (), "none"):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
+from rl_core import UsageError
 from rl_train._processes.pool import TIMEOUT, StartMethod, Timeout
 
 DEFAULT_NUM_ENVS = 8
@@ -26,6 +27,13 @@ class Settings:
     keep_checkpoints: Annotated[int, Interval(ge=1, le=10**6)] = 3
     eval_frames: _Frames | None = None
     eval_episodes: Annotated[int, Interval(ge=1, le=10**6)] = 10
+    stop_return: float | None = None
+    init_from: str | None = None
+    init_checkpoint: str | int | None = None
+
+    def __post_init__(self) -> None:
+        if self.init_checkpoint is not None and self.init_from is None:
+            raise UsageError("init_checkpoint needs init_from, the run that has the checkpoint")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,3 +39,11 @@ def names(value: object) -> set[str]:
     if isinstance(value, str):
         return {value.rpartition(":")[0] or value, value}
     return {name for _, item in _items(value) for name in names(item)}
+
+
+def flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Each value by its dotted key."""
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        values |= flat(value, f"{prefix}{key}.") if type(value) is dict else {prefix + key: value}
+    return values

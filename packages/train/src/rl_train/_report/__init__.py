@@ -1,1 +1,1 @@
-"""The HTML report: `runs` reads, `advice` warns, `charts` draws and `page` lays out."""
+"""The report: `runs` reads, `groups` sorts, `advice` warns, `charts` draws, `page` lays out."""

@@ -4,23 +4,36 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rl_train._report.groups import Variant
 from rl_train._report.runs import Logged
 
 
+def of_variant(variant: Variant) -> Iterator[tuple[str, str]]:
+    """The folders that each warning is about, and the warning."""
+    for twins in (runs for runs in variant.by_seed() if len(runs) > 1):
+        yield (
+            " and ".join(str(run.path) for run in twins),
+            f"These have the same recipe and the same seed, {twins[0].recipe.get('seed')}, so they "
+            "count as one. Give each run its own --seed.",
+        )
+    for run in variant.runs:
+        yield from ((str(run.path), text) for text in warnings(run))
+
+
 def warnings(run: Logged) -> Iterator[str]:
-    if "frames" not in run.curves:
+    if not run.frames:
         yield "It has no metrics yet."
         return
-    done, wanted = int(run.curves["frames"][-1, 1]), run.recipe.get("frames", 0)
-    if done < wanted:
+    done, wanted = run.frames, run.recipe.get("frames", 0)
+    if done < wanted and not _reached_goal(run):
         yield f"It has {done:,} of its {wanted:,} frames: it is still going, or it stopped early."
     if "return_mean" in run.curves:
         yield from _fall(run)
     elif "episodes" in run.curves:  # else its batches have no rewards
         yield "No episode has ended, so there is no return. Does the env have a time limit?"
-    steered = "target_entropy" in run.recipe.get("loss", {})  # then it is meant to fall
-    for name in () if steered else run.named("entropy"):
-        first, last = run.curves[name][0, 1], run.lately(name) or 0.0
+    # Only for a loss with an entropy bonus. SAC steers its entropy, which is meant to fall.
+    for name in run.named("entropy") if run.named("loss_entropy") else ():
+        first, last = run.curves[name][0, 1], run.final(name) or 0.0
         # A discrete policy's entropy stops at 0; a continuous one's goes on down.
         if (run.curves[name][:, 1].min() >= 0 and last < 0.02 * first) or first - last > max(
             2.5 * abs(first), 3
@@ -43,6 +56,12 @@ def warnings(run: Logged) -> Iterator[str]:
                 f"{name} stays under 0.1: the critic is not learning. "
                 'Try learner.reward_scale = "running".'
             )
+
+
+def _reached_goal(run: Logged) -> bool:
+    goal = run.recipe.get("stop_return")
+    curve = run.curves.get("eval/return_mean", run.curves.get("return_mean"))
+    return isinstance(goal, int | float) and curve is not None and curve[:, 1].max() >= goal
 
 
 def _fall(run: Logged) -> Iterator[str]:

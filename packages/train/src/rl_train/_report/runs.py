@@ -1,29 +1,40 @@
-"""Runs as a report sees them: curves, gathered into the seeds of one recipe."""
+"""A run as a report sees it: its settings, and a curve for each metric."""
 
 import collections
 import json
-import os
-from collections.abc import Iterable, Mapping
+import math
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rl_train._runs import run_folder
+from rl_core import UsageError
+from rl_train._recipe.tree import flat
+from rl_train._runs import provenance, run_folder
 from rl_train._runs.metrics import SAMPLES, read_metrics
 
-# Settings that do not change what is learnt.
-_INCIDENTAL = ("seed", "threads", "checkpoint_", "keep_checkpoints", "eval_", "logger.")
+Curve = NDArray[np.float64]
+"""Rows of `(frames, value)`."""
+EVALUATION = "evaluation.json"
+_MOST_POINTS, _DEEPEST = 1000, 4
 
 
 @dataclass
 class Logged:
-    """One run. Each curve is an array of `(frames, value)` rows."""
+    """One run."""
 
     path: Path
     recipe: dict[str, Any]
-    curves: dict[str, Any]
+    """By dotted key, with its hooks and the digests of its files."""
+    frames: int
+    curves: dict[str, Curve]
+    """A long one holds the means of neighbouring rows."""
+    evaluation: dict[str, float]
+    """The last, as metrics: a sweep's final one, or else the last during training."""
 
     def named(self, metric: str) -> list[str]:
         """The metric's own curve, or its curve for each team."""
@@ -33,47 +44,51 @@ class Logged:
             x for x in self.curves if x.partition("/")[2] == metric and not x.startswith("eval/")
         ]
 
-    def lately(self, name: str) -> float | None:
-        """The mean of the last tenth of a curve."""
-        values = self.curves.get(name)
-        return None if values is None else float(values[-max(len(values) // 10, 1) :, 1].mean())
+    def final(self, name: str) -> float | None:
+        """The last evaluation's value; for any other metric, its mean over the last tenth."""
+        if name in self.evaluation or name not in self.curves:
+            return self.evaluation.get(name)
+        frames, values = self.curves[name].T
+        return float(values[frames >= min(0.9 * self.frames + 0.5, frames[-1])].mean())
 
 
-@dataclass
-class Variant:
-    """The runs of one recipe."""
-
-    label: str
-    recipe: dict[str, Any]
-    runs: list[Logged]
-
-
-def load(paths: Iterable[run_folder.RunPath]) -> list[Variant]:
-    """Read run folders, or folders of them."""
+def find(paths: Iterable[run_folder.RunPath]) -> list[Path]:
+    """Each run in these folders, once. A path that leads to none stays, for `read` to name."""
     folders: dict[Path, Path] = {}
     for path in (Path(path).expanduser() for path in paths):
-        inside = (
-            [] if (path / run_folder.INFO).exists() else sorted(path.glob(f"*/{run_folder.INFO}"))
-        )
-        folders |= {x.resolve(): x for x in [file.parent for file in inside] or [path]}
-    alike = collections.defaultdict(list)
-    for folder in folders.values():
-        run = Logged(folder, _flat(run_folder.read(folder).recipe), _curves(folder))
-        learnt = {key: x for key, x in run.recipe.items() if not key.startswith(_INCIDENTAL)}
-        alike[json.dumps(learnt, sort_keys=True, default=str)].append(run)
-    variants = [Variant("", json.loads(recipe), runs) for recipe, runs in alike.items()]
-    keys = differences(variants)
-    for number, variant in enumerate(variants, 1):
-        names = [run.path.resolve().name for run in variant.runs]
-        stem = os.path.commonprefix(names) if len(names) > 1 else names[0]  # noqa: RUF071
-        stem = stem.rstrip("0123456789-_ ") if len(names) > 1 else stem
-        variant.label = stem or f"recipe {number}"
-        if 0 < len(keys) <= 2:
-            variant.label = ", ".join(f"{key} = {variant.recipe.get(key, 'unset')}" for key in keys)
-    labels = [variant.label for variant in variants]
-    for number, variant in enumerate(variants, 1):
-        variant.label += f" ({number})" * (labels.count(variant.label) > 1)
-    return variants
+        folders |= {x.resolve(): x for x in [*_runs_in(path, _DEEPEST)] or [path]}
+    return list(folders.values())
+
+
+def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
+    if (folder / run_folder.INFO).exists():
+        yield folder
+    elif depth:
+        for inner in sorted(folder.glob("[!.]*/")):
+            yield from _runs_in(inner, depth - 1)
+
+
+def read(folder: Path) -> Logged:
+    stored = run_folder.read(folder)
+    recipe = flat(stored.recipe)
+    # The running script is often edited between seeds, if only to change the seed.
+    digests = provenance.digests(stored.info).items()
+    recipe |= {f"digest of {k}": x[:8] for k, x in digests if k != stored.info.get("script")}
+    if hooks := [name for name, matters in stored.info.get("hooks", {}).items() if matters]:
+        recipe["hooks"] = " + ".join(hooks)
+    frames, curves, evaluation = 0, {}, {}
+    for name, curve in _curves(folder):
+        frames, curves[name] = max(frames, int(curve[-1, 0])), thinned(curve, _MOST_POINTS)
+        if name.startswith("eval/"):
+            evaluation[name] = float(curve[-1, 1])
+    return Logged(folder, recipe, frames, curves, evaluation | final_evaluation(folder, frames))
+
+
+def thinned(curve: Curve, points: int) -> Curve:
+    if len(curve) <= points:
+        return curve
+    starts = np.arange(points) * len(curve) // points
+    return np.add.reduceat(curve, starts) / np.diff(starts, append=len(curve))[:, None]
 
 
 def samples(run: Logged) -> list[dict[str, Any]]:
@@ -83,24 +98,42 @@ def samples(run: Logged) -> list[dict[str, Any]]:
     return [row for row in read_metrics(run.path, SAMPLES) if row["frames"] in chosen]
 
 
-def differences(variants: list[Variant]) -> list[str]:
-    keys = dict.fromkeys(key for variant in variants for key in variant.recipe)
-    return [key for key in keys if len({str(x.recipe.get(key)) for x in variants}) > 1]
+def write_evaluation(folder: Path, frames: int, scores: dict[str, float]) -> None:
+    finite = {key: value for key, value in scores.items() if math.isfinite(value)}
+    text = json.dumps({"frames": frames, "scores": finite}, default=float, indent=2)
+    run_folder.write_whole(folder / EVALUATION, text + "\n")
 
 
-def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        flat |= (
-            _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
-    return flat
+def final_evaluation(folder: Path, frames: int) -> dict[str, float]:
+    """Nothing, if the run has been trained further since."""
+    file = folder / EVALUATION
+    if not file.exists():
+        return {}
+    try:
+        saved = json.loads(file.read_bytes())
+        scores = {f"eval/{key}": float(value) for key, value in saved["scores"].items()}
+        return scores if saved["frames"] == frames else {}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"{file} is damaged, and may be deleted: {error!r}") from error
 
 
-def _curves(folder: Path) -> dict[str, Any]:
-    points = collections.defaultdict(list)
+def _curves(folder: Path) -> Iterator[tuple[str, Curve]]:
+    """Rows that have the same keys go into one packed table, since there may be millions."""
+    tables: dict[tuple[str, ...], array[float]] = collections.defaultdict(lambda: array("d"))
     for row in read_metrics(folder):
-        for key, value in row.items():
-            if isinstance(value, int | float) and np.isfinite(value):
-                points[key].append((row["frames"], value))
-    return {key: np.array(rows, float) for key, rows in points.items()}
+        values = list(row.values())
+        try:
+            tables[tuple(row)].fromlist(values)
+        except TypeError:
+            numbers = [x if isinstance(x, int | float) else math.nan for x in values]
+            tables[tuple(row)].fromlist(numbers)
+    columns = collections.defaultdict(list)
+    for keys, packed in tables.items():
+        table = np.frombuffer(packed).reshape(-1, len(keys))
+        for index, key in enumerate(keys):
+            columns[key].append((table[:, keys.index("frames")], table[:, index]))
+    for key, parts in columns.items():
+        curve = np.concatenate([np.column_stack(part) for part in parts])
+        curve = curve[np.isfinite(curve).all(1)]
+        if len(curve):
+            yield key, curve[np.argsort(curve[:, 0], kind="stable")]

@@ -90,7 +90,9 @@ class Changes:
             table, _, option = key.partition(".")
             if key == "seed":
                 raise self._refusal([key], "the random generators go on from their saved state")
-            if option == "name" and table in plan.parts and table not in plan.listeners:
+            if key in ("init_from", "init_checkpoint"):
+                raise self._refusal([key], "it has weights of its own by now")
+            if option == "name" and table in plan.parts.keys() - {"eval_env", *plan.listeners}:
                 raise self._refusal([key], f"the saved state is the old {table}'s")
             if table == "module" and option not in changeable:
                 raise self._refusal([key], "the weights were trained with the old value")

@@ -8,7 +8,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,17 @@ from rl_train._collect.returns import Returns
 from rl_train._processes import rank_states
 from rl_train._processes.sharded import has_shards
 from rl_train._recipe.settings import Settings
-from rl_train._runs import checkpoints, component_state, randomness, run_folder, shards, weights
+from rl_train._runs import (
+    checkpoints,
+    component_state,
+    randomness,
+    run_folder,
+    shards,
+    warm_start,
+    weights,
+)
+from rl_train._runs.env_changes import EnvChanges
+from rl_train._runs.goal import Goal
 from rl_train._runs.metrics import MetricsLog
 from rl_train._runs.run import Run
 
@@ -39,14 +49,17 @@ class Checkpointer:
         run: Run,
         settings: Settings,
         device: torch.device,
-        returns: Returns,
+        envs: EnvChanges,
         hooks: Mapping[str, object],
         setup: dict[str, Any],
     ) -> None:
-        self.run, self.settings, self.device, self.returns = run, settings, device, returns
+        self.run, self.settings, self.device, self.envs = run, settings, device, envs
+        self.returns, self.goal = Returns(run.components["env"].groups), Goal(settings)
+        self._first_values = warm_start.first_values(run.components)
         self.module, self._directory = run.components["module"], run._home
         self.setup = setup  # the recipe and the files' digests, for each checkpoint to note
         self._parts = {**run.components, **{f"hooks/{name}": x for name, x in hooks.items()}}
+        self._parts["run/goal"] = self.goal
         self.score: float | None = None
         """The evaluation return of the present weights, if they were evaluated."""
         self._next_save = settings.checkpoint_seconds
@@ -81,11 +94,11 @@ class Checkpointer:
 
     def save(self, metrics_log: MetricsLog, *, replace: bool = False) -> None:
         run, keep = self.run, self.settings.keep_checkpoints
-        place = self._directory, run.frames, self.module
         state: dict[str, Any] = {
             "rows": metrics_log.rows,
             "metrics": dict(run.metrics),
             "returns": self.returns.state_dict(),
+            "envs": self.envs.state_dict(),
             "random": randomness.random_state(self.device),
             "components": component_state.gather(self._parts),
         }
@@ -98,9 +111,7 @@ class Checkpointer:
 
         def write() -> None:
             metrics_log.sync()  # its rows must outlast a crash, as the checkpoint will
-            save = functools.partial(
-                checkpoints.save, *place, setup=self.setup, keep=keep, staged=staged
-            )
+            save = functools.partial(self._write, keep=keep, staged=staged)
             try:
                 save(state, score=score, replace=replace)
             except checkpoints.Unpicklable as error:
@@ -112,14 +123,15 @@ class Checkpointer:
 
         distributed.on_rank_zero(write)
 
-    def save_weights(self) -> None:
-        """The optimiser took no bad step. Mid-batch, though, the rest is no place to go on from."""
-        place, staged = (self._directory, self.run.frames), self._stage({})
-        distributed.on_rank_zero(
-            lambda: checkpoints.save(
-                *place, self.module, None, score=None, setup=self.setup, keep=0, staged=staged
-            )
-        )
+    def save_weights(self, name: str | None = None) -> None:
+        """For the middle of a batch, where the rest is no place to go on from; or under a name."""
+        options = {"name": name, "replace": bool(name), "staged": self._stage({})}
+        distributed.on_rank_zero(lambda: self._write(None, score=None, keep=0, **options))
+
+    def _write(self, state: dict[str, Any] | None, **options: Any) -> None:
+        carried = warm_start.to_carry(self.run.components, self._first_values)
+        place = self._directory, self.run.frames, self.module
+        checkpoints.save(*place, state, setup=self.setup, carried=carried, **options)
 
     def _stage(self, of_state: Mapping[str, torch.Tensor]) -> dict[str, int]:
         if not self.sharded:
@@ -130,30 +142,28 @@ class Checkpointer:
         }
         return checkpoints.stage_shards(self._directory, tensors)
 
-    def restore(self, checkpoint: checkpoints.Checkpoint, restart: str | None) -> int:
+    def restore(
+        self, checkpoint: checkpoints.Checkpoint, restart: str | None, changed: Collection[str]
+    ) -> int:
         """Go on from a checkpoint, and return how many rows of metrics it had.
 
         Args:
             checkpoint: One that is whole.
             restart: Why its envs' saved state must not be used, if it must not.
+            changed: The recipe's keys that have other values now.
         """
         run, ranks = self.run, distributed.world_size()
         states: list[dict[str, Any]] = []
 
-        def load() -> tuple[int, dict[str, Any] | None]:
+        def load() -> int:
             states.append(checkpoint.load_state())
             states.extend(states[0].pop("ranks", []))
-            if self.sharded:
-                return len(states), None
-            checkpoint.load_weights(self.module, unpickle=True)
-            loaded = component_state.on_cpu(self.module.state_dict()) if ranks > 1 else None
-            return len(states), loaded
+            return len(states)
 
-        count, loaded = distributed.on_rank_zero(load)
-        if self.sharded:
-            checkpoint.load_weights(self.module, unpickle=True)
-        elif loaded and distributed.rank():
-            self.module.load_state_dict(loaded)
+        count = distributed.on_rank_zero(load)
+        component_state.load_on_all_ranks(
+            self.module, lambda: checkpoint.load_weights(self.module, unpickle=True)
+        )
         state = rank_states.scatter(states if count == ranks else states[:1] * ranks)
         state = checkpoint.with_shards(state, self.module)
         self.score = distributed.on_rank_zero(
@@ -163,12 +173,13 @@ class Checkpointer:
         self._next_save += run.metrics.get("seconds", 0)
         if count != ranks:
             restart = f"the run had {'one rank' if count == 1 else f'{count} ranks'}"
+        self.envs.restore(state.get("envs", {}), changed)  # first: an env's own state is later
         if component_state.restore(self._parts, state["components"], episodes=restart is None):
             self.returns.load_state_dict(state["returns"])
         else:
             cause = restart or "this env's state was not saved"
             if not distributed.rank():
-                log.warning("%s, so its episodes start afresh", cause)
+                log.warning("%s, so its episodes start afresh%s", cause, self.envs.describe_loss())
             randomness.seed_envs(run.components, self.settings.seed, f"env after {run.frames}")
         randomness.set_random_state(state["random"], self.device)
         if count != ranks:

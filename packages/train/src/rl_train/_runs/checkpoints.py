@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import cloudpickle
-import safetensors
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +21,7 @@ from rl_train._runs import run_folder, shards, weights
 
 log = logging.getLogger("rl_train")
 MANIFEST, WEIGHTS, STATE = "checkpoint.json", "weights.safetensors", "state.pt"
+CARRIED = "carried.safetensors"  # what a run that starts from the weights takes with them
 _NEW, _STAGED = ".new", ".shards"
 _SHARDED_FORMAT = 2  # beside either file, a folder of its name may hold sharded tensors
 _ATTEMPTS = 100  # at reading a checkpoint that its run may be about to drop
@@ -85,6 +86,12 @@ class Checkpoint:
             raise UsageError(
                 f"the weights in {self.path} do not fit the recipe: {error}"
             ) from error
+
+    def load_carried(self) -> dict[str, Tensor]:
+        if CARRIED not in self.manifest().get("crc32", {}):
+            return {}
+        self.verify(CARRIED)
+        return safetensors.torch.load_file(self.path / CARRIED)
 
     def load_state(self) -> dict[str, Any]:
         try:
@@ -225,15 +232,17 @@ def save(
     setup: dict[str, Any],
     keep: int,
     staged: Mapping[str, int],
+    carried: dict[str, Tensor],
     replace: bool = False,
+    name: str | None = None,
 ) -> None:
     """Write a checkpoint, and only then drop those that are neither among the last nor the best.
 
     One that is already there for these frames is left, unless `replace` is set. After a
-    `WriteError`, the earlier ones are as they were.
+    `WriteError`, the earlier ones are as they were. One with a `name` is apart from all others.
     """
     home = directory / run_folder.CHECKPOINTS
-    final = home / f"{frames:012}"
+    final = home / (name or f"{frames:012}")
     exists = final.exists()
     if exists and not replace:
         shutil.rmtree(home / _STAGED, ignore_errors=True)
@@ -241,6 +250,8 @@ def save(
     writers: dict[str, Callable[[Path], None]] = {WEIGHTS: lambda path: weights.write(module, path)}
     if state is not None:
         writers[STATE] = lambda path: _write_state(state, path)
+    if carried:
+        writers[CARRIED] = lambda path: safetensors.torch.save_file(carried, path)
     for left_by_a_kill in home.glob(".partial*"):
         shutil.rmtree(left_by_a_kill, ignore_errors=True)
     try:
@@ -249,10 +260,10 @@ def save(
             draft.mkdir()
             for file, write in writers.items():
                 write(draft / file)
-            sums = {name: x for name, x in staged.items() if _belongs(name, writers)}
+            sums = {shard: x for shard, x in staged.items() if _belongs(shard, writers)}
             version = _SHARDED_FORMAT if sums else run_folder.FORMAT
-            for name in {Path(name).parent for name in sums}:
-                (home / _STAGED / name).rename(draft / name)
+            for folder in {Path(shard).parent for shard in sums}:
+                (home / _STAGED / folder).rename(draft / folder)
             shutil.rmtree(home / _STAGED, ignore_errors=True)
             manifest = {"format": version, "frames": frames, "score": score}
             sums |= {file: _crc32(draft / file) for file in writers}

@@ -4,7 +4,7 @@ import inspect
 import logging
 import os
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from rl_core import optional
-from rl_train._processes.sharded import own_part
+from rl_core import distributed, optional
+from rl_train._processes.sharded import has_shards, own_part
 
 log = logging.getLogger("rl_train")
 
@@ -73,16 +73,33 @@ def unpicklable(states: Mapping[str, Any]) -> str:
     return "another rank's component"
 
 
-def on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: x.cpu() if isinstance(x, torch.Tensor) else x for key, x in state.items()}
+def load_on_all_ranks(module: nn.Module, load: Callable[[], object]) -> None:
+    """`load` fills the module from the disk, which only rank 0 need have unless it is sharded."""
+    if has_shards(module):
+        load()
+        return
+
+    def first() -> dict[str, Any]:
+        load()
+        state = module.state_dict() if distributed.world_size() > 1 else {}
+        return {key: x.cpu() if isinstance(x, torch.Tensor) else x for key, x in state.items()}
+
+    state = distributed.on_rank_zero(first)
+    if distributed.rank():
+        module.load_state_dict(state)
+
+
+def each_part(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """All but the module. Where a table has one for each team, they are named "table/team"."""
+    for table, component in components.items():
+        if type(component) is dict:
+            yield from each_part({f"{table}/{team}": x for team, x in component.items()})
+        elif table != "module":
+            yield table, component
 
 
 def _stateful(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for table, component in components.items():
-        if type(component) is dict:  # one for each team
-            yield from _stateful({f"{table}/{team}": x for team, x in component.items()})
-        elif table != "module" and optional.Part(component).load_state_dict:
-            yield table, component
+    return ((name, x) for name, x in each_part(components) if optional.Part(x).load_state_dict)
 
 
 def _places(state: Mapping[str, Any]) -> set[tuple[int, int]]:

@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from tensordict import TensorDictBase
@@ -39,6 +39,10 @@ def deferred_signals() -> Iterator[list[int]]:
         yield received
     finally:
         restore()
+
+
+def raise_for(received: int) -> NoReturn:
+    raise KeyboardInterrupt if received == signal.SIGINT else SystemExit(128 + received)
 
 
 def first_non_finite(batch: TensorDictBase, env: Env) -> str | None:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,25 +12,27 @@ import tomli_w
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from rl_core import Hooks, Sources, UsageError, distributed, optional
-from rl_train._collect.returns import Returns
+from rl_core import Hooks, UsageError, distributed, optional
 from rl_train._deploy.evaluate import Evaluator
-from rl_train._recipe import files, objects, tree
+from rl_train._recipe import objects, tree
 from rl_train._recipe.build import Builder, building
 from rl_train._recipe.by_hand import by_team, refuse_strangers
 from rl_train._recipe.origin import Origin
-from rl_train._recipe.plan import ROOTS, without_stale_options
+from rl_train._recipe.plan import ROOTS
+from rl_train._recipe.reading import Recipe, read
 from rl_train._recipe.sizes import refuse_large_updates
 from rl_train._runs import checkpoints, provenance, run_folder
 from rl_train._runs.changes import Changes, setup_of, with_changes
 from rl_train._runs.checkpointer import Checkpointer
+from rl_train._runs.env_changes import EnvChanges
 from rl_train._runs.metrics import MetricsLog
 from rl_train._runs.randomness import derive_seed, seed_envs, seed_globals
 from rl_train._runs.run import Run, objects_of
 from rl_train._runs.run_folder import RunPath, Stored
+from rl_train._runs.scheduler import Scheduler
+from rl_train._runs.warm_start import WarmStart
 
 log = logging.getLogger("rl_train")
-Recipe = str | os.PathLike[str] | Mapping[str, Any]
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Opened:
     hooks: Hooks
     evaluator: Evaluator | None
     checkpointer: Checkpointer
+    scheduler: Scheduler
     metrics_log: MetricsLog
 
 
@@ -54,26 +56,17 @@ def start(
     hooks: Sequence[object],
 ) -> Opened:
     """Everything is built first, so that any mistake shows before the run's folder is touched."""
-    name, origin = "run", Origin(Sources(folders=[Path.cwd()]))
-    if not isinstance(recipe, Mapping):
-        file = files.locate(recipe)
-        name, recipe, origin.preferred = (
-            Path(recipe).stem,
-            files.read(file),
-            [file.resolve().parent],
-        )
-        origin.sources.folders = list(dict.fromkeys([*origin.preferred, Path.cwd()]))
+    name, recipe, origin = read(recipe, changes)
     started_in = Path.cwd()  # the user's code may change it
     directory = None if out is None else Path(out).expanduser()
     if directory is not None:
         distributed.on_rank_zero(lambda: run_folder.refuse_taken(directory))
-    recipe = _changed(without_stale_options(recipe, changes), changes, origin)
     builder = stack.enter_context(building(recipe, origin))
     complete, _ = builder.plan.record()
     recorded, given = builder.plan.record(for_reopening=True)
     if len(set(distributed.all_gather(tomli_w.dumps(recorded)))) > 1:
         raise UsageError("the ranks were given different recipes")
-    caller, evaluator = _build(stack, builder, hooks)
+    caller, evaluator, warm_start = _build(stack, builder, hooks, None)
 
     stored = Stored(recorded, {**_provenance(origin, recorded), "hooks": _essential(hooks)})
     with contextlib.chdir(started_in):
@@ -88,8 +81,9 @@ def start(
         stack.push(free_the_folder)
         stack.enter_context(run_folder.locked(absolute))
     run = Run(folder, complete, builder.built, _objects=given, _hooks=hooks, _home=absolute)
-    checkpointer = _checkpointer(run, builder, stored)
-    return Opened(run, builder, caller, evaluator, checkpointer, MetricsLog(absolute))
+    scheduler = Scheduler(builder.plan.schedules, run)
+    checkpointer = _checkpointer(run, builder, stored, warm_start)
+    return Opened(run, builder, caller, evaluator, checkpointer, scheduler, MetricsLog(absolute))
 
 
 def reopen(
@@ -113,7 +107,7 @@ def reopen(
 
     origin = provenance.origin_of(directory, stored.info)
     again, edits = objects.passed_again(stored.recipe, overrides)
-    recipe = _changed(
+    recipe = objects.override_as_typed(
         objects.override(stored.recipe, {**objects_of(earlier), **again}), edits, origin
     )
     builder = stack.enter_context(building(recipe, origin))
@@ -129,37 +123,26 @@ def reopen(
             )
     for name in tree.names(changes.before) - tree.names(recorded):
         origin.sources.files.pop(name, None)
-    caller, evaluator = _build(stack, builder, hooks)
+    first_weights = checkpoints.Checkpoint(absolute / run_folder.CHECKPOINTS / run_folder.INIT)
+    caller, evaluator, warm_start = _build(stack, builder, hooks, checkpoint and first_weights)
 
     now = Stored(
         recorded, stored.info | _provenance(origin, recorded) | {"hooks": _essential(hooks)}
     )
     run = Run(directory, complete, builder.built, _objects=given, _hooks=hooks, _home=absolute)
-    checkpointer, rows = _checkpointer(run, builder, now), 0
+    scheduler = Scheduler(builder.plan.schedules, run)
+    checkpointer, rows = _checkpointer(run, builder, now, None if checkpoint else warm_start), 0
     if checkpoint:
         checkpoint = checkpoints.Checkpoint(absolute / checkpoint.path.relative_to(directory))
         changes.refuse_overwritten(builder, recipe)
         restart = distributed.on_rank_zero(lambda: changes.restarts_episodes(now.info))
         with changes.blamed_for_a_misfit(), origin.sources.in_use():
-            rows = checkpointer.restore(checkpoint, restart)
+            rows = checkpointer.restore(checkpoint, restart, changes.values)
         if not noted:
             distributed.on_rank_zero(lambda: checkpoint.note_setup(setup))
     distributed.on_rank_zero(lambda: run_folder.update(absolute, stored, now))
     metrics_log = MetricsLog(absolute, rows, run.frames)
-    return Opened(run, builder, caller, evaluator, checkpointer, metrics_log)
-
-
-def _changed(
-    recipe: Mapping[str, Any], changes: Mapping[str, Any], origin: Origin
-) -> dict[str, Any]:
-    """A file that is named in a change is looked for first in the current folder."""
-    result = objects.override(recipe, changes)
-    kept = objects.override(recipe, dict.fromkeys(changes))
-    typed = tree.names(dict(changes)) - tree.names(kept)
-    origin.sources.homes |= dict.fromkeys(typed, Path.cwd())
-    if typed and Path.cwd() not in origin.sources.folders:  # for a module of the user's
-        origin.sources.folders.append(Path.cwd())
-    return result
+    return Opened(run, builder, caller, evaluator, checkpointer, scheduler, metrics_log)
 
 
 def _provenance(origin: Origin, recorded: Mapping[str, Any]) -> dict[str, Any]:
@@ -168,11 +151,16 @@ def _provenance(origin: Origin, recorded: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _build(
-    stack: contextlib.ExitStack, builder: Builder, hooks: Sequence[object]
-) -> tuple[Hooks, Evaluator | None]:
+    stack: contextlib.ExitStack,
+    builder: Builder,
+    hooks: Sequence[object],
+    first_weights: checkpoints.Checkpoint | None,
+) -> tuple[Hooks, Evaluator | None, WarmStart | None]:
     plan, settings = builder.plan, builder.plan.settings
+    warm_start = None if settings.init_from is None else WarmStart(plan, first_weights)
+    builder.fill_module = warm_start.load_weights if warm_start else None
     seed_globals(settings.seed)
-    by_hand = [table for table, part in plan.parts.items() if part.built]
+    by_hand = [table for table, part in plan.parts.items() if part.built and table != "eval_env"]
     for table in (*ROOTS, *plan.listeners, *by_hand):
         builder[table]
     refuse_large_updates(builder)
@@ -184,19 +172,29 @@ def _build(
         seed_globals(derive_seed(settings.seed, f"rank {builder.rank}"))
     seed_envs(builder.built, settings.seed, "env")
     caller = Hooks(*(builder[table] for table in plan.listeners), strict=hooks, rank=builder.rank)
-    if settings.eval_frames is None or builder.rank:
-        return caller, None
+    if builder.rank or not (settings.eval_frames or "eval_env" in plan.parts):
+        return caller, None, warm_start
     # Not the episodes of `evaluate`, which would flatter the checkpoint that these pick as best.
     seed = derive_seed(settings.seed, "periodic evaluation")
     evaluator = Evaluator(builder, episodes=settings.eval_episodes, seed=seed)
-    return caller, stack.enter_context(contextlib.closing(evaluator))
+    if settings.eval_frames is None:  # it was made only to show a mistake now
+        evaluator.close()
+        return caller, None, warm_start
+    return caller, stack.enter_context(contextlib.closing(evaluator)), warm_start
 
 
-def _checkpointer(run: Run, builder: Builder, stored: Stored) -> Checkpointer:
-    returns, hooks = Returns(builder["env"].groups), _named(run._hooks)
-    return Checkpointer(
-        run, builder.plan.settings, builder.device, returns, hooks, setup_of(stored)
+def _checkpointer(
+    run: Run, builder: Builder, stored: Stored, warm_start: WarmStart | None
+) -> Checkpointer:
+    """A warm start is finished here, once the parts' own first values have been noted."""
+    run._envs, settings = EnvChanges(builder), builder.plan.settings
+    checkpointer = Checkpointer(
+        run, settings, builder.device, run._envs, _named(run._hooks), setup_of(stored)
     )
+    if warm_start:
+        warm_start.carry_over(run.components)
+        checkpointer.save_weights(run_folder.INIT)  # a resumed run builds its reference from these
+    return checkpointer
 
 
 def _named(hooks: Sequence[object]) -> dict[str, object]:

@@ -9,6 +9,7 @@ from typing import Any, SupportsFloat
 import torch
 
 from rl_core import UsageError
+from rl_train._runs.env_changes import EnvChanges
 from rl_train._runs.metrics import MetricsLog
 
 
@@ -22,11 +23,14 @@ class Run:
     frames: int = 0
     metrics: Mapping[str, float] = field(default_factory=dict, repr=False)
     """The latest value of each metric."""
+    failed: bool = field(default=False, repr=False, kw_only=True)
+    """Whether an error has ended it."""
 
     # For rl-train itself. With the objects and the hooks, this run can be reopened as it is.
     _objects: Mapping[str, Any] | None = field(default=None, repr=False)
     _hooks: Sequence[object] = field(default=(), repr=False)
     _metrics_log: MetricsLog | None = field(default=None, repr=False)
+    _envs: EnvChanges | None = field(default=None, repr=False)
     _home: Path = field(default=Path(), repr=False)  # `directory`, from any current folder
     _stopping: bool = field(default=False, repr=False)
 
@@ -51,6 +55,23 @@ class Run:
             )
         if self._metrics_log.log(name, number):
             self.metrics = {**self.metrics, name: number}
+
+    def set_env_attr(self, name: str, value: object) -> None:
+        """Set an attribute of every training env to a copy of `value`, as a curriculum does.
+
+        It reaches through wrappers, transforms, workers and ranks, and a resumed run sets it
+        again. Evaluation's envs are left as they are.
+        """
+        self._open_envs(name).set_attr(name, value)
+
+    def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every training env, and return the results of this rank's."""
+        return self._open_envs(name).env_method(name, *args, **kwargs)
+
+    def _open_envs(self, name: str) -> EnvChanges:
+        if self._envs is None:
+            raise UsageError(f"cannot reach {name!r} of the envs: the run is over")
+        return self._envs
 
 
 def objects_of(run: object) -> Mapping[str, Any]:

@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import platform
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from rl_train._runs.metrics import METRICS, read_metrics
 
 FORMAT = 1
 INFO, RECIPE, CHECKPOINTS = "run.json", "recipe.toml", "checkpoints"
+INIT = "init"  # among the checkpoints, a copy of the weights that `init_from` gave
 _MAX_RECIPE_BYTES = 2**30  # one from Python may hold all its prompts
 RunPath = str | os.PathLike[str]
 
@@ -94,8 +96,10 @@ def discard_if_empty(directory: Path) -> None:
     """Remove our files of a run that has no result, and the folder if nothing else is in it."""
     with contextlib.suppress(OSError, UsageError):
         with locked(directory):
-            if (directory / CHECKPOINTS).exists() or any(read_metrics(directory)):
+            kept = (x for x in (directory / CHECKPOINTS).glob("*") if x.name != INIT)
+            if any(kept) or any(read_metrics(directory)):
                 return
+            shutil.rmtree(directory / CHECKPOINTS, ignore_errors=True)
             for name in (INFO, RECIPE, METRICS):
                 (directory / name).unlink(missing_ok=True)
         (directory / ".lock").unlink(missing_ok=True)
@@ -122,7 +126,7 @@ def locked(directory: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise UsageError(f"another process is writing the run in {directory}") from None
+        raise UsageError(f"another process is writing in {directory}") from None
     except OSError as error:
         raise UsageError(f"cannot write in {directory}: {error.strerror}") from error
     try:

@@ -1,4 +1,4 @@
-"""TensorBoard logging, through the hooks that any plugin has."""
+"""Logging to TensorBoard."""
 
 from collections.abc import Mapping
 from typing import Any

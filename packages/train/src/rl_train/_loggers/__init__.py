@@ -1,0 +1,1 @@
+"""Loggers, each of which is a set of the hooks that any plugin has."""

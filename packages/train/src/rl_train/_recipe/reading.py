@@ -1,0 +1,36 @@
+"""From a recipe as it is given, and changes to it, to its tables and the places of its code."""
+
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rl_core import Sources
+from rl_train._recipe import files, objects
+from rl_train._recipe.origin import Origin
+from rl_train._recipe.plan import without_stale_options
+
+
+class Read(NamedTuple):
+    """A recipe that no longer depends on its file."""
+
+    name: str
+    tables: dict[str, Any]
+    origin: Origin
+
+
+Recipe = str | os.PathLike[str] | Mapping[str, Any] | Read
+
+
+def read(recipe: Recipe, changes: Mapping[str, Any]) -> Read:
+    name, origin = "run", Origin(Sources(folders=[Path.cwd()]))
+    if isinstance(recipe, Read):
+        name, origin, recipe = recipe.name, copy.deepcopy(recipe.origin), recipe.tables
+    elif not isinstance(recipe, Mapping):
+        file = files.locate(recipe)
+        name, recipe = Path(recipe).stem, files.read(file)
+        origin.preferred = [file.resolve().parent]
+        origin.sources.folders = list(dict.fromkeys([*origin.preferred, Path.cwd()]))
+    tables = objects.override_as_typed(without_stale_options(recipe, changes), changes, origin)
+    return Read(name, tables, origin)

@@ -1,0 +1,133 @@
+"""Sorting runs into tasks, and each task's into the seeds of one setting."""
+
+import collections
+import json
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rl_core import UsageError, did_you_mean
+from rl_train._report.runs import Logged
+
+# Settings that do not change what is learnt, or how it is scored.
+_INCIDENTAL = {"seed", "threads", "checkpoint_seconds", "checkpoint_frames", "keep_checkpoints"}
+_INCIDENTAL |= {"eval_frames", "eval_episodes", "logger"}
+_TASK_KEYS = [
+    f"env.{key}{form}"
+    for key in ("id", "scenario", "prompts", "name")
+    for form in ("", ".name", ".python", ".python_object")
+]
+_MOST_KEYS = 3
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+@dataclass
+class Variant:
+    """The runs that differ only in seed."""
+
+    recipe: dict[str, Any]
+    runs: list[Logged]
+    label: str = ""
+    _parts: list[str] = field(default_factory=list)
+
+    def by_seed(self) -> list[list[Logged]]:
+        return list(grouped(self.runs, lambda run: str(run.recipe.get("seed"))).values())
+
+    def finals(self, metric: str) -> list[float]:
+        """One for each seed: runs that share a seed are no independent samples."""
+        each = ([x for run in y if (x := run.final(metric)) is not None] for y in self.by_seed())
+        return [float(np.mean(values)) for values in each if values]
+
+
+@dataclass
+class Task:
+    """The variants whose returns can be compared, with the best first."""
+
+    name: str
+    variants: list[Variant]
+    score: str
+    """The metric that ranks them."""
+
+    @property
+    def runs(self) -> list[Logged]:
+        return [run for variant in self.variants for run in variant.runs]
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups = collections.defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def task_name(recipe: Mapping[str, Any], keys: Sequence[str] = ()) -> str:
+    """The env's id, scenario or prompts, with the values of any other `keys`."""
+    name = next((recipe[x] for x in _TASK_KEYS if isinstance(recipe.get(x), str)), "Runs")
+    return ", ".join([name, *(assignment(key, recipe[key]) for key in keys if key in recipe)])
+
+
+def assignment(key: str, value: object) -> str:
+    return f"{key} = {value_text(value)}"
+
+
+def value_text(value: object) -> str:
+    text = f"{value:.4g}" if isinstance(value, float) else str(value)
+    text = text.lower() if isinstance(value, bool) else text
+    return text if len(text) <= 60 else f"{text[:28]}...{text[-28:]}"
+
+
+def differences(variants: Sequence[Variant]) -> list[str]:
+    keys = dict.fromkeys(key for variant in variants for key in variant.recipe)
+    return [key for key in keys if len({str(x.recipe.get(key)) for x in variants}) > 1]
+
+
+def tasks(runs: Sequence[Logged], keys: Sequence[str] = ()) -> list[Task]:
+    known = {key for run in runs for key in run.recipe}
+    for key in (key for key in keys if key not in known):
+        raise UsageError(f"no run's recipe has the key {key!r}. {did_you_mean(key, known)}")
+    one_loss = len({str(run.recipe.get("loss.name")) for run in runs}) == 1
+    found = []
+    for name, of_task in grouped(runs, lambda run: task_name(run.recipe, keys)).items():
+        alike = grouped(of_task, _setting)
+        variants = [Variant(json.loads(recipe), seeds) for recipe, seeds in alike.items()]
+        _label(variants, one_loss)
+        started = [run for run in of_task if run.frames]
+        # A pruned or unfinished run may lack an evaluation, and then ranks below the others.
+        ended = [run for run in started if run.frames >= run.recipe.get("frames", 0)] or started
+        evaluated = ended and all("eval/return_mean" in run.evaluation for run in ended)
+        score = "eval/return_mean" if evaluated else "return_mean"
+        variants.sort(key=lambda x: -np.mean(x.finals(score) or -np.inf))
+        found.append(Task(name, variants, score))
+    return found
+
+
+def _setting(run: Logged) -> str:
+    learnt = {key: x for key, x in run.recipe.items() if key.partition(".")[0] not in _INCIDENTAL}
+    return json.dumps(learnt, sort_keys=True, default=str)
+
+
+def _label(variants: list[Variant], one_loss: bool) -> None:
+    """By the loss, and by what tells the variants of that loss apart."""
+    for loss, alike in grouped(variants, lambda x: str(x.recipe.get("loss.name", "runs"))).items():
+        _tell_apart(alike)
+        for variant in alike:
+            shown = [] if one_loss and variant._parts else [loss]
+            variant.label = ", ".join([*shown, *variant._parts])
+    for alike in grouped(variants, lambda x: x.label).values():  # their values were rounded or cut
+        for number, variant in enumerate(alike if alike[1:] else [], 1):
+            variant.label += f" ({number})"
+
+
+def _tell_apart(variants: list[Variant]) -> None:
+    """Another component brings other options and files, so its name alone stands for those."""
+    keys = differences(variants)
+    settings = [key for key in keys if not key.startswith("digest of ")]
+    keys = [key for key in keys if key.endswith(".name")][:1] or (settings or keys)[:_MOST_KEYS]
+    for variant in variants:
+        variant._parts += [assignment(key, variant.recipe.get(key, "unset")) for key in keys]
+    if keys:
+        for alike in grouped(variants, lambda x: str([x.recipe.get(key) for key in keys])).values():
+            _tell_apart(alike)

@@ -1,0 +1,1 @@
+"""Sweeps: many runs of a recipe, over settings and seeds."""

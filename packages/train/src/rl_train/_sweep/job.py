@@ -1,0 +1,116 @@
+"""What runs in the process of one of a sweep's runs."""
+
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from rl_core import UsageError
+from rl_train._deploy.evaluate import evaluate
+from rl_train._recipe import objects
+from rl_train._recipe.reading import Read
+from rl_train._report.runs import write_evaluation
+from rl_train._runs import run_folder
+from rl_train._trainer import Trainer
+
+PROCESS_NAME = "rl-core sweep"
+
+
+@dataclass
+class Job:
+    """Training one run to its end, from wherever it has got to, and evaluating it."""
+
+    recipe: Read
+    folder: Path
+    hooks: Sequence[object]
+    episodes: int | None
+    threads: int
+
+
+class News(NamedTuple):
+    """What a job sends. After each but the last, it waits to hear whether to go on."""
+
+    percent: int
+    warnings: list[str]
+    last: bool = False
+    error: str | None = None
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._texts: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._texts.append(record.getMessage())
+        print(f"warning: {self.format(record)}", file=sys.stderr)
+
+    def take(self) -> list[str]:
+        texts, self._texts = self._texts, []
+        return texts
+
+
+def serve(pickled: bytes, parent: Connection, log: Path, environment: Mapping[str, str]) -> None:
+    os.setpgrp()  # Ctrl-C is the sweep's to act on
+    threading.Thread(target=_die_with_the_sweep, daemon=True).start()
+    os.environ.clear()
+    os.environ.update(environment)  # the fork server has those from when it was started
+    with log.open("ab") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    warnings, error = _Warnings(), None
+    logging.root.handlers = [warnings]
+    try:
+        _run(pickled, parent, warnings)
+    except BaseException as cause:
+        traceback.print_exc()
+        named = isinstance(cause, UsageError)
+        error = str(cause) if named else traceback.format_exception_only(cause)[-1].strip()
+    parent.send(News(100, warnings.take(), last=True, error=error))
+
+
+def _run(pickled: bytes, parent: Connection, warnings: _Warnings) -> None:
+    def may_go_on(percent: int) -> bool:
+        parent.send(News(percent, warnings.take()))
+        return parent.recv()
+
+    if not may_go_on(told := 0):
+        return
+    job: Job = pickle.loads(pickled)
+    torch.set_num_threads(job.threads)
+    with _trainer(job) as trainer:
+        trainer._by_hand = False
+        while not trainer.done:
+            trainer.step()
+            percent = min(100 * trainer.run.frames // trainer.run.recipe["frames"], 100)
+            if (percent > told or parent.poll()) and not may_go_on(told := percent):
+                return
+    scores = evaluate(trainer.run, episodes=job.episodes, device=job.recipe.tables["device"])
+    write_evaluation(job.folder, trainer.run.frames, scores)
+
+
+def _trainer(job: Job) -> Trainer:
+    if not (job.folder / run_folder.INFO).exists():
+        return Trainer(job.recipe, out=job.folder, hooks=job.hooks, quiet=True)
+    _, given = objects.record(job.recipe.tables, job.recipe.origin)
+    again = {key: given[key] for key, _ in objects.absent(run_folder.read(job.folder).recipe)}
+    return Trainer.resume(job.folder, overrides=again, hooks=job.hooks, quiet=True)
+
+
+def _die_with_the_sweep() -> None:
+    """A run that outlived a killed sweep would hold its folder against the next."""
+    sweep = multiprocessing.parent_process()
+    assert sweep is not None
+    sweep.join()
+    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,54 @@
+"""`sweep.json`: what a sweep must remember besides its runs."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rl_core import UsageError
+from rl_train._recipe.tree import flat
+from rl_train._runs import run_folder
+
+FILE, FORMAT = "sweep.json", 1
+
+
+class Ledger:
+    """The recipes that a sweep's runs came from, and the trials that a search has chosen."""
+
+    def __init__(self, directory: Path) -> None:
+        self._file = directory / FILE
+        saved: Any = {"format": FORMAT, "fixed": {}, "trials": {}}
+        try:
+            if self._file.exists():
+                saved = json.loads(self._file.read_bytes())
+            run_folder.refuse_newer(self._file, saved["format"], FORMAT)
+            self._fixed: dict[str, dict[str, Any]] = dict(saved["fixed"])
+            self._trials: dict[str, list[dict[str, Any]]] = dict(saved["trials"])
+        except UsageError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(f"{self._file} is damaged: {error!r}") from error
+
+    def fix(self, name: str, values: Mapping[str, Any]) -> None:
+        """Note what the runs of the recipe `name` share. Once there is one, that cannot change."""
+        now = json.loads(json.dumps(flat(values), default=str))
+        before = self._fixed.get(name, now)
+        runs = self._file.parent.glob(f"*/{run_folder.INFO}")
+        if changed := [key for key in {**before, **now} if before.get(key) != now.get(key)]:
+            if any(runs):
+                key = changed[0]
+                raise UsageError(
+                    f"the sweep in {self._file.parent} was started with {key} = "
+                    f"{before.get(key, 'unset')}, and this one has {now.get(key, 'unset')}; "
+                    "choose another --out"
+                )
+            self.trials(name).clear()
+        self._fixed[name] = now
+
+    def trials(self, name: str) -> list[dict[str, Any]]:
+        """The `values` of each trial of that recipe, and whether it was `pruned`."""
+        return self._trials.setdefault(name, [])
+
+    def save(self) -> None:
+        saved = {"format": FORMAT, "fixed": self._fixed, "trials": self._trials}
+        run_folder.write_whole(self._file, json.dumps(saved, indent=2) + "\n")

@@ -1,0 +1,74 @@
+"""One run's process, as the sweep sees it."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+from multiprocessing import connection
+from pathlib import Path
+
+import cloudpickle
+
+from rl_core import UsageError
+from rl_train._sweep import job
+from rl_train._sweep.job import Job, News
+
+_EXIT_SECONDS = 10
+
+
+class RunProcess:
+    """A fresh one for each run, so that none inherits another's state, leak or crash.
+
+    It is forked from a server that has imported torch and computed nothing. A fork of the sweep's
+    own process could use neither threads nor a GPU, once that had.
+    """
+
+    def __init__(self, work: Job, log: Path) -> None:
+        try:
+            pickled = cloudpickle.dumps(work)
+        except (pickle.PicklingError, TypeError) as error:
+            raise UsageError(
+                f"a sweep sends its recipe and hooks to other processes, and cannot: {error}"
+            ) from error
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([job.__name__, "torch._dynamo"])
+        self._pipe, theirs = context.Pipe()
+        arguments = pickled, theirs, log.absolute(), dict(os.environ)
+        self._process = context.Process(target=job.serve, args=arguments, name=job.PROCESS_NAME)
+        self._process.start()
+        theirs.close()
+        self._started = False
+
+    @property
+    def handles(self) -> list[connection.Connection | int]:
+        """One of these is ready when there is news."""
+        return [self._pipe, self._process.sentinel]
+
+    def news(self) -> News:
+        with contextlib.suppress(EOFError, OSError):
+            if self._pipe.poll():
+                news, self._started = self._pipe.recv(), True
+                return news
+        self._process.join(_EXIT_SECONDS)
+        if not self._started:
+            raise UsageError("the process of a run could not start; its error is above")
+        code = self._process.exitcode or 0
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        hint = ", perhaps for want of memory; try fewer --jobs" * (code == -signal.SIGKILL)
+        return News(100, [], last=True, error=f"its process {how}{hint}")
+
+    def answer(self, go_on: bool) -> None:
+        with contextlib.suppress(OSError):  # its death is the next news
+            self._pipe.send(go_on)
+
+    def close(self, *, wait: bool) -> None:
+        """End it, with whatever it has started."""
+        self._process.join(_EXIT_SECONDS * wait)
+        assert self._process.pid
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.join()
+        self._process.close()
+        self._pipe.close()
