@@ -1,11 +1,15 @@
 import importlib
+import logging
+import multiprocessing
 import os
 import sys
 import textwrap
+from multiprocessing import forkserver
 from typing import NamedTuple
 
 import pytest
 import torch
+import torch._logging
 from hypothesis import HealthCheck, settings
 
 import rl_core
@@ -13,6 +17,11 @@ from rl_core._cli import main
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 torch.set_num_threads(1)
+# Importing TorchRL would make it "spawn", and each of Gymnasium's workers would import torch anew.
+multiprocessing.set_start_method("fork", force=True)
+# pytest gives its handlers to a logger that does not propagate, and torch then logs each graph.
+logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").disabled = True
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -50,6 +59,13 @@ def _seeded_and_elsewhere(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "100")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_fork_server():
+    """A sweep leaves multiprocessing's running, which other tests would take for a stray child."""
+    yield
+    forkserver._forkserver._stop()
 
 
 class Result(NamedTuple):
