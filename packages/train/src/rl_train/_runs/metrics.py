@@ -1,5 +1,6 @@
 """`metrics.jsonl`, with a row of JSON for each batch; and `samples.jsonl`, with some episodes."""
 
+import codecs
 import contextlib
 import json
 import logging
@@ -8,6 +9,8 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
+
+from pydantic_core import from_json
 
 from rl_core import UsageError, WriteError, distributed
 
@@ -154,7 +157,7 @@ def read_metrics(directory: Path, name: str = METRICS) -> Iterator[dict[str, Any
     with file:
         for number, line in enumerate(file, 1):
             try:
-                row = json.loads(line)
+                row = from_json(line.removeprefix(codecs.BOM_UTF8))  # much faster than `json`
                 int(row["frames"])
             except (ValueError, KeyError, TypeError):
                 if line.endswith(b"\n") and line.strip():
