@@ -47,7 +47,9 @@ def test_it_trains_resumes_across_devices_evaluates_and_exports(name):
         found, wanted = policy.model(tokens.to(SECOND)).logits, exported(tokens).logits
         torch.testing.assert_close(found.cpu(), wanted, atol=0.05, rtol=0.05)
         return
-    inputs = [policy.example(3), *[torch.zeros(3, 4)] * (name == "recurrent")]
+    inputs = [policy.example(3)]
+    if policy.state_key:
+        inputs.append(rl_train.load_policy("run")(*inputs)[1])
     exported = torch.export.load(rl_train.export("run", "policy.pt2")).module()
     torch.testing.assert_close(policy(*inputs), exported(*inputs), check_device=False)
 

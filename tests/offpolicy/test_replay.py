@@ -261,3 +261,36 @@ def test_following_an_episode_from_given_slots():
     assert (replay.steps_left().tolist(), replay.written) == ([3, 2, 2, 1, 1], 5)
     with pytest.raises(IndexError, match="not among the buffer's rows"):
         replay.follow(torch.tensor([5]), 2)
+
+
+@pytest.mark.parametrize("capacity", [37, 500])
+def test_sequences_stay_in_one_episode_and_cover_its_steps_about_evenly(capacity):
+    from rl_offpolicy._replay.sequences import sample_sequences
+
+    buffer, lengths = (
+        ReplayBuffer(storage=LazyTensorStorage(capacity)),
+        torch.tensor([[3], [7], [30]]),
+    )
+    for start in range(0, 90, 6):
+        time = torch.arange(start, start + 6).expand(3, -1)
+        step, ids = time % lengths, time // lengths * 3 + torch.arange(3)[:, None]
+        following = {"done": (step == lengths - 1)[..., None], "reward": torch.zeros(3, 6, 1)}
+        entries = {"step": step, "collector": {"traj_ids": ids}, "next": following}
+        buffer.extend(TensorDict(entries, [3, 6]))
+        if start == 30:  # links that were made before, and those that are kept up after
+            buffer.rewind(torch.tensor([0]), 1)
+    stored = buffer[:]
+    rows = sample_sequences(buffer, 4000, 4, 2)
+    learnt, ids, step = rows["collector", "mask"], rows["collector", "traj_ids"], rows["step"]
+    assert (ids == ids[:, :1]).all()
+    assert ((step - step[:, :1] == torch.arange(6)) | ~learnt).all()
+    oldest = {
+        int(x): stored["step"][stored["collector", "traj_ids"] == x].min() for x in ids.unique()
+    }
+    from_start = step[:, 0] == torch.tensor([oldest[int(x)] for x in ids[:, 0]])
+    assert torch.equal(learnt[:, 0], from_start)
+    drawn = stored[rows["index"][:, 0]]
+    assert ((step == drawn["step"][:, None]) & learnt).any(1).all()
+    counts = (ids * 100 + step)[learnt].unique(return_counts=True)[1]
+    assert len(counts) == len(buffer)
+    assert counts.float().quantile(0.95) < 4 * counts.float().quantile(0.05)

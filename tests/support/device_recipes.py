@@ -200,3 +200,36 @@ RECIPES = {
         _LANGUAGE, {"module": {"dtype": "bfloat16"}, "loss": {"name": "ppo-clip"}}
     ),
 }
+
+_SKIRMISH = {"env": {"name": "toy_teams:SavedSkirmish"}}
+_GRU = {"module": {"memory": "gru", "state_size": 4}}
+
+
+def _team(loss, *changes):
+    actions = "discrete" if loss in ("dqn", "vdn", "qmix") else "continuous"
+    own = {"loss": {"name": loss}, "env": {"actions": actions}}
+    return merged(_OFF, _SKIRMISH, _AT_ONCE, own, *changes)
+
+
+_SEQUENCES = {"learner": {"sequence_length": 2, "burn_in": 1}}
+TEAM_RECIPES = {
+    "independent dqn": _team("dqn", {"module": {"share_params": False}}),
+    "independent ddpg": _team("ddpg", {"module": {"agent_id": True}}),
+    "independent td3": _team("td3", {"module": {"share_params": False}}),
+    "independent sac": _team("sac", {"env": {"transforms": ["common-reward"]}}),
+    "vdn": _team("vdn", {"sampler": {"name": "prioritized"}}),
+    "qmix, gru": _team("qmix", _GRU, _SEQUENCES, _NORMALISED),
+    "maddpg": _team("maddpg", {"module": {"share_params": False}}),
+    "masac": _team("masac"),
+    "mappo, gru, attention": merged(
+        _ON, _SKIRMISH, _GRU, {"module": {"critic": "attention", "normalize_values": True}}
+    ),
+    "self-play, gru": merged(
+        _ON, _SKIRMISH, _GRU, {"collector": {"name": "self-play"}, "opponents": {"interval": 1}}
+    ),
+    "frozen": merged(_ON, _SKIRMISH, {"teams": {"red": {"frozen": True}}}),
+}
+RECIPES |= {
+    name: TEAM_RECIPES[name]
+    for name in ("qmix, gru", "masac", "mappo, gru, attention", "self-play, gru")
+}

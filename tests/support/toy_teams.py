@@ -1,8 +1,12 @@
 """A PettingZoo env with everything awkward in it, whose right behaviour is plain to see."""
 
+import pickle
+
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+
+from rl_marl import PettingZooWrapper
 
 
 class Skirmish(ParallelEnv):
@@ -52,7 +56,7 @@ class Skirmish(ParallelEnv):
 
     def step(self, actions):
         assert list(actions) == self.agents
-        assert all(self.action_space(x).contains(action) for x, action in actions.items())
+        assert all(Skirmish.action_space(self, x).contains(action) for x, action in actions.items())
         self.received.append(actions)
         rewards = {
             x: 1 - abs(action[0] - 0.5) * 2 if x == "blue" else float(action == 1 + self.bit)
@@ -65,3 +69,32 @@ class Skirmish(ParallelEnv):
         self.agents = [x for x in present if not (terminated[x] or truncated[x])]
         observations, infos = self.observe(present)
         return observations, rewards, terminated, truncated, infos
+
+
+class SavedSkirmish(PettingZooWrapper):
+    """The same in an env that can be checkpointed, with one kind of action for both teams."""
+
+    def __init__(self, actions: str = "discrete"):
+        super().__init__(_Alike(actions))
+
+    def state_dict(self):
+        return {"pickled": pickle.dumps(vars(self))}
+
+    def load_state_dict(self, state):
+        vars(self).update(pickle.loads(state["pickled"]))
+
+
+class _Alike(Skirmish):
+    def __init__(self, actions):
+        super().__init__(masks="observation" if actions == "discrete" else None)
+        self.discrete = actions == "discrete"
+
+    def action_space(self, agent):
+        return spaces.Discrete(3) if self.discrete else spaces.Box(0, 1, (1,))
+
+    def step(self, actions):
+        if self.discrete:
+            actions["blue"] = np.float32([actions["blue"] / 2])
+        else:
+            actions = {k: x if k == "blue" else 1 + int(x[0] > 0.5) for k, x in actions.items()}
+        return super().step(actions)

@@ -108,7 +108,8 @@ def test_whole_episodes(mode):
 
 @given(steps=st.integers(1, 9), mode=st.sampled_from(AutoresetMode), with_ids=st.booleans())
 def test_returns_and_frames_equal_a_loop(steps, mode, with_ids):
-    env, returns, running = counters(mode), Returns([()]), [0.0] * 3
+    env, running = counters(mode), [0.0] * 3
+    returns = Returns(env)
     for batch in collect(Collector(env, policy_for(env), steps=steps), 5):
         frames, ended = 0, []
         for row in range(3):

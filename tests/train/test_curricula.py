@@ -38,6 +38,9 @@ def test_a_change_reaches_every_training_env_and_none_of_evaluation(name, graphs
         assert results == [7] * shared.get(name, 4)
         with pytest.raises(UsageError, match="has no 'levle'"):
             run.set_env_attr("levle", 1)
+        if name != "gymnasium's processes":  # which Gymnasium closes after an error
+            with pytest.raises((TypeError, UsageError), match="unexpected keyword"):
+                run.env_method("raise_level", to=2)
         assert next_levels() == {7}
     assert run.metrics["eval/return_mean"] == 3
     with pytest.raises(UsageError, match="the run is over"):
@@ -46,11 +49,11 @@ def test_a_change_reaches_every_training_env_and_none_of_evaluation(name, graphs
 
 def test_teams_are_reached():
     env = {"name": "pettingzoo", "id": "levels:LevelSkirmish", "num_envs": 2, "num_workers": 2}
-    with rl_train.Trainer({"env": env, "collector": {"steps": 4}}) as trainer:
+    with rl_train.Trainer({"frames": 99, "env": env, "collector": {"steps": 4}}) as trainer:
         trainer.run.set_env_attr("level", 3)
         assert trainer.step()["blue/return_mean"] == 12
     env = {"name": "vmas", "scenario": "balance", "num_envs": 2}
-    with rl_train.Trainer({"env": env, "collector": {"steps": 4}}) as trainer:
+    with rl_train.Trainer({"frames": 99, "env": env, "collector": {"steps": 4}}) as trainer:
         trainer.run.set_env_attr("max_steps", 2)
         assert trainer.step()["length_mean"] == 2
         assert len(trainer.run.env_method("done")[0]) == 2

@@ -96,6 +96,12 @@ def test_off_policy_teams_and_envs_in_workers_follow_it():
     assert [row["return_mean"] / 3 for row in rows(run)] == [1, 2, 4, 5]  # whole, as its ends are
 
 
+def test_an_env_has_its_own_value_again_once_its_schedule_is_gone():
+    rl_train.train(LEVEL, out="run", overrides={"schedule.env.level": {"start": 5, "end": 9}})
+    run = rl_train.resume("run", frames=120, overrides={"schedule.env.level": "none"})
+    assert run.metrics["return_mean"] == 3
+
+
 def test_a_schedule_can_change_or_end_on_a_resume():
     rl_train.train(TINY, out="run", overrides={KEY: {"start": 1, "end": 0}})
     run = rl_train.resume("run", frames=320, overrides={f"{KEY}.end": 0.5})
@@ -117,6 +123,9 @@ def test_a_schedule_can_change_or_end_on_a_resume():
         ({KEY: {"ende": 1}}, "ende"),
         ({KEY: {"end": 0, "shape": "exponential"}}, "an exponential cannot"),
         ({KEY: [[9, 1], [3, 0]]}, "must rise"),
+        ({KEY: [[0, 1], [0.5, 0]]}, "not with a share"),
+        ({KEY: {"start": 1, "end": 0}, "loss.entropy_coeff": 0.5}, "would have no effect"),
+        ({"learner.learning_rate": lambda progress: 1}, "goes in schedule.learner.learning_rate"),
         ({KEY: lambda: 1}, "must take one argument"),
         ({"schedule.estimator.gamma": {"end": 2}}, "schedule.estimator.gamma"),
         ({"schedule.env.nothing": {"start": 0, "end": 1}}, "has no 'nothing'"),

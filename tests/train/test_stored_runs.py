@@ -61,4 +61,7 @@ def test_it_resumes_whole_and_learns_what_its_release_would_have(run, caplog):
     assert warned == WARNINGS.get(run.name, [])
     assert rows(run)[:-1] == before
     weights = load_file(run / f"checkpoints/{resumed.frames:012}/weights.safetensors")
-    assert_close(weights, load_file(run / "a-batch-later.safetensors"), atol=2e-4, rtol=1e-3)
+    expected = load_file(run / "a-batch-later.safetensors")
+    for key in weights.keys() - expected.keys():  # the teams had shared one encoder of the state
+        expected[key] = expected[key.replace("critic_network.red.", "critic_network.blue.")]
+    assert_close(weights, expected, atol=2e-4, rtol=1e-3)

@@ -63,7 +63,7 @@ def test_a_grid_is_trained_as_train_would_and_ranked(cli, no_charts):
     assert again.out.splitlines()[1].split() == ["1", "1", "[4]", "3", "±", "0", "2"]
     assert "started with frames = 48, and this one has 96" in cli(*COMMAND, *grid).err
     wrong = cli(*COMMAND, *grid, "--set=seed=7", "--set=frames=48", "--metric=return")
-    assert wrong.status == 1
+    assert "no metric 'return' to be ranked by" in wrong.err
     assert diary() == done
 
 
@@ -144,15 +144,27 @@ def test_objects_hooks_workers_and_several_tasks_from_python(caplog, no_charts):
     assert len(diary()) == 8
 
 
+def test_runs_from_before_and_after_an_edit_are_warned_of(cli, caplog, no_charts):
+    for seeds in (1, 2):
+        Path("mine.py").write_text(f"from levels import Level\nmake = lambda: Level({seeds})")
+        assert not caplog.text
+        cli(*COMMAND, "--set", "env.id=mine.py:make", "--seeds", seeds)
+    assert "mine.py changed between the sweep's runs" in caplog.text
+
+
 SCRIPT = """
 import gymnasium, rl_train
 from levels import LEVEL, Level
 
-class Mine(Level):
-    pass
+level = 1
 
-gymnasium.register("Mine-v0", Mine)
+class Mine(Level):
+    def __init__(self):
+        super().__init__(level)
+
+gymnasium.register("Mine-v0", Level)
 {guard}
+    level = 2
     grid = {{"env.id": [Mine, "Mine-v0"]}}
     print([x["score"] for x in rl_train.sweep(LEVEL, "out", grid=grid, episodes=1)])
 """
@@ -167,7 +179,7 @@ def test_a_script_keeps_its_classes_and_is_told_if_it_needs_a_guard(cli):
         )
 
     assert 'must call sweep under `if __name__ == "__main__":`' in run("if True:").stderr
-    assert run('if __name__ == "__main__":').stdout == "[3.0, 3.0]\n"
+    assert run('if __name__ == "__main__":').stdout == "[6.0, 3.0]\n"
     assert cli("eval", "out/run,env.id=Mine,seed=0", "--episodes", 1).status == 0
 
 

@@ -113,6 +113,10 @@ def test_eval_of_what_is_not_a_run(cli):
     assert "has format 99" in cli("eval", run.directory).err
 
 
+def test_a_run_that_ends_before_its_first_update_says_so(cli):
+    assert "no update yet" in cli("train", "cartpole-dqn", "--set", "frames=8").out
+
+
 def test_a_long_run_holds_no_more_than_a_short_one():
     changes = {"env.vectorization_mode": "sync", "logger.name": "toys:Census", "frames": 6400}
     tracemalloc.start()

@@ -10,7 +10,7 @@ _BENCHMARKS = {
     "collectors": "Collectors with and without workers, against TorchRL.",
     "offpolicy": "Off-policy losses, eager and compiled, against TorchRL.",
     "replay": "Replay buffers, against TorchRL.",
-    "marl": "Multi-agent networks and MAPPO end to end, against TorchRL.",
+    "marl": "Multi-agent networks and MAPPO and QMIX end to end, against TorchRL.",
     "llm": "The hashing env and the prefix forest, against TorchRL.",
     "llm-grpo": "A GRPO step on distilgpt2, against no sharing and against TRL.",
     "scaling": "Time and memory at ten times the usual size.",

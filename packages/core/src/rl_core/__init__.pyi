@@ -41,6 +41,7 @@ from ._stepping.arrays import array_stepper as array_stepper
 from ._stepping.mdp import reset as reset
 from ._stepping.mdp import step_and_maybe_reset as step_and_maybe_reset
 from ._stepping.mdp import step_mdp as step_mdp
+from ._stepping.rollout import act_at_random as act_at_random
 from ._stepping.rollout import rollout as rollout
 from ._stepping.serial import SerialEnv as SerialEnv
 from ._terminal import printable as printable

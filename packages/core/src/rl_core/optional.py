@@ -52,9 +52,13 @@ class Part:
     """The names of its attributes that other components may ask for. Set it on the class."""
     recipe_defaults: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """Other tables' defaults in a recipe that uses it, by table. Set it on the class."""
-    traceable: bool = True
+    recipe_fallbacks: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
+    """The same, for defaults that give way to any other part's, as an env's module does to that
+    of a loss which needs its own."""
+    traceable: bool | Callable[[Mapping[str, Any]], bool] = True
     """False if it makes no small graph of fixed shapes, so that `compile = "auto"` means false. A
-    loss or an `actor_network` that says so is never compiled. Set it on the class."""
+    loss or an `actor_network` that says so is never compiled. Set it on the class. For "auto", it
+    may also be a static method of the part's options."""
     load_state_dict: Callable[..., object] | None = None
     """Takes up what `state_dict` gave. A part that has both is checkpointed."""
 
@@ -92,6 +96,9 @@ class Env(Part):
     info_keys: Sequence[str] = ()
     """The numbers that `step` writes under `next.info`, or each team's `info`. They are float32 in
     the reward's shape, and NaN where there is none. Their means at episodes' ends are logged."""
+
+    group_map: Mapping[str, Sequence[str]] = MappingProxyType({})
+    """The names of each team's agents, in the order of its agent axis."""
 
     def set_attr(self, name: str, value: object) -> None:
         """Set an attribute that each simulator has. An env that holds others passes it on."""
@@ -137,6 +144,11 @@ class Module(Part):
     """A loaded policy's `value` asks the first of these three that it has. Each is a module that
     writes `state_value`, `action_value` or `state_action_value`, or a dict of them by team."""
 
+    value_scale: Tensor | None = None
+    """For a critic: the unit in which a loss is to measure its errors."""
+    update_value_statistics: Callable[[Tensor], None] | None = None
+    """For such a critic: it hears the real steps' value targets, before a batch is learnt from."""
+
     def array_policy(self) -> Callable[[NDArray[Any]], _Arrays] | None:
         """For speed, a function from a NumPy observation to a dict of the sampled `action` and the
         distribution's parameters. It need only hold until the weights next change."""
@@ -161,6 +173,9 @@ class Loss(Part):
     """How many episodes of each group it needs, to compare them."""
     kl_to_ref_coeff: float | None = None
     """If set, it reads `ref_log_prob`, which a collector that has a reference policy adds."""
+
+    def before_batch(self, batch: TensorDictBase) -> None:
+        """An on-policy learner calls this with each batch, once that has its advantages."""
 
     def after_step(self) -> None:
         """Called after each optimiser step, to move target networks."""

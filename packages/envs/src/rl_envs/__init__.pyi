@@ -9,5 +9,6 @@ from ._transforms.episodes import StepCounter as StepCounter
 from ._transforms.frames import CatFrames as CatFrames
 from ._transforms.frames import GrayScale as GrayScale
 from ._transforms.frames import Resize as Resize
+from ._transforms.teams import CommonReward as CommonReward
 from ._transforms.transformed_env import Transform as Transform
 from ._transforms.transformed_env import TransformedEnv as TransformedEnv

@@ -4,6 +4,7 @@ _TRANSFORMS = [
     ("step-counter", "StepCounter", "Count an episode's steps, and limit them."),
     ("reward-sum", "RewardSum", "Sum an episode's rewards."),
     ("reward-clip", "RewardClipping", "Clip the rewards that are learnt from."),
+    ("common-reward", "CommonReward", "Let each agent learn from its team's reward."),
     ("frame-stack", "CatFrames", "Join the last few observations."),
     ("grayscale", "GrayScale", "Turn RGB images grey."),
     ("resize", "Resize", "Resize images."),

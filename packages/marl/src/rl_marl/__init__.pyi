@@ -1,7 +1,10 @@
+from ._envs.gym_team import GymTeamEnv as GymTeamEnv
 from ._envs.pettingzoo import PettingZooEnv as PettingZooEnv
 from ._envs.pettingzoo import PettingZooWrapper as PettingZooWrapper
 from ._envs.vmas import VmasEnv as VmasEnv
 from ._modules.actor_critic import MultiAgentActorCritic as MultiAgentActorCritic
 from ._networks.base import MultiAgentNetBase as MultiAgentNetBase
+from ._networks.mixers import QMixer as QMixer
+from ._networks.mixers import VDNMixer as VDNMixer
 from ._networks.mlp_and_conv import MultiAgentConvNet as MultiAgentConvNet
 from ._networks.mlp_and_conv import MultiAgentMLP as MultiAgentMLP

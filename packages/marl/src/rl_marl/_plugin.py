@@ -4,6 +4,11 @@ _VMAS = {"scenario": "simple_tag", "num_envs": 2, "max_steps": 9}
 _MPE = {"id": "mpe2.simple_speaker_listener_v4"}
 _RECIPES = {
     "vmas-navigation-mappo": "MAPPO steers three agents to their goals.",
+    "vmas-navigation-maddpg": "MADDPG does the same from replay.",
+    "vmas-navigation-masac": "MASAC does the same from replay.",
+    "foraging-vdn": "VDN teaches two agents to gather food.",
+    "foraging-qmix": "QMIX does the same.",
+    "tictactoe-self-play": "PPO learns tic-tac-toe against its past selves.",
     "mpe-spread-ippo": "IPPO spreads three agents over three landmarks.",
     "mpe-speaker-listener-mappo": "MAPPO trains two unlike teams to communicate.",
 }
@@ -17,9 +22,18 @@ def rl_components() -> list[Component]:
             "env",
             "pettingzoo",
             "rl_marl:PettingZooEnv",
-            "Any PettingZoo parallel env.",
+            "Any PettingZoo env, parallel or turn-based.",
             example=_MPE,
         ),
+        Component(
+            "env",
+            "gym-team",
+            "rl_marl:GymTeamEnv",
+            "A Gymnasium env with a tuple of agents.",
+            example={"id": "Foraging-5x5-2p-1f-v3"},
+        ),
+        Component("mixer", "qmix", "rl_marl:QMixer", "Weighs the agents' values by the state."),
+        Component("mixer", "vdn", "rl_marl:VDNMixer", "Adds the agents' values up."),
         Component(
             "module",
             "multi-agent",

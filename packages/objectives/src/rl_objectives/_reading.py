@@ -120,5 +120,8 @@ def blank_inputs(
         return blank(x, rows) if floats else x
 
     state = inputs.select("state", strict=False).apply(lambda x: blank_entry(x, shared=True))
+    reads_mask = "mask" in inputs
     inputs = inputs.exclude("state").apply(blank_entry)
+    if reads_mask:  # as a critic that attends to the agents does
+        inputs["mask"] = mask.unsqueeze(-1)
     return inputs if state is None else inputs.update(state)

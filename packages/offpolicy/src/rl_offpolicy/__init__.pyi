@@ -1,10 +1,14 @@
 from ._learners import OfflineLearner as OfflineLearner
 from ._learners import OffPolicyLearner as OffPolicyLearner
 from ._losses.base import OffPolicyLoss as OffPolicyLoss
+from ._losses.centralized import MADDPGLoss as MADDPGLoss
+from ._losses.centralized import MASACLoss as MASACLoss
 from ._losses.cql import CQLLoss as CQLLoss
 from ._losses.ddpg import DDPGLoss as DDPGLoss
 from ._losses.dqn import DQNLoss as DQNLoss
 from ._losses.iql import IQLLoss as IQLLoss
+from ._losses.qmix import QMixerLoss as QMixerLoss
+from ._losses.qmix import VDNLoss as VDNLoss
 from ._losses.redq import REDQLoss as REDQLoss
 from ._losses.sac import SACLoss as SACLoss
 from ._losses.td3 import TD3Loss as TD3Loss

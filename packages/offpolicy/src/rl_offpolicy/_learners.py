@@ -27,11 +27,14 @@ from rl_core import (
 )
 from rl_core.batch import MASK_KEYS, team_view, to_device
 from rl_offpolicy._losses.base import REPLAY_DEFAULTS
+from rl_offpolicy._losses.dqn import DQNLoss
 from rl_offpolicy._modules.policies import Explorer, Frames, frames_of
+from rl_offpolicy._modules.q_networks import RecurrentQNetwork
 from rl_offpolicy._replay.buffer import ReplayBuffer
 from rl_offpolicy._replay.datasets import check_dataset, chunks, load_dataset
 from rl_offpolicy._replay.rows import DONE, IS_INIT, REWARD, TRAJ_IDS, TRUNCATED
 from rl_offpolicy._replay.samplers import NothingToSample, RandomSampler, Sampler
+from rl_offpolicy._replay.sequences import sample_sequences
 
 log = logging.getLogger("rl_offpolicy")
 Team = str | tuple[()]
@@ -47,6 +50,10 @@ class _ReplayLearner:
             More learns from fewer frames, and takes longer.
         n_steps: How many rewards a target adds up before it bootstraps. More spreads a reward
             faster, but is biased by the older policies that took those steps.
+        sequence_length: Replay sequences of so many steps, which share the buffer's `batch_size`.
+            For a Q-network with memory it is 16 by default, and gradients reach no further back
+            than this and the burn-in.
+        burn_in: How many steps go before those of a sequence, to bring its stored state up to date.
         micro_batch_size: The most rows in one forward pass, to bound memory.
         learning_rate: The optimiser's first step size.
         param_groups: Other settings of the optimiser for parts of the loss, by name, as in
@@ -58,6 +65,7 @@ class _ReplayLearner:
     """
 
     recipe_defaults = REPLAY_DEFAULTS
+    sequence_length: int | None = None  # with this default, a pickle of version 0.1.0 works
 
     @checked
     def __init__(
@@ -68,6 +76,8 @@ class _ReplayLearner:
         *,
         updates_per_frame: Annotated[float, Interval(gt=0, le=10_000)] = 1.0,
         n_steps: Annotated[int, Interval(ge=1, le=1000)] = 1,
+        sequence_length: Annotated[int, Interval(ge=1, le=10_000)] | None = None,
+        burn_in: Annotated[int, Interval(ge=0, le=10_000)] = 4,
         micro_batch_size: Annotated[int, Interval(ge=1, le=10**8)] | None = None,
         learning_rate: Annotated[float, Interval(ge=0, le=10)] = 3e-4,
         param_groups: dict[str, dict[str, Any]] | None = None,
@@ -82,6 +92,10 @@ class _ReplayLearner:
             _check(each, n_steps, in_team=isinstance(loss, Mapping))
         if buffer.batch_size is None:
             raise UsageError("the learner's buffer needs a batch_size")
+        remembers = any(map(_has_memory, self._losses.values()))
+        self.sequence_length, self.burn_in = sequence_length or (16 if remembers else None), burn_in
+        if self.sequence_length and n_steps > 1:
+            raise UsageError("n_steps cannot go with replayed sequences, which memory needs")
         self.learning_rate = self._rate = learning_rate
         self.loss, self.buffer = loss, buffer
         self.updates_per_frame, self.n_steps = updates_per_frame, n_steps
@@ -162,10 +176,11 @@ class _ReplayLearner:
 
     def _learn_ahead(self, due: int, usual: int, progress: float) -> None:
         """Sample for several updates at once, always the same number: shapes may be compiled."""
-        size = self.buffer.batch_size or 1
+        size = self._sample_size()
         row = sum(
             shape.numel() * dtype.itemsize for shape, dtype in self.buffer.storage.layout.values()
         )
+        row *= self.burn_in + self.sequence_length if self.sequence_length else 1
         rounds = math.ceil(usual / max(_AHEAD_BYTES // (row * size), 1))
         count = math.ceil(usual / rounds)
         indices = torch.arange(count * size, device=self._device).split(size)
@@ -175,10 +190,17 @@ class _ReplayLearner:
             for team, step in self._steps.items():
                 step.descend(self._rows(sample, team), indices[: due - done], progress)
 
+    def _sample_size(self) -> int:
+        """In steps, or in sequences."""
+        return max((self.buffer.batch_size or 1) // (self.sequence_length or 1), 1)
+
     def _sample(self, size: int | None = None) -> TensorDictBase | None:
         """None while the sampler has nothing to give. Other ranks still wait for our step."""
         gamma = optional.Loss(self.loss).gamma
         try:
+            if self.sequence_length:
+                count = size or self._sample_size()
+                return sample_sequences(self.buffer, count, self.sequence_length, self.burn_in)
             return self.buffer.sample(*filter(None, [size]), n_steps=self.n_steps, gamma=gamma)
         except NothingToSample as error:
             if not self._may_grow():
@@ -197,7 +219,7 @@ class _ReplayLearner:
         takes_priorities = type(self.buffer.sampler).update_priority is not Sampler.update_priority
         if takes_priorities and sample is not None:
             errors = functools.reduce(torch.maximum, map(_td_errors, outputs))
-            self.buffer.update_priority(sample["index"], errors)
+            self.buffer.update_priority(sample["index"].reshape(len(sample), -1)[:, 0], errors)
 
     def _rows(self, sample: TensorDictBase, team: Team) -> TensorDictBase:
         rows = team_view(sample, team, list(self._steps)) if team else sample
@@ -279,6 +301,8 @@ class OfflineLearner(_ReplayLearner):
     ) -> None:
         if isinstance(loss, Mapping):
             raise UsageError("offline learning is for one agent, and this env has teams")
+        if _has_memory(loss):
+            raise UsageError("offline learning is for a module without memory")
         super().__init__(loss, make_buffer(), **options)
         load_dataset(dataset, self.buffer)
         self._checksum = check_dataset(self.buffer, observation_spec, action_spec)
@@ -307,6 +331,10 @@ def _check(loss: Loss, n_steps: int, *, in_team: bool) -> None:
         raise UsageError("n_steps is for one agent, and this env has teams")
     if n_steps > 1 and declared.gamma is None:
         raise UsageError("n_steps needs a loss with a gamma, to discount the rewards by")
+
+
+def _has_memory(loss: Loss) -> bool:
+    return isinstance(loss, DQNLoss) and isinstance(loss.value_network, RecurrentQNetwork)
 
 
 def _places(keys: Sequence[NestedKey], team: Team) -> Iterator[NestedKey]:

@@ -10,6 +10,10 @@ _COMPONENTS = [
     ("loss", "redq", ":REDQLoss", "SAC with many critics, for several updates a frame."),
     ("loss", "cql", ":CQLLoss", "Conservative Q-learning, from a dataset."),
     ("loss", "iql", ":IQLLoss", "Implicit Q-learning, from a dataset."),
+    ("loss", "vdn", ":VDNLoss", "DQN on the sum of a team's values."),
+    ("loss", "qmix", ":QMixerLoss", "DQN on a learnt mix of a team's values."),
+    ("loss", "maddpg", ":MADDPGLoss", "DDPG with a critic that sees the whole team."),
+    ("loss", "masac", ":MASACLoss", "SAC with critics that see the whole team."),
     ("module", "q-value", ":QValuePolicy", "A value for each choice, played epsilon-greedily."),
     (
         "module",
@@ -49,12 +53,25 @@ _RECIPES = {
     "pendulum-cql": "CQL learns Pendulum-v1 from the steps in learner.dataset.",
     "pendulum-iql": "IQL learns Pendulum-v1 from the steps in learner.dataset.",
 }
+_TEAM_MODULES = {
+    "vdn": {"name": "q-value"},
+    "qmix": {"name": "q-value", "mixer": "qmix"},
+    "maddpg": {
+        "name": "deterministic-actor-critic",
+        "centralized_critic": True,
+        "num_qvalue_nets": 1,
+    },
+    "masac": {"name": "stochastic-actor-critic", "centralized_critic": True},
+}
 
 
 def _example(kind: str, name: str) -> dict[str, Any]:
     """What `check-plugin` builds a component from."""
     if name == "dqn":
         return {"module": {"name": "q-value"}}
+    if name in _TEAM_MODULES:
+        env = {"name": "rl_offpolicy._example:TeamSpecs", "discrete": name in ("vdn", "qmix")}
+        return {"env": env, "module": _TEAM_MODULES[name]}
     if kind not in ("loss", "module") or name == "q-value":
         return {}
     example: dict[str, Any] = {"env": {"name": "rl_offpolicy._example:Specs"}}

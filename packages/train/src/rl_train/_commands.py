@@ -78,6 +78,8 @@ def _conclude(run: Run) -> None:
     summary = f"Trained for {run.frames:,} frames in {run.metrics.get('seconds', 0):.1f} s"
     if "return_mean" in run.metrics:
         summary += f"; the last episodes returned {run.metrics['return_mean']:.4g}"
+    if "buffer_size" in run.metrics and not any("loss" in key for key in run.metrics):
+        summary += ". It has taken no update yet; see learner.learning_starts"
     print(f"{summary}.\nThe run is in {printable(run.directory)}\nNext:\n  rl-core eval {folder}")
     print(f"  rl-core report {folder} --out report.html")
 
@@ -93,6 +95,9 @@ def evaluate(argv: list[str]) -> None:
     )
     parser.add_argument(
         "--stochastic", action="store_true", help="sample actions, and do not take the likeliest"
+    )
+    parser.add_argument(
+        "--opponent", metavar="random|DIR", help="play each side against this, for win rates"
     )
     parser.add_argument("--seed", type=int, metavar="N", help="picks the episodes (default: 0)")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""Multi-agent networks, and MAPPO on VMAS navigation, compiled and in its steady state."""
+"""Multi-agent networks, and MAPPO and QMIX on VMAS navigation, compiled and in steady state."""
 
 import functools
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from tensordict.nn import TensorDictModule
 
 import rl_marl
 from rl_bench._harness.side import Rows, Side
+from rl_bench._rows import qmix
 from rl_bench._rows.compiled import steady
 from rl_bench._rows.losses import LocScale
 from rl_core import UsageError
@@ -21,6 +22,7 @@ def rows(device: str = "cpu") -> Rows:
         "unshared MLP, batch 32": functools.partial(_mlp, 32, 2.2, device),
         "unshared MLP, batch 1024": functools.partial(_mlp, 1024, 1.1, device),
         "MAPPO, compiled": functools.partial(_mappo, device),
+        "QMIX, compiled": functools.partial(qmix.row, device),
     }
 
 

@@ -92,11 +92,10 @@ def _check(component: Component, target: Callable[..., Any]) -> None:
         env = parts["env"]
         if component.kind == "module":
             return testing.check_module(built, env.observation_spec, env.action_spec)
-        if isinstance(built, dict):
-            raise _Unchecked("its example has teams; a loss is checked on one agent")
-        return testing.check_loss(
-            built, testing.example_batch(parts["module"], env.observation_spec)
-        )
+        for team, loss in built.items() if isinstance(built, dict) else [(None, built)]:
+            batch = testing.example_batch(parts["module"], env.observation_spec, team=team)
+            testing.check_loss(loss, batch)
+        return None
 
 
 class _Parts:

@@ -11,7 +11,8 @@ CATALOGUE = {
     "envs": {
         "env": "gym tensor",
         "task": "CartPole-v1 Pendulum-v1 Acrobot-v1 MountainCar-v0 MountainCarContinuous-v0",
-        "transform": "step-counter reward-sum reward-clip frame-stack grayscale resize",
+        "transform": "step-counter reward-sum reward-clip frame-stack grayscale resize "
+        "common-reward",
         "adapter": "transformed",
         "converter": "gym-space",
     },
@@ -26,16 +27,18 @@ CATALOGUE = {
         "recipe": "lastword-grpo lastword-ppo lastword-sft secrets-grpo chat-grpo",
     },
     "marl": {
-        "env": "vmas pettingzoo",
+        "env": "vmas pettingzoo gym-team",
+        "mixer": "qmix vdn",
         "module": "multi-agent",
-        "recipe": "vmas-navigation-mappo mpe-spread-ippo mpe-speaker-listener-mappo",
+        "recipe": "vmas-navigation-mappo vmas-navigation-maddpg vmas-navigation-masac "
+        "mpe-spread-ippo mpe-speaker-listener-mappo foraging-vdn foraging-qmix tictactoe-self-play",
     },
     "objectives": {
         "loss": "ppo-clip ppo-kl ppo a2c reinforce grpo cispo sft",
         "estimator": "gae td0 td1 td-lambda vtrace group-relative identity",
     },
     "offpolicy": {
-        "loss": "dqn ddpg td3 sac redq cql iql",
+        "loss": "dqn ddpg td3 sac redq cql iql qmix vdn maddpg masac",
         "module": "q-value stochastic-actor-critic deterministic-actor-critic",
         "learner": "off-policy offline",
         "buffer": "replay",
@@ -47,7 +50,8 @@ CATALOGUE = {
     },
     "train": {
         "command": "train eval resume sweep report export",
-        "collector": "steps episodes sync async",
+        "collector": "steps episodes sync async self-play",
+        "opponents": "pool",
         "learner": "on-policy",
         "optimizer": "adam",
         "adapter": "torch-optimizer compiled-update",

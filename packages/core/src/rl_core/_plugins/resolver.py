@@ -40,7 +40,7 @@ class Resolver:
         """Offer what a table's class `provides`, and the tables that it has defaults for."""
         declared = optional.Part(target)
         self._provided |= dict.fromkeys(declared.provides, table)
-        self._tables.update(declared.recipe_defaults)
+        self._tables.update(declared.recipe_defaults, declared.recipe_fallbacks)
 
     def needs(self, options: Options, table: str, given: Collection[str]) -> dict[str, str | None]:
         """The parameters to fill, each with the table that it comes from; None for a setting.

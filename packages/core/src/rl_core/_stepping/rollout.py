@@ -49,6 +49,7 @@ def rollout(
 
 
 def act_at_random(env: Env, td: TensorDictBase) -> TensorDictBase:
+    """Write a random action into `td`, among those that its `action_mask` allows."""
     actions: Spec = env.action_spec
     leaves: Any = actions.leaves() if isinstance(actions, Composite) else [(("action",), actions)]
     for key, spec in leaves:

@@ -50,6 +50,7 @@ class SerialEnv(Env):
         self.autoreset = optional.Env(first).autoreset
         self.render_fps = optional.Env(first).render_fps
         self.info_keys = optional.Env(first).info_keys
+        self.group_map = dict(optional.Env(first).group_map)
         self._latest: list[Any] = []  # each env's last output, as a TensorDict or as arrays
         if not all(map(array_stepper, self.envs)):
             self.array_step = None  # type: ignore[assignment]

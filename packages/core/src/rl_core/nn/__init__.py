@@ -11,7 +11,8 @@ from rl_core.nn._encoder import ObservationEncoder, RunningMoments
 from rl_core.nn._extractor import Encoder
 from rl_core.nn._heads import ActionHead
 from rl_core.nn._layers import MLP, ConvNet, activation, init_orthogonal
-from rl_core.nn._recurrent import RecurrentActorCritic
+from rl_core.nn._recurrent import Memory, RecurrentActor, RecurrentActorCritic
+from rl_core.nn._teams import TeamNetworks
 from rl_core.nn._torch import is_unmodified
 
 __all__ = [
@@ -25,10 +26,13 @@ __all__ = [
     "Encoder",
     "IndependentNormal",
     "MaskedCategorical",
+    "Memory",
     "ObservationEncoder",
+    "RecurrentActor",
     "RecurrentActorCritic",
     "RunningMoments",
     "TanhNormal",
+    "TeamNetworks",
     "activation",
     "init_orthogonal",
     "is_unmodified",

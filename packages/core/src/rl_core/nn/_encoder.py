@@ -62,9 +62,11 @@ class ObservationEncoder(nn.Module):
             A parameter `spec` of that class is given this one. The module is called with one
             batch axis, on a tensor, or a TensorDict if the observation has parts. Numbers keep
             their shape, and are floats scaled as above; choices are indices.
+        agent_ids: Add each agent's one-hot index, for a team of this size. The agents are the last
+            batch axis, or vary fastest in a flat batch.
     """
 
-    _extracts = False  # on the class, for encoders that were pickled before it existed
+    _extracts, agent_ids = False, 0  # on the class, for encoders that were pickled without them
 
     def __init__(
         self,
@@ -73,6 +75,7 @@ class ObservationEncoder(nn.Module):
         *,
         normalize: bool = False,
         encoder: Encoder | None = None,
+        agent_ids: int = 0,
     ) -> None:
         super().__init__()
         leaves = list(Composite({key: spec}).leaves())
@@ -91,8 +94,21 @@ class ObservationEncoder(nn.Module):
             self._extracts, self.extractor = True, make_extractor(encoder, spec)
             example = Composite({key: spec}).zero(2).to("cpu")
             self.out_features = output_size(self.extractor, self._prepare(example)[0])
+        if agent_ids:
+            self.agent_ids, self.is_vector = agent_ids, False
+            self.out_features += agent_ids
 
     def forward(self, td: TensorDictBase) -> Tensor:
+        x, count = self._features(td), self.agent_ids
+        if not count:
+            return x
+        if x.ndim > 2 and x.shape[-2] != count:
+            raise ValueError(f"there are agent ids for {count} agents, and not for {x.shape[-2]}")
+        rows = x.reshape(-1, count, x.shape[-1])
+        ids = torch.eye(count, dtype=x.dtype, device=x.device).expand(rows.shape[0], -1, -1)
+        return torch.cat([rows, ids], -1).reshape(*x.shape[:-1], self.out_features)
+
+    def _features(self, td: TensorDictBase) -> Tensor:
         if self._extracts:
             rows, batch = self._prepare(td)
             return self.extractor(rows).reshape(*batch, self.out_features)

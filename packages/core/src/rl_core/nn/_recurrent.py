@@ -41,40 +41,81 @@ class RecurrentActorCritic(ActorCritic):
         super().__init__(observation_spec, action_spec, **options)
 
     def _add_memory(self, encoder: nn.Module, width: int) -> tuple[nn.Module, int, type[Actor]]:
-        return _Memory(encoder, width, self.state_size), self.state_size, _RecurrentActor
+        return Memory(encoder, width, self.state_size), self.state_size, RecurrentActor
 
 
-class _Memory(nn.Module):
-    """Calling it takes each step from its own stored state, which is all that a critic needs."""
+class Memory(nn.Module):
+    """An encoder followed by a GRU, whose state starts from zero with each episode.
 
-    def __init__(self, encoder: Any, width: int, size: int) -> None:
+    Calling it takes each step from its own stored `recurrent_state`, which is all that acting and
+    a critic need. Entries may have an axis of agents after the batch's.
+
+    Args:
+        encoder: Maps a TensorDict to features, and has `in_keys`.
+        width: How many features it gives.
+        size: The size of the GRU's state.
+        masked: Forget the state of an agent whose `mask` is false.
+    """
+
+    masked = False  # on the class, for those that were pickled without it
+
+    def __init__(self, encoder: Any, width: int, size: int, *, masked: bool = False) -> None:
         super().__init__()
-        self.encoder, self.cell = encoder, nn.GRUCell(width, size)
-        self.in_keys = [*encoder.in_keys, STATE, "is_init"]
+        self.encoder, self.cell, self.masked = encoder, nn.GRUCell(width, size), masked
+        self.in_keys = [*encoder.in_keys, STATE, "is_init", *["mask"] * masked]
+        self.out_features = size
         for name, parameter in self.cell.named_parameters():
             (nn.init.zeros_ if name.startswith("bias") else nn.init.orthogonal_)(parameter)
 
-    def state(self, td: TensorDictBase) -> Tensor:
-        if STATE not in td:
-            return self.cell.weight_hh.new_zeros(*td.batch_size, self.cell.hidden_size)
-        return td[STATE].masked_fill(td["is_init"], 0) if "is_init" in td else td[STATE]
-
     def forward(self, td: TensorDictBase) -> Tensor:
-        x, state = self.encoder(td), self.state(td)
-        rows = self.cell(x.reshape(-1, x.shape[-1]), state.reshape(-1, state.shape[-1]))
-        return rows.reshape(state.shape)
+        x = self.encoder(td)
+        return self._next(x, self._state(td, x), self._absent(td))
+
+    def step(self, td: TensorDictBase) -> Tensor:
+        """The same, for acting: it also writes the states before and after into `td`."""
+        x = self.encoder(td)
+        state = self._state(td, x)
+        following = self._next(x, state, self._absent(td))
+        td.set(STATE, state).set(("next", STATE), following)
+        return following
 
     def unroll(self, td: TensorDictBase) -> Tensor:
         """The states after each step of the last batch axis, from the first stored one alone."""
-        inputs, starts = (x.flatten(0, -3).unbind(1) for x in (self.encoder(td), td["is_init"]))
-        state, states = self.state(td).flatten(0, -3)[:, 0], []
-        for x, start in zip(inputs, starts, strict=True):
-            state = self.cell(x, state.masked_fill(start, 0))
+        x, axis = self.encoder(td), td.ndim - 1
+        starts, absent = self._starts(td, x), self._absent(td)
+        state, states = self._state(td, x).select(axis, 0), []
+        for time, features in enumerate(x.unbind(axis)):
+            if time and starts is not None:
+                state = state.masked_fill(starts.select(axis, time), 0)
+            state = self._next(
+                features, state, None if absent is None else absent.select(axis, time)
+            )
             states.append(state)
-        return torch.stack(states, 1).reshape(*td.batch_size, -1)
+        return torch.stack(states, axis)
+
+    def _state(self, td: TensorDictBase, x: Tensor) -> Tensor:
+        if STATE not in td:
+            return x.new_zeros(*x.shape[:-1], self.cell.hidden_size)
+        starts = self._starts(td, x)
+        return td[STATE] if starts is None else td[STATE].masked_fill(starts, 0)
+
+    def _starts(self, td: TensorDictBase, x: Tensor) -> Tensor | None:
+        if "is_init" not in td:
+            return None
+        return td["is_init"].reshape(*td.batch_size, *[1] * (x.ndim - td.ndim))
+
+    def _absent(self, td: TensorDictBase) -> Tensor | None:
+        return ~td["mask"] if self.masked and "mask" in td else None
+
+    def _next(self, x: Tensor, state: Tensor, absent: Tensor | None) -> Tensor:
+        rows = self.cell(x.reshape(-1, x.shape[-1]), state.reshape(-1, state.shape[-1]))
+        rows = rows.reshape(state.shape)
+        return rows if absent is None else rows.masked_fill(absent, 0)
 
 
-class _RecurrentActor(Actor):
+class RecurrentActor(Actor):
+    """An `Actor` whose encoder is a `Memory`. On `[envs, time]`, `get_dist` runs through time."""
+
     minibatch_unit = "sequence"
 
     def __init__(self, *parts: Any, **options: Any) -> None:
@@ -82,9 +123,11 @@ class _RecurrentActor(Actor):
         self.out_keys += [STATE, ("next", STATE)]
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
-        following = self.encoder(td.set(STATE, self.encoder.state(td)))
-        return self._act(following, td).set(("next", STATE), following)
+        return self._act(self.encoder.step(td), td)
 
     def _features(self, td: TensorDictBase) -> Tensor:
         in_time = td.ndim > 1 and "is_init" in td
         return self.encoder.unroll(td) if in_time else self.encoder(td)
+
+
+_Memory, _RecurrentActor = Memory, RecurrentActor  # as pickles from version 0.1.0 name them

@@ -9,24 +9,34 @@ from tensordict.nn import InteractionType, set_interaction_type
 from rl_core import optional
 from rl_core._protocols import Loss, Module
 from rl_core._specs import Composite
+from rl_core.batch import team_view
 from rl_core.testing._common import describe, differing, require, seeded, tensors
 
 
 @torch.no_grad()
-def example_batch(module: Module, observation_spec: Composite) -> TensorDictBase:
-    """A random batch of 6 rows by 4 steps in the standard layout, with `module`'s own actions."""
+def example_batch(
+    module: Module, observation_spec: Composite, *, team: str | None = None
+) -> TensorDictBase:
+    """A random batch of 6 rows by 4 steps in the standard layout, with `module`'s own actions.
+
+    With a `team`, it is that team's view.
+    """
     with seeded(), set_interaction_type(InteractionType.RANDOM):
         spec = observation_spec.unbatched(len(observation_spec.shape))
         batch = module(spec.rand((6, 4))).clone()
-        terminated, truncated = torch.rand(2, 6, 4, 1) < 0.2
+        steps = batch[team].shape if team else batch.shape
+        terminated, truncated = torch.rand(2, *steps, 1) < 0.2
         flags = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
-        batch["next"] = spec.rand((6, 4)).update({"reward": torch.randn(6, 4, 1), **flags})
+        batch["next"] = spec.rand((6, 4))
+        if team:
+            batch = team_view(batch, team, [team])
+        batch["next"].update({"reward": torch.randn(*steps, 1), **flags})
         batch.update(
-            {x: torch.randn(6, 4, 1) for x in ("state_value", "advantage", "value_target")}
+            {x: torch.randn(*steps, 1) for x in ("state_value", "advantage", "value_target")}
         )
         if "action_log_prob" in batch:
-            batch["ref_log_prob"] = batch["action_log_prob"] + torch.randn(6, 4) / 10
-            batch["action_log_prob"] += torch.randn(6, 4) / 5  # as if the weights had moved
+            batch["ref_log_prob"] = batch["action_log_prob"] + torch.randn(steps) / 10
+            batch["action_log_prob"] += torch.randn(steps) / 5  # as if the weights had moved
         return batch.set("group_id", (torch.arange(6) // 3).unsqueeze(1).repeat(1, 4))
 
 

@@ -41,8 +41,17 @@ def columns(
 ) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     """The rewards and flags of a vector env's rows, in `shape`."""
     rows = shape[:1]
+    try:
+        rewards = convert.to_array(reward, _REWARD, "the env's reward", batch=rows)
+    except UsageError as error:
+        if "has shape" not in str(error):
+            raise
+        raise UsageError(
+            f"{error}. If it has a reward for each of a tuple of agents, as lbforaging and rware "
+            'do, set env.name = "gym-team".'
+        ) from None
     return (
-        convert.to_array(reward, _REWARD, "the env's reward", batch=rows).reshape(shape),
+        rewards.reshape(shape),
         convert.to_array(terminated, _FLAG, "the env's terminated", batch=rows).reshape(shape),
         convert.to_array(truncated, _FLAG, "the env's truncated", batch=rows).reshape(shape),
     )

@@ -1,4 +1,4 @@
-"""PettingZoo's parallel envs, behind the env protocol."""
+"""PettingZoo's envs, behind the env protocol."""
 
 import importlib
 import inspect
@@ -30,17 +30,19 @@ from rl_marl._envs.limits import check_counts
 from rl_marl._envs.pettingzoo_state import state_converter
 from rl_marl._envs.pettingzoo_team import Team
 from rl_marl._envs.teams import GroupMap, teams
+from rl_marl._envs.turns import Turns
 
 _REWARD = Unbounded((), dtype=torch.float32)
 _FLAG = Unbounded((), dtype=torch.bool)
 
 
 class PettingZooWrapper(Env):
-    """Wraps a `pettingzoo.ParallelEnv`. It has no batch axis; `SerialEnv` batches it.
+    """Wraps a PettingZoo env, parallel or turn-based. It has no batch axis; `SerialEnv` batches it.
 
     Each team has `observation`, `mask` (false for an agent that is dead or not yet there) and, if
     the env gives them in its observations or its infos, `action_mask`. An agent's flags end its
     own trace, even if it stays in the env's `agents`; the root flags are set once no agent is left.
+    `acted` is false for an agent that waits: for its turn, or with a mask that allows nothing.
 
     Args:
         env: The env.
@@ -56,7 +58,8 @@ class PettingZooWrapper(Env):
     """
 
     info_keys: Sequence[str] = ()
-    recipe_defaults: ClassVar[Mapping[str, Any]] = {"module": {"name": "multi-agent"}}
+    recipe_defaults: ClassVar[Mapping[str, Any]] = {}
+    recipe_fallbacks: ClassVar[Mapping[str, Any]] = {"module": {"name": "multi-agent"}}
 
     @checked
     def __init__(
@@ -69,7 +72,9 @@ class PettingZooWrapper(Env):
         info_keys: Sequence[str] = (),
     ) -> None:
         self.info_keys = tuple(info_keys)
-        self.pettingzoo_env, self.batch_size = env, torch.Size()
+        env = Turns(env) if hasattr(type(env), "agent_iter") else env
+        self.pettingzoo_env: Any = env
+        self.batch_size = torch.Size()
         self._seed: int | None = None
         self._finished: set[Any] = set()  # agents whose episode is over, but which are still listed
         self.render_fps = env.metadata.get("render_fps") or 30
@@ -87,6 +92,7 @@ class PettingZooWrapper(Env):
                 *spaces[names[0]],
                 masks_in_info=masks,
                 action_mask=action_mask,
+                takes_turns=isinstance(env, Turns),
             )
             for team, names in self.group_map.items()
         }
@@ -153,7 +159,9 @@ class PettingZooWrapper(Env):
         alive = self._alive()
         if strangers := alive - self._known:
             raise UsageError(f"the env's agent {strangers.pop()!r} is not in its possible_agents")
-        entries = {k: team.observe(observations, infos, alive) for k, team in self._teams.items()}
+        env = self.pettingzoo_env
+        moving = alive & {env.agent_selection} if isinstance(env, Turns) else alive
+        entries = {k: x.observe(observations, infos, alive, moving) for k, x in self._teams.items()}
         if self._state:
             entries["state"] = self._state.from_rows(
                 [self.pettingzoo_env.state()], "the env's state"
@@ -195,12 +203,13 @@ def _dicts(result: Any, method: str, *names: str) -> list[Mapping[Any, Any]]:
 
 
 class PettingZooEnv(PettingZooWrapper):
-    """Any PettingZoo parallel environment, with an entry for each team. Other options go to it.
+    """Any PettingZoo environment, with an entry for each team. Other options go to it.
 
     Args:
-        id: A module that has `parallel_env`, such as `mpe2.simple_spread_v4`; an id in
-            PettingZoo's registry, such as `sisl/pursuit-v6`; or `module:name` of a class or
-            function that makes one. From Python, also that class or function itself.
+        id: An id in PettingZoo's registry, such as `sisl/pursuit-v6` or `classic/tictactoe-v3`;
+            a module that has `parallel_env` or `env`, such as `mpe2.simple_spread_v4`; or
+            `module:name` of a class or function that makes one. From Python, also that class or
+            function itself. A game's parallel form is taken where it has one.
         group_map: Each team's agents. By default, agents whose names differ only in their number
             are a team.
         return_state: Give the env's global state as `state`, if it has one. True gives only a
@@ -252,10 +261,11 @@ def _registered(id: str | Callable[..., Any]) -> tuple[str | Callable[..., Any],
         return id, {}
     if id.startswith("mpe/"):
         import_extra("mpe2", "mpe2")  # which registers its envs
-    registry = importlib.import_module("pettingzoo").parallel_registry
+    pettingzoo = importlib.import_module("pettingzoo")
+    registry = {**pettingzoo.aec_registry, **pettingzoo.parallel_registry}
     if id not in registry:
         if "/" in id:
-            raise UsageError(f"PettingZoo has no parallel env {id!r}. {did_you_mean(id, registry)}")
+            raise UsageError(f"PettingZoo has no env {id!r}. {did_you_mean(id, registry)}")
         return id, {}
     spec = registry[id]
     limit = {} if spec.max_cycles in (None, -1) else {"max_cycles": spec.max_cycles}
@@ -285,7 +295,9 @@ def _find(id: str | Callable[..., Any]) -> tuple[Any, Any]:
         near = [f"{package}.{found.name}" for found in pkgutil.iter_modules(folders)]
         hint = did_you_mean(path, near) if near and path not in near else ""
         raise UsageError(f"cannot import the env {id!r}: {error}. {hint}") from error
-    make = getattr(module, name or "parallel_env", None)
-    if make is None:
-        raise UsageError(f"{path} has no {name or 'parallel_env'}, so it is not a parallel env")
-    return make, getattr(module, "raw_env", make) if name in ("", "parallel_env") else make
+    usual = ("parallel_env", "env")
+    names = [x for x in ([name] if name else usual) if callable(getattr(module, x, None))]
+    if not names:
+        raise UsageError(f"{path} has no {name or ' or '.join(usual)}, so it is not such an env")
+    make = getattr(module, names[0])
+    return make, getattr(module, "raw_env", make) if names[0] in usual else make

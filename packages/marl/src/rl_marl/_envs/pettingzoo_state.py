@@ -20,6 +20,9 @@ def state_converter(env: Any, *, infer: bool) -> Any:
         env: An env that has been reset.
         infer: Where the env has no `state_space`, go by the form of its present state.
     """
+    core = getattr(env, "unwrapped", env)
+    if hasattr(core, "state") and not callable(core.state):
+        return None  # a game's own variable, as in rock-paper-scissors
     try:
         state = env.state()
     except (AttributeError, NotImplementedError):

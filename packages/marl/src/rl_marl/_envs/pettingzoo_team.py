@@ -25,7 +25,10 @@ class Team:
         actions: One agent's action space.
         masks_in_info: Whether the env's first infos had an `action_mask`.
         action_mask: The wrapper's option.
+        takes_turns: Whether the env is turn-based.
     """
+
+    _waits = False  # with this default, a pickle of version 0.1.0 works
 
     def __init__(
         self,
@@ -36,6 +39,7 @@ class Team:
         *,
         masks_in_info: bool,
         action_mask: bool | None,
+        takes_turns: bool,
     ) -> None:
         from gymnasium import spaces, vector
 
@@ -59,11 +63,18 @@ class Team:
         self._masks = convert.ActionMasks(self._actions.row_spec) if action_mask else None
         if self._masks and self._masks.spec is not None:
             entries["action_mask"] = self._masks.spec.batched(*size)
+        self._waits = takes_turns or "action_mask" in entries
+        if self._waits:
+            entries["acted"] = entries["mask"]
         self.observation_spec = Composite(entries, shape=size)
         self.action_spec = Composite(action=self._actions.spec, shape=size)
 
     def observe(
-        self, observations: Mapping[Any, Any], infos: Mapping[Any, Any], alive: set[Any]
+        self,
+        observations: Mapping[Any, Any],
+        infos: Mapping[Any, Any],
+        alive: set[Any],
+        moving: set[Any],
     ) -> TensorDictBase:
         absent = [index for index, agent in enumerate(self.agents) if agent not in observations]
         for index in absent:
@@ -83,6 +94,8 @@ class Team:
                 td["action_mask"] = allowed
         elif self._watch_for_mask and any(mask is not None for mask in masks):
             _warn_of_unused_mask(self.name)
+        if self._waits:
+            td["acted"] = self.flags(moving) & _allows_any(td)
         return td
 
     def _unwrap(self, agent: Any, observations: Mapping[Any, Any]) -> Any:
@@ -108,6 +121,11 @@ class Team:
 
     def flags(self, agents: set[Any]) -> torch.Tensor:
         return torch.tensor([[agent in agents] for agent in self.agents])
+
+
+def _allows_any(td: TensorDictBase) -> Any:
+    masks = [x.flatten(1) for x in td.select("action_mask", strict=False).values(True, True)]
+    return torch.cat(masks, 1).any(1, keepdim=True) if masks else True
 
 
 def mask_in_info(infos: Mapping[Any, Any], agent: Any) -> Any:

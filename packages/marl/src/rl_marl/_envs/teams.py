@@ -4,14 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from torch import nn
-
 from rl_core import UsageError, did_you_mean
+from rl_core.nn import TeamNetworks
 
 GroupMap = Mapping[str, Sequence[str]]
 _TAKEN = {
     *("state", "next", "mask", "is_init", "collector", "group_id", "observation", "action"),
-    *("reward", "done", "terminated", "truncated", *dir(nn.ModuleDict())),
+    *("reward", "done", "terminated", "truncated", *vars(TeamNetworks()), *dir(TeamNetworks)),
 }
 
 

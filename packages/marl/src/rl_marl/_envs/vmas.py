@@ -16,6 +16,7 @@ from annotated_types import Interval
 from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
+import rl_core
 from rl_core import (
     Bounded,
     Categorical,
@@ -56,7 +57,8 @@ class VmasEnv(Env):
     """
 
     info_keys: Sequence[str] = ()
-    recipe_defaults: ClassVar[Mapping[str, Any]] = {"module": {"name": "multi-agent"}}
+    recipe_defaults: ClassVar[Mapping[str, Any]] = {}
+    recipe_fallbacks: ClassVar[Mapping[str, Any]] = {"module": {"name": "multi-agent"}}
 
     @checked
     def __init__(
@@ -74,6 +76,8 @@ class VmasEnv(Env):
         self.info_keys = tuple(info_keys)
         with contextlib.redirect_stderr(io.StringIO()):  # its import of gym prints a notice
             vmas = import_extra("vmas", "vmas")
+        if isinstance(scenario, str) and ":" in scenario:
+            scenario = rl_core.load("scenario", scenario)
         check_counts(kwargs if isinstance(scenario, str) else {"n_agents": kwargs.get("n_agents")})
         self._device = torch.device(device)
         self.set_seed(int(torch.randint(2**31, ())))

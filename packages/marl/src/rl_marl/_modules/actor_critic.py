@@ -1,9 +1,13 @@
 """A policy and a critic for each team."""
 
 import copy
-from collections.abc import Sequence
+import functools
+import logging
+import math
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
+import torch
 from annotated_types import Interval, MaxLen
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -11,7 +15,11 @@ from torch import Tensor, nn
 from rl_core import Composite, UsageError, checked
 from rl_core import nn as parts
 from rl_core.batch import real_steps
+from rl_marl._modules.critics import Attention, Centralized, NormalizedCritic, WithState
 from rl_marl._networks.mlp_and_conv import MultiAgentMLP
+
+log = logging.getLogger("rl_marl")
+_LARGE_STATE = 2**18  # numbers, about as many as a colour image of 300 by 300 has
 
 
 class MultiAgentActorCritic(nn.Module):
@@ -30,6 +38,14 @@ class MultiAgentActorCritic(nn.Module):
             observations if there is none (MAPPO), rather than one agent's own (IPPO).
         share_params: The agents of a team use the same weights. A shared centralised critic runs
             once, with an output for each agent, since their rewards may differ.
+        agent_id: Each agent also sees its own index, so that agents which share weights can take
+            different roles.
+        memory: "gru" gives each agent a state, which its actor and its critic both read. A team's
+            agents share the GRU's weights.
+        state_size: The size of that state.
+        critic: With "attention", each agent's critic attends to all the agents that are present.
+            Its weights then fit a team of any size.
+        normalize_values: The critics learn standardised returns, whatever the rewards' scale.
         hidden: The layer sizes of the actors, and of the critics.
         activation: What follows each hidden layer.
         normalize_observations: Standardise inputs by running moments, saved with the weights.
@@ -48,6 +64,11 @@ class MultiAgentActorCritic(nn.Module):
         encoder: parts.Encoder | None = None,
         centralized_critic: bool = True,
         share_params: bool = True,
+        agent_id: bool = False,
+        memory: Literal["gru"] | None = None,
+        state_size: Annotated[int, Interval(ge=1, le=8192)] = 64,
+        critic: Literal["mlp", "attention"] = "mlp",
+        normalize_values: bool = False,
         hidden: Annotated[Sequence[Annotated[int, Interval(ge=1, le=4096)]], MaxLen(64)] = (64, 64),
         activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "tanh",
         normalize_observations: bool = False,
@@ -57,79 +78,118 @@ class MultiAgentActorCritic(nn.Module):
         super().__init__()
         if not all(groups):
             raise UsageError("this env has no teams; the module 'actor-critic' is for one agent")
+        if critic == "attention" and not (centralized_critic and share_params):
+            raise UsageError("an attention critic needs centralized_critic and share_params")
         batch_dims = len(observation_spec.shape)
-        layers: Any = {"num_cells": hidden, "activation_class": parts.activation(activation)}
+        self._layers: Any = {"num_cells": hidden, "activation_class": parts.activation(activation)}
+        self._shares = share_params
         self.state_encoder = None
         if centralized_critic and "state" in observation_spec:
             state = observation_spec["state"].unbatched(batch_dims)
+            _warn_of_a_large_state(*(spec.shape for _, spec in Composite(state=state).leaves()))
             self.state_encoder = parts.ObservationEncoder(
                 state, "state", normalize=normalize_observations
             )
-        self.actor_network: Any = nn.ModuleDict()
-        self.critic_network: Any = nn.ModuleDict()
+        self.actor_network: Any = parts.TeamNetworks()
+        self.critic_network: Any = parts.TeamNetworks()
         # Copied now, while a lazy layer can still take each team's own size.
-        extractors = [encoder, *(copy.deepcopy(encoder) for _ in groups[1:])]
-        for team, extractor in zip(groups, extractors, strict=True):
+        own = encoder, self.state_encoder
+        copies = [own, *(copy.deepcopy(own) for _ in groups[1:])]
+        for team, (extractor, state_encoder) in zip(groups, copies, strict=True):
             size = observation_spec[team].shape[batch_dims]
-            features = parts.ObservationEncoder(
+            features: Any = parts.ObservationEncoder(
                 observation_spec[team, "observation"].unbatched(batch_dims + 1),
                 normalize=normalize_observations,
                 encoder=extractor,
+                agent_ids=size * agent_id,
             )
+            if memory:
+                features = parts.Memory(features, features.out_features, state_size, masked=True)
             head = parts.ActionHead(
                 action_spec[team, "action"].unbatched(batch_dims + 1),
                 distribution=distribution,
                 log_std_init=log_std_init,
                 n_agents=None if share_params else size,
             )
-            own = {"n_agents": size, "centralized": False, "share_params": share_params, **layers}
-            policy = MultiAgentMLP(features.out_features, head.in_features, **own)
+            policy = self._each_agent(features.out_features, head.in_features, size)
             head.init_bias(parts.init_orthogonal(policy, 0.01))
-            self.actor_network[team] = parts.Actor(features, policy, head)
+            actor = parts.RecurrentActor if memory else parts.Actor
+            self.actor_network[team] = actor(features, policy, head)
 
-            width, seen = features.out_features, self.state_encoder or features
-            if centralized_critic:
-                width = width * size if seen is features else seen.out_features
-            value: nn.Module
-            if centralized_critic and share_params:
-                value = parts.MLP(width, size, **layers)
+            if state_encoder is not None and (memory or critic == "attention"):
+                features = WithState(features, state_encoder)
+            if critic == "attention":
+                width, follows = hidden[0] if hidden else 64, self._layers["activation_class"]()
+                features = Attention(features, width, follows)
+            if centralized_critic and not isinstance(features, WithState | Attention):
+                features, value = self._whole_team(features, state_encoder, size)
             else:
-                value = MultiAgentMLP(width, 1, **own)
-            if centralized_critic:
-                value = _Centralized(value, size, joins=seen is features)
-            self.critic_network[team] = parts.Critic(seen, parts.init_orthogonal(value, 1.0))
+                value = self._each_agent(features.out_features, 1, size)
+            valuer = NormalizedCritic if normalize_values else parts.Critic
+            self.critic_network[team] = valuer(features, parts.init_orthogonal(value, 1.0))
 
-        actors: Any = self.actor_network.items()
-        self.in_keys = [_under(team, key) for team, actor in actors for key in actor.in_keys]
-        self.out_keys = [_under(team, key) for team, actor in actors for key in actor.out_keys]
+        self.in_keys, self.out_keys = self.actor_network.in_keys, self.actor_network.out_keys
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not isinstance(self.actor_network, parts.TeamNetworks):  # pickled by version 0.1.0
+            self.actor_network = parts.TeamNetworks(dict(self.actor_network))
+
+    @staticmethod
+    def traceable(options: Mapping[str, Any]) -> bool:
+        """A graph has a copy of the GRU for each step, and takes minutes to compile."""
+        return not options.get("memory")
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
-        for team, actor in self.actor_network.items():
-            actor(td[team])
-        return td
+        return self.actor_network(td)
 
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Add the real observations of `batch` to the normalisers, if there are any."""
-        if self.state_encoder is not None:
-            self.state_encoder.update_statistics(batch)
         real = real_steps(batch)
+        encoders: dict[parts.ObservationEncoder, Any] = {}
         for team, actor in self.actor_network.items():
-            actor.encoder.update_statistics(batch[team] if real is None else batch[team][real])
+            own = _encoders(actor)
+            encoders |= dict.fromkeys(own, batch[team] if real is None else batch[team][real])
+            encoders |= {x: batch for x in _encoders(self.critic_network[team]) if x not in own}
+        for encoder, steps in encoders.items():
+            encoder.update_statistics(steps)
+
+    def _each_agent(self, inputs: int, outputs: int, size: int) -> nn.Module:
+        network = _AnyNumber if self._shares else MultiAgentMLP
+        return network(
+            inputs, outputs, size, centralized=False, share_params=self._shares, **self._layers
+        )
+
+    def _whole_team(self, features: Any, state: Any, size: int) -> tuple[Any, nn.Module]:
+        """A centralised critic's encoder and network."""
+        width = features.out_features * size if state is None else state.out_features
+        if self._shares:
+            value: nn.Module = parts.MLP(width, size, **self._layers)
+        else:
+            value = self._each_agent(width, 1, size)
+        return features if state is None else state, Centralized(value, size, joins=state is None)
 
 
-def _under(team: str, key: Any) -> tuple[str, ...]:
-    return (team, key) if isinstance(key, str) else (team, *key)
+class _AnyNumber(MultiAgentMLP):
+    """Weights that the agents share can serve a team of another size."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.net(*inputs)
 
 
-class _Centralized(nn.Module):
-    """Each agent's value from one vector: the global state, or the team's observations joined."""
+def _encoders(network: nn.Module) -> list[parts.ObservationEncoder]:
+    return [x for x in network.modules() if isinstance(x, parts.ObservationEncoder)]
 
-    def __init__(self, network: nn.Module, size: int, *, joins: bool) -> None:
-        super().__init__()
-        self.network, self.size, self.joins = network, size, joins
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.flatten(-2) if self.joins else x
-        if isinstance(self.network, MultiAgentMLP):
-            return self.network(x.unsqueeze(-2).expand(*x.shape[:-1], self.size, -1))
-        return self.network(x).unsqueeze(-1)
+@functools.cache
+def _warn_of_a_large_state(*shapes: torch.Size) -> None:
+    if (largest := max(shapes, key=math.prod)).numel() > _LARGE_STATE:
+        log.warning(
+            "the env's state has shape %s, so the critics will be very large and slow. Leave it "
+            "out with env.return_state = false, or shrink it with the transform "
+            '{ name = "resize", w = 84, h = 84, in_keys = ["state"] }',
+            list(largest),
+        )
+
+
+_Centralized = Centralized  # as pickles from version 0.1.0 name it

@@ -23,7 +23,7 @@ class MultiAgentNetBase(nn.Module):
         centralized: Each agent's network sees the inputs of all agents, joined along the axis
             that follows the agent axis. It is also spelt `centralised`.
         share_params: All agents use the same weights.
-        agent_dim: The inputs' agent axis, counted from the end.
+        agent_dim: The inputs' agent axis. The features follow it, so it cannot be the last.
         device: Where to put the parameters.
         **kwargs: For `_build_single_net`.
     """
@@ -47,8 +47,8 @@ class MultiAgentNetBase(nn.Module):
             raise TypeError(f"{type(self).__name__} needs both centralized and share_params")
         if n_agents < 1:
             raise ValueError(f"n_agents must be at least 1, not {n_agents}")
-        if agent_dim > -2:
-            raise ValueError(f"agent_dim counts from the end and must be below -1, not {agent_dim}")
+        if agent_dim == -1:
+            raise ValueError("agent_dim cannot be -1, since the features follow the agent axis")
         self.n_agents, self.agent_dim = n_agents, agent_dim
         self.centralized, self.share_params = centralized, share_params
         self._build_options = kwargs
@@ -66,8 +66,8 @@ class MultiAgentNetBase(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
-        axis = x.ndim + self.agent_dim
-        if axis < 0 or x.shape[axis] != self.n_agents:
+        axis = self.agent_dim + x.ndim * (self.agent_dim < 0)
+        if not 0 <= axis < x.ndim - 1 or x.shape[axis] != self.n_agents:
             raise ValueError(
                 f"expected an input with {self.n_agents} agents on axis {self.agent_dim}, "
                 f"but its shape is {list(x.shape)}"

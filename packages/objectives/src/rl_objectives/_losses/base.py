@@ -263,6 +263,8 @@ class ActorCriticLoss(PolicyLoss):
             rewarding the move.
     """
 
+    _scales_values = False  # with this default, a pickle of version 0.1.0 works
+
     @checked
     def __init__(
         self,
@@ -281,6 +283,14 @@ class ActorCriticLoss(PolicyLoss):
         self.clip_value = clip_value
         if critic_network is not None:
             self._network_keys = list(dict.fromkeys([*self._network_keys, *critic_network.in_keys]))
+            self._scales_values = optional.Module(critic_network).value_scale is not None
+
+    def before_batch(self, batch: TensorDictBase) -> None:
+        """Tell a critic that normalises its values of the batch's targets."""
+        if update := optional.Module(self.critic_network).update_value_statistics:
+            targets = read(batch, self.tensor_keys.value_target).squeeze(-1)
+            real = read_mask(batch, self.tensor_keys.mask, targets.shape)
+            update(targets.flatten() if real is None else targets[real])
 
     def _values(
         self, td: TensorDictBase, inputs: TensorDictBase, shape: torch.Size
@@ -291,7 +301,14 @@ class ActorCriticLoss(PolicyLoss):
         if keys.value not in inputs:  # else a trunk shared with the actor has just written it
             inputs = critic(inputs)
         old = None if self.clip_value is None else constant(read(td, keys.value, shape))
-        return read(inputs, keys.value, shape), old, constant(read(td, keys.value_target, shape))
+        value, target = (
+            read(inputs, keys.value, shape),
+            constant(read(td, keys.value_target, shape)),
+        )
+        if not self._scales_values:
+            return value, old, target
+        scale: Any = optional.Module(critic).value_scale
+        return value / scale, None if old is None else old / scale, target / scale
 
     def _critic(self, steps: Steps) -> Entries:
         if steps.value is None:

@@ -90,13 +90,13 @@ class OffPolicyLoss(nn.Module):
         inputs = [(key,) if isinstance(key, str) else key for key in self._inputs]
         return [
             *self._inputs,
-            *("action", "mask", *MASK_KEYS[1:], "priority_weight", "steps_to_next_obs"),
-            *(("next", *key) for key in [*inputs, ("reward",), ("terminated",)]),
+            *("action", "acted", "mask", *MASK_KEYS[1:], "priority_weight", "steps_to_next_obs"),
+            *(("next", *key) for key in [*inputs, ("reward",), ("terminated",), ("acted",)]),
         ]
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         steps = Transitions(td, self._inputs, self.gamma)
-        return TensorDict({**self.terms(steps), "count": steps.count})
+        return TensorDict({"count": steps.count, **self.terms(steps)})
 
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
         """The `loss_*` entries to minimise, and detached metrics. Average with `steps.mean`.

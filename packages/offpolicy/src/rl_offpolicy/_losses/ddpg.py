@@ -38,7 +38,7 @@ class DeterministicLoss(OffPolicyLoss):
         terms = self.td_loss(steps, critics.score(state, steps.action).squeeze(0), target)
         if self.actor_due:
             value = critics.score(state, actor(steps.now)["action"], members=slice(1), frozen=True)
-            terms["loss_actor"] = -steps.mean(value.squeeze(0))
+            terms["loss_actor"] = -steps.policy_mean(value.squeeze(0))
         return terms
 
 

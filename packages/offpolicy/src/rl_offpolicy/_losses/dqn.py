@@ -1,14 +1,17 @@
 """Deep Q-learning."""
 
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any, ClassVar, cast
 
 import torch
+from tensordict import NestedKey
 from torch import Tensor, nn
 
 from rl_core import Module, UsageError, checked
 from rl_offpolicy._losses.base import Distance, OffPolicyLoss, Period, Tau, recipe_defaults
 from rl_offpolicy._losses.transitions import Transitions, read
 from rl_offpolicy._modules.networks import best_choice
+from rl_offpolicy._modules.q_networks import RecurrentQNetwork
 
 
 class DQNLoss(OffPolicyLoss):
@@ -26,7 +29,7 @@ class DQNLoss(OffPolicyLoss):
     """
 
     recipe_defaults = recipe_defaults("q-value", annealing_num_steps=10_000, eps_end=0.05)
-    extra_keys = ("action_mask",)
+    extra_keys: ClassVar[Sequence[NestedKey]] = ("action_mask",)
 
     @checked
     def __init__(
@@ -49,10 +52,24 @@ class DQNLoss(OffPolicyLoss):
         if "action_value" not in value_network.out_keys:
             raise UsageError("DQN needs a network that writes 'action_value', as \"q-value\" has")
         self.double_dqn = double_dqn
+        if isinstance(value_network, RecurrentQNetwork):
+            self.minibatch_unit = "sequence"
+            self._inputs.remove("is_init")  # a sequence is of one episode, from its stored state
         self.value_network = value_network
         self.target_value_network = self.make_target(cast(nn.Module, value_network))
 
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        """A sequence needs only the state that it starts from."""
+        unused = [("next", "recurrent_state")] * isinstance(self.value_network, RecurrentQNetwork)
+        return [key for key in super().in_keys if key not in unused]
+
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
+        taken, ahead = self._values(steps)
+        return self.td_loss(steps, taken, steps.target(ahead))
+
+    def _values(self, steps: Transitions) -> tuple[Tensor, Tensor]:
+        """`Q(s, a)` and `Q'(s', a')`, for each step."""
         if steps.action.ndim != 1 or steps.action.is_floating_point():
             raise UsageError(
                 f"'action' must be one index for each step, not {steps.action.dtype} of shape "
@@ -60,13 +77,21 @@ class DQNLoss(OffPolicyLoss):
             )
         if "action_mask" in steps.now:
             read(steps.next, "action_mask", at="next.")
+        values, judge, ahead = self._action_values(steps)
+        if self.double_dqn or "action_mask" in steps.next:
+            ahead = ahead.gather(1, best_choice(judge, steps.next).unsqueeze(1))
+        return values.gather(1, steps.action.long().unsqueeze(1)).squeeze(1), ahead.amax(1)
+
+    def _action_values(self, steps: Transitions) -> tuple[Tensor, Tensor, Tensor]:
+        """The trained network's now, those that pick `a'`, and the target network's next."""
+        online: Any = self.value_network
+        slow: Any = self.target_value_network
+        if isinstance(online, RecurrentQNetwork):
+            values, following = online.unroll(steps.batch)
+            with torch.no_grad():
+                _, ahead = slow.unroll(steps.batch)
+            return values, following.detach() if self.double_dqn else ahead, ahead
         with torch.no_grad():
-            ahead = judge = self.target_value_network(steps.next)["action_value"]
-            if self.double_dqn:
-                judge = self.value_network(steps.next)["action_value"]
-            if self.double_dqn or "action_mask" in steps.next:
-                ahead = ahead.gather(1, best_choice(judge, steps.next).unsqueeze(1))
-            target = steps.target(ahead.amax(1))
-        values = self.value_network(steps.now)["action_value"]
-        taken = values.gather(1, steps.action.long().unsqueeze(1)).squeeze(1)
-        return self.td_loss(steps, taken, target)
+            ahead = slow(steps.next)["action_value"]
+            judge = online(steps.next)["action_value"] if self.double_dqn else ahead
+        return online(steps.now)["action_value"], judge, ahead

@@ -110,6 +110,8 @@ class SACLoss(OffPolicyLoss):
             ahead = self.actor_network.get_dist(steps.next)
             action = ahead.rsample()
             next_log_prob = log_density(ahead, action, rows)
+            if ("next", "acted") in steps.batch:  # one who waits draws nothing
+                next_log_prob = next_log_prob * steps.batch["next", "acted"].reshape(-1)
             target = steps.target(self._next_value(steps, action, alpha * next_log_prob))
         state = critics.encode(steps.now)
         values = critics.score(state, steps.action)
@@ -120,13 +122,13 @@ class SACLoss(OffPolicyLoss):
             action = dist.rsample()
             log_prob = log_density(dist, action, rows)
             value = self._pool(critics.score(state, action, frozen=True))
-            terms["loss_actor"] = steps.mean(alpha * log_prob - value)
+            terms["loss_actor"] = steps.policy_mean(alpha * log_prob - value)
             factor, log_prob = self._temperature_parts(log_prob.detach(), next_log_prob)
-            terms["entropy"] = -steps.mean(log_prob)
+            terms["entropy"] = -steps.policy_mean(log_prob)
             if self.log_alpha.requires_grad:
                 wanted: Any = self.target_entropy
                 wanted = -action.shape[1:].numel() if wanted == "auto" else wanted
-                terms["loss_alpha"] = factor * steps.mean(-wanted - log_prob)
+                terms["loss_alpha"] = factor * steps.policy_mean(-wanted - log_prob)
         return terms | self._amend(steps, Pass(terms, state, values, dist, ahead))
 
     def _next_value(self, steps: Transitions, action: Tensor, penalty: Tensor | float) -> Tensor:

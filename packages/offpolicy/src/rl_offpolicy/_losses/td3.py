@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_core import Module, checked
+from rl_core import Composite, Module, checked
 from rl_offpolicy._losses.base import NotNegative, Period, recipe_defaults
 from rl_offpolicy._losses.ddpg import DeterministicLoss
 from rl_offpolicy._modules.critics import as_ensemble
@@ -42,7 +42,9 @@ class TD3Loss(DeterministicLoss):
     ) -> None:
         options["target_update_interval"] = target_update_interval
         super().__init__(actor_network, as_ensemble(qvalue_network), True, **options)
-        self.range = Range(action_spec)
+        own = getattr(actor_network, "range", None)  # a team's spec also has the other teams
+        in_team = isinstance(action_spec, Composite) and "action" not in action_spec
+        self.range = own if in_team and isinstance(own, Range) else Range(action_spec)
         self.policy_noise, self.noise_clip = policy_noise, noise_clip
         self.policy_delay = policy_delay
 

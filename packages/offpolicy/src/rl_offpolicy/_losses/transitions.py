@@ -22,13 +22,30 @@ def read(td: TensorDictBase, key: str, shape: Sequence[int] | None = None, at: s
     return value
 
 
+def present_next(td: TensorDictBase) -> Tensor:
+    """The agents that `next` is to be valued with: also those whose episode was only cut there."""
+    following = td["next"]
+    staying = ~following["terminated"].bool()
+    return staying.where(td["mask"], following.get("mask", torch.zeros_like(staying)))
+
+
+def by_row(td: TensorDictBase, agents: int) -> TensorDictBase:
+    """A team's flat steps, with an axis of agents again in all but the global `state`."""
+    rows = [td.shape[0] // agents]
+    own: Any = td.exclude("state").apply(
+        lambda x: x.unflatten(0, (-1, agents)), batch_size=rows, filter_empty=False
+    )
+    return own.set("state", td["state"][::agents]) if "state" in td else own
+
+
 class Transitions:
     """A batch's steps along one axis, as `OffPolicyLoss.terms` gets them.
 
-    In a team's batch, each agent's step is one of them. Masked steps hold harmless values and
-    weigh nothing.
+    In a team's batch, each agent's step is one of them, and the agents vary fastest. Each has the
+    global `state`. Masked steps hold harmless values and weigh nothing.
 
     Attributes:
+        batch: The steps as they came, for a network that needs them in sequence.
         now: The networks' inputs, as a TensorDict that may be written to.
         next: The same after the step.
         action: `[steps, *shape]`.
@@ -38,7 +55,7 @@ class Transitions:
     """
 
     def __init__(self, td: TensorDictBase, inputs: Sequence[NestedKey], gamma: float) -> None:
-        following = read(td, "next")
+        self.batch, following = td, read(td, "next")
         reward = read(following, "reward", at="next.")
         self.shape = reward.shape[:-1] if reward.ndim == td.ndim + 2 else td.shape
         column = (*self.shape, 1)
@@ -59,7 +76,8 @@ class Transitions:
         self._real = real = real_steps(td, self.shape)
         if real is not None:
             self._real = real = real.reshape(-1)
-            self._blank(real)
+            self._blank(real, "mask" in inputs)
+        self._acted = read(td, "acted", column).reshape(-1) if "acted" in td else None
         if weight is not None:
             weight = weight if real is None else weight.where(real, 0)
             self.count = weight.sum()
@@ -72,23 +90,44 @@ class Transitions:
     def _flat(self, td: TensorDictBase) -> TensorDictBase:
         if td.shape == self.shape:
             return td.reshape(-1)
+        if "state" in td:
+            shared = td.select("state").unsqueeze(-1).expand(self.shape)
+            return self._flat(td.exclude("state")).update(shared.reshape(-1))
         for key, value in td.items(True, True):
             if value.shape[: len(self.shape)] != self.shape:
                 raise UsageError(
                     f"{name(key)} has shape {list(value.shape)}, but 'next.reward' has "
-                    f"{[*self.shape, 1]}; in a team, this loss reads only each agent's own entries"
+                    f"{[*self.shape, 1]}; in a team, this loss reads only each agent's own entries "
+                    "and 'state'"
                 )
-        return td.apply(lambda x: x.flatten(0, td.ndim), batch_size=[self.shape.numel()])  # type: ignore[return-value]
+        return td.apply(
+            lambda x: x.flatten(0, td.ndim), batch_size=[self.shape.numel()], filter_empty=False
+        )  # type: ignore[return-value]
 
     def _by_row(self, td: TensorDictBase, key: str, shape: Sequence[int]) -> Tensor:
         """An entry that the buffer gives once for a row, for each of that row's agents."""
         values = read(td, key, shape).reshape(-1).to(self.reward)
         return values if td.shape == self.shape else values.repeat_interleave(self.shape[-1])
 
-    def _blank(self, real: Tensor) -> None:
-        self.now, self.next = blank(self.now, real), blank(self.next, real)
+    def _blank(self, real: Tensor, reads_mask: bool) -> None:
+        if self.shape == self.batch.shape or "mask" not in self.batch:
+            self.now, self.next = blank(self.now, real), blank(self.next, real)
+        else:  # a critic or a mixer that sees the whole team must know who is there
+            here, ahead = self.batch["mask"].reshape(-1, 1), present_next(self.batch).reshape(-1, 1)
+            self.now, self.next = (
+                self._blank_team(self.now, here),
+                self._blank_team(self.next, ahead),
+            )
+            if reads_mask:
+                self.now["mask"], self.next["mask"] = here, ahead
         self.action, self.reward = blank(self.action, real), blank(self.reward, real)
         self.discount = blank(self.discount, real)
+
+    def _blank_team(self, td: TensorDictBase, present: Tensor) -> TensorDictBase:
+        """The global state counts while any agent is there."""
+        anyone = present.view(self.shape).any(-1, keepdim=True).expand(self.shape).reshape(-1)
+        blanked = blank(td.exclude("state"), present[:, 0])
+        return blanked.set("state", blank(td["state"], anyone)) if "state" in td else blanked
 
     @property
     def weighted(self) -> bool:
@@ -117,6 +156,12 @@ class Transitions:
         if self._share is not None:
             return (x * self._share).sum()
         return x.mean() if x.ndim == 1 else x.mean(-1).sum()
+
+    def policy_mean(self, x: Tensor) -> Tensor:
+        """The same over the policy's decisions alone: steps whose `acted` is false are left out."""
+        if self._acted is None:
+            return self.mean(x)
+        return self.mean(x.where(self._acted, 0)) / self.mean(self._acted.to(x)).clamp(min=1e-38)
 
     def per_step(self, x: Tensor) -> Tensor:
         """One number for each step, in the batch's own shape; 0 where it is masked."""

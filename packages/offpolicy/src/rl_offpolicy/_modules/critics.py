@@ -1,7 +1,7 @@
 """Ensembles of Q-functions. A loss encodes a state once, and then scores actions in it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +9,8 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from rl_core import Spec, UsageError
-from rl_core.nn import ObservationEncoder
 from rl_offpolicy._losses.transitions import read
 from rl_offpolicy._modules.networks import Range
-from rl_offpolicy._modules.stack import Stack
 
 log = logging.getLogger("rl_offpolicy")
 
@@ -23,20 +21,12 @@ class QEnsemble(nn.Module):
     Calling it writes the least of their values as `state_action_value`.
     """
 
-    def __init__(
-        self,
-        encoder: ObservationEncoder,
-        spec: Spec,
-        hidden: Sequence[int],
-        activation: Callable[[], nn.Module],
-        size: int,
-    ) -> None:
+    def __init__(self, encoder: Any, network: nn.Module, spec: Spec, size: int) -> None:
         super().__init__()
         self.encoder, self.range, self.size = encoder, Range(spec), size
         self.in_keys: list[NestedKey] = [*encoder.in_keys, "action"]
         self.out_keys: list[NestedKey] = ["state_action_value"]
-        widths = [encoder.out_features + self.range.shape.numel(), *hidden, 1]
-        self.network = Stack(widths, activation, size if size > 1 else None)
+        self.network = network
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         values = self.score(self.encode(td), td["action"])

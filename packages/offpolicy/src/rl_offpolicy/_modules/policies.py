@@ -1,7 +1,7 @@
 """Policies that explore, sized from an env's specs. Their networks are what the losses take."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
@@ -10,9 +10,10 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 import rl_core.nn
-from rl_core import Categorical, Composite, Spec, UsageError, checked, distributed
-from rl_core.nn import Encoder, ObservationEncoder
-from rl_offpolicy._modules.critics import QEnsemble
+from rl_core import Composite, Spec, UsageError, checked, distributed
+from rl_core.batch import team_view
+from rl_core.nn import Encoder, ObservationEncoder, TeamNetworks
+from rl_offpolicy._modules.blueprint import Blueprint
 from rl_offpolicy._modules.networks import (
     DeterministicActor,
     GaussianActor,
@@ -20,7 +21,6 @@ from rl_offpolicy._modules.networks import (
     best_choice,
     exploring,
 )
-from rl_offpolicy._modules.stack import Stack
 
 Frames = Annotated[int, Interval(ge=0, le=10**12)]
 _Sizes = Annotated[Sequence[Annotated[int, Interval(ge=1, le=16_384)]], MaxLen(64)]
@@ -37,7 +37,13 @@ def frames_of(batch: TensorDictBase) -> int:
 class Explorer(nn.Module):
     """What the modules share. Exploration follows the buffer `frames`, and so is in the weights.
 
+    In an env with teams, each of a module's networks is a dict with one for each team.
+
     Args:
+        groups: The env's teams.
+        share_params: The agents of a team use the same weights.
+        agent_id: Each agent of a team also sees its own index, so that agents which share weights
+            can take different roles.
         encoder: A feature extractor of your own, which maps `[batch, *shape]` observations to
             `[batch, features]`. The policy has it, and the critics have a copy of their own.
         hidden: The layer sizes of each network.
@@ -64,6 +70,9 @@ class Explorer(nn.Module):
         observation_spec: Composite,
         action_spec: Spec,
         *,
+        groups: Sequence[Any] | None = None,
+        share_params: bool = True,
+        agent_id: bool = False,
         encoder: Encoder | None = None,
         hidden: _Sizes = (256, 256),
         activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "relu",
@@ -71,17 +80,34 @@ class Explorer(nn.Module):
         init_random_frames: Frames = 0,
     ) -> None:
         super().__init__()
+        teams = list(groups) if groups and all(groups) else [()]
+        if teams == [()] and (agent_id or not share_params):
+            raise UsageError("agent_id and share_params are for an env with teams")
         actions = action_spec if isinstance(action_spec, Composite) else {"action": action_spec}
-        for key, spec in (("observation", observation_spec), ("action", actions)):
-            if key not in spec:
-                raise UsageError(
-                    f"an off-policy module needs one agent's entry {key!r}; the env has {[*spec]}"
-                )
-        batch_dims = len(observation_spec.shape)
-        self._observation = observation_spec["observation"].unbatched(batch_dims)
-        self._action = actions["action"].unbatched(batch_dims)
-        self._hidden, self._activation = hidden, rl_core.nn.activation(activation)
-        self._extractor = (encoder,)  # in a tuple, or a module would be registered a second time
+        state = dict(observation_spec.items()).get("state")
+        self._blueprints: dict[Any, Blueprint] = {}
+        for team in teams:
+            seen: Any = observation_spec[team] if team else observation_spec
+            taken: Any = actions[team] if team else actions
+            for key, spec in (("observation", seen), ("action", taken)):
+                if key not in spec:
+                    raise UsageError(
+                        f"an off-policy module needs one agent's entry {key!r}; "
+                        f"the env has {[*spec]}"
+                    )
+            self._blueprints[team] = Blueprint(
+                seen["observation"].unbatched(len(seen.shape)),
+                taken["action"].unbatched(len(seen.shape)),
+                None if state is None else state.unbatched(len(observation_spec.shape)),
+                agents=seen.shape[-1] if team else 0,
+                waits=bool(team) and "acted" in seen,
+                extractor=copy.deepcopy(encoder) if self._blueprints else encoder,
+                hidden=hidden,
+                activation=rl_core.nn.activation(activation),
+                normalize=normalize_observations,
+                share_params=share_params,
+                agent_id=agent_id,
+            )
         self._normalize, self._offline = normalize_observations, False
         self.init_random_frames = init_random_frames
         self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
@@ -89,10 +115,15 @@ class Explorer(nn.Module):
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Move exploration on by the steps of `batch`, and add them to the normalisers."""
         self.frames += frames_of(batch)
-        if self._normalize and not self._offline:
-            for module in self.modules():
-                if isinstance(module, ObservationEncoder):
-                    module.update_statistics(batch)
+        if not self._normalize or self._offline:
+            return
+        steps: dict[nn.Module, TensorDictBase] = dict.fromkeys(self.modules(), batch)
+        for networks in (x for x in self.children() if isinstance(x, TeamNetworks)):
+            for team, network in networks.items():
+                steps |= dict.fromkeys(network.modules(), team_view(batch, team, list(networks)))
+        for module, own in steps.items():
+            if isinstance(module, ObservationEncoder):
+                module.update_statistics(own)
 
     def _learn_offline(self, chunks: Iterable[TensorDictBase]) -> None:
         """Fix the normalisers by a dataset, and stop the exploration that only feeds a buffer."""
@@ -100,18 +131,18 @@ class Explorer(nn.Module):
             self.update_statistics(rows)
         self._offline = True
 
-    def _encoder(self, *, for_policy: bool = False) -> ObservationEncoder:
-        (extractor,) = self._extractor if for_policy else copy.deepcopy(self._extractor)
-        return ObservationEncoder(self._observation, normalize=self._normalize, encoder=extractor)
+    def _for_each_team(self, make: Callable[[Blueprint], nn.Module]) -> Any:
+        networks = {team: make(blueprint) for team, blueprint in self._blueprints.items()}
+        return networks[()] if () in networks else TeamNetworks(networks)
 
-    def _network(
-        self, outputs: int, *, for_policy: bool = True
-    ) -> tuple[ObservationEncoder, Stack]:
-        encoder = self._encoder(for_policy=for_policy)
-        return encoder, Stack([encoder.out_features, *self._hidden, outputs], self._activation)
+    def _run(self, network: Any, td: TensorDictBase) -> TensorDictBase:
+        return (
+            network(td, self._act) if isinstance(network, TeamNetworks) else self._act(network, td)
+        )
 
-    def _critics(self, size: int) -> QEnsemble:
-        return QEnsemble(self._encoder(), self._action, self._hidden, self._activation, size)
+    def _act(self, network: Any, td: TensorDictBase) -> TensorDictBase:
+        """Act for one agent, or for one team."""
+        raise NotImplementedError
 
     def _explores(self) -> bool:
         return exploring() and not self._offline
@@ -130,7 +161,14 @@ class QValuePolicy(Explorer):
         eps_end: Epsilon in the end. Keep it above 0, or the values of unused choices go stale.
         annealing_num_steps: Over how many frames it falls, in a straight line. A tenth of the run
             is usual; take more where rewards are rare.
+        memory: "gru" gives each agent a state, and the learner then replays sequences.
+        state_size: The size of that state.
+        mixer: For QMIX, what makes a team's value of its agents': "qmix", or a class like
+            `rl_marl.QMixer`. It sees the env's global `state`, or else all the team's observations.
+        mixing_embed_dim: The size of the mixer's hidden layer.
     """
+
+    provides = ("mixer_network",)
 
     @checked
     def __init__(
@@ -141,19 +179,31 @@ class QValuePolicy(Explorer):
         eps_init: _Share = 1.0,
         eps_end: _Share = 0.1,
         annealing_num_steps: Annotated[int, Interval(ge=1, le=10**12)] = 1000,
+        memory: Literal["gru"] | None = None,
+        state_size: Annotated[int, Interval(ge=1, le=8192)] = 64,
+        mixer: str | Callable[..., nn.Module] | None = None,
+        mixing_embed_dim: Annotated[int, Interval(ge=1, le=8192)] = 32,
         **options: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **options)
-        if not isinstance(self._action, Categorical) or len(self._action.shape):
-            raise UsageError(
-                f"DQN needs an action that is one choice, not {self._action}; "
-                'for continuous actions, take the loss "sac" or "td3"'
-            )
         self.eps_init, self.eps_end = eps_init, eps_end
         self.annealing_num_steps = annealing_num_steps
-        self.value_network = Head(*self._network(int(self._action.n)), "action_value")
-        self.in_keys = [*self.value_network.in_keys, "action_mask"]
-        self.out_keys = ["action_value", "action"]
+        self.value_network = self._for_each_team(
+            lambda x: x.q_network(state_size if memory else None)
+        )
+        if mixer is not None:
+            self.mixer_network = self._for_each_team(lambda x: x.mixing(mixer, mixing_embed_dim))
+        masks, actions = (
+            [(team, key) if team else key for team in self._blueprints]
+            for key in ("action_mask", "action")
+        )
+        self.in_keys = [*self.value_network.in_keys, *masks]
+        self.out_keys = [*self.value_network.out_keys, *actions]
+
+    @staticmethod
+    def traceable(options: Mapping[str, Any]) -> bool:
+        """A graph has a copy of the GRU for each step, and takes minutes to compile."""
+        return not options.get("memory")
 
     @property
     def epsilon(self) -> Tensor:
@@ -162,7 +212,10 @@ class QValuePolicy(Explorer):
         return (self.eps_init + done * (self.eps_end - self.eps_init)).where(~self._warming_up(), 1)
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
-        values = self.value_network(td)["action_value"]
+        return self._run(self.value_network, td)
+
+    def _act(self, network: Any, td: TensorDictBase) -> TensorDictBase:
+        values = network(td)["action_value"]
         if self._explores():  # random values make every allowed choice equally likely
             random = torch.rand_like(values[..., :1]) < self.epsilon
             values = torch.rand_like(values).where(random, values)
@@ -176,6 +229,8 @@ class DeterministicActorCritic(Explorer):
         observation_spec: The env's; the networks read its entry `observation`.
         action_spec: The env's, which must be continuous and bounded.
         num_qvalue_nets: How many Q-functions.
+        centralized_critic: A team's Q-functions see all its actions, and the env's global `state`
+            or else all its observations, rather than one agent's own.
         sigma: The noise's deviation, as a share of half the action's range.
     """
 
@@ -188,23 +243,30 @@ class DeterministicActorCritic(Explorer):
         action_spec: Spec,
         *,
         num_qvalue_nets: _Members = 2,
+        centralized_critic: bool = False,
         sigma: Annotated[float, Interval(ge=0, le=10)] = 0.1,
         **options: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **options)
         self.sigma = sigma
-        self.qvalue_network = self._critics(num_qvalue_nets)
-        size = self._action.shape.numel()
-        self.actor_network = DeterministicActor(*self._network(size), self._action)
+        self.qvalue_network = self._for_each_team(
+            lambda x: x.critics(num_qvalue_nets, centralized_critic)
+        )
+        self.actor_network = self._for_each_team(
+            lambda x: DeterministicActor(*x.network(x.action.shape.numel()), x.action)
+        )
         self.in_keys, self.out_keys = self.actor_network.in_keys, self.actor_network.out_keys
 
     @property
-    def value_network(self) -> QEnsemble:
+    def value_network(self) -> Any:
         """The Q-functions, by the name that `DDPGLoss` has for them."""
         return self.qvalue_network
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
-        action, bounds = self.actor_network(td)["action"], self.actor_network.range
+        return self._run(self.actor_network, td)
+
+    def _act(self, network: Any, td: TensorDictBase) -> TensorDictBase:
+        action, bounds = network(td)["action"], network.range
         if not self._explores():
             return td
         noisy = torch.addcmul(action, bounds.radius, torch.randn_like(action), value=self.sigma)
@@ -220,6 +282,8 @@ class StochasticActorCritic(Explorer):
         observation_spec: The env's; the networks read its entry `observation`.
         action_spec: The env's, which must be continuous and bounded.
         num_qvalue_nets: How many Q-functions.
+        centralized_critic: A team's Q-functions see all its actions, and the env's global `state`
+            or else all its observations, rather than one agent's own.
         state_value: Also have a `value_network`, as IQL needs.
     """
 
@@ -232,21 +296,29 @@ class StochasticActorCritic(Explorer):
         action_spec: Spec,
         *,
         num_qvalue_nets: _Members = 2,
+        centralized_critic: bool = False,
         state_value: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(observation_spec, action_spec, **options)
-        self.qvalue_network = self._critics(num_qvalue_nets)
-        size = self._action.shape.numel()
-        self.actor_network = GaussianActor(*self._network(2 * size), self._action)
+        self.qvalue_network = self._for_each_team(
+            lambda x: x.critics(num_qvalue_nets, centralized_critic)
+        )
+        self.actor_network = self._for_each_team(
+            lambda x: GaussianActor(*x.network(2 * x.action.shape.numel()), x.action)
+        )
         if state_value:
-            self.value_network = Head(*self._network(1, for_policy=False), "state_value")
+            self.value_network = self._for_each_team(
+                lambda x: Head(*x.network(1, for_policy=False), "state_value")
+            )
         self.in_keys, self.out_keys = self.actor_network.in_keys, self.actor_network.out_keys
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
-        actor = self.actor_network
+        return self._run(self.actor_network, td)
+
+    def _act(self, network: Any, td: TensorDictBase) -> TensorDictBase:
         if not (self.init_random_frames and self._explores()):
-            return actor(td)
-        normal, trained = actor.get_dist(td).normal, ~self._warming_up()
-        dist = actor.dist(normal.loc.where(trained, 0), normal.scale.where(trained, _FLAT), td)
-        return actor.act(td, dist, explore=True)
+            return network(td)
+        normal, trained = network.get_dist(td).normal, ~self._warming_up()
+        dist = network.dist(normal.loc.where(trained, 0), normal.scale.where(trained, _FLAT), td)
+        return network.act(td, dist, explore=True)

@@ -36,11 +36,7 @@ class Stack(nn.Module):
         self, x: Tensor, members: slice | Tensor | None = None, frozen: bool = False
     ) -> Tensor:
         """Run only `members`, if given. When `frozen`, the weights get no gradient."""
-        tensors = own_parameters(self)
-        if frozen:
-            tensors = [tensor.detach() for tensor in tensors]
-        if members is not None:
-            tensors = [tensor[members] for tensor in tensors]
+        tensors = _chosen(self, members, frozen)
         if x.ndim == 2:
             return self._run(x, tensors)
         rows = x.reshape(-1, x.shape[-1])
@@ -60,3 +56,45 @@ class Stack(nn.Module):
         if self.size and weight.shape[-1] == 1:  # faster with the single row first
             return product(bias, weight.mT, x.mT).mT
         return product(bias, x, weight)
+
+
+class AgentStack(nn.Module):
+    """The same, with weights of their own for each of so many `agents`.
+
+    They are the last batch axis of the input, or vary fastest in a flat batch.
+    """
+
+    def __init__(
+        self,
+        widths: Sequence[int],
+        activation: Callable[[], nn.Module],
+        size: int | None = None,
+        *,
+        agents: int,
+    ) -> None:
+        super().__init__()
+        self.activation, self.size, self.agents = activation(), size, agents
+        for depth, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
+            bound = 1 / math.sqrt(inputs)
+            for kind, rows in (("weight", inputs), ("bias", 1)):
+                values = torch.empty(size or 1, agents, rows, outputs).uniform_(-bound, bound)
+                self.register_parameter(f"{kind}{depth}", nn.Parameter(values))
+
+    def forward(
+        self, x: Tensor, members: slice | Tensor | None = None, frozen: bool = False
+    ) -> Tensor:
+        if x.ndim > 2 and x.shape[-2] != self.agents:
+            raise ValueError(f"there are weights for {self.agents} agents, not for {x.shape[-2]}")
+        tensors, batch = _chosen(self, members, frozen), x.shape[:-1]
+        x = x.reshape(-1, self.agents, x.shape[-1]).transpose(0, 1)
+        for depth, (weight, bias) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
+            x = (self.activation(x) if depth else x) @ weight + bias
+        out = x.transpose(1, 2).reshape(len(x), *batch, x.shape[-1])
+        return out if self.size else out[0]
+
+
+def _chosen(stack: nn.Module, members: slice | Tensor | None, frozen: bool) -> list[Tensor]:
+    tensors = own_parameters(stack)
+    if frozen:
+        tensors = [tensor.detach() for tensor in tensors]
+    return tensors if members is None else [tensor[members] for tensor in tensors]

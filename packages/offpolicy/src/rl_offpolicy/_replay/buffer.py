@@ -152,6 +152,13 @@ class ReplayBuffer:
         slots, counts = kernels.follow(self._ring.gaps[: len(self)], _array(index), length)
         return torch.from_numpy(slots), torch.from_numpy(counts)
 
+    def rewind(self, index: Tensor, steps: int) -> Tensor:
+        """The slots so many steps before `index`, or as far back as each episode is stored."""
+        slots = self._slots(index)
+        for _ in range(steps):
+            slots = self._ring.before(slots)
+        return torch.from_numpy(slots)
+
     def steps_left(self) -> Tensor:
         """For each filled slot, how many steps of its episode are stored from it on."""
         return torch.from_numpy(kernels.steps_left(self._ring.gaps, self._ring.written))

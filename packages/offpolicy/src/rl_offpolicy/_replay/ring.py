@@ -11,6 +11,8 @@ class Ring:
     A step is newer than the one before it and so outlives it: no gap leads to an overwritten row.
     """
 
+    _backs: NDArray[np.int32] | None = None  # the same links backwards, once they are asked for
+
     def __init__(self, capacity: int) -> None:
         self.capacity, self.written = capacity, 0
         self.gaps: NDArray[np.int32] = np.zeros(capacity, np.int32)
@@ -35,6 +37,8 @@ class Ring:
         same, going = ids[:-1] == ids[1:], ~last & (rows >= oldest)
         joined = same & going[:-1] & ~first[1:]
         self.gaps[rows[:-1][joined] % self.capacity] = np.diff(rows)[joined]
+        if self._backs is not None:
+            self._backs[rows[1:][joined] % self.capacity] = np.diff(rows)[joined]
         going[:-1] &= ~same
         self.open_ids, self.open_rows = ids[going], rows[going]
 
@@ -44,5 +48,16 @@ class Ring:
         slots = np.arange(start, start + count)
         slots[self.capacity - start :] -= self.capacity
         self.gaps[slots] = 0
+        if self._backs is not None:
+            self._backs[slots] = 0
         self.written += count
         return slots
+
+    def before(self, slots: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The slot of each one's previous step; or its own, if that step is not stored."""
+        if self._backs is None:
+            self._backs = np.zeros(self.capacity, np.int32)
+            (linked,) = self.gaps.nonzero()
+            self._backs[(linked + self.gaps[linked]) % self.capacity] = self.gaps[linked]
+        backs, ages = self._backs[slots], (self.written - 1 - slots) % self.capacity
+        return (slots - backs * (ages + backs < len(self))) % self.capacity

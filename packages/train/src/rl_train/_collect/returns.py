@@ -1,39 +1,36 @@
 """The returns of episodes that span batches."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from tensordict import TensorDictBase
-from torch import Tensor
 
-from rl_core import distributed
-from rl_core.batch import blank, real_steps, team_view
-
-Team = str | tuple[()]
+from rl_core import Env, distributed
+from rl_core.batch import real_steps
+from rl_train._collect.sides import Scoreboard
 
 
 class Returns:
     """Sums rewards by `collector.traj_ids`, so batches may come from any worker in any order."""
 
-    def __init__(self, groups: Sequence[Team]) -> None:
-        self.groups = groups
+    def __init__(self, env: Env) -> None:
+        self._board = Scoreboard(env)
         self._ids: NDArray[np.int64] = np.zeros(0, np.int64)
-        # For each open episode: every team's return so far, and then its length.
-        self._sums: NDArray[Any] = np.zeros((0, len(groups) + 1))
+        # For each open episode: the board's returns so far, and then its length.
+        self._sums: NDArray[Any] = np.zeros((0, self._board.width + 1))
 
     def add(self, batch: TensorDictBase) -> tuple[int, dict[str, float]]:
         """The frames of all ranks' batches, and the metrics of the episodes that ended in them."""
         real = frame_mask(batch)
-        if self.groups[0] == () and ("next", "reward") not in batch:  # as in supervised learning
+        if (
+            self._board.groups[0] == () and ("next", "reward") not in batch
+        ):  # as in supervised learning
             return sum(distributed.all_gather(int(real.sum()))), {}
-        rewards, sizes = agent_rewards(batch, self.groups)
         done = batch["next", "done"].squeeze(-1).numpy(force=True)
         ids = _episode_ids(batch, done)
         steps: NDArray[np.float64] = np.column_stack(
-            [rewards.numpy(force=True)[real], np.ones(real.sum())]
+            [self._board.rewards(batch)[real], np.ones(real.sum())]
         )
         every, place = np.unique(np.concatenate([self._ids, ids[real]]), return_inverse=True)
         rows = np.concatenate([self._sums, steps])
@@ -43,14 +40,17 @@ class Returns:
         if ("collector", "traj_ids") not in batch:  # a row's last episode is its next first one
             self._ids = self._ids % len(done)
         frames, episodes = zip(*distributed.all_gather((len(steps), sums[ended])), strict=True)
-        return sum(frames), summarise(np.concatenate(episodes), self.groups, sizes)
+        return sum(frames), self._board.summarise(np.concatenate(episodes))
 
     def state_dict(self) -> dict[str, Any]:
         return {"ids": self._ids.tolist(), "sums": self._sums.tolist()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._ids = np.array(state["ids"], np.int64)
-        self._sums = np.array(state["sums"]).reshape(-1, len(self.groups) + 1)
+        width = self._board.width + 1
+        # Version 0.1.0 kept no sums for players, so their team's mean stands in for each.
+        rows = [x if len(x) == width else [x[0]] * (width - 1) + x[-1:] for x in state["sums"]]
+        self._sums = np.array(rows).reshape(-1, width)
 
 
 def frame_mask(batch: TensorDictBase) -> NDArray[np.bool_]:
@@ -59,39 +59,8 @@ def frame_mask(batch: TensorDictBase) -> NDArray[np.bool_]:
     return np.ones(shape, bool) if real is None else real.numpy(force=True)
 
 
-def agent_rewards(batch: TensorDictBase, teams: Sequence[Team]) -> tuple[Tensor, list[int]]:
-    """The mean raw reward of one agent of each team, `[..., teams]`, and the teams' sizes."""
-    columns, sizes = [], []
-    for team in teams:
-        view = team_view(batch, team, teams)
-        reward = view["next"].get("raw_reward", view["next", "reward"]).cpu().double()
-        if (real := real_steps(view)) is not None:
-            reward = blank(reward, real.cpu())
-        columns.append(reward.mean(-2) if team else reward)
-        sizes.append(reward.shape[-2] if team else 1)
-    return torch.cat(columns, -1), sizes
-
-
 def _episode_ids(batch: TensorDictBase, done: NDArray[np.bool_]) -> NDArray[np.int64]:
     ids = batch.get(("collector", "traj_ids"), None)
     if ids is not None:
         return np.broadcast_to(ids.numpy(force=True).reshape(len(done), -1), done.shape)
     return (done.cumsum(1) - done) * len(done) + np.arange(len(done))[:, None]
-
-
-def summarise(episodes: NDArray[Any], groups: Sequence[Team], sizes: list[int]) -> dict[str, float]:
-    """Metrics of `episodes`, whose rows hold each group's return and then the length."""
-    if not len(episodes):
-        return {"episodes": 0}
-    overall = np.average(episodes[:, :-1], axis=1, weights=sizes)
-    return {
-        "return_mean": float(overall.mean()),
-        "return_std": float(overall.std()),
-        "episodes": len(episodes),
-        "length_mean": float(episodes[:, -1].mean()),
-        **{
-            f"{group}/return_mean": float(episodes[:, index].mean())
-            for index, group in enumerate(groups)
-            if group
-        },
-    }

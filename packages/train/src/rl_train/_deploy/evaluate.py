@@ -1,7 +1,10 @@
 """Measuring a policy."""
 
+import collections
 import contextlib
+import dataclasses
 import logging
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,15 +12,19 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 from annotated_types import Interval
+from numpy.typing import NDArray
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 
 import rl_core
-from rl_core import Composite, Env, UsageError, checked, optional
+from rl_core import UsageError, checked, optional
 from rl_core.batch import to_device
 from rl_train._collect.collector import act
 from rl_train._collect.infos import FinalInfos
-from rl_train._collect.returns import agent_rewards, frame_mask, summarise
+from rl_train._collect.opponents import Opponent, Policy, seats_against, sides_of, take_seats
+from rl_train._collect.returns import frame_mask
+from rl_train._collect.sides import Scoreboard
+from rl_train._deploy.fit import misfit
 from rl_train._deploy.trained import trained
 from rl_train._deploy.video import recording
 from rl_train._recipe.build import Builder
@@ -35,6 +42,7 @@ def evaluate(
     episodes: Annotated[int, Interval(ge=1, le=10**6)] | None = None,
     samples: Annotated[int, Interval(ge=1, le=4096)] | None = None,
     stochastic: bool = False,
+    opponent: RunPath | None = None,
     seed: Annotated[int, Interval(ge=0, lt=2**63)] = 0,
     checkpoint: str | int = "last",
     max_steps: Annotated[int, Interval(ge=1, le=10**9)] = MAX_STEPS,
@@ -51,6 +59,9 @@ def evaluate(
         episodes: How many to play; by default 100, or each of a language model's prompts once.
         samples: For a language model, sample so many completions of each prompt, and add `pass@k`.
         stochastic: Sample the actions, as in training, in place of taking the likeliest.
+        opponent: "random", or another run. Each side then plays the episodes against it, and
+            `win_rate`, `draw_rate` and `loss_rate` are added. By default it is the recipe's
+            `eval_opponent`, which "none" leaves out.
         seed: Picks the episodes.
         checkpoint: "last", "best", or the frames at which one was taken.
         max_steps: Cut an episode that is still going after this many steps, with a warning.
@@ -61,6 +72,9 @@ def evaluate(
     """
     with trained(run, checkpoint, device, overrides, evaluating=True) as builder:
         options: dict[str, Any] = {"seed": seed, "max_steps": max_steps, "stochastic": stochastic}
+        if opponent is not None:  # it is found from here, and not from where the run was made
+            name = os.fspath(opponent)
+            options["opponent"] = name if name in ("random", "none") else os.path.abspath(name)  # noqa: PTH100
         if video is not None:
             _film(builder, Path(video).expanduser(), options)
         evaluator = Evaluator(builder, episodes=episodes, samples=samples, **options)
@@ -80,6 +94,7 @@ class Evaluator:
         samples: int | None = None,
         max_steps: int = MAX_STEPS,
         stochastic: bool = False,
+        opponent: str | None = None,
         **changes: dict[str, Any],
     ) -> None:
         self.module, self.device = builder["module"], builder.device
@@ -91,10 +106,17 @@ class Evaluator:
         with own_randomness(self.device):
             rows = min(self.episodes, int(builder.plan.differences.get("num_envs", MAX_ENVS)))
             self.env: Any = builder.make(table, num_envs=rows, evaluation=True, **changes)
-        self._infos = FinalInfos(self.env)
-        if table != "env" and (fault := _misfit(self.module, builder["env"], self.env)):
-            self.close()
-            raise UsageError(f"the policy does not fit the env of evaluation: {fault}")
+        self._infos, self._board = FinalInfos(self.env), Scoreboard(self.env)
+        self._frozen = [team for team, role in builder.plan.teams.items() if role.frozen]
+        with contextlib.ExitStack() as on_failure, own_randomness(self.device):
+            on_failure.callback(self.close)
+            if table != "env" and (
+                fault := misfit(self.module, builder["env"], self.env, self.device)
+            ):
+                raise UsageError(f"the policy does not fit the env of evaluation: {fault}")
+            name = opponent or builder.plan.settings.eval_opponent or "none"
+            self._opponent = None if name == "none" else self._load_opponent(name, builder)
+            on_failure.pop_all()
 
     def __call__(self, watch: Callable[[], object] = lambda: None) -> dict[str, float]:
         modes = {part: part.training for part in self.module.modules()}
@@ -108,27 +130,49 @@ class Evaluator:
                     return dict(result)
                 if self._asked["samples"]:
                     raise UsageError("samples are for pass@k, which needs the env 'prompts'")
-                return self._play(watch)
+                if self._opponent is not None:
+                    return self._against(self._opponent, watch) | self._infos.means()
+                return self._board.summarise(self._play(watch)) | self._infos.means()
         finally:
             for part, training in modes.items():
                 part.training = training
 
+    def _against(self, opponent: Policy, watch: Callable[[], object]) -> dict[str, float]:
+        """Each side that is not frozen plays `episodes`, with the opponent on all the others."""
+        board, metrics = self._board, dict[str, float]()
+        games: dict[str, list[NDArray[Any]]] = collections.defaultdict(list)
+        for index, side in enumerate(board.sides):
+            if side.team in self._frozen:
+                continue
+            seats = seats_against(board, torch.full(self.env.batch_size, index))
+            episodes = self._play(watch, lambda td, x=seats: take_seats(td, opponent(td), x))  # type: ignore[misc]
+            own = {"return_mean": episodes[:, side.column], **board.outcomes(episodes, side)}
+            metrics |= {f"{side.name}/{name}": float(x.mean()) for name, x in own.items()}
+            for name, values in (own | {"length_mean": episodes[:, -1]}).items():
+                games[name].append(values)
+        pooled = {name: np.concatenate(values) for name, values in games.items()}
+        spread = {"return_std": float(pooled["return_mean"].std()), "episodes": self.episodes}
+        return {name: float(x.mean()) for name, x in pooled.items()} | spread | metrics
+
     @torch.no_grad()
-    def _play(self, watch: Callable[[], object]) -> dict[str, float]:
-        """Play in rounds of one episode a row: taking the first to end would favour short ones."""
+    def _play(self, watch: Callable[[], object], others: Policy = lambda td: td) -> NDArray[Any]:
+        """Play in rounds of one episode a row: taking the first to end would favour short ones.
+
+        Returns each episode's columns of the scoreboard, and its length.
+        """
         env, finished, cut = self.env, [], 0
         rows = env.batch_size[0]
         for played in range(0, self.episodes, rows):
             going = np.arange(rows) < self.episodes - played
-            sums = np.zeros((rows, len(env.groups) + 1))
+            sums = np.zeros((rows, self._board.width + 1))
             td: TensorDictBase = rl_core.reset(env)
             for _ in range(self.max_steps):
                 watch()
-                step, td = rl_core.step_and_maybe_reset(env, act(self.module, td, self.device))
+                td = others(act(self.module, td, self.device))
+                step, td = rl_core.step_and_maybe_reset(env, td)
                 if not step["is_init"].is_cpu:
                     step = to_device(step, "cpu")
-                rewards, sizes = agent_rewards(step, env.groups)
-                sums[going, :-1] += rewards.numpy(force=True)[going]
+                sums[going, :-1] += self._board.rewards(step)[going]
                 sums[going, -1] += frame_mask(step)[going]
                 self._infos.add(step, going)
                 going &= ~step["next", "done"].numpy(force=True)[:, 0]
@@ -140,7 +184,20 @@ class Evaluator:
             log.warning(
                 "%d of %d episodes were cut after %d steps", cut, self.episodes, self.max_steps
             )
-        return summarise(np.concatenate(finished), env.groups, sizes) | self._infos.means()
+        return np.concatenate(finished)
+
+    def _load_opponent(self, name: str, builder: Builder) -> Policy:
+        sides_of(self._board)
+        if name == "random":
+            return lambda td: rl_core.act_at_random(self.env, td.copy())
+        with dataclasses.replace(builder.plan.origin.sources, files={}).in_use():
+            folder = rl_core.find_file(name)
+        if folder is None:
+            raise UsageError(f'the opponent must be "random" or a run, and there is none at {name}')
+        with trained(folder, "last", str(self.device), None) as theirs:
+            if fault := misfit(theirs["module"], theirs["env"], self.env, self.device):
+                raise UsageError(f"the opponent {name} does not fit this env: {fault}")
+            return Opponent(theirs["module"], self.env, self.device)
 
     def close(self) -> None:
         self.env.close()
@@ -148,28 +205,6 @@ class Evaluator:
 
 def _table(builder: Builder) -> str:
     return "eval_env" if "eval_env" in builder.plan.parts else "env"
-
-
-def _misfit(module: Any, trained_in: Env, env: Env) -> str | None:
-    """The first of the policy's inputs and actions whose form differs between the envs."""
-    read = [(key,) if isinstance(key, str) else tuple(key) for key in module.in_keys]
-
-    def forms(each: Env) -> dict[tuple[str, ...], str]:
-        actions = each.action_spec
-        inputs = each.observation_spec.leaves()
-        specs: list[Any] = [(k, x) for k, x in inputs if any(k[: len(y)] == y for y in read)]
-        specs += actions.leaves() if isinstance(actions, Composite) else [(("action",), actions)]
-        return {
-            key: f"of shape {list(x.shape[1:])}"
-            + (f" with {np.asarray(x.n).tolist()} choices" if hasattr(x, "n") else "")
-            for key, x in specs
-        }
-
-    before, now = forms(trained_in), forms(env)
-    for key, form in before.items():
-        if now.get(key) != form:
-            return f"{'.'.join(key)!r} was {form} in training, and is {now.get(key, 'missing')}"
-    return None
 
 
 def _film(builder: Builder, path: Path, options: Mapping[str, Any]) -> None:

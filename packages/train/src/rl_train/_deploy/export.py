@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rl_core import UsageError, atomic_write, import_extra, optional
-from rl_train._deploy.policy import TrainedPolicy, frozen
+from rl_train._deploy.policy import TrainedPolicy, frozen, policy_of
 from rl_train._deploy.trained import trained
 from rl_train._runs.run_folder import RunPath
 
@@ -33,7 +33,7 @@ def export(
         run: A run's folder, or what `train` returned.
         out: A path that does not exist yet; for a program, a `.pt2` or `.onnx` file.
         checkpoint: "last", "best", or the frames at which one was taken.
-        overrides: The objects that the folder could not record, such as `{"env.id": make}`.
+        overrides: As for `load_policy`.
     """
     path = Path(out).expanduser()
     if path.exists():
@@ -56,8 +56,7 @@ def export(
             raise UsageError(f"cannot write {path}: {error.strerror}") from error
         with atomic_write(path) as draft:
             if write is None:
-                policy = TrainedPolicy(builder["module"], builder["env"])
-                (_write_onnx if onnx else _write_program)(frozen(policy), draft)
+                (_write_onnx if onnx else _write_program)(frozen(policy_of(builder)), draft)
             else:
                 write(draft)
     return path
@@ -86,14 +85,14 @@ def _write_onnx(policy: TrainedPolicy, path: Path) -> None:
     """ONNX has no dicts, so a nested entry is named by its path, as in "red.observation"."""
     program, inputs, free = _traced(policy)
     actions = policy(*inputs)[0] if policy.state_key else policy(*inputs)
-    memory = bool(policy.state_key)
+    states = [_names(inputs[1], x) if inputs[1:] else [] for x in ("state", "next_state")]
     try:
         with _quietly():
             model = torch.onnx.export(
                 program,
                 dynamic_shapes=free,
-                input_names=[*_names(inputs[0], _root(policy.inputs)), *["state"] * memory],
-                output_names=[*_names(actions, _root(policy.outputs)), *["next_state"] * memory],
+                input_names=[*_names(inputs[0], _root(policy.inputs)), *states[0]],
+                output_names=[*_names(actions, _root(policy.outputs)), *states[1]],
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

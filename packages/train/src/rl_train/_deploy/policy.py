@@ -1,20 +1,22 @@
 """A trained policy for use outside training."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import nn
 
 from rl_core import Bounded, Composite, Env, Spec, UsageError, convert, optional
+from rl_train._deploy.agents import ByAgent, GroupMap, is_by_agent
+from rl_train._deploy.entries import Path, at, batch_axes, put
+from rl_train._deploy.fit import misfit
 from rl_train._deploy.trained import trained
+from rl_train._recipe.build import Builder
 from rl_train._runs.run_folder import RunPath
-
-Path = tuple[str, ...]
 
 
 class TrainedPolicy(nn.Module):
@@ -23,7 +25,8 @@ class TrainedPolicy(nn.Module):
     Where the policy reads only `observation`, that is its input, as a tensor or an array, and it
     returns the action in the same form. Otherwise both are dicts, laid out as the env's specs are.
     Any batch axes may come first. `sample` and `value` take the same, and `module` is the
-    TensorDict module itself.
+    TensorDict module itself. A policy for teams also takes a dict by agent name, for any of the
+    agents, and then gives one.
 
     Inputs are checked and converted as an env's are, so a mask may have any form that trains.
     Choices count from 0 on both sides.
@@ -34,6 +37,8 @@ class TrainedPolicy(nn.Module):
 
     _masks: Mapping[Path, convert.ActionMasks] = MappingProxyType({})  # for those of version 0.1.0
     _observed: Mapping[Path, Spec] = MappingProxyType({})
+    _group_map: GroupMap = MappingProxyType({})
+    _team_states: Mapping[str, Path] = MappingProxyType({})
 
     def __init__(self, module: Any, env: Env) -> None:
         super().__init__()
@@ -60,15 +65,20 @@ class TrainedPolicy(nn.Module):
 
         carried = [key[1:] for key in module.out_keys if type(key) is tuple and key[0] == "next"]
         if len(carried) > 1:
-            raise UsageError(f"a policy can be loaded with one recurrent state, not {carried}")
+            self._team_states = {key[0]: key for key in carried if key[0] in self._team_sizes}
+            if len(self._team_states) != len(carried):
+                raise UsageError(
+                    f"a policy can be loaded with one state for each team, not {carried}"
+                )
         self.state_key: Any = carried[0] if carried else None
+        self._group_map = dict(optional.Env(env).group_map)
 
     def forward(self, observation: Any, state: Any = None) -> Any:
-        return self._actions(*self._run(observation, state, self.inputs))
+        return self._act(observation, state, InteractionType.DETERMINISTIC)
 
     def sample(self, observation: Any, state: Any = None) -> Any:
         """An action as training would draw it, from torch's global generator."""
-        return self._actions(*self._run(observation, state, self.inputs, InteractionType.RANDOM))
+        return self._act(observation, state, InteractionType.RANDOM)
 
     def value(self, observation: Any, state: Any = None) -> Any:
         """The discounted return that the critic expects, in the units of the scaled rewards.
@@ -84,18 +94,50 @@ class TrainedPolicy(nn.Module):
         critics: Any = critic if isinstance(critic, Mapping | nn.ModuleDict) else {(): critic}
         keys = [_path(key) for each in critics.values() for key in each.in_keys]
         inputs = self.inputs | self._specs_of([*keys, *((x, *y) for x in critics for y in keys)])
-        td, tensors = self._run(observation, state, inputs)
+        agents = self._by_agent(observation, inputs)
+        td, tensors = self._run(agents.by_team if agents else observation, state, inputs)
         values = {}
         for team, each in critics.items():
             entries = {**dict(td.items()), **dict(td[team].items())} if team else dict(td.items())
             value = _value_of(each, TensorDict(entries, td.batch_size))
             values[team] = value if tensors else value.numpy(force=True)[()]
-        return values.get((), values)
+        return agents.split(values) if agents else values.get((), values)
 
     def _specs_of(self, keys: Iterable[Any]) -> dict[Path, Spec]:
         read = [_path(key) for key in keys]
         specs = self._observed.items()
-        return {path: x for path, x in specs if any(path[: len(key)] == key for key in read)}
+        return {
+            path: spec
+            for path, spec in specs
+            if any(path[: len(key)] == key for key in read) and path[1:] != ("acted",)
+        }
+
+    def _by_agent(self, given: Any, inputs: Mapping[Path, Spec]) -> ByAgent | None:
+        if is_by_agent(given, self._group_map):
+            return ByAgent(given, self._group_map, inputs, self._masks)
+        return None
+
+    def _act(self, observation: Any, state: Any, acting: InteractionType) -> Any:
+        agents = self._by_agent(observation, self.inputs)
+        td, tensors = self._run(
+            agents.by_team if agents else observation, state, self.inputs, acting
+        )
+        actions = self._actions(td, tensors)
+        if agents:
+            actions = agents.split({team: own["action"] for team, own in actions.items()})
+        if self.state_key is None:
+            return actions
+        states = {}
+        for team, key in (self._team_states or {"": self.state_key}).items():
+            following = td["next", *key]
+            if agents:  # one that was not given has taken no step
+                following = following.where(agents.given(key[0]).to(following.device), td[key])
+            states[team] = (
+                following
+                if (agents.tensors if agents else tensors)
+                else following.numpy(force=True)
+            )
+        return actions, states.get("", states)
 
     def _run(
         self,
@@ -110,7 +152,9 @@ class TrainedPolicy(nn.Module):
         device = next(self.module.parameters()).device
         td, tensors = self._read(observation, inputs, device)
         if state is not None:
-            td.set(self.state_key, torch.as_tensor(state, device=device))
+            by_key = {key: at(state, (team,)) for team, key in self._team_states.items()}
+            for key, own in (by_key or {self.state_key: state}).items():
+                td.set(key, torch.as_tensor(own, device=device))
         with set_interaction_type(acting):
             return self.module(td), tensors
 
@@ -122,12 +166,8 @@ class TrainedPolicy(nn.Module):
                 action = action.clamp(spec.low.to(action), spec.high.to(action))
             if action.is_floating_point() and not spec.dtype.is_floating_point:
                 action = action.round().to(spec.dtype)
-            _put(actions, path, action if tensors else action.numpy(force=True)[()])
-        result = actions["action"] if list(actions) == ["action"] else actions
-        if self.state_key is None:
-            return result
-        state = td["next", *self.state_key]
-        return result, state if tensors else state.numpy(force=True)
+            put(actions, path, action if tensors else action.numpy(force=True)[()])
+        return actions["action"] if list(actions) == ["action"] else actions
 
     def _read(
         self, given: Any, inputs: Mapping[Path, Spec], device: torch.device
@@ -136,39 +176,42 @@ class TrainedPolicy(nn.Module):
             given = {"observation": given}
         elif ("observation", "action_mask") in {x[:2] for x in inputs} and _is_raw(given):
             given = {"observation": given, "action_mask": given["action_mask"]}
+        unsaid = [x for x in inputs if x[1:] == ("mask",) and "mask" not in at(given, x[:1])]
         values = {
-            path: _at(given, path)
+            path: at(given, path)
             for path in inputs
-            if not any(path[: len(mask)] == mask for mask in self._masks)
+            if path not in unsaid and not any(path[: len(mask)] == mask for mask in self._masks)
         }
         first = next(iter(values or inputs))
-        batch = _batch_axes(_at(given, first), inputs[first], ".".join(first))
+        batch = batch_axes(at(given, first), inputs[first], ".".join(first))
         teams = {team: TensorDict({}, (*batch, n)) for team, n in self._team_sizes.items()}
         td = TensorDict(teams, batch)
         for path, value in values.items():
             tensor = convert.to_tensor(value, inputs[path], repr(".".join(path)), batch=batch)
             td.set(path, tensor.to(device))
+        for path in unsaid:  # all of a team's agents are there
+            td.set(path, torch.ones(*td[path[0]].shape, 1, dtype=torch.bool, device=device))
         for path in self._masks:
             for key, mask in self._read_mask(given, path, td[path[0]].shape if path[1:] else batch):
                 td.set(key, mask.to(device))
-        return td, isinstance(_at(given, first), torch.Tensor)
+        return td, isinstance(at(given, first), torch.Tensor)
 
     def _read_mask(
         self, given: Any, path: Path, batch: tuple[int, ...]
     ) -> Iterator[tuple[Path, torch.Tensor]]:
         """The parts of one team's mask. Tensors in our own form stay tensors, for `export`."""
         keys = [key for key in self.inputs if key[: len(path)] == path]
-        name, mask = repr(".".join(path)), _at(given, path)
+        name, mask = repr(".".join(path)), at(given, path)
         if not torch.compiler.is_compiling():
             mask = self._masks[path].to_array(mask, name, batch=batch)
         for key in keys:
-            yield key, torch.as_tensor(_at(mask, key[len(path) :]))
+            yield key, torch.as_tensor(at(mask, key[len(path) :]))
 
     def example(self, *batch: int) -> Any:
         """A random input."""
         entries: dict[str, Any] = {}
         for path, spec in self.inputs.items():
-            _put(entries, path, spec.rand(batch).cpu())
+            put(entries, path, spec.rand(batch).cpu())
         return entries["observation"] if list(entries) == ["observation"] else entries
 
 
@@ -191,37 +234,6 @@ def _is_raw(given: object) -> bool:
     return not (isinstance(inner, Mapping) and "action_mask" in inner)
 
 
-def _batch_axes(value: Any, spec: Spec, name: str) -> tuple[int, ...]:
-    try:
-        shape = tuple(value.shape if isinstance(value, torch.Tensor) else np.shape(value))
-    except ValueError:  # it is ragged, which converting it will report
-        return ()
-    batch = shape[: max(len(shape) - len(spec.shape), 0)]
-    if shape == (*batch, *spec.shape):
-        return batch
-    if [size for size in shape if size != 1] == [size for size in spec.shape if size != 1]:
-        return ()
-    raise UsageError(f"{name!r} has shape {list(shape)}, which should end in {list(spec.shape)}")
-
-
-def _at(tree: Any, path: Path) -> Any:
-    try:
-        for key in path:
-            if isinstance(tree, Mapping):  # a Dict space's keys need not be strings
-                tree = tree[key] if key in tree else {str(k): x for k, x in tree.items()}[key]
-            else:
-                tree = tree[int(key)]
-    except (KeyError, IndexError, TypeError, ValueError):
-        raise UsageError(f"the observation has no entry {'.'.join(path)!r}") from None
-    return tree
-
-
-def _put(tree: dict[str, Any], path: Path, value: object) -> None:
-    for key in path[:-1]:
-        tree = tree.setdefault(key, {})
-    tree[path[-1]] = value
-
-
 def load_policy(
     run: RunPath,
     *,
@@ -237,12 +249,24 @@ def load_policy(
         run: A run's folder, or what `train` returned.
         checkpoint: "last", "best", or the frames at which one was taken.
         device: Where to put it.
-        overrides: The objects that the folder could not record, such as `{"env.id": make}`.
+        overrides: The objects that the folder could not record, such as `{"env.id": make}`. Also
+            options of the env to play in, such as `{"env.n_agents": 6}`.
     """
     with trained(run, checkpoint, device, overrides) as builder:
         if optional.Module(builder["module"]).export:
             return builder["module"]
-        return frozen(TrainedPolicy(builder["module"], builder["env"]))
+        return frozen(policy_of(builder))
+
+
+def policy_of(builder: Builder) -> TrainedPolicy:
+    """For the env of training, or for `eval_env` if that was asked for."""
+    module = builder["module"]
+    if "eval_env" not in builder.plan.parts:
+        return TrainedPolicy(module, builder["env"])
+    with contextlib.closing(builder.make("eval_env", num_envs=1, evaluation=True)) as env:
+        if fault := misfit(module, builder["env"], env, builder.device):
+            raise UsageError(f"the policy does not fit that env: {fault}")
+        return TrainedPolicy(module, env)
 
 
 def frozen(policy: TrainedPolicy) -> TrainedPolicy:

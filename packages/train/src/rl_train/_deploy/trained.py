@@ -30,15 +30,16 @@ def trained(
 ) -> Iterator[Builder]:
     """A builder whose module holds a checkpoint's weights. Nothing is unpickled.
 
-    The module is sized by the env that it was trained in. When `evaluating`, the overrides of
-    `env` therefore go to `eval_env`.
+    The module is sized by the env that it was trained in. The overrides of `env` therefore go to
+    `eval_env`, which is planned if there are any, or when `evaluating`.
     """
     directory = Path(run).expanduser()
     stored = run_folder.read(directory)
     origin = provenance.origin_of(directory, stored.info)
     again, others = objects.passed_again(stored.recipe, overrides or {})
-    tables = ("env", "module", "eval_env") if evaluating else ("env", "module")
-    edits = _edits(others, evaluating)
+    edits = _edits(others)
+    elsewhere = evaluating or any(key.startswith("eval_env") for key in edits)
+    tables = ("env", "module", "eval_env") if elsewhere else ("env", "module")
     given = {**objects_of(run), **again}
     checkpoints.reading(directory, lambda: checkpoints.named(directory, checkpoint))  # fails early
     home = directory.absolute()  # the user's code may change the current folder
@@ -78,15 +79,14 @@ def trained(
         yield builder
 
 
-def _edits(overrides: Mapping[str, Any], evaluating: bool) -> dict[str, Any]:
+def _edits(overrides: Mapping[str, Any]) -> dict[str, Any]:
     edits = {}
     for key, value in overrides.items():
         table = key.partition(".")[0]
-        if table != "module" and not (evaluating and table in ("env", "eval_env")):
-            which = "env, eval_env and module" if evaluating else "module"
+        if table not in ("module", "env", "eval_env"):
             raise UsageError(
-                f"{key!r} would change nothing here. Overrides are for options of {which}, and "
-                "for the objects that a run could not record."
+                f"{key!r} would change nothing here. Overrides are for options of env, eval_env "
+                "and module, and for the objects that a run could not record."
             )
         edits[f"eval_{key}" if table == "env" else key] = value
     return edits

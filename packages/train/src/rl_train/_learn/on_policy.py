@@ -20,7 +20,7 @@ from rl_core import (
     parameter_groups,
 )
 from rl_core.batch import team_view
-from rl_train._collect.returns import Team
+from rl_train._collect.sides import Team
 from rl_train._learn.adam import Adam
 from rl_train._learn.minibatches import Minibatches
 from rl_train._learn.reward_scale import ReturnScaler
@@ -123,7 +123,9 @@ class OnPolicyLearner:
             step.optimizer, step.micro_batch_size = self.optimizers[team], self.micro_batch_size
             data = team_view(batch, team, list(self.losses))
             self._scale_rewards(team, data)
-            minibatches = self._minibatches(team, self.estimators[team](data))
+            data = self.estimators[team](data)
+            optional.Loss(self.losses[team]).before_batch(data)
+            minibatches = self._minibatches(team, data)
             veto = self._moved_too_far if self.target_kl else None
             # Eagerly, each pass is a copy of the batch. Compiled, each call has checks to make.
             at_once, pad_to = step.compiles and not veto, minibatches.pad_to

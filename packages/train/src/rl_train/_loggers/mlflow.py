@@ -1,9 +1,14 @@
 """Logging to MLflow."""
 
+import os
 import re
+import tempfile
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+import filelock
 
 from rl_core import Run, hookimpl, import_extra
 from rl_train._loggers.tracker import starting, tracker_id
@@ -40,7 +45,9 @@ class MLflow:
 
     @hookimpl
     def rl_run_start(self, run: Run) -> None:
-        with starting("MLflow"):
+        # The runs of a sweep would all create a new database's tables at once, and corrupt it.
+        lock = filelock.FileLock(Path(tempfile.gettempdir(), f"rl-core-mlflow-{os.getuid()}.lock"))
+        with starting("MLflow"), lock:
             self._client = client = self._mlflow.MlflowClient(self._uri)
             run_id = tracker_id(run, "mlflow.id", lambda: self._create(run))
             logged = client.get_run(run_id).data.params

@@ -1,6 +1,7 @@
 """A `ParallelEnv`'s env, on the worker's side."""
 
 import pickle
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ class Description(NamedTuple):
     autoreset: bool
     render_fps: float
     info_keys: Sequence[str]
+    group_map: dict[str, Sequence[str]]
     has_arrays: bool
 
 
@@ -81,15 +83,19 @@ class Hosted:
         env, declared = self.env, optional.Env(self.env)
         specs = env.batch_size, env.observation_spec, env.action_spec
         traits = declared.autoreset, declared.render_fps, tuple(declared.info_keys)
-        return Description(*specs, list(env.groups), *traits, bool(array_stepper(env)))
+        return Description(
+            *specs, list(env.groups), *traits, dict(declared.group_map), bool(array_stepper(env))
+        )
 
     def reach(self, call: bytes) -> list[Any] | UsageError:
-        """A refusal is sent back as a result, since an error would close the workers."""
+        """An error is sent back as a result, since raising it would close the workers."""
         method, args, kwargs = pickle.loads(call)
         try:
             return getattr(optional.Env(self.env), method)(*args, **kwargs) or []
         except UsageError as error:
             return UsageError(str(error))
+        except Exception:
+            return UsageError(f"the env's {args[0]} failed in a worker:\n{traceback.format_exc()}")
 
     def set_seed(self, seed: int) -> None:
         seed_globals(seed)

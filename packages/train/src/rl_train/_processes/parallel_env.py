@@ -96,7 +96,7 @@ class ParallelEnv(Env):
         self.observation_spec = first.observation_spec.unbatched(own).batched(ends[-1])
         self.action_spec = first.action_spec.unbatched(own).batched(ends[-1])
         self.batch_size = self.observation_spec.shape
-        self.groups, self.autoreset, self.render_fps, self.info_keys = first[3:7]
+        self.groups, self.autoreset, self.render_fps, self.info_keys, self.group_map = first[3:8]
         if not all(env.has_arrays for env in envs):
             self.array_step = None  # type: ignore[assignment]
 

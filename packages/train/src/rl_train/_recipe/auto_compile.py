@@ -15,8 +15,7 @@ def repays_compiling(parts: Mapping[str, Part], settings: Settings) -> bool:
     learner = parts.get("learner")
     if learner is None or learner.built or "compile" not in learner.needs:
         return False
-    traceable = all(optional.Part(part.target).traceable for part in parts.values())
-    if not traceable or settings.device.startswith("mps"):
+    if not all(map(_is_traceable, parts.values())) or settings.device.startswith("mps"):
         return False
     tables = {name: part.options_in_effect() for name, part in parts.items()}
     env = tables["env"]
@@ -33,3 +32,8 @@ def repays_compiling(parts: Mapping[str, Part], settings: Settings) -> bool:
     except TypeError:  # someone's own part gives a usual option another meaning
         return False
     return work >= _UPDATES_TO_REPAY
+
+
+def _is_traceable(part: Part) -> bool:
+    traceable = optional.Part(part.target).traceable
+    return traceable(part.options_in_effect()) if callable(traceable) else traceable

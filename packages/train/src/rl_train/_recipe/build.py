@@ -12,7 +12,16 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from rl_core import Env, Module, Optimizer, SerialEnv, UsageError, distributed, optional
+from rl_core import (
+    Env,
+    Module,
+    Optimizer,
+    SerialEnv,
+    UsageError,
+    did_you_mean,
+    distributed,
+    optional,
+)
 from rl_train._learn.torch_optimizer import (
     TorchOptimizer,
     build_torch_optimizer,
@@ -25,6 +34,7 @@ from rl_train._recipe.part import Part
 from rl_train._recipe.plan import Plan
 from rl_train._recipe.settings import Arrangement
 from rl_train._recipe.sizes import build_if_it_fits
+from rl_train._recipe.teams import TABLES, TeamModules
 
 
 class Builder:
@@ -59,7 +69,7 @@ class Builder:
                 self.built[table] = self._make_rows(part, {}, first=part.target)
             else:
                 self.built[table] = (
-                    part.target if part.built and table != "module" else self.make(table)
+                    part.target if part.built and table not in TABLES else self.make(table)
                 )
             if table == "module" and self.fill_module:
                 self.fill_module(self.built[table])
@@ -72,21 +82,58 @@ class Builder:
             return self._make_env(table, changes)
         if table == "optimizer" and is_torch_optimizer(part.target):
             return self._make_torch_optimizer(part, *args, **changes)
-        if table == "module" and "evaluation" in part.needs:
-            changes = {"evaluation": "learner" not in self.plan.parts, **changes}
-        component = self._call(part, *args, **changes)
+        if self.plan.teams and table in TABLES:
+            return self._make_by_team(table, changes)
         if table == "module":
-            self._check_module(part, component)
-            for buffer in component.buffers():
-                # One that is taken from a spec repeats its memory, and could not be written to.
-                if not is_lazy(buffer) and buffer.layout == torch.strided and 0 in buffer.stride():
-                    buffer.data = buffer.clone(memory_format=torch.contiguous_format)
-        return component
+            return self._make_module(part, changes)
+        return self._call(part, *args, **changes)
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             for table in (table for table in self.built if table not in self._borrowed):
                 stack.callback(optional.Part(self.built[table]).close)
+
+    def _make_module(self, part: Part, changes: dict[str, Any]) -> Any:
+        if "evaluation" in part.needs:
+            changes = {"evaluation": "learner" not in self.plan.parts, **changes}
+        make = functools.partial(self._sized, part, part.target)
+        module = part.target if part.built else self._fill(part, make, changes)
+        self._check_module(part, module)
+        for buffer in module.buffers():
+            # One that is taken from a spec repeats its memory, and could not be written to.
+            if not is_lazy(buffer) and buffer.layout == torch.strided and 0 in buffer.stride():
+                buffer.data = buffer.clone(memory_format=torch.contiguous_format)
+        return module
+
+    def _make_by_team(self, table: str, changes: dict[str, Any]) -> Any:
+        """With `[teams]`, each team has a module of its own, and a loss unless it is frozen."""
+        roles, teams = self.plan.teams, [team for team in self["env"].groups if team]
+        for team in (team for team in roles if team not in teams):
+            hint = did_you_mean(team, teams) if teams else "It has one agent."
+            raise UsageError(f"teams.{team}: the env has no such team. {hint}")
+        frozen = [team for team, role in roles.items() if role.frozen]
+        if len(frozen) == len(teams):
+            raise UsageError("every team is frozen, so there is nothing to train")
+        parts = dict.fromkeys(teams, self.plan.parts[table])
+        parts |= {team: role.parts[table] for team, role in roles.items() if table in role.parts}
+        for part in parts.values():
+            if part.built or (table == "module" and "groups" not in part.needs):
+                why = "was built by hand" if part.built else "takes no groups"
+                raise UsageError(
+                    f"[teams] cannot build the {table} {part.label!r} for one team: it {why}"
+                )
+        if table == "module":
+            modules = {k: self._make_module(x, changes | {"groups": [k]}) for k, x in parts.items()}
+            return TeamModules(modules, frozen)
+        whole, made = self["module"], {}
+        try:
+            for team in (team for team in teams if team not in frozen):
+                self.built["module"] = whole.teams[team]
+                own = self._call(parts[team], **changes)
+                made[team] = own[team] if type(own) is dict else own
+        finally:
+            self.built["module"] = whole
+        return made
 
     def _check_module(self, part: Part, module: object) -> None:
         if not (isinstance(module, nn.Module) and isinstance(module, Module)):
@@ -174,10 +221,7 @@ class Builder:
             return part.target
         if part.deferred:
             return self._fill(part, functools.partial(functools.partial, part.target), changes)
-        make = functools.partial(part.target, *args)
-        if part is self.plan.parts.get("module"):
-            make = functools.partial(self._sized, part, make)
-        return self._fill(part, make, changes)
+        return self._fill(part, functools.partial(part.target, *args), changes)
 
     def _sized(self, part: Part, make: Callable[..., Any], /, **values: Any) -> Any:
         trains = "learner" in self.plan.parts

@@ -54,7 +54,7 @@ def as_tables(recipe: Mapping[str, Any]) -> dict[str, Any]:
         value = _copied(dict(value) if isinstance(value, Mapping) else value)
         if key == "device" and isinstance(value, torch.device):
             value = str(value)
-        if key == "init_from" and isinstance(value, os.PathLike):
+        if key in ("init_from", "eval_opponent") and isinstance(value, os.PathLike):
             value = os.fspath(value)
         stays = isinstance(value, dict | list | tuple) or is_data(value) or key in Options(Settings)
         tables[key] = value = value if stays else {"name": value}

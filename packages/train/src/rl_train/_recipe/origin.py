@@ -29,6 +29,8 @@ class Origin:
     script: str | None = None
     first_release: bool = False
     """Whether the run was started by version 0.1.0, which filled more parameters by name."""
+    script_names: list[tuple[object, str]] = field(default_factory=list)
+    """The script's classes and functions, so that copies in another process keep their names."""
     _known_before: Collection[str] = ()
 
     def load(self, kind: str, name: str) -> Any:
@@ -74,6 +76,9 @@ class Origin:
         """What `load` would find `target` by in another process, or None. It notes the folder."""
         if not (inspect.isclass(target) or inspect.isfunction(target) or inspect.isbuiltin(target)):
             return None
+        for known, name in self.script_names:
+            if known is target:
+                return name
         module, attribute = sys.modules.get(target.__module__), target.__qualname__
         if module is None or _find(module, attribute) is not target:
             return None  # a lambda, or defined inside a function
@@ -88,6 +93,7 @@ class Origin:
             return None
         if module.__name__ == "__main__":
             self.script = source
+            self.script_names.append((target, f"{source}:{attribute}"))
             return f"{source}:{attribute}"
         parts = source.split(".")  # the shortest path is the public one, and outlasts a move
         packages = (".".join(parts[:length]) for length in range(1, len(parts)))

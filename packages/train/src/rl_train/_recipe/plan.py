@@ -3,6 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
+import itertools
+import os
 import re
 import typing
 from collections.abc import Mapping, Sequence
@@ -17,8 +20,9 @@ from rl_train._recipe import objects, schedules
 from rl_train._recipe.auto_compile import repays_compiling
 from rl_train._recipe.by_hand import is_built, with_held_parts
 from rl_train._recipe.origin import Origin
-from rl_train._recipe.part import Part, takes_factory, takes_tables
+from rl_train._recipe.part import Part, takes_factory, takes_float, takes_tables
 from rl_train._recipe.settings import DEFAULT_NUM_ENVS, Arrangement, Settings
+from rl_train._recipe.teams import TABLES, Role, RoleSettings
 
 # In the order in which their `recipe_defaults` take precedence.
 DEFAULT_NAMES = {
@@ -90,6 +94,7 @@ class Plan:
         objects.refuse_absent(recipe, only or recipe)
         self._given = {key: dict(x) for key, x in recipe.items() if isinstance(x, Mapping)}
         self._defaults: dict[str, dict[str, Any]] = {}
+        self._fallbacks: dict[str, dict[str, Any]] = {}
         self._stray: tuple[str, str, str, Options] | None = None
         self.parts: dict[str, Part] = {}
         self.resolver = Resolver(
@@ -101,10 +106,11 @@ class Plan:
         self._scheduled: dict[str, dict[str, Any]] = {}
         if "name" not in self._given.get("schedule", {}):  # with one, it is somebody's component
             self._scheduled = schedules.nested(self._given.pop("schedule", {}))
+        roles = {} if "name" in self._given.get("teams", {}) else self._given.pop("teams", {})
         for table, given in self._given.items():
             name = given.get("name", "")
             if table not in {*kinds, *_ENVS} and isinstance(name, str) and ":" not in name:
-                known = {*kinds, *_ENVS, "schedule"} - {"command", "recipe", "benchmark"}
+                known = {*kinds, *_ENVS, "schedule", "teams"} - {"command", "recipe", "benchmark"}
                 raise UsageError(f"a recipe has no table [{table}]. {did_you_mean(table, known)}")
         for key in top.keys() & kinds:
             raise UsageError(f'{key} must be a table, as in [{key}] with name = "..." below it')
@@ -124,14 +130,19 @@ class Plan:
         for table in others:  # what was built by hand is checkpointed, whoever holds it
             if is_built(self._given[table].get("name")) and self._is_held(table):
                 self._plan(table, ())
+        self.teams = {team: self._role(team, given) for team, given in roles.items()}
         self._refuse_strays()
         for table in others:
             if table not in self.parts:
                 raise UsageError(f"nothing in this recipe uses the table [{table}]")
         forms = {} if only else self._imported("schedule", self._scheduled)
         self.schedules = [*schedules.checked_schedules(forms, self.parts, self.settings.frames)]
+        for each, (team, role) in itertools.product(self.schedules, self.teams.items()):
+            if {"name", each.option} & {*role.given.get(each.table, ())}:
+                raise UsageError(f"schedule.{each.key} would override teams.{team}.{each.table}")
         if self.settings.compile == "auto":  # the run records the choice, and keeps to it
-            choice = repays_compiling(self.parts, self.settings)
+            own = {f"{k}.{x}": y for k, role in self.teams.items() for x, y in role.parts.items()}
+            choice = repays_compiling(self.parts | own, self.settings)
             self.settings = dataclasses.replace(self.settings, compile=choice)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -149,6 +160,10 @@ class Plan:
         }
         if "eval_env" in tables:  # only what differs, so that a change to the env reaches it
             tables["eval_env"] = {key: tables["eval_env"].get(key, []) for key in self.differences}
+        if self.teams:
+            tables["teams"] = {
+                k: x.record(for_reopening=for_reopening) for k, x in self.teams.items()
+            }
         if self._scheduled:
             tables["schedule"] = self._scheduled
         return objects.record(settings | tables, self.origin)
@@ -157,6 +172,32 @@ class Plan:
     def differences(self) -> Mapping[str, Any]:
         """The table `[eval_env]`, as it was given."""
         return self._given.get("eval_env", {})
+
+    def _role(self, team: str, given: Any) -> Role:
+        label = f"teams.{team}"
+        if not isinstance(given, Mapping):
+            raise UsageError(f"{label} must be a table, as in [teams.red] with frozen = true")
+        own = {key: value for key, value in given.items() if key not in TABLES}
+        for key in own.keys() - Options(RoleSettings).keys():
+            hint = did_you_mean(key, [*TABLES, *Options(RoleSettings)])
+            raise UsageError(f"a team has no setting '{label}.{key}' of its own. {hint}")
+        if isinstance(own.get("init_from"), os.PathLike):
+            own["init_from"] = os.fspath(own["init_from"])
+        role = Role(given=given, **self._check(Options(RoleSettings), own, label, "a team"))
+        for table in (x for x in TABLES if x in given and (x in self.parts or not self._only)):
+            if not isinstance(given[table], Mapping) or table not in self.parts:
+                raise UsageError(f"{label}.{table} must hold options of this recipe's [{table}]")
+            objects.refuse_absent({f"{label}.{table}": given[table]}, [f"{label}.{table}"])
+            shared = {} if "name" in given[table] else self._given.get(table, {})
+            values = shared | dict(given[table])
+            role.parts[table] = self._part(
+                table,
+                f"{label}.{table}",
+                self._imported(table, values),
+                self._defaults_of(table),
+                (table,),
+            )
+        return role
 
     def _is_held(self, table: str) -> bool:
         """Whether a part that nobody asks for may be in use inside one that was built by hand."""
@@ -190,6 +231,8 @@ class Plan:
             self.resolver.add(kind, target)
             for table, values in optional.Part(target).recipe_defaults.items():
                 self._defaults[table] = {**values, **self._defaults.get(table, {})}
+            for table, values in optional.Part(target).recipe_fallbacks.items():
+                self._fallbacks[table] = {**values, **self._fallbacks.get(table, {})}
         return target
 
     def _plan(self, table: str, asking: tuple[str, ...]) -> None:
@@ -202,8 +245,11 @@ class Plan:
         if table == "eval_env":
             self._plan("env", asking)
             kind, given = "env", self._inherited(given.get("name")) | given
-        defaults = {"name": DEFAULT_NAMES.get(kind), **self._defaults.get(kind, {})}
-        self.parts[table] = self._part(kind, table, given, defaults, (*asking, kind))
+        self.parts[table] = self._part(kind, table, given, self._defaults_of(kind), (*asking, kind))
+
+    def _defaults_of(self, kind: str) -> dict[str, Any]:
+        set_by_parts = self._fallbacks.get(kind, {}) | self._defaults.get(kind, {})
+        return {"name": DEFAULT_NAMES.get(kind), **set_by_parts}
 
     def _imported(self, table: str, values: dict[str, Any]) -> dict[str, Any]:
         return objects.imported(values, functools.partial(self.origin.load, table))
@@ -336,6 +382,15 @@ class Plan:
                 self._stray = self._stray or (label, key, owner, options)
                 continue
             annotation = options[key].annotation if key in options else Any
+            if (
+                inspect.isroutine(value)
+                and takes_float(annotation)
+                and "Callable" not in str(annotation)
+            ):
+                raise UsageError(
+                    f"{label}.{key} must be a number. A function of the progress goes in "
+                    f"schedule.{label}.{key}."
+                )
             nullable = annotation is Any or type(None) in typing.get_args(annotation)
             known[key] = _unspell(value, deep=annotation is Any) if nullable else value
         return options.check(known, owner=owner, prefix=f"{label}." if label else "")

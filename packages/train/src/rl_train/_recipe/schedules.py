@@ -59,6 +59,20 @@ def nested(table: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return result
 
 
+def refuse_overridden(recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
+    """A change to an option whose schedule does not start from its value would do nothing."""
+    table = recipe.get("schedule")
+    forms = nested(table) if isinstance(table, Mapping) and "name" not in table else {}
+    for name, option in (key.partition(".")[::2] for key in changes):
+        form = forms.get(name, {}).get(option)
+        from_value = isinstance(form, Mapping) and "start" not in form and "python" not in form
+        if form not in (None, "none") and not from_value:
+            raise UsageError(
+                f"{name}.{option} would have no effect in training, since schedule.{name}.{option} "
+                'gives its values; change that, or set it to "none"'
+            )
+
+
 def checked_schedules(
     table: Mapping[str, Mapping[str, Any]], parts: Mapping[str, Part], frames: int
 ) -> Iterator[Schedule]:
@@ -138,6 +152,8 @@ def _curve(
         raise UsageError(f"{key} = {form!r}: should be {_FORMS}")
     points = Options(_points)["points"].check(form, key)
     places, values = [x / frames for x, _ in points], [value for _, value in points]
+    if any(x % 1 for x, _ in points) or points[-1][0] == 1:
+        raise UsageError(f"{key}: a pair starts with a number of frames, not with a share of them")
     if any(later < earlier for earlier, later in itertools.pairwise(places)):
         raise UsageError(f"{key}: the frames of its pairs must rise")
     return lambda progress: np.interp(progress, places, values), places, values

@@ -27,6 +27,7 @@ class Settings:
     keep_checkpoints: Annotated[int, Interval(ge=1, le=10**6)] = 3
     eval_frames: _Frames | None = None
     eval_episodes: Annotated[int, Interval(ge=1, le=10**6)] = 10
+    eval_opponent: str | None = None
     stop_return: float | None = None
     init_from: str | None = None
     init_checkpoint: str | int | None = None

@@ -6,7 +6,7 @@ import json
 import logging
 import reprlib
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from rl_core import UsageError, optional
-from rl_train._recipe import objects
+from rl_train._recipe import objects, tree
 from rl_train._recipe.build import Builder
 from rl_train._recipe.by_hand import by_team
 from rl_train._recipe.plan import Plan
@@ -92,6 +92,10 @@ class Changes:
                 raise self._refusal([key], "the random generators go on from their saved state")
             if key in ("init_from", "init_checkpoint"):
                 raise self._refusal([key], "it has weights of its own by now")
+            if table == "teams" and (fixed := _fixed_for_a_team(old, new, changeable)):
+                raise self._refusal([key], f"its {fixed} is settled when the run starts")
+            if table == "teams" and bool(plan.teams) != ("teams" in self.before):
+                raise self._refusal([key], "the weights are laid out by that table")
             if option == "name" and table in plan.parts.keys() - {"eval_env", *plan.listeners}:
                 raise self._refusal([key], f"the saved state is the old {table}'s")
             if table == "module" and option not in changeable:
@@ -106,20 +110,21 @@ class Changes:
         """
         for key in self.values:
             table, _, option = key.partition(".")
-            parts = [x for x in by_team(builder.built.get(table)) if isinstance(x, nn.Module)]
+            built = "loss" if table == "teams" else table
+            parts = [x for x in by_team(builder.built.get(built)) if isinstance(x, nn.Module)]
             if not parts or table in ("module", *_EPISODES) or table not in self.before:
                 continue
             earlier = {name: x for name, x in recipe[table].items() if name != option}
             earlier |= {name: x for name, x in self.before[table].items() if name == option}
             other = Builder(Plan({**recipe, table: earlier}, builder.plan.origin))
             other.built = builder.built
-            if not _same(*(_first_state(each, table) for each in (builder, other))):
-                raise self._refusal([key], f"the {table}'s saved state takes its place")
+            if not _same(*(_first_state(each, built) for each in (builder, other))):
+                raise self._refusal([key], f"the {built}'s saved state takes its place")
 
     def restarts_episodes(self, info: Mapping[str, Any]) -> str | None:
         """Why the saved envs no longer are what the recipe and its files would make, if so."""
         causes = [f"{path} has changed" for path in provenance.changed(self.digests, info)]
-        if keys := self.in_tables(*_EPISODES):
+        if keys := [*self.in_tables(*_EPISODES), *self.values.keys() & {"schedule.env"}]:
             causes.append(f"the recipe has changed {self.describe(keys)}")
         return " and ".join(causes) or None
 
@@ -167,6 +172,15 @@ def _by_key(recipe: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in recipe.items():
         flat |= {f"{key}.{x}": y for x, y in value.items()} if type(value) is dict else {key: value}
     return flat
+
+
+def _fixed_for_a_team(old: object, new: object, changeable: Collection[str]) -> str | None:
+    before, now = (tree.flat(x) if isinstance(x, dict) else {} for x in (old, new))
+    for key in (key for key in before | now if before.get(key) != now.get(key)):
+        table, _, option = key.partition(".")
+        if option in ("", "name") or (table == "module" and option not in changeable):
+            return key
+    return None
 
 
 def _names(groups: object) -> list[str]:

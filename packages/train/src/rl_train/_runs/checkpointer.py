@@ -54,7 +54,7 @@ class Checkpointer:
         setup: dict[str, Any],
     ) -> None:
         self.run, self.settings, self.device, self.envs = run, settings, device, envs
-        self.returns, self.goal = Returns(run.components["env"].groups), Goal(settings)
+        self.returns, self.goal = Returns(run.components["env"]), Goal(settings)
         self._first_values = warm_start.first_values(run.components)
         self.module, self._directory = run.components["module"], run._home
         self.setup = setup  # the recipe and the files' digests, for each checkpoint to note

@@ -79,9 +79,11 @@ class Checkpoint:
         text = json.dumps(self.manifest() | {"setup": setup})
         run_folder.write_whole(self.path / MANIFEST, text + "\n")
 
-    def load_weights(self, module: nn.Module, *, unpickle: bool = False) -> None:
+    def load_weights(
+        self, module: nn.Module, *, unpickle: bool = False, choose: weights.Choose = dict
+    ) -> None:
         try:
-            weights.load(module, self.path / WEIGHTS, unpickle=unpickle)
+            weights.load(module, self.path / WEIGHTS, unpickle=unpickle, choose=choose)
         except (RuntimeError, safetensors.SafetensorError) as error:
             raise UsageError(
                 f"the weights in {self.path} do not fit the recipe: {error}"

@@ -24,7 +24,8 @@ class EnvChanges:
         self._methods: set[str] = set()  # those that have been called
         self._unshared: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
 
-    def set_attr(self, name: str, value: object) -> None:
+    def set_attr(self, name: str, value: object, *, lasting: bool = True) -> None:
+        """Unless it is `lasting`, a resumed run does not set it again."""
         self._refuse_if_unreachable("set_attr")
         try:
             pickled = cloudpickle.dumps(value)
@@ -35,7 +36,8 @@ class EnvChanges:
         self._env.set_attr(name, pickle.loads(pickled))
         if self._collector.set_attr:
             self._collector.set_attr(name, value)
-        self._attributes[name] = pickled
+        if lasting:
+            self._attributes[name] = pickled
         self._note("set_attr", (name, pickle.loads(pickled)), {})
 
     def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:

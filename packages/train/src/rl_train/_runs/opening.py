@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from rl_core import Hooks, UsageError, distributed, optional
 from rl_train._deploy.evaluate import Evaluator
-from rl_train._recipe import objects, tree
+from rl_train._recipe import objects, schedules, tree
 from rl_train._recipe.build import Builder, building
 from rl_train._recipe.by_hand import by_team, refuse_strangers
 from rl_train._recipe.origin import Origin
@@ -30,7 +30,7 @@ from rl_train._runs.randomness import derive_seed, seed_envs, seed_globals
 from rl_train._runs.run import Run, objects_of
 from rl_train._runs.run_folder import RunPath, Stored
 from rl_train._runs.scheduler import Scheduler
-from rl_train._runs.warm_start import WarmStart
+from rl_train._runs.warm_start import WarmStart, is_warm
 
 log = logging.getLogger("rl_train")
 
@@ -110,6 +110,7 @@ def reopen(
     recipe = objects.override_as_typed(
         objects.override(stored.recipe, {**objects_of(earlier), **again}), edits, origin
     )
+    schedules.refuse_overridden(recipe, edits)
     builder = stack.enter_context(building(recipe, origin))
     complete, _ = builder.plan.record()
     recorded, given = builder.plan.record(for_reopening=True)
@@ -157,7 +158,7 @@ def _build(
     first_weights: checkpoints.Checkpoint | None,
 ) -> tuple[Hooks, Evaluator | None, WarmStart | None]:
     plan, settings = builder.plan, builder.plan.settings
-    warm_start = None if settings.init_from is None else WarmStart(plan, first_weights)
+    warm_start = WarmStart(plan, first_weights) if is_warm(plan) else None
     builder.fill_module = warm_start.load_weights if warm_start else None
     seed_globals(settings.seed)
     by_hand = [table for table, part in plan.parts.items() if part.built and table != "eval_env"]
@@ -172,7 +173,9 @@ def _build(
         seed_globals(derive_seed(settings.seed, f"rank {builder.rank}"))
     seed_envs(builder.built, settings.seed, "env")
     caller = Hooks(*(builder[table] for table in plan.listeners), strict=hooks, rank=builder.rank)
-    if builder.rank or not (settings.eval_frames or "eval_env" in plan.parts):
+    if builder.rank or not (
+        settings.eval_frames or settings.eval_opponent or "eval_env" in plan.parts
+    ):
         return caller, None, warm_start
     # Not the episodes of `evaluate`, which would flatter the checkpoint that these pick as best.
     seed = derive_seed(settings.seed, "periodic evaluation")

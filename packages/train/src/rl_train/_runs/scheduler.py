@@ -31,6 +31,6 @@ class Scheduler:
                 for part in by_team(self._run.components[each.table]):
                     setattr(part, each.option, value)
             elif self._in_envs.get(each.option) != value:
-                self._run.set_env_attr(each.option, value)
+                self._run._open_envs(each.option).set_attr(each.option, value, lasting=False)
                 self._in_envs[each.option] = value
         return metrics

@@ -1,7 +1,9 @@
-"""`init_from`: starting from another run's weights."""
+"""`init_from`: starting from another run's weights, as a whole or team by team."""
 
 import dataclasses
+import functools
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,74 +13,114 @@ from torch import Tensor, nn
 
 from rl_core import UsageError, distributed, find_file, optional
 from rl_train._recipe.plan import Plan
+from rl_train._recipe.teams import TeamModules
 from rl_train._runs import checkpoints, component_state, run_folder
 
 log = logging.getLogger("rl_train")
 _FIRST = "first/"
 
 
+def is_warm(plan: Plan) -> bool:
+    return any(x.init_from is not None for x in (plan.settings, *plan.teams.values()))  # type: ignore[attr-defined]
+
+
 class WarmStart:
     """Loads the module before any other part is built, so that targets and references copy it.
 
     Args:
-        plan: Of a recipe that has `init_from`.
+        plan: Of a recipe that has `init_from`, at its top or for a team.
         own_copy: The run's copy of those weights, if it is being resumed.
     """
 
     def __init__(self, plan: Plan, own_copy: checkpoints.Checkpoint | None) -> None:
-        self._name, self._own_copy = plan.settings.init_from, own_copy
-        self._which = plan.settings.init_checkpoint
-        self._carried: dict[str, Tensor] = {}
+        self._plan, self._own_copy = plan, own_copy
+        self._carried: dict[str | None, tuple[str, dict[str, Tensor]]] = {}  # by team
         for table, part in plan.parts.items():
             if part.built and table in ("loss", "learner", "collector"):
                 raise UsageError(
                     f"init_from cannot reach the copies of the networks that a {table} built by "
                     "hand may hold; build it on load_policy(run).module, or give its class"
                 )
-        if own_copy is None:
-            self._source = distributed.on_rank_zero(lambda: self._find(plan))
 
     def load_weights(self, module: nn.Module) -> None:
-        def load() -> None:
-            which = "last" if self._which is None else self._which
-            checkpoint = self._own_copy or checkpoints.for_weights(self._source, which)
-            try:
-                checkpoint.verify(checkpoints.WEIGHTS)
-                self._carried = checkpoint.load_carried()
-            except checkpoints.Damaged as error:
-                raise UsageError(f"{checkpoint.path} is damaged: {error}") from error
-            checkpoint.load_weights(module)
-
+        by_team = module.teams if isinstance(module, TeamModules) else {None: module}
         try:
-            component_state.load_on_all_ranks(
-                module, load if self._own_copy else lambda: checkpoints.reading(self._source, load)
-            )
+            if self._own_copy:
+                load = functools.partial(_load, self._own_copy, module, dict)
+                component_state.load_on_all_ranks(module, load)
+                return
+            for team, own in by_team.items():
+                self._load_from_source(team, own)
         except UsageError as error:
             raise UsageError(f"init_from: {' '.join(str(error).split())}") from error
 
     @torch.no_grad()
     def carry_over(self, components: Mapping[str, Any]) -> None:
         """Take what else was learnt, unless this recipe gives that another first value."""
-        saved = distributed.on_rank_zero(lambda: self._carried)
-        for key, tensor in _carried(components).items():
-            if key not in saved and not distributed.rank():
-                log.warning("%s has no %s to go on from, so that starts afresh", self._name, key)
-            elif key in saved and torch.equal(saved[_FIRST + key], tensor.cpu()):
-                tensor.copy_(saved[key])
+        for team, (name, saved) in distributed.on_rank_zero(lambda: self._carried).items():
+            for key, tensor in _carried(components).items():
+                if team is not None and team not in re.split("[./]", key)[1:-1]:
+                    continue
+                if key not in saved and not distributed.rank():
+                    log.warning("%s has no %s to go on from, so that starts afresh", name, key)
+                elif key in saved and torch.equal(saved[_FIRST + key], tensor.cpu()):
+                    tensor.copy_(saved[key])
 
-    def _find(self, plan: Plan) -> Path:
+    def _load_from_source(self, team: str | None, module: nn.Module) -> None:
+        role = self._plan.teams.get(team or "")
+        settings = role if role and role.init_from else self._plan.settings
+        if (name := settings.init_from) is None:
+            return
+        source = distributed.on_rank_zero(lambda: self._find(name, team))
+        which = "last" if settings.init_checkpoint is None else settings.init_checkpoint
+        choose = functools.partial(_of_team, team, module)
+
+        def load() -> None:
+            checkpoint = checkpoints.for_weights(source, which)
+            self._carried[team] = name, _load(checkpoint, module, choose)
+
+        component_state.load_on_all_ranks(module, lambda: checkpoints.reading(source, load))
+
+    def _find(self, name: str, team: str | None) -> Path:
+        plan = self._plan
         # It is not among the run's files, since the run does not need it again.
         with dataclasses.replace(plan.origin.sources, files={}).in_use():
-            source = find_file(str(self._name))
+            source = find_file(name)
         if source is None:
-            raise UsageError(f"init_from: there is no run at {self._name}")
-        theirs = run_folder.read(source).recipe.get("module", {})
-        ours = plan.record()[0]["module"]
-        ignored = {"name", *optional.Module(plan.parts["module"].target).changeable_options}
-        if keys := [x for x in ours if x not in ignored and theirs.get(x, ours[x]) != ours[x]]:
-            pairs = (f"module.{x} = {theirs[x]!r}, not {ours[x]!r}" for x in keys)
-            raise UsageError(f"init_from: {self._name} was trained with {' and '.join(pairs)}")
+            raise UsageError(f"there is no run at {name}")
+        recipes = run_folder.read(source).recipe, plan.record()[0]
+        parts = plan.parts | (plan.teams[team].parts if team in plan.teams else {})
+        ignored = {"name", *optional.Module(parts["module"].target).changeable_options}
+        for each in [team] if team else [None, *recipes[0].get("teams", ())]:
+            theirs, ours = (_module_options(recipe, each) for recipe in recipes)
+            if keys := [x for x in ours if x not in ignored and theirs.get(x, ours[x]) != ours[x]]:
+                pairs = (f"module.{x} = {theirs[x]!r}, not {ours[x]!r}" for x in keys)
+                raise UsageError(f"{name} was trained with {' and '.join(pairs)}")
         return source
+
+
+def _load(checkpoint: checkpoints.Checkpoint, module: nn.Module, choose: Any) -> dict[str, Tensor]:
+    """Returns what the checkpoint has to carry over."""
+    try:
+        checkpoint.verify(checkpoints.WEIGHTS)
+        carried = checkpoint.load_carried()
+    except checkpoints.Damaged as error:
+        raise UsageError(f"{checkpoint.path} is damaged: {error}") from error
+    checkpoint.load_weights(module, choose=choose)
+    return carried
+
+
+def _module_options(recipe: Mapping[str, Any], team: str | None) -> dict[str, Any]:
+    own = recipe.get("teams", {}).get(team, {}).get("module", {})
+    return own if "name" in own else recipe.get("module", {}) | own
+
+
+def _of_team(team: str | None, module: nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
+    """The weights for one team's module or for a whole one, whichever way they were saved."""
+    own = module.state_dict()
+    prefix = re.compile(rf"^teams\.{re.escape(team) if team else '[^.]+'}\.")
+    state = {key if key in own else prefix.sub("", key): value for key, value in saved.items()}
+    return state if team is None else {key: value for key, value in state.items() if key in own}
 
 
 def first_values(components: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ Sharded tensors are in a folder of the file's name instead.
 
 import io
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from rl_train._processes.sharded import has_shards, placed_like
 from rl_train._runs import shards
 
 _OTHERS = "__others__"
+Choose = Callable[[dict[str, Any]], dict[str, Any]]
+"""Makes the state dict to load of the one that was saved."""
 
 
 def sharded(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -59,7 +62,7 @@ def write(module: nn.Module, path: Path) -> None:
     safetensors.torch.save_file(tensors, path, aliases or None)
 
 
-def load(module: nn.Module, path: Path, *, unpickle: bool) -> None:
+def load(module: nn.Module, path: Path, *, unpickle: bool, choose: Choose = dict) -> None:
     """Unless `unpickle`, extra state may hold only tensors, arrays and plain data."""
     with safetensors.safe_open(path, "pt") as file:
         state: dict[str, Any] = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -73,6 +76,7 @@ def load(module: nn.Module, path: Path, *, unpickle: bool) -> None:
     state |= {name: state[first] for name, first in aliases if first in state}
     if _OTHERS in state:
         state |= _read_others(state.pop(_OTHERS).numpy().tobytes(), path, unpickle)
+    state = choose(state)
     for name, buffer in module.named_buffers(remove_duplicate=False):
         if name in state and not is_lazy(buffer):
             state[name] = _for_other_rows(state[name], buffer)

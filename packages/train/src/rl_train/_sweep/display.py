@@ -1,5 +1,6 @@
 """A sweep's progress on stderr: a line as each run ends, and on a terminal, live bars."""
 
+import logging
 import sys
 import time
 from pathlib import Path
@@ -53,6 +54,11 @@ class Display:
         self._ended += count
         self._update()
         self._print(f"{folder.name}: {outcome}")
+
+    def warn(self, text: str) -> None:
+        self.bars.stop()  # a log's handler would write into their last line
+        logging.getLogger("rl_train").warning("%s", text)
+        self.bars.start()
 
     def _update(self) -> None:
         going = sum(percent for _, percent in self._going.values())

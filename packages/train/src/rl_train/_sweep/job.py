@@ -22,6 +22,7 @@ from rl_train._recipe import objects
 from rl_train._recipe.reading import Read
 from rl_train._report.runs import write_evaluation
 from rl_train._runs import run_folder
+from rl_train._runs.run import Run
 from rl_train._trainer import Trainer
 
 PROCESS_NAME = "rl-core sweep"
@@ -104,8 +105,7 @@ def _trainer(job: Job) -> Trainer:
     if not (job.folder / run_folder.INFO).exists():
         return Trainer(job.recipe, out=job.folder, hooks=job.hooks, quiet=True)
     _, given = objects.record(job.recipe.tables, job.recipe.origin)
-    again = {key: given[key] for key, _ in objects.absent(run_folder.read(job.folder).recipe)}
-    return Trainer.resume(job.folder, overrides=again, hooks=job.hooks, quiet=True)
+    return Trainer.resume(Run(job.folder, {}, {}, _objects=given), hooks=job.hooks, quiet=True)
 
 
 def _die_with_the_sweep() -> None:

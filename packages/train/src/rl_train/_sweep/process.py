@@ -15,6 +15,10 @@ from rl_train._sweep import job
 from rl_train._sweep.job import Job, News
 
 _EXIT_SECONDS = 10
+_NO_START = (
+    "the process of a run could not start; its error is above. It imports the running script, "
+    'which must call sweep under `if __name__ == "__main__":`'
+)
 
 
 class RunProcess:
@@ -36,7 +40,10 @@ class RunProcess:
         self._pipe, theirs = context.Pipe()
         arguments = pickled, theirs, log.absolute(), dict(os.environ)
         self._process = context.Process(target=job.serve, args=arguments, name=job.PROCESS_NAME)
-        self._process.start()
+        try:
+            self._process.start()
+        except BrokenPipeError:
+            raise UsageError(_NO_START) from None
         theirs.close()
         self._started = False
 
@@ -52,7 +59,7 @@ class RunProcess:
                 return news
         self._process.join(_EXIT_SECONDS)
         if not self._started:
-            raise UsageError("the process of a run could not start; its error is above")
+            raise UsageError(_NO_START)
         code = self._process.exitcode or 0
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
         hint = ", perhaps for want of memory; try fewer --jobs" * (code == -signal.SIGKILL)

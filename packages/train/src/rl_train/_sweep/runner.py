@@ -1,7 +1,6 @@
 """Keeping a sweep's processes busy until every run has ended."""
 
 import collections
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing import connection
@@ -18,7 +17,6 @@ from rl_train._sweep.process import RunProcess
 from rl_train._sweep.search import Search
 from rl_train._sweep.trials import Trial
 
-log = logging.getLogger("rl_train")
 LOGS = "logs"
 
 
@@ -111,7 +109,7 @@ class Runner:
         run = self._going[process]
         for text in (text for text in news.warnings if text not in self._warned):
             self._warned.add(text)
-            log.warning("%s: %s", run.folder.name, text)
+            self.display.warn(f"{run.folder.name}: {text}")
         if news.last:
             del self._going[process]
             process.close(wait=True)
@@ -130,7 +128,7 @@ class Runner:
             error = self._score(trial, folder)
         if error:
             trial.errors[folder] = error
-            log.warning("%s failed: %s", folder.name, error)
+            self.display.warn(f"{folder.name} failed: {error}")
         outcome = "pruned" if trial.pruned else "failed"
         if folder in trial.scores:
             outcome = f"{self.metric} {number(trial.scores[folder])}"
@@ -149,6 +147,12 @@ class Runner:
         logged = runs.read(folder)
         if (score := logged.final(self.metric)) is None:
             hint = did_you_mean(self.metric, {*logged.evaluation, *logged.curves})
+            could_have = self.metric.startswith("eval/") or "return_mean" in logged.curves
+            if could_have and not any(each.scores for each in self.trials):
+                raise UsageError(
+                    f"{folder.name} has finished with no metric {self.metric!r} to be ranked by. "
+                    f"{hint} The sweep goes on if you start it with another --metric."
+                )
             return f"it has finished, but has no metric {self.metric!r} to be ranked by. {hint}"
         trial.scores[folder] = score
         return None

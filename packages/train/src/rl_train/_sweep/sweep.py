@@ -24,6 +24,7 @@ from rl_train._runs.run_folder import RunPath
 from rl_train._sweep.display import Display
 from rl_train._sweep.job import PROCESS_NAME
 from rl_train._sweep.ledger import Ledger
+from rl_train._sweep.mixed import warn_of_mixed_runs
 from rl_train._sweep.runner import Runner
 from rl_train._sweep.search import Search
 from rl_train._sweep.trials import Trial, grid_trials, spelt
@@ -108,6 +109,7 @@ def sweep(
             raise_for(signals[0])
         if folders := [folder for trial in runner.trials for folder in _by_seed(trial.runs)]:
             report(folders, directory / REPORT)
+    warn_of_mixed_runs(runner.trials)
     return _ranked(runner.trials, minimize)
 
 

@@ -14,7 +14,7 @@ from rl_train._recipe import objects
 from rl_train._recipe.plan import Plan
 from rl_train._recipe.reading import Read, read
 from rl_train._recipe.settings import Settings
-from rl_train._recipe.tree import flat
+from rl_train._recipe.tree import flat, names
 from rl_train._report.groups import task_name
 
 _LONGEST_NAME = 150
@@ -50,7 +50,8 @@ class Trial:
     def planned(self) -> Read:
         """Its recipe as a run records it, so that another process finds the code by name.
 
-        Objects that have no name stay in it, to be pickled.
+        Objects that have no name stay in it, to be pickled. So do the script's own, which then
+        take along the globals that its guarded code has set.
         """
         name, tables, origin = read(self.base, {**self.overrides, **self.settings})
         undo = origin.make_importable()
@@ -58,8 +59,15 @@ class Trial:
             recorded, given = Plan(tables, origin).record(for_reopening=True)
         finally:
             undo()
-        nameless = {key: given[key] for key, _ in objects.absent(recorded)}
-        return Read(name, objects.override(recorded, nameless), origin)
+        kept = [key for key, _ in objects.absent(recorded)]
+        kept += [
+            key.removesuffix(".python")
+            for key, x in flat(recorded).items()
+            if origin.script in names(x)
+        ]
+        return Read(
+            name, objects.override(recorded, {k: given[k] for k in kept if k in given}), origin
+        )
 
 
 def grid_trials(

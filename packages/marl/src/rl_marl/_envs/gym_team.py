@@ -1,0 +1,144 @@
+"""Gymnasium envs whose spaces are a tuple with a part for each agent."""
+
+import inspect
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from annotated_types import Interval
+
+import rl_core
+from rl_core import UsageError, checked, convert, import_extra, optional
+from rl_marl._envs.pettingzoo import PettingZooWrapper
+from rl_marl._envs.teams import GroupMap
+
+_LIBRARIES = {"Foraging-": "lbforaging", "rware-": "rware"}  # which register ids on import
+
+
+class GymTeamEnv(PettingZooWrapper):
+    """A Gymnasium env with a tuple of agents, as lbforaging and rware are. Other options go to it.
+
+    Its reward and its flags may each be one for all agents, or one for each. The agents are called
+    `agent_0`, `agent_1` and so on.
+
+    Args:
+        id: A registered id, such as `Foraging-5x5-2p-1f-v3`, or `file.py:Class`. From Python, also
+            a class or function that makes the env.
+        max_episode_steps: The step at which an episode is truncated.
+        group_map: Each team's agents. By default, those with equal spaces are a team.
+        return_state: Give what the env's method `state()` returns as `state`, if it has one.
+        action_mask: Whether to keep to an `action_mask` in the info, which has a part for each
+            agent. By default, if the first info has one.
+        info_keys: Entries of `info` to carry under each team's `info`. Each is one number, whose
+            mean at episodes' ends is logged.
+        render_mode: "rgb_array" makes `render` work.
+    """
+
+    @checked
+    def __init__(
+        self,
+        id: str | Callable[..., Any],
+        *,
+        max_episode_steps: Annotated[int, Interval(ge=1)] | None = None,
+        group_map: GroupMap | None = None,
+        return_state: bool | Literal["auto"] = "auto",
+        action_mask: bool | None = None,
+        info_keys: Sequence[str] = (),
+        render_mode: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if render_mode is not None:
+            kwargs["render_mode"] = render_mode
+        env = _make(id, max_episode_steps, convert.copy_options(kwargs))
+        super().__init__(
+            _ByAgent(env),
+            group_map=group_map,
+            return_state=return_state,
+            action_mask=action_mask,
+            info_keys=info_keys,
+        )
+        self.set_seed(secrets.randbits(32))
+
+    def _owner(self, name: str) -> optional.Env:
+        env = self.pettingzoo_env.env
+        while env is not env.unwrapped and inspect.getattr_static(env, name, env) is env:
+            env = env.env
+        return optional.Env(env)
+
+
+def _make(id: str | Callable[..., Any], limit: int | None, options: dict[str, Any]) -> Any:
+    gymnasium = import_extra("gymnasium", "gymnasium")
+    try:
+        if not isinstance(id, str) or ".py:" in id:
+            env = (rl_core.load("env", id) if isinstance(id, str) else id)(**options)
+            return env if limit is None else gymnasium.wrappers.TimeLimit(env, limit)
+        for library in (x for start, x in _LIBRARIES.items() if id.startswith(start)):
+            import_extra(library, library)
+        return gymnasium.make(id, limit, disable_env_checker=True, **options)
+    except (gymnasium.error.Error, ModuleNotFoundError) as error:
+        raise UsageError(f"cannot make the env {id!r}: {error}") from error
+    except TypeError as error:
+        if "unexpected keyword" not in str(error):
+            raise
+        raise UsageError(f"cannot make the env {id!r}: {error}") from error
+
+
+class _ByAgent:
+    """The env with PettingZoo's parallel interface."""
+
+    def __init__(self, env: Any) -> None:
+        from gymnasium.spaces import Tuple
+
+        observed, actions = env.observation_space, env.action_space
+        tuples = isinstance(observed, Tuple) and isinstance(actions, Tuple)
+        if not tuples or len(observed) != len(actions):
+            raise UsageError(
+                f"the env's spaces are {observed} and {actions}, and not two Tuples with a part "
+                'for each agent. An env of one agent needs env.name = "gym".'
+            )
+        self.env, self.metadata, self._was_reset = env, env.metadata, False
+        self.render, self.close = env.render, env.close
+        self.agents = self.possible_agents = [f"agent_{index}" for index in range(len(actions))]
+
+    def observation_space(self, agent: str) -> Any:
+        return self.env.observation_space[self.agents.index(agent)]
+
+    def action_space(self, agent: str) -> Any:
+        return self.env.action_space[self.agents.index(agent)]
+
+    def state(self) -> Any:
+        state = getattr(self.env.unwrapped, "state", None)
+        return state() if callable(state) else None
+
+    @property
+    def state_space(self) -> Any:
+        return getattr(self.env.unwrapped, "state_space", None)
+
+    def reset(self, seed: int | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        # The first only shows the env's form, but lbforaging's next one depends on where it ends.
+        seed, self._was_reset = seed if self._was_reset else 0, True
+        observations, info = self.env.reset(seed=seed)
+        return self._each(observations, "observation"), self._infos(info)
+
+    def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
+        observations, *outcome, info = self.env.step(tuple(actions.values()))
+        count, names = len(self.agents), ("reward", "terminated", "truncated")
+        by_agent = [
+            self._each(x if np.ndim(x) else [x] * count, name)
+            for x, name in zip(outcome, names, strict=True)
+        ]
+        return self._each(observations, "observation"), *by_agent, self._infos(info)
+
+    def _each(self, values: Any, name: str) -> dict[str, Any]:
+        if len(values) != len(self.agents):
+            raise UsageError(
+                f"the env's {name} has {len(values)} parts for {len(self.agents)} agents"
+            )
+        return dict(zip(self.agents, values, strict=True))
+
+    def _infos(self, info: Mapping[str, Any]) -> dict[str, Any]:
+        if "action_mask" not in info:
+            return dict.fromkeys(self.agents, info)
+        masks = self._each(info["action_mask"], "action_mask")
+        return {agent: {**info, "action_mask": mask} for agent, mask in masks.items()}

@@ -1,0 +1,41 @@
+"""Whether a policy can play in another env than it was trained in."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rl_core import Composite, Env
+from rl_train._collect.collector import act
+
+
+def misfit(module: Any, trained_in: Env, env: Env, device: torch.device) -> str | None:
+    """The first of its inputs and actions whose form differs. A team may have another size."""
+    before, now = _forms(module, trained_in), _forms(module, env)
+    for key, form in before.items():
+        if now.get(key) != form:
+            return f"{'.'.join(key)!r} was {form} in training, and is {now.get(key, 'missing')}"
+    teams = [team for team in trained_in.groups if team]
+    if all(trained_in.action_spec[x].shape[-1] == env.action_spec[x].shape[-1] for x in teams):  # type: ignore[index]
+        return None
+    td = env.observation_spec.zero()
+    home = next(spec.device for _, spec in env.observation_spec.leaves())
+    td["is_init"] = torch.ones(*td.shape, 1, dtype=torch.bool, device=home)
+    try:
+        with torch.no_grad():
+            act(module, td, device)
+    except (ValueError, RuntimeError) as error:
+        return f"a team of another size needs shared weights and no agent ids ({error})"
+    return None
+
+
+def _forms(module: Any, env: Env) -> dict[tuple[str, ...], str]:
+    read = [(key,) if isinstance(key, str) else tuple(key) for key in module.in_keys]
+    actions, inputs = env.action_spec, env.observation_spec.leaves()
+    specs: list[Any] = [(k, x) for k, x in inputs if any(k[: len(y)] == y for y in read)]
+    specs += actions.leaves() if isinstance(actions, Composite) else [(("action",), actions)]
+    return {
+        key: f"of shape {list(x.shape[1 + (key[0] in env.groups) :])}"
+        + (f" with {np.asarray(x.n).tolist()} choices" if hasattr(x, "n") else "")
+        for key, x in specs
+    }

@@ -1,0 +1,226 @@
+"""Every team algorithm through a run's life, and settings for each team."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from device_recipes import RECIPES, TEAM_RECIPES, merged
+from runs import assert_same_run, rows, weights
+from team_games import game, off_policy, on_policy
+from tensordict import TensorDict
+from tensordict.nn import InteractionType, set_interaction_type
+from torch.testing import assert_close
+from toy_teams import Skirmish
+
+import rl_core
+import rl_train
+from rl_core import UsageError
+from rl_marl import MultiAgentActorCritic, PettingZooEnv
+from rl_objectives import A2CLoss, ClipPPOLoss
+from rl_offpolicy import OffPolicyLearner
+
+SKIRMISH = RECIPES["pettingzoo"] | {"frames": 32}
+NAVIGATION = merged(
+    RECIPES["vmas"], {"frames": 8, "env": {"scenario": "navigation", "n_agents": 3}}
+)
+
+
+@pytest.mark.parametrize("name", TEAM_RECIPES)
+def test_it_resumes_exactly_compiles_evaluates_and_exports(name, graphs, caplog, monkeypatch):
+    if name in ("independent td3", "independent sac", "masac"):  # so that draws keep their order
+        monkeypatch.setattr(OffPolicyLearner, "_can_sample_ahead", lambda self: False)
+    recipe = TEAM_RECIPES[name] | {"frames": 32}
+    run = rl_train.train(recipe, out="whole")
+    assert any(x for key, x in run.metrics.items() if key.endswith("grad_norm"))
+    rl_train.train(recipe | {"frames": 16}, out="parts")
+    assert_same_run("whole", rl_train.resume("parts", frames=32))
+    rl_train.train(recipe | {"compile": True}, out="compiled")
+    assert graphs
+    assert_close(weights("compiled"), weights("whole"), atol=2e-4, rtol=1e-3)
+    assert not caplog.records
+    assert rl_train.evaluate(run, episodes=3)["episodes"] == 3
+    policy = rl_train.load_policy(run)
+    inputs = [policy.example(5)]
+    inputs += [policy(*inputs)[1]] if "gru" in name else []
+    assert_close(
+        torch.export.load(rl_train.export(run, "policy.pt2")).module()(*inputs), policy(*inputs)
+    )
+
+
+@pytest.mark.parametrize("changes", [{"env.num_workers": 2}, {"collector.name": "sync"}])
+def test_memory_and_replay_work_with_workers(changes):
+    run = rl_train.train(TEAM_RECIPES["qmix, gru"] | {"frames": 32}, overrides=changes)
+    assert run.metrics["red/updates"] > 0
+
+
+def test_a_recurrent_team_scores_what_it_did_though_agents_come_and_go():
+    changes = {"module.memory": "gru", "learner.learning_rate": 0.0, "collector.steps": 5}
+    logged = rows(rl_train.train(SKIRMISH, overrides=changes | {"learner.minibatch_size": 10}))
+    assert max(abs(row["red/kl_approx"]) for row in logged) < 1e-6
+
+
+def team_weights(run, team):
+    return {
+        k.removeprefix(f"teams.{team}."): x
+        for k, x in run.components["module"].state_dict().items()
+        if f".{team}." in k and "_network." in k
+    }
+
+
+def test_each_team_has_its_own_options():
+    teams = {
+        "red": {"module": {"hidden": [7], "memory": "gru"}, "loss": {"entropy_coeff": 0.5}},
+        "blue": {"loss": {"name": "a2c"}, "estimator": {"gamma": 0.5}},
+    }
+    run = rl_train.train(SKIRMISH | {"teams": teams, "loss": {"clip_epsilon": 0.1}}, out="run")
+    red, blue = run.components["loss"].values()
+    assert (type(red), red.entropy_coeff, red.clip_epsilon) == (ClipPPOLoss, 0.5, 0.1)
+    assert (type(blue), blue.entropy_coeff) == (A2CLoss, 0.01)
+    assert [x.gamma for x in run.components["estimator"].values()] == [0.99, 0.5]
+    assert [x.actor_network.network.net[0].bias.shape[-1] for x in (red, blue)] == [7, 4]
+    assert run.recipe["teams"]["red"] == teams["red"]
+    assert rl_train.evaluate("run", episodes=2)["episodes"] == 2
+    resumed = rl_train.resume("run", frames=48, overrides={"teams.red.loss.entropy_coeff": 0.2})
+    assert resumed.components["loss"]["red"].entropy_coeff == 0.2
+    for key, value in {
+        "red.frozen": True,
+        "red.module.hidden": [3],
+        "blue.loss.name": "ppo",
+    }.items():
+        with pytest.raises(UsageError, match="settled when the run starts"):
+            rl_train.resume("run", frames=64, overrides={f"teams.{key}": value})
+
+
+@pytest.mark.parametrize("name", ["pettingzoo", "masac"])
+def test_a_team_starts_from_another_run_and_stays_frozen(name):
+    recipe = merged(RECIPES[name], {"frames": 32, "module": {"normalize_observations": True}})
+    first = rl_train.train(recipe, out="first")
+    teams = {"red": {"init_from": "first", "frozen": True}}
+    second = rl_train.train(recipe | {"teams": teams, "seed": 1}, out="second")
+    assert_close(team_weights(second, "red"), team_weights(first, "red"), rtol=0, atol=0)
+    assert {key for key in second.metrics if key.endswith("grad_norm")} == {"blue/grad_norm"}
+    assert_close(
+        team_weights(rl_train.resume("second", frames=48), "red"), team_weights(first, "red")
+    )
+
+    second = rl_train.resume("second")
+    for changes in (
+        {"init_from": "second"},
+        {"init_from": "first", "teams.blue.init_from": "second"},
+    ):
+        with rl_train.Trainer(recipe, overrides=changes) as trainer:
+            assert_close(team_weights(trainer.run, "blue"), team_weights(second, "blue"))
+            assert_close(team_weights(trainer.run, "red"), team_weights(first, "red"))
+
+
+def test_a_frozen_team_may_be_of_another_algorithm():
+    rl_train.train(off_policy(game("Duel"), 128, "dqn"), out="dqn")
+    red = {"init_from": "dqn", "frozen": True, "module": {"name": "q-value", "hidden": [32]}}
+    run = rl_train.train(on_policy(game("Duel"), 160) | {"teams": {"red": red}})
+    seen = {"red": [0.0]}
+    assert run.recipe["teams"]["red"]["module"]["activation"] == "relu"
+    assert rl_train.load_policy(run.directory)(seen) == rl_train.load_policy("dqn")(seen)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"teams.rad.frozen": True}, "no such team.*'red'"),
+        ({"teams.red.frozn": True}, "no setting 'teams.red.frozn'.*frozen"),
+        ({"teams.red": 3}, "must be a table"),
+        ({"teams.red.loss.entropy": 1}, "no option 'teams.red.loss.entropy'"),
+        ({"teams.red.frozen": True, "teams.blue.frozen": True}, "every team is frozen"),
+        ({"teams.red.init_from": "nowhere"}, "no run at nowhere"),
+        (
+            {"teams.red.loss.entropy_coeff": 1, "schedule.loss.entropy_coeff.end": 0},
+            "would override",
+        ),
+        ({"module.critic": "attention"}, "needs centralized_critic and share_params"),
+        ({"loss.name": "qmix", "learner": {}}, "one choice"),
+        ({"loss.name": "masac", "learner": {}}, "continuous action"),
+    ],
+)
+def test_a_mistake_is_named(changes, message):
+    with pytest.raises(UsageError, match=message):
+        rl_train.train(SKIRMISH, out="run", overrides=changes)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("loss", ["qmix", "vdn", "maddpg", "masac"])
+def test_a_team_loss_refuses_one_agent(loss):
+    env = {"id": "CartPole-v1" if loss in ("qmix", "vdn") else "Pendulum-v1"}
+    with pytest.raises(UsageError, match="needs an env with teams"):
+        rl_train.train({"env": env, "loss": {"name": loss}})
+
+
+def test_an_attention_critic_fits_any_number_of_agents_in_any_order():
+    recipe = merged(NAVIGATION, {"module": {"critic": "attention"}})
+    first = rl_train.train(recipe, out="three")
+    rl_train.train(recipe, overrides={"env.n_agents": 5, "init_from": "three"})
+    critic = first.components["module"].critic_network["agents"]
+
+    def values(seen, **more):
+        return critic(TensorDict(observation=seen, **more, batch_size=[4]))["state_value"]
+
+    seen, order = torch.randn(4, 5, 18), torch.tensor([3, 0, 4, 1, 2])
+    assert_close(values(seen[:, order]), values(seen)[:, order])
+    absent = (torch.arange(5) < 3).expand(4, -1)[..., None]
+    assert_close(values(seen, mask=absent)[:, :3], values(seen[:, :3]))
+    assert not torch.allclose(values(seen)[:, :3], values(seen[:, :3]))
+
+
+def test_a_run_of_three_agents_plays_with_six(cli):
+    rl_train.train(NAVIGATION, out="run")
+    assert "agent_5/return_mean" in cli("eval", "run", "--set", "env.n_agents=6").out
+    policy = rl_train.load_policy("run", overrides={"env.n_agents": 6})
+    seen = np.ones(18, np.float32)
+    assert_close(
+        policy({"agent_5": seen})["agent_5"],
+        rl_train.load_policy("run")({"agent_0": seen})["agent_0"],
+    )
+    for name, option in (
+        ("ids", {"module.agent_id": True}),
+        ("own", {"module.share_params": False}),
+    ):
+        rl_train.train(NAVIGATION, out=name, overrides=option)
+        assert "a team of another size needs" in cli("eval", name, "--set", "env.n_agents=6").err
+
+
+def test_teams_do_not_share_the_convolutions_of_an_image_state():
+    env = PettingZooEnv("team_games:Pictured")
+    critics = MultiAgentActorCritic(
+        env.observation_spec, env.action_spec, env.groups
+    ).critic_network
+    red, blue = ({*critic.parameters()} for critic in critics.values())
+    assert any(x.ndim == 4 for x in red)
+    assert not red & blue
+
+
+def test_a_huge_state_is_named_before_its_critic_is_built(caplog, monkeypatch):
+    env = PettingZooEnv("team_games:Pictured", side=600)
+    monkeypatch.setattr(rl_core.nn, "ObservationEncoder", lambda *_, **__: pytest.fail("built"))
+    with pytest.raises(pytest.fail.Exception):
+        MultiAgentActorCritic(env.observation_spec, env.action_spec, env.groups)
+    assert all(word in caplog.text for word in ("[600, 600, 3]", "resize", "return_state"))
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_a_loaded_policy_plays_a_pettingzoo_loop_as_it_plays_ours(memory):
+    changes = {"module.memory": memory, "learner.learning_rate": 0.05}
+    run = rl_train.train(SKIRMISH, overrides=changes)
+    policy, ours = rl_train.load_policy(run), PettingZooEnv("toy_teams:Skirmish")
+    ours.set_seed(0)
+    with set_interaction_type(InteractionType.DETERMINISTIC):
+        rl_core.rollout(ours, 9, run.components["module"])
+    env, state = Skirmish(), None
+    observations, _ = env.reset(seed=0)
+    while env.agents:
+        seen = {x: observations[x] - 10 if x == "blue" else observations[x] for x in env.agents}
+        actions, state = policy(seen, state) if memory else (policy(seen), None)
+        observations, *_ = env.step(actions)
+    assert_close(env.received, ours.pettingzoo_env.received)
+    with pytest.raises(UsageError, match=r"no agent 'red_9'.*red_"):
+        policy({"red_9": 0, "red_0": 0})
+    with pytest.raises(UsageError, match="action_mask"):
+        policy({"red_0": np.zeros(2)})
