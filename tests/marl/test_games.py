@@ -21,6 +21,7 @@ from rl_core.batch import team_view
 from rl_core.testing import check_env
 from rl_envs import CommonReward, TransformedEnv
 from rl_marl import GymTeamEnv, PettingZooEnv, VmasEnv
+from rl_marl._envs.pettingzoo import _warn_of_lost_reward
 from rl_objectives import GAE
 
 TICTACTOE = {"name": "pettingzoo", "id": "classic/tictactoe-v3", "num_envs": 8}
@@ -111,9 +112,15 @@ def test_a_foraging_run_repeats_and_reopens():
         "learner.learning_starts": 240,
         "module.hidden": [4],
     }
-    assert_same_run(*(rl_train.train("foraging-qmix", out=x, overrides=recipe) for x in "ab"))
+    assert_same_run(*(rl_train.train("foraging-vdn", out=x, overrides=recipe) for x in "ab"))
     scores = rl_train.evaluate("a", episodes=2)
     assert scores["team_return_mean"] == 2 * scores["return_mean"]
+
+
+def test_a_reward_for_an_agent_that_has_left_is_warned_of(caplog):
+    _warn_of_lost_reward.cache_clear()
+    rl_core.rollout(GymTeamEnv(Tupled, bonus=1), 9)
+    assert "counts for nothing" in caplog.text
 
 
 def test_rware_and_an_env_of_ones_own():
@@ -159,7 +166,7 @@ def test_envs_and_scenarios_load_from_files():
     assert VmasEnv("mine.py:Scenario", num_envs=2, n_agents=2).groups == ["agents"]
 
 
-def test_win_rates_against_a_random_and_a_stored_opponent(cli):
+def test_win_rates_against_a_random_and_a_stored_opponent(cli, caplog):
     run = rl_train.train(
         DUEL, out="best", overrides={"eval_opponent": "random", "eval_frames": 800}
     )
@@ -171,6 +178,7 @@ def test_win_rates_against_a_random_and_a_stored_opponent(cli):
         assert scores[f"{side}return_mean"] == pytest.approx(scores[f"{side}win_rate"])
     assert "win_rate" not in cli("eval", "best", "--opponent", "none").out
     assert rl_train.evaluate(run, opponent=run, episodes=5)["draw_rate"] == 1
+    assert caplog.text.count("all one game") == 1
 
     class Contrary:
         def rl_batch_collected(self, batch):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from device_recipes import RECIPES, TEAM_RECIPES, merged
+from levels import Keep
 from runs import assert_same_run, rows, weights
 from team_games import game, off_policy, on_policy
 from tensordict import TensorDict
@@ -117,6 +118,9 @@ def test_a_team_starts_from_another_run_and_stays_frozen(name):
 def test_a_frozen_team_may_be_of_another_algorithm():
     rl_train.train(off_policy(game("Duel"), 128, "dqn"), out="dqn")
     red = {"init_from": "dqn", "frozen": True, "module": {"name": "q-value", "hidden": [32]}}
+    with pytest.raises(UsageError, match=r"module.eps_end = 0.05, not 0.1"):
+        rl_train.train(on_policy(game("Duel"), 160) | {"teams": {"red": red}})
+    red["module"] |= {"eps_end": 0.05, "annealing_num_steps": 10_000, "init_random_frames": 64}
     run = rl_train.train(on_policy(game("Duel"), 160) | {"teams": {"red": red}})
     seen = {"red": [0.0]}
     assert run.recipe["teams"]["red"]["module"]["activation"] == "relu"
@@ -222,5 +226,35 @@ def test_a_loaded_policy_plays_a_pettingzoo_loop_as_it_plays_ours(memory):
     assert_close(env.received, ours.pettingzoo_env.received)
     with pytest.raises(UsageError, match=r"no agent 'red_9'.*red_"):
         policy({"red_9": 0, "red_0": 0})
+    with pytest.raises(UsageError, match="takes a dict by agent"):
+        policy([np.zeros(2)])
     with pytest.raises(UsageError, match="action_mask"):
         policy({"red_0": np.zeros(2)})
+
+
+@pytest.mark.parametrize(("shared", "own"), [("maddpg", "ddpg"), ("sac", "masac"), ("dqn", "qmix")])
+def test_a_teams_own_loss_picks_its_module(shared, own):
+    recipe = TEAM_RECIPES["vdn" if shared == "dqn" else "masac"] | {"frames": 16}
+    rl_train.train(recipe, out="run", overrides={"loss.name": shared, "teams.red.loss.name": own})
+    teams = rl_train.resume("run", frames=24).components["module"].teams
+
+    def sees_the_team(module):
+        return any("state" in getattr(x, "in_keys", ()) for x in module.modules())
+
+    assert sees_the_team(teams["red"]) == (own != "ddpg") != sees_the_team(teams["blue"])
+
+
+def test_self_play_never_plays_for_a_frozen_team():
+    keep, changes = Keep(), {"collector.name": "self-play", "collector.opponent_share": 1.0}
+    rl_train.train(
+        on_policy(game("Duel"), 1), overrides=changes | {"teams.red.frozen": True}, hooks=[keep]
+    )
+    assert keep.batches[0]["blue", "mask"].all()
+
+
+def test_a_waiting_player_has_the_value_of_waiting():
+    run = rl_train.train(off_policy(game("TakingTurns"), 1, "dqn"))
+    seen = [{"observation": [1.0], "action_mask": [x, x]} for x in (0, 1)]
+    values = rl_train.load_policy(run).value(dict(zip(["agent_0", "agent_1"], seen, strict=True)))
+    outputs = run.components["module"].value_network["agent"].network(torch.ones(1, 1))[0].tolist()
+    assert [*values.values()] == pytest.approx([outputs[2], max(outputs[:2])])

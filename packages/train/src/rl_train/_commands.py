@@ -184,7 +184,7 @@ def export(argv: list[str]) -> None:
     parser.add_argument(
         "--out", required=True, metavar="PATH", help="a .pt2 or .onnx file, or a folder"
     )
-    options = vars(parser.parse_args(argv))
+    options = _parse_with_set(parser, argv)
     with running_user_code(prints_to_stderr=False):
         path = rl_train.export(**options)
     print(f"Wrote {printable(path)}")

@@ -31,7 +31,7 @@ def row(device: str) -> dict[str, Any]:
         "learner": {"learning_starts": 0, "updates_per_frame": UPDATES / (ENVS * STEPS)},
         "optimizer": {"max_grad_norm": 5.0},
     }
-    ours, _, close = steady("foraging-qmix", changes, 1)
+    ours, _, close = steady("vmas-navigation-qmix", changes, 1)
 
     def peer() -> dict[str, Side]:
         import torchrl  # noqa: F401

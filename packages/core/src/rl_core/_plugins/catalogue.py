@@ -31,7 +31,8 @@ CATALOGUE = {
         "mixer": "qmix vdn",
         "module": "multi-agent",
         "recipe": "vmas-navigation-mappo vmas-navigation-maddpg vmas-navigation-masac "
-        "mpe-spread-ippo mpe-speaker-listener-mappo foraging-vdn foraging-qmix tictactoe-self-play",
+        "mpe-spread-ippo mpe-speaker-listener-mappo foraging-vdn tictactoe-self-play "
+        "vmas-navigation-qmix",
     },
     "objectives": {
         "loss": "ppo-clip ppo-kl ppo a2c reinforce grpo cispo sft",

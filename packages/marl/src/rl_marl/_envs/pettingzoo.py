@@ -1,8 +1,10 @@
 """PettingZoo's envs, behind the env protocol."""
 
+import functools
 import importlib
 import inspect
 import itertools
+import logging
 import pkgutil
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -132,6 +134,8 @@ class PettingZooWrapper(Env):
         self._latest = self._observe(observations, infos)
         following, alive = self._latest.copy(), self._alive()
         left = acting - alive
+        if any(np.any(rewards.get(agent, 0)) for agent in self._known - acting):
+            _warn_of_lost_reward()
         cut = (left & truncated) - terminated
         for name, team in self._teams.items():
             rows = [rewards.get(x, 0.0) if x in acting else 0.0 for x in team.agents]
@@ -189,6 +193,14 @@ class PettingZooWrapper(Env):
 
     def close(self) -> None:
         self.pettingzoo_env.close()
+
+
+@functools.cache
+def _warn_of_lost_reward() -> None:
+    logging.getLogger("rl_marl").warning(
+        "the env rewards an agent that has left or has not yet acted, which counts for nothing; "
+        "to credit it, keep the agent in the game with an action mask that allows nothing"
+    )
 
 
 def _dicts(result: Any, method: str, *names: str) -> list[Mapping[Any, Any]]:

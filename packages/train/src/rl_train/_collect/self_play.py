@@ -16,6 +16,7 @@ from rl_core.batch import to_device
 from rl_train._collect.collector import Collector, Steps, act
 from rl_train._collect.opponents import Opponent, seats_against, sides_of, take_seats
 from rl_train._collect.sides import Scoreboard
+from rl_train._recipe.teams import TeamModules
 
 Weights = dict[str, Any]
 
@@ -97,6 +98,10 @@ class SelfPlayCollector(Collector):
         self.metrics: dict[str, float] = {}
         self._board = Scoreboard(env)
         self._sides, rows = sides_of(self._board), env.batch_size[0]
+        frozen = module.frozen if isinstance(module, TeamModules) else ()
+        self._learning = torch.tensor(
+            [i for i, x in enumerate(self._sides) if x.team not in frozen]
+        )
         self._playing: dict[int, Opponent] = {}  # by the batch for which each was drawn
         self._against = torch.zeros(rows, dtype=torch.int64)  # each env's key among those
         self._ours = torch.full((rows,), -1)  # and the side that we play there
@@ -134,7 +139,7 @@ class SelfPlayCollector(Collector):
 
     def _act_and_step(self, td: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         starting = td["is_init"].cpu()[:, 0]
-        side = torch.randint(len(self._sides), starting.shape)
+        side = self._learning[torch.randint(len(self._learning), starting.shape)]
         side = side.where(torch.rand(starting.shape) < self.opponent_share, -1)
         self._ours = side.where(starting, self._ours)
         self._against = self._against.masked_fill(starting, self._newest)

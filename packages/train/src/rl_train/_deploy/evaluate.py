@@ -107,6 +107,7 @@ class Evaluator:
             rows = min(self.episodes, int(builder.plan.differences.get("num_envs", MAX_ENVS)))
             self.env: Any = builder.make(table, num_envs=rows, evaluation=True, **changes)
         self._infos, self._board = FinalInfos(self.env), Scoreboard(self.env)
+        self._warned = False
         self._frozen = [team for team, role in builder.plan.teams.items() if role.frozen]
         with contextlib.ExitStack() as on_failure, own_randomness(self.device):
             on_failure.callback(self.close)
@@ -146,6 +147,7 @@ class Evaluator:
                 continue
             seats = seats_against(board, torch.full(self.env.batch_size, index))
             episodes = self._play(watch, lambda td, x=seats: take_seats(td, opponent(td), x))  # type: ignore[misc]
+            self._warn_of_one_game(opponent, episodes)
             own = {"return_mean": episodes[:, side.column], **board.outcomes(episodes, side)}
             metrics |= {f"{side.name}/{name}": float(x.mean()) for name, x in own.items()}
             for name, values in (own | {"length_mean": episodes[:, -1]}).items():
@@ -153,6 +155,15 @@ class Evaluator:
         pooled = {name: np.concatenate(values) for name, values in games.items()}
         spread = {"return_std": float(pooled["return_mean"].std()), "episodes": self.episodes}
         return {name: float(x.mean()) for name, x in pooled.items()} | spread | metrics
+
+    def _warn_of_one_game(self, opponent: Policy, episodes: NDArray[Any]) -> None:
+        certain = isinstance(opponent, Opponent) and self._acting is InteractionType.DETERMINISTIC
+        if certain and len(episodes) > 1 and (episodes == episodes[0]).all() and not self._warned:
+            self._warned = True
+            log.warning(
+                "every game against the opponent had the same length and result; if the env has no "
+                "chance in it, they were all one game, and --stochastic would vary them"
+            )
 
     @torch.no_grad()
     def _play(self, watch: Callable[[], object], others: Policy = lambda td: td) -> NDArray[Any]:

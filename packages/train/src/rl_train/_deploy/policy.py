@@ -96,6 +96,9 @@ class TrainedPolicy(nn.Module):
         inputs = self.inputs | self._specs_of([*keys, *((x, *y) for x in critics for y in keys)])
         agents = self._by_agent(observation, inputs)
         td, tensors = self._run(agents.by_team if agents else observation, state, inputs)
+        for team in (x for x in self._team_sizes if (x, "acted") in self._observed):
+            if isinstance(allowed := td.get((team, "action_mask"), None), torch.Tensor):
+                td[team, "acted"] = allowed.flatten(td[team].ndim).any(-1, keepdim=True)
         values = {}
         for team, each in critics.items():
             entries = {**dict(td.items()), **dict(td[team].items())} if team else dict(td.items())
@@ -172,6 +175,11 @@ class TrainedPolicy(nn.Module):
     def _read(
         self, given: Any, inputs: Mapping[Path, Spec], device: torch.device
     ) -> tuple[TensorDict, bool]:
+        if self._group_map and not (
+            isinstance(given, Mapping) and {*given.keys()} & {x[0] for x in inputs}
+        ):
+            agents = [name for names in self._group_map.values() for name in names]
+            raise UsageError(f"this policy takes a dict by agent, such as {{{agents[0]!r}: ...}}")
         if all(path[0] == "observation" for path in inputs):
             given = {"observation": given}
         elif ("observation", "action_mask") in {x[:2] for x in inputs} and _is_raw(given):

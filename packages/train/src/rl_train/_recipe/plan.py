@@ -183,21 +183,38 @@ class Plan:
             raise UsageError(f"a team has no setting '{label}.{key}' of its own. {hint}")
         if isinstance(own.get("init_from"), os.PathLike):
             own["init_from"] = os.fspath(own["init_from"])
+        given = self._with_fitting_module(label, given)
         role = Role(given=given, **self._check(Options(RoleSettings), own, label, "a team"))
         for table in (x for x in TABLES if x in given and (x in self.parts or not self._only)):
             if not isinstance(given[table], Mapping) or table not in self.parts:
                 raise UsageError(f"{label}.{table} must hold options of this recipe's [{table}]")
             objects.refuse_absent({f"{label}.{table}": given[table]}, [f"{label}.{table}"])
-            shared = {} if "name" in given[table] else self._given.get(table, {})
-            values = shared | dict(given[table])
-            role.parts[table] = self._part(
+            alone = "name" in given[table]
+            values = ({} if alone else self._given.get(table, {})) | dict(given[table])
+            defaults = {} if alone else self._defaults_of(table)
+            role.parts[table] = part = self._part(
                 table,
                 f"{label}.{table}",
                 self._imported(table, values),
-                self._defaults_of(table),
+                defaults,
                 (table,),
             )
+            self.resolver.add(table, part.target)
         return role
+
+    def _with_fitting_module(self, label: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A team's own loss picks its module, as the recipe's loss does for the others."""
+        loss, own = given.get("loss"), given.get("module", {})
+        named = isinstance(loss, Mapping) and "name" in loss
+        if self._only or not named or not isinstance(own, Mapping) or "name" in own:
+            return given
+        target = self._load("loss", given["loss"]["name"], f"{label}.loss")
+        wanted = optional.Part(target).recipe_defaults.get("module", {})
+        if "name" not in wanted:
+            return given
+        options = Options(self._load("module", wanted["name"], f"{label}.module"))
+        shared = {key: x for key, x in self._given.get("module", {}).items() if key in options}
+        return {**given, "module": {**wanted, **shared, **own}}
 
     def _is_held(self, table: str) -> bool:
         """Whether a part that nobody asks for may be in use inside one that was built by hand."""

@@ -91,6 +91,8 @@ class WarmStart:
         recipes = run_folder.read(source).recipe, plan.record()[0]
         parts = plan.parts | (plan.teams[team].parts if team in plan.teams else {})
         ignored = {"name", *optional.Module(parts["module"].target).changeable_options}
+        if team in plan.teams and plan.teams[team].frozen:  # it is to explore as it did
+            ignored = {"name"}
         for each in [team] if team else [None, *recipes[0].get("teams", ())]:
             theirs, ours = (_module_options(recipe, each) for recipe in recipes)
             if keys := [x for x in ours if x not in ignored and theirs.get(x, ours[x]) != ours[x]]:
@@ -120,6 +122,8 @@ def _of_team(team: str | None, module: nn.Module, saved: dict[str, Any]) -> dict
     own = module.state_dict()
     prefix = re.compile(rf"^teams\.{re.escape(team) if team else '[^.]+'}\.")
     state = {key if key in own else prefix.sub("", key): value for key, value in saved.items()}
+    if team is not None and not any(f".{team}." in f".{key}" for key in saved):
+        raise UsageError(f"that run has no team {team!r}")
     return state if team is None else {key: value for key, value in state.items() if key in own}
 
 
