@@ -117,6 +117,12 @@ def test_a_run_that_ends_before_its_first_update_says_so(cli):
     assert "no update yet" in cli("train", "cartpole-dqn", "--set", "frames=8").out
 
 
+def test_a_table_and_a_key_in_it_can_be_set_together():
+    changes = {"optimizer": {"eps": 0.1}, "optimizer.schedule": "linear", "frames": 1}
+    recipe = rl_train.train("cartpole-ppo", overrides=changes).recipe["optimizer"]
+    assert (recipe["eps"], recipe["schedule"]) == (0.1, "linear")
+
+
 def test_a_long_run_holds_no_more_than_a_short_one():
     changes = {"env.vectorization_mode": "sync", "logger.name": "toys:Census", "frames": 6400}
     tracemalloc.start()

@@ -93,7 +93,10 @@ def override_as_typed(
     recipe: Mapping[str, Any], values: Mapping[str, Any], origin: Origin
 ) -> dict[str, Any]:
     """The same. A file that is named in one of the values is looked for first in this folder."""
-    result, kept = override(recipe, values), override(recipe, dict.fromkeys(values))
+    emptied: dict[str, Any] = {
+        key: {} for key in values
+    }  # a later key may lie inside an earlier one
+    result, kept = override(recipe, values), override(recipe, emptied)
     typed = names(dict(values)) - names(kept)
     origin.sources.homes |= dict.fromkeys(typed, Path.cwd())
     if typed and Path.cwd() not in origin.sources.folders:  # for a module of the user's
