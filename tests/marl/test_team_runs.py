@@ -17,6 +17,7 @@ from toy_teams import Skirmish
 import rl_core
 import rl_train
 from rl_core import UsageError
+from rl_core.nn import ObservationEncoder
 from rl_marl import MultiAgentActorCritic, PettingZooEnv
 from rl_objectives import A2CLoss, ClipPPOLoss
 from rl_offpolicy import OffPolicyLearner
@@ -207,6 +208,10 @@ def test_a_huge_state_is_named_before_its_critic_is_built(caplog, monkeypatch):
     with pytest.raises(pytest.fail.Exception):
         MultiAgentActorCritic(env.observation_spec, env.action_spec, env.groups)
     assert all(word in caplog.text for word in ("[600, 600, 3]", "resize", "return_state"))
+    monkeypatch.setattr(rl_core.nn, "ObservationEncoder", ObservationEncoder)
+    smaller = [{"name": "resize", "w": 12, "h": 12, "in_keys": ["state"]}]
+    recipe = on_policy(game("Pictured", side=600, transforms=smaller, num_envs=1), 1)
+    assert sum(x.numel() for x in rl_train.train(recipe).components["module"].parameters()) < 10**6
 
 
 @pytest.mark.parametrize("memory", [None, "gru"])

@@ -34,7 +34,8 @@ from rl_train._recipe.part import Part
 from rl_train._recipe.plan import Plan
 from rl_train._recipe.settings import Arrangement
 from rl_train._recipe.sizes import build_if_it_fits
-from rl_train._recipe.teams import TABLES, TeamModules
+from rl_train._recipe.team_modules import TeamModules
+from rl_train._recipe.teams import TABLES
 
 
 class Builder:

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import os
 import re
 import typing
 from collections.abc import Mapping, Sequence
@@ -22,7 +21,7 @@ from rl_train._recipe.by_hand import is_built, with_held_parts
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.part import Part, takes_factory, takes_float, takes_tables
 from rl_train._recipe.settings import DEFAULT_NUM_ENVS, Arrangement, Settings
-from rl_train._recipe.teams import TABLES, Role, RoleSettings
+from rl_train._recipe.teams import TABLES, Role, RoleSettings, own_settings, with_fitting_module
 
 # In the order in which their `recipe_defaults` take precedence.
 DEFAULT_NAMES = {
@@ -175,46 +174,21 @@ class Plan:
 
     def _role(self, team: str, given: Any) -> Role:
         label = f"teams.{team}"
-        if not isinstance(given, Mapping):
-            raise UsageError(f"{label} must be a table, as in [teams.red] with frozen = true")
-        own = {key: value for key, value in given.items() if key not in TABLES}
-        for key in own.keys() - Options(RoleSettings).keys():
-            hint = did_you_mean(key, [*TABLES, *Options(RoleSettings)])
-            raise UsageError(f"a team has no setting '{label}.{key}' of its own. {hint}")
-        if isinstance(own.get("init_from"), os.PathLike):
-            own["init_from"] = os.fspath(own["init_from"])
-        given = self._with_fitting_module(label, given)
-        role = Role(given=given, **self._check(Options(RoleSettings), own, label, "a team"))
+        settings = self._check(Options(RoleSettings), own_settings(label, given), label, "a team")
+        if not self._only:
+            given = with_fitting_module(label, given, self._given.get("module", {}), self._load)
+        role = Role(given=given, **settings)
         for table in (x for x in TABLES if x in given and (x in self.parts or not self._only)):
-            if not isinstance(given[table], Mapping) or table not in self.parts:
-                raise UsageError(f"{label}.{table} must hold options of this recipe's [{table}]")
-            objects.refuse_absent({f"{label}.{table}": given[table]}, [f"{label}.{table}"])
-            alone = "name" in given[table]
-            values = ({} if alone else self._given.get(table, {})) | dict(given[table])
-            defaults = {} if alone else self._defaults_of(table)
-            role.parts[table] = part = self._part(
-                table,
-                f"{label}.{table}",
-                self._imported(table, values),
-                defaults,
-                (table,),
-            )
-            self.resolver.add(table, part.target)
+            where, own = f"{label}.{table}", given[table]
+            if table not in self.parts:
+                raise UsageError(f"{where} has nothing to change: this recipe has no {table}")
+            objects.refuse_absent({where: own}, [where])
+            shared = {} if "name" in own else self._given.get(table, {})
+            defaults = {} if "name" in own else self._defaults_of(table)
+            values = self._imported(table, {**shared, **own})
+            role.parts[table] = self._part(table, where, values, defaults, (table,))
+            self.resolver.add(table, role.parts[table].target)
         return role
-
-    def _with_fitting_module(self, label: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A team's own loss picks its module, as the recipe's loss does for the others."""
-        loss, own = given.get("loss"), given.get("module", {})
-        named = isinstance(loss, Mapping) and "name" in loss
-        if self._only or not named or not isinstance(own, Mapping) or "name" in own:
-            return given
-        target = self._load("loss", given["loss"]["name"], f"{label}.loss")
-        wanted = optional.Part(target).recipe_defaults.get("module", {})
-        if "name" not in wanted:
-            return given
-        options = Options(self._load("module", wanted["name"], f"{label}.module"))
-        shared = {key: x for key, x in self._given.get("module", {}).items() if key in options}
-        return {**given, "module": {**wanted, **shared, **own}}
 
     def _is_held(self, table: str) -> bool:
         """Whether a part that nobody asks for may be in use inside one that was built by hand."""

@@ -1,14 +1,11 @@
-"""The table `[teams]`: what differs for each team, and a module that is built team by team."""
+"""The table `[teams]`: what differs for each team."""
 
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensordict import TensorDictBase
-from torch import nn
-
-from rl_core import optional
-from rl_core.nn import TeamNetworks
+from rl_core import Options, UsageError, did_you_mean, optional
 from rl_train._recipe.part import Part
 
 TABLES = ("module", "loss", "estimator")
@@ -41,32 +38,33 @@ class Role(RoleSettings):
         return recorded
 
 
-class TeamModules(nn.Module):
-    """A module for each team, which was built with that team alone as its `groups`."""
+def own_settings(label: str, given: object) -> dict[str, Any]:
+    """The keys of a team's table that are no tables themselves."""
+    if not isinstance(given, Mapping):
+        raise UsageError(f"{label} must be a table, as in [teams.red] with frozen = true")
+    for key, value in given.items():
+        if key not in (known := [*TABLES, *Options(RoleSettings)]):
+            raise UsageError(f"a team has no setting '{label}.{key}'. {did_you_mean(key, known)}")
+        if key in TABLES and not isinstance(value, Mapping):
+            raise UsageError(f"{label}.{key} must be a table of options")
+    own = ((key, value) for key, value in given.items() if key not in TABLES)
+    return {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in own}
 
-    def __init__(self, modules: Mapping[str, Any], frozen: Collection[str]) -> None:
-        super().__init__()
-        self.teams: Any = nn.ModuleDict(modules)
-        self.frozen = tuple(frozen)
-        self.in_keys = list(dict.fromkeys(key for x in modules.values() for key in x.in_keys))
-        self.out_keys = [key for x in modules.values() for key in x.out_keys]
-        for team in frozen:
-            modules[team].requires_grad_(False)
 
-    def __getattr__(self, name: str) -> Any:
-        """Networks such as `actor_network`, of the teams that have them."""
-        if name.endswith("_network"):
-            each = (getattr(module, name, {}) for module in self.teams.values())
-            if networks := {team: x for own in each for team, x in own.items()}:
-                return TeamNetworks(networks)
-        return super().__getattr__(name)
-
-    def forward(self, td: TensorDictBase) -> TensorDictBase:
-        for module in self.teams.values():
-            td = module(td)
-        return td
-
-    def update_statistics(self, batch: TensorDictBase) -> None:
-        for team, module in self.teams.items():
-            if team not in self.frozen and (update := optional.Module(module).update_statistics):
-                update(batch)
+def with_fitting_module(
+    label: str,
+    given: Mapping[str, Any],
+    shared: Mapping[str, Any],
+    load: Callable[[str, Any, str], Any],
+) -> Mapping[str, Any]:
+    """A team's own loss picks its module, which takes what it can of the `shared` options."""
+    loss, own = given.get("loss", {}), given.get("module", {})
+    if "name" not in loss or "name" in own:
+        return given
+    target = load("loss", loss["name"], f"{label}.loss")
+    wanted = optional.Part(target).recipe_defaults.get("module", {})
+    if "name" not in wanted:
+        return given
+    options = Options(load("module", wanted["name"], f"{label}.module"))
+    taken = {key: value for key, value in shared.items() if key in options}
+    return {**given, "module": {**wanted, **taken, **own}}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rl_core import UsageError, distributed, find_file, optional
 from rl_train._recipe.plan import Plan
-from rl_train._recipe.teams import TeamModules
+from rl_train._recipe.team_modules import TeamModules
 from rl_train._runs import checkpoints, component_state, run_folder
 
 log = logging.getLogger("rl_train")
