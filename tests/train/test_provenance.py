@@ -280,3 +280,12 @@ def test_a_large_file_and_a_folder_have_digests_that_follow_their_contents():
     seen.append(digest(Path("model")))
     Path("model/weights").rename("model/other")
     assert len({*seen, digest(Path("model")), None}) == 4
+
+
+def test_a_library_in_the_users_own_site_packages_is_not_taken_for_their_code(monkeypatch):
+    site = Path("home/.local/site-packages").absolute()
+    site.mkdir(parents=True)
+    (site / "far_library.py").write_text("from toys import GymCounter")
+    monkeypatch.syspath_prepend(site)
+    run = rl_train.train({"frames": 1, "env": {"id": "far_library:GymCounter"}})
+    assert "far_library" not in json.loads((run.directory / "run.json").read_text())["modules"]

@@ -20,6 +20,8 @@ _held: dict[str, tuple[object, bytes]] = {}
 
 
 def is_installed(file: Path) -> bool:
+    if {"site-packages", "dist-packages"} & {*file.parts}:  # as after `pip install --user`
+        return True
     return file.is_relative_to(sys.prefix) or file.is_relative_to(sys.base_prefix)
 
 
@@ -94,12 +96,14 @@ def modules_in_use(named: Iterable[str], known_before: Collection[str]) -> dict[
     components = (x for plugin in rl_core.list_plugins() for x in plugin.components)
     versioned = {_package(x.target.partition(":")[0]) for x in components}
     waiting, found = [file for name in named for file in _loaded_with(name).items()], {}
+    followed: set[str] = set()
     while waiting:
         name, file = waiting.pop()
         if name in found or _package(name) in versioned:
             continue
         found[name], source = file, file.read_bytes()
-        for other in _imports(source):
+        for other in (x for x in _imports(source) if x not in followed):
+            followed.add(other)
             waiting += (_loaded_with(other) | _to_be_loaded(other)).items()
         if name not in known_before or name in _imported_by_runs:
             _imported_by_runs[name] = file, source
