@@ -220,6 +220,7 @@ def test_a_centralised_critic_ignores_the_absent():
             )
         )
     assert_close(*results)
+    assert_close(*(loss.qvalue_network(x.copy())["state_action_value"] for x in (rows, other)))
 
 
 def test_a_recurrent_loss_equals_stepping_each_sequence():

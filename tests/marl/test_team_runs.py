@@ -58,7 +58,10 @@ def test_memory_and_replay_work_with_workers(changes):
 
 def test_a_recurrent_team_scores_what_it_did_though_agents_come_and_go():
     changes = {"module.memory": "gru", "learner.learning_rate": 0.0, "collector.steps": 5}
-    logged = rows(rl_train.train(SKIRMISH, overrides=changes | {"learner.minibatch_size": 10}))
+    keep, changes["learner.minibatch_size"] = Keep(), 10
+    logged = rows(rl_train.train(SKIRMISH, overrides=changes, hooks=[keep]))
+    last = keep.batches[-1]
+    assert torch.equal(last["next", "red", "recurrent_state"].any(-1), last["red", "mask"][..., 0])
     assert max(abs(row["red/kl_approx"]) for row in logged) < 1e-6
 
 

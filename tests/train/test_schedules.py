@@ -153,6 +153,10 @@ def test_a_run_stops_once_enough_episodes_reach_its_return():
     assert rl_train.resume("run", overrides={"stop_return": "none"}).frames == 240
 
 
+def test_too_few_episodes_do_not_stop_a_run():
+    assert rl_train.train(RISING, overrides={"stop_return": 0, "eval_episodes": 17}).frames == 72
+
+
 def test_with_evaluation_it_goes_by_that():
     changes = {"stop_return": 6, "eval_frames": 72}
     assert rl_train.train(RISING, overrides=changes).frames == 240
