@@ -6,9 +6,10 @@ import minari
 import numpy as np
 import pytest
 import torch
+from device_recipes import RECIPES
 from minari.data_collector import EpisodeBuffer
 from offpolicy_buffers import buffer
-from runs import rows, untimed
+from runs import assert_same_run, rows, untimed, weights
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 
@@ -29,9 +30,11 @@ OBSERVATIONS = Composite(observation=Unbounded(2))
 
 
 def tiny(loss, **changes):
+    loss, *choices = loss.split(" on ")
+    choices = choices or loss.endswith("dqn")
     recipe = {
         "frames": 640,
-        "env": {"name": f"offpolicy_envs:{'Pick' if loss == 'dqn' else 'Aim'}"},
+        "env": {"name": f"offpolicy_envs:{'Pick' if choices else 'Aim'}"},
         "module": {"hidden": [32, 32], "init_random_frames": 256},
         "loss": {"name": loss, "tau": 0.2, "target_update_interval": 1},
         "buffer": {"batch_size": 64},
@@ -63,6 +66,9 @@ def random_steps(tmp_path_factory):
     ("loss", "options"),
     [
         ("dqn", {"double_dqn": True}),
+        ("distributional-dqn", {}),
+        ("sac on choices", {"alpha_init": 0.05}),
+        ("redq on choices", {"alpha_init": 0.1}),
         ("ddpg", {}),
         ("td3", {}),
         ("sac", {"alpha_init": 0.05}),
@@ -79,7 +85,7 @@ def test_it_learns_from_a_delayed_reward_and_exports(loss, options, random_steps
         recipe["learner"]["dataset"] = random_steps
     run = train(recipe)
     assert rl_train.evaluate(run, episodes=20)["return_mean"] > 0.75  # by chance, 0.5 or -0.25
-    if loss in ("dqn", "td3", "sac"):  # one of each module
+    if loss in ("dqn", "distributional-dqn", "td3", "sac", "sac on choices"):  # one of each policy
         policy = rl_train.load_policy(run)
         program, inputs = (
             torch.export.load(rl_train.export(run, "p.pt2")).module(),
@@ -114,17 +120,36 @@ def test_a_resumed_run_equals_an_unbroken_one(loss, env, changes, random_steps):
     assert untimed(broken) == untimed(whole)
 
 
+@pytest.mark.parametrize("name", ["pixels", "hindsight", "sac on choices", "distributional, gru"])
+def test_it_resumes_exactly_compiles_and_exports(name, graphs, caplog, monkeypatch):
+    monkeypatch.setattr(OffPolicyLearner, "_can_sample_ahead", lambda self: False)  # same draws
+    recipe = RECIPES[name] | {"frames": 64}
+    run = train(recipe, "whole")
+    train(recipe | {"frames": 32}, "parts")
+    assert_same_run("whole", rl_train.resume("parts", frames=64))
+    train(recipe | {"compile": True}, "compiled")
+    assert graphs
+    torch.testing.assert_close(weights("compiled"), weights("whole"), atol=2e-4, rtol=1e-3)
+    assert not caplog.records
+    policy = rl_train.load_policy(run)
+    inputs = [policy.example(5)]
+    assert policy.value(*inputs).shape == (5,)
+    inputs += [policy(*inputs)[1]] if "gru" in name else []
+    program = torch.export.load(rl_train.export(run, "policy.pt2")).module()
+    torch.testing.assert_close(program(*inputs), policy(*inputs))
+
+
 def test_offline_learning_takes_nothing_from_the_env(random_steps):
-    weights = []
+    states = []
     for count in (2, 4):
         recipe = tiny("iql", frames=64, learner={"dataset": random_steps})
         recipe["module"]["normalize_observations"] = True
         module = train(recipe | {"collector": {"steps": count}}, str(count)).components["module"]
-        weights.append(module.actor_network.encoder.state_dict())
-    torch.testing.assert_close(*weights)
+        states.append(module.actor_network.encoder.state_dict())
+    torch.testing.assert_close(*states)
     replay = buffer(700)
     load_dataset(random_steps, replay)
-    torch.testing.assert_close(weights[0]["parts.0.moments.mean"], replay[:]["observation"].mean(0))
+    torch.testing.assert_close(states[0]["parts.0.moments.mean"], replay[:]["observation"].mean(0))
     assert rows(Path("4"))[-1]["buffer_size"] == 640
 
 
@@ -283,7 +308,7 @@ def test_mistakes_are_named_before_any_work(random_steps, cli):
         ("pendulum-cql", [*aim, "learner.dataset=spoilt"], "'next.reward' holds NaN"),
         ("cartpole-dqn", pick, "'action' is not always one of the env's choices"),
         ("cartpole-dqn", [*pick, "learner.dataset=unmasked"], "has no action masks"),
-        ("pendulum-sac", ["env.id=CartPole-v1"], 'take the loss "dqn"'),
+        ("pendulum-td3", ["env.id=CartPole-v1"], 'take the loss "dqn"'),
         ("cartpole-dqn", ["env.id=Pendulum-v1"], 'take the loss "sac"'),
         ("pendulum-sac", ["loss.num_qvalue_nets=3"], "belongs in [module]"),
         ("cartpole-ppo", ["learner={name='off-policy'}"], 'take the learner "on-policy"'),

@@ -278,7 +278,7 @@ def test_sequences_stay_in_one_episode_and_cover_its_steps_about_evenly(capacity
         entries = {"step": step, "collector": {"traj_ids": ids}, "next": following}
         buffer.extend(TensorDict(entries, [3, 6]))
         if start == 30:  # links that were made before, and those that are kept up after
-            buffer.rewind(torch.tensor([0]), 1)
+            buffer.move(torch.tensor([0]), -1)
     stored = buffer[:]
     rows = sample_sequences(buffer, 4000, 4, 2)
     learnt, ids, step = rows["collector", "mask"], rows["collector", "traj_ids"], rows["step"]

@@ -93,7 +93,7 @@ def test_a_file_that_cannot_be_loaded_is_refused_and_nothing_is_lost():
     for path, message in [
         ("absent", "no file absent"),
         *((name, "not a saved buffer") for name in ("cut", "blank", "pickled", "weights")),
-        (altered("newer", {"format": 2}), "format 2.*upgrade"),
+        (altered("newer", {"format": 3}), "format 3.*upgrade"),
         (altered("short", {"written": 3}), "should have 3 rows"),
         (altered("loose", tensors={"episodes/gaps": torch.full((7,), 99)}), "episodes do not fit"),
         (altered("other"), "'number' is absent"),

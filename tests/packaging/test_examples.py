@@ -15,6 +15,7 @@ LEAST_RETURN = {
     "by_hand": 150,
     "conv_encoder": 0.8,
     "dual_clip_ppo": 150,
+    "hindsight": -8.5,  # the best is about -6.5, and a policy that never solves it has -15
     "replay_sampler": 50,
     "rmsprop": 150,
 }

@@ -69,7 +69,7 @@ def prepare(name):
     """The recipe, with the files that it reads written to the current folder."""
     if name.startswith("language"):
         language_files()
-    elif name in ("cql", "iql"):
+    elif name in ("cql", "iql", "bc"):
         dataset()
     return RECIPES[name]
 
@@ -159,6 +159,22 @@ RECIPES = {
     "sync": merged(_PPO, {"collector": {"name": "sync"}}),
     "async": merged(_PPO, {"collector": {"name": "async"}}),
     "dqn": _DQN,
+    "pixels": merged(
+        _DQN,
+        {"env": {"id": "toys:Drift", "transforms": [{"name": "frame-stack", "N": 3}]}},
+        {"module": {"dueling": True}, "learner": {"n_steps": 2}},
+    ),
+    "hindsight": merged(
+        _DQN,
+        {"env": {"id": "goal_envs:Ending", "info_keys": ["effort"]}},
+        {"buffer": {"name": "hindsight"}, "learner": {"n_steps": 2}},
+    ),
+    "sac on choices": merged(_DQN, {"env": {"id": "masked:InInfo"}, "loss": {"name": "sac"}}),
+    "distributional, gru": merged(
+        _DQN,
+        {"loss": {"name": "distributional-dqn"}, "learner": {"sequence_length": 2, "burn_in": 1}},
+        {"module": {"memory": "gru", "state_size": 4, "num_atoms": 5, "dueling": True}},
+    ),
     "prioritised, n-step": merged(
         _DQN, {"sampler": {"name": "prioritized"}, "learner": {"n_steps": 2}}
     ),
@@ -171,6 +187,7 @@ RECIPES = {
     "redq, kept on the cpu": _continuous("redq", {"storage": {"device": "cpu"}}),
     "cql": _offline("cql"),
     "iql": _offline("iql"),
+    "bc": _offline("bc"),
     "vmas": merged(_ON, _VMAS, {"module": {"centralized_critic": True}}),
     "pettingzoo": merged(
         _ON,
@@ -217,6 +234,7 @@ TEAM_RECIPES = {
     "independent ddpg": _team("ddpg", {"module": {"agent_id": True}}),
     "independent td3": _team("td3", {"module": {"share_params": False}}),
     "independent sac": _team("sac", {"env": {"transforms": ["common-reward"]}}),
+    "independent distributional": _team("distributional-dqn", {"module": {"dueling": True}}),
     "vdn": _team("vdn", {"sampler": {"name": "prioritized"}}),
     "qmix, gru": _team("qmix", _GRU, _SEQUENCES, _NORMALISED),
     "maddpg": _team("maddpg", {"module": {"share_params": False}}),

@@ -4,6 +4,7 @@ import copy
 import os
 from pathlib import Path
 
+import device_recipes
 import torch
 from levels import LEVEL, Keep
 from runs import TINY
@@ -14,6 +15,7 @@ import rl_train
 from rl_core import Categorical, Composite, Unbounded, UsageError
 from rl_core.nn import ActorCritic
 from rl_objectives import GAE, ClipPPOLoss
+from rl_offpolicy._replay import blocks
 
 SHARES = {"unequal": (0.9, 0.3), "one is empty": (0.6, 0.0)}  # of real steps, by rank
 DQN = {
@@ -158,6 +160,15 @@ def main():
     offpolicy = rl_train.train(DQN, out="dqn", quiet=True)
     found["dqn"] = outcome(offpolicy), offpolicy.components["module"].epsilon.item()
     found["pooled"] = dict(offpolicy.metrics)
+    blocks.BLOCK_BYTES, pixels = 2048, device_recipes.RECIPES["pixels"] | {"checkpoint_frames": 32}
+    rl_train.train(pixels | {"frames": 96}, out="pixels in parts", quiet=True)
+    found["pixels"] = [
+        run.components["buffer"][:]["next", "observation"]
+        for run in (
+            rl_train.train(pixels | {"frames": 128}, out="pixels", quiet=True),
+            rl_train.resume("pixels in parts", frames=128, quiet=True),
+        )
+    ]
     hook = OnEachRank()
     found["hooked"] = (
         outcome(rl_train.train(TINY | {"frames": 10**6}, out="hooked", hooks=[hook], quiet=True)),

@@ -204,3 +204,17 @@ class Spot(gymnasium.Env):
     def step(self, action):
         reward = float(action == self.half)
         return np.zeros(self.observation_space.shape, np.uint8), reward, True, False, {}
+
+
+class Drift(gymnasium.Env):
+    """Each frame is new noise."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (12, 12), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.integers(256, size=(12, 12), dtype=np.uint8), {}
+
+    def step(self, action):
+        return self.reset()[0], float(action), False, False, {}

@@ -54,6 +54,9 @@ def test_ranks_agree(pair):
     assert sum(row["updates"] for row in rows(home / "dqn")) == (512 - 300) // 8
     torch.testing.assert_close(*(own["targets"] for own in found), rtol=0, atol=0)
     assert found[0]["pooled"]["loss_qvalue"] == found[1]["pooled"]["loss_qvalue"]
+    assert all(torch.equal(*own["pixels"]) for own in found)  # each got its own pieces back
+    assert not torch.equal(found[0]["pixels"][0], found[1]["pixels"][0])
+    assert len(list(home.glob("pixels/checkpoints/pieces/*"))) > 8
     assert [own["hooked"][1] for own in found] == [3, 3]
     assert [row["rank"] for row in rows(home / "hooked")] == [0.5] * 3
     assert rows(home / "teams")[0]["frames"] == 2 * 2 * 10

@@ -63,7 +63,12 @@ class Part:
     """Takes up what `state_dict` gave. A part that has both is checkpointed."""
 
     def state_dict(self) -> dict[str, Any]:
-        """All that changes in training. An env or collector that cannot be saved gives `{}`."""
+        """All that changes in training. An env or collector that cannot be saved gives `{}`.
+
+        A large state can come in pieces: dicts inside it that have a text under `"__piece__"`.
+        That name must stand for those very contents, in any process, as a fresh UUID does. A run's
+        checkpoints then share each piece, and write it only once.
+        """
         return {}
 
     def warm_start_state(self) -> Mapping[str, Tensor]:
@@ -114,6 +119,18 @@ class Env(Part):
         if not callable(method := getattr(self._part, name)):
             raise UsageError(f"{name!r} of the env {type(self._part).__name__} is not a method")
         return [method(*args, **kwargs)]
+
+    def score_goals(self, steps: TensorDictBase) -> TensorDictBase:
+        """For hindsight replay: what some steps would have given, had they had other goals.
+
+        `steps` is their `next`, with one batch axis of any length: the `observation`, which has
+        `achieved_goal` and `desired_goal`, and any `info`. The result has their `reward`, and
+        `terminated` if the goal decides that. An env that holds others asks the first.
+        """
+        raise UsageError(
+            f"the env {type(self._part).__name__} has no score_goals method, which hindsight "
+            "replay needs"
+        )
 
     def _require(self, name: str) -> None:
         """What a wrapper only forwards with `__getattr__` could not be set through it."""
@@ -239,7 +256,10 @@ class Optimizer(Part):
 
 
 class Buffer(Part):
-    """What a replay buffer may have. A trainer checkpoints these with a buffer built by hand."""
+    """What a replay buffer may have."""
 
+    in_keys: Sequence[NestedKey] = ()
+    """The entries that it reads itself, which a learner stores beside those of the loss."""
     storage: object | None = None
     sampler: object | None = None
+    """A trainer checkpoints these two with a buffer built by hand."""

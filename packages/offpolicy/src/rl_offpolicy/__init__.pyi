@@ -3,8 +3,10 @@ from ._learners import OffPolicyLearner as OffPolicyLearner
 from ._losses.base import OffPolicyLoss as OffPolicyLoss
 from ._losses.centralized import MADDPGLoss as MADDPGLoss
 from ._losses.centralized import MASACLoss as MASACLoss
+from ._losses.cloning import BCLoss as BCLoss
 from ._losses.cql import CQLLoss as CQLLoss
 from ._losses.ddpg import DDPGLoss as DDPGLoss
+from ._losses.distributional import DistributionalDQNLoss as DistributionalDQNLoss
 from ._losses.dqn import DQNLoss as DQNLoss
 from ._losses.iql import IQLLoss as IQLLoss
 from ._losses.qmix import QMixerLoss as QMixerLoss
@@ -18,6 +20,7 @@ from ._modules.policies import QValuePolicy as QValuePolicy
 from ._modules.policies import StochasticActorCritic as StochasticActorCritic
 from ._replay.buffer import ReplayBuffer as ReplayBuffer
 from ._replay.datasets import load_dataset as load_dataset
+from ._replay.hindsight import HindsightReplayBuffer as HindsightReplayBuffer
 from ._replay.samplers import NothingToSample as NothingToSample
 from ._replay.samplers import PrioritizedSampler as PrioritizedSampler
 from ._replay.samplers import RandomSampler as RandomSampler

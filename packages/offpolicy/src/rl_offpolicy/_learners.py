@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import torch
 from annotated_types import Interval
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 
 import rl_core
 from rl_core import (
@@ -26,12 +26,15 @@ from rl_core import (
     parameter_groups,
 )
 from rl_core.batch import MASK_KEYS, team_view, to_device
+from rl_core.nn import RunningMoments
 from rl_offpolicy._losses.base import REPLAY_DEFAULTS
+from rl_offpolicy._losses.cloning import BCLoss
 from rl_offpolicy._losses.dqn import DQNLoss
 from rl_offpolicy._modules.policies import Explorer, Frames, frames_of
 from rl_offpolicy._modules.q_networks import RecurrentQNetwork
 from rl_offpolicy._replay.buffer import ReplayBuffer
 from rl_offpolicy._replay.datasets import check_dataset, chunks, load_dataset
+from rl_offpolicy._replay.hindsight import HindsightReplayBuffer
 from rl_offpolicy._replay.rows import DONE, IS_INIT, REWARD, TRAJ_IDS, TRUNCATED
 from rl_offpolicy._replay.samplers import NothingToSample, RandomSampler, Sampler
 from rl_offpolicy._replay.sequences import sample_sequences
@@ -39,6 +42,7 @@ from rl_offpolicy._replay.sequences import sample_sequences
 log = logging.getLogger("rl_offpolicy")
 Team = str | tuple[()]
 _AHEAD_BYTES = 2**22
+_STOCK_BUFFERS = (ReplayBuffer, HindsightReplayBuffer)
 _ALWAYS_STORED = (*MASK_KEYS, DONE, TRUNCATED, IS_INIT, TRAJ_IDS)
 
 
@@ -94,6 +98,8 @@ class _ReplayLearner:
             raise UsageError("the learner's buffer needs a batch_size")
         remembers = any(map(_has_memory, self._losses.values()))
         self.sequence_length, self.burn_in = sequence_length or (16 if remembers else None), burn_in
+        if self.sequence_length and isinstance(buffer, HindsightReplayBuffer):
+            raise UsageError("hindsight cannot go with replayed sequences, which memory needs")
         if self.sequence_length and n_steps > 1:
             raise UsageError("n_steps cannot go with replayed sequences, which memory needs")
         self.learning_rate = self._rate = learning_rate
@@ -169,7 +175,7 @@ class _ReplayLearner:
     def _can_sample_ahead(self) -> bool:
         """Whether one large sample, cut up, is as good as many: rows are drawn independently."""
         buffer = self.buffer
-        stock = type(buffer) is ReplayBuffer and type(buffer.sampler) is RandomSampler
+        stock = type(buffer) in _STOCK_BUFFERS and type(buffer.sampler) is RandomSampler
         patched = {"sample", "annotate"} & {*vars(buffer), *vars(buffer.sampler)}
         pays = self._device.type != "cpu" or all(step.compiles for step in self._steps.values())
         return pays and stock and not patched and len(buffer) > 0
@@ -177,9 +183,7 @@ class _ReplayLearner:
     def _learn_ahead(self, due: int, usual: int, progress: float) -> None:
         """Sample for several updates at once, always the same number: shapes may be compiled."""
         size = self._sample_size()
-        row = sum(
-            shape.numel() * dtype.itemsize for shape, dtype in self.buffer.storage.layout.values()
-        )
+        row = self.buffer.storage._row_bytes()
         row *= self.burn_in + self.sequence_length if self.sequence_length else 1
         rounds = math.ceil(usual / max(_AHEAD_BYTES // (row * size), 1))
         count = math.ceil(usual / rounds)
@@ -223,9 +227,9 @@ class _ReplayLearner:
 
     def _rows(self, sample: TensorDictBase, team: Team) -> TensorDictBase:
         rows = team_view(sample, team, list(self._steps)) if team else sample
-        if self._device.type != "cpu" or not rows[REWARD].is_cpu:
+        if self._device.type != "cpu" or not next(iter(rows.values(True, True))).is_cpu:
             rows = to_device(rows, self._device)
-        if self.reward_scale != 1:
+        if self.reward_scale != 1 and REWARD in rows:
             rows[REWARD] = rows[REWARD] * self.reward_scale
         return rows
 
@@ -270,7 +274,8 @@ class OffPolicyLearner(_ReplayLearner):
             self.buffer.extend(batch)
         else:
             read = (key for team, keys in losses.items() for key in _places(keys or (), team))
-            self.buffer.extend(batch.select(*read, *_ALWAYS_STORED, strict=False))
+            own = optional.Buffer(self.buffer).in_keys
+            self.buffer.extend(batch.select(*read, *own, *_ALWAYS_STORED, strict=False))
         return super().update(batch, progress)
 
 
@@ -281,8 +286,8 @@ class OfflineLearner(_ReplayLearner):
         loss: An off-policy loss.
         dataset: A saved buffer, a run that saved one, or a local Minari dataset's id or folder.
         make_buffer: Makes the buffer to hold it, which checkpoints then leave out.
-        module: If it is one of ours, it stops exploring, and its normalisers are set from the
-            dataset for good.
+        module: Its normalisers are set from the dataset for good. If it is one of this package's,
+            it also stops exploring.
         observation_spec: If given, the dataset must fit it.
         action_spec: If given, the dataset's actions must fit it.
     """
@@ -301,13 +306,24 @@ class OfflineLearner(_ReplayLearner):
     ) -> None:
         if isinstance(loss, Mapping):
             raise UsageError("offline learning is for one agent, and this env has teams")
-        if _has_memory(loss):
+        declared = optional.Loss(loss)
+        if _has_memory(loss) or optional.Module(declared.actor_network).minibatch_unit != "step":
             raise UsageError("offline learning is for a module without memory")
         super().__init__(loss, make_buffer(), **options)
         load_dataset(dataset, self.buffer)
-        self._checksum = check_dataset(self.buffer, observation_spec, action_spec)
+        outcomes = declared.in_keys is None or REWARD in declared.in_keys
+        self._checksum = check_dataset(self.buffer, observation_spec, action_spec, outcomes)
+        if isinstance(module, nn.Module):
+            self._fix_normalisers(module)
         if isinstance(module, Explorer):
-            module._learn_offline(to_device(rows, self._device) for rows in chunks(self.buffer))
+            module._offline = True
+
+    def _fix_normalisers(self, module: nn.Module) -> None:
+        if update_statistics := optional.Module(module).update_statistics:
+            for rows in chunks(self.buffer):
+                update_statistics(to_device(rows, self._device))
+        for moments in (x for x in module.modules() if isinstance(x, RunningMoments)):
+            moments.frozen = True
 
     def _may_grow(self) -> bool:
         return False
@@ -327,6 +343,8 @@ def _check(loss: Loss, n_steps: int, *, in_team: bool) -> None:
     declared = optional.Loss(loss)
     if "advantage" in (declared.in_keys or ()):
         raise UsageError(f'{type(loss).__name__} needs fresh steps: take the learner "on-policy"')
+    if isinstance(loss, BCLoss) and in_team:
+        raise UsageError("cloning is for one agent, and this env has teams")
     if n_steps > 1 and in_team:
         raise UsageError("n_steps is for one agent, and this env has teams")
     if n_steps > 1 and declared.gamma is None:

@@ -4,12 +4,14 @@ from rl_core import Component, hookimpl
 
 _COMPONENTS = [
     ("loss", "dqn", ":DQNLoss", "Deep Q-learning, plain or double."),
+    ("loss", "distributional-dqn", ":DistributionalDQNLoss", "DQN on distributions of returns."),
     ("loss", "ddpg", ":DDPGLoss", "The deterministic policy gradient."),
     ("loss", "td3", ":TD3Loss", "DDPG with twin critics, smoothed targets and a delayed actor."),
-    ("loss", "sac", ":SACLoss", "Soft actor-critic, with a learnt temperature."),
+    ("loss", "sac", ":SACLoss", "Soft actor-critic, for continuous actions or choices."),
     ("loss", "redq", ":REDQLoss", "SAC with many critics, for several updates a frame."),
     ("loss", "cql", ":CQLLoss", "Conservative Q-learning, from a dataset."),
     ("loss", "iql", ":IQLLoss", "Implicit Q-learning, from a dataset."),
+    ("loss", "bc", ":BCLoss", "Behaviour cloning, from a dataset's observations and actions."),
     ("loss", "vdn", ":VDNLoss", "DQN on the sum of a team's values."),
     ("loss", "qmix", ":QMixerLoss", "DQN on a learnt mix of a team's values."),
     ("loss", "maddpg", ":MADDPGLoss", "DDPG with a critic that sees the whole team."),
@@ -19,7 +21,7 @@ _COMPONENTS = [
         "module",
         "stochastic-actor-critic",
         ":StochasticActorCritic",
-        "A tanh-normal policy and an ensemble of Q-functions.",
+        "A tanh-normal or categorical policy, and an ensemble of Q-functions.",
     ),
     (
         "module",
@@ -30,6 +32,7 @@ _COMPONENTS = [
     ("learner", "off-policy", ":OffPolicyLearner", "Store each batch, and learn from replay."),
     ("learner", "offline", ":OfflineLearner", "Learn from a saved buffer or a Minari dataset."),
     ("buffer", "replay", ":ReplayBuffer", "A ring of steps, with a storage and a sampler."),
+    ("buffer", "hindsight", ":HindsightReplayBuffer", "Replay with the goals that were achieved."),
     ("storage", "tensor", ":LazyTensorStorage", "Rows in tensors that are allocated once."),
     ("storage", "memmap", ":LazyMemmapStorage", "Rows on the disk, for more than fits in memory."),
     ("storage", "list", ":ListStorage", "Rows in a list that grows with them."),
@@ -43,9 +46,15 @@ _COMPONENTS = [
         "._replay.saver:BufferSaver",
         "Leave the replay buffer in the run's folder.",
     ),
+    ("adapter", "recorder", "._replay.recorder:Recorder", "Write steps into a dataset's file."),
 ]
 _RECIPES = {
     "cartpole-dqn": "Double DQN balances CartPole-v1.",
+    "cartpole-c51": "Distributional DQN with a duelling head balances CartPole-v1.",
+    "cartpole-sac": "Discrete SAC balances CartPole-v1.",
+    "cartpole-bc": "Behaviour cloning learns CartPole-v1 from the steps in learner.dataset.",
+    "minatar-dqn": "DQN plays MinAtar's Breakout.",
+    "point-maze-her": "SAC with hindsight replay rolls a ball to its goal in a maze.",
     "pendulum-ddpg": "DDPG swings up Pendulum-v1.",
     "pendulum-td3": "TD3 swings up Pendulum-v1.",
     "pendulum-sac": "SAC swings up Pendulum-v1.",
@@ -69,6 +78,8 @@ def _example(kind: str, name: str) -> dict[str, Any]:
     """What `check-plugin` builds a component from."""
     if name == "dqn":
         return {"module": {"name": "q-value"}}
+    if name == "distributional-dqn":
+        return {"module": {"name": "q-value", "num_atoms": 11}}
     if name in _TEAM_MODULES:
         env = {"name": "rl_offpolicy._example:TeamSpecs", "discrete": name in ("vdn", "qmix")}
         return {"env": env, "module": _TEAM_MODULES[name]}

@@ -104,6 +104,7 @@ def evaluate(argv: list[str]) -> None:
         "--max-steps", type=int, metavar="N", help="cut longer episodes (default: 100000)"
     )
     parser.add_argument("--video", metavar="FILE", help="film one episode into an .mp4 or .gif")
+    parser.add_argument("--record", metavar="FILE", help="save the episodes as a dataset")
     parser.add_argument("--device", help="where to run the policy (default: cpu)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     options = _parse_with_set(parser, argv)

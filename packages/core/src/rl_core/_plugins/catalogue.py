@@ -39,15 +39,17 @@ CATALOGUE = {
         "estimator": "gae td0 td1 td-lambda vtrace group-relative identity",
     },
     "offpolicy": {
-        "loss": "dqn ddpg td3 sac redq cql iql qmix vdn maddpg masac",
+        "loss": "dqn distributional-dqn ddpg td3 sac redq cql iql bc qmix vdn maddpg masac",
         "module": "q-value stochastic-actor-critic deterministic-actor-critic",
         "learner": "off-policy offline",
-        "buffer": "replay",
+        "buffer": "replay hindsight",
         "storage": "tensor memmap list",
         "sampler": "random without-replacement slice prioritized",
         "saver": "buffer",
+        "adapter": "recorder",
         "recipe": "cartpole-dqn pendulum-ddpg pendulum-td3 pendulum-sac pendulum-redq "
-        "pendulum-cql pendulum-iql",
+        "pendulum-cql pendulum-iql cartpole-c51 cartpole-sac cartpole-bc minatar-dqn "
+        "point-maze-her",
     },
     "train": {
         "command": "train eval resume sweep report export",

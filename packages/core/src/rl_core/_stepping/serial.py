@@ -116,6 +116,10 @@ class SerialEnv(Env):
             results += optional.Env(env).env_method(name, *own["args"], **own["kwargs"])
         return results
 
+    def score_goals(self, steps: TensorDictBase) -> TensorDictBase:
+        """The first env's answer."""
+        return optional.Env(self.envs[0]).score_goals(steps)
+
     def render(self) -> NDArray[np.uint8] | None:
         """The first env's image."""
         first: Any = self.envs[0]

@@ -17,6 +17,8 @@ class RunningMoments(nn.Module):
     count: Tensor
     mean: Tensor
     var: Tensor
+    frozen = False
+    """Set it to keep the moments as they are, whatever `update` is given."""
 
     def __init__(self, *shape: int) -> None:
         super().__init__()
@@ -30,6 +32,8 @@ class RunningMoments(nn.Module):
 
         Under torch.distributed every rank must call this, and each gets the samples of all.
         """
+        if self.frozen:
+            return
         own = None
         if len(samples):
             var, mean = torch.var_mean(samples.to(self.mean), 0, correction=0)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
 from rl_core import Composite, Env, UsageError, checked
-from rl_envs._gym import action_masks, infos, outcomes, simulators
+from rl_envs._gym import action_masks, goals, infos, outcomes, simulators
 from rl_envs._gym.copies import Copies
 from rl_envs._gym.spaces import codec, entry_of, is_unbatched, row_of, unbatched
 
@@ -227,6 +227,10 @@ class GymWrapper(Env):
     def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method that is found in the same way. An env's own vector form is one env."""
         return simulators.env_method(self.gym_env, name, args=args, kwargs=kwargs)
+
+    def score_goals(self, steps: TensorDictBase) -> TensorDictBase:
+        """What the first copy's `compute_reward` says, and its `compute_terminated` if any."""
+        return goals.score(self.gym_env, steps)
 
     def render(self) -> Any:
         """An image of the first row, if the env was made with `render_mode="rgb_array"`."""

@@ -1,6 +1,7 @@
 """Reaching the simulators inside a vector env, through their wrappers."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -28,6 +29,12 @@ def env_method(vector: VectorEnv[Any, Any, Any], name: str, /, **call: Any) -> l
     return results
 
 
+def first_method(vector: VectorEnv[Any, Any, Any], name: str) -> Callable[..., Any] | None:
+    """The first copy's method, if it has one: for those that change nothing."""
+    first = getattr(vector.unwrapped, "envs", [vector])[0]
+    return getattr(_owner(first, name), name, None)
+
+
 def _in_processes(vector: VectorEnv[Any, Any, Any], name: str) -> AsyncVectorEnv | None:
     inner = vector.unwrapped
     if not isinstance(inner, AsyncVectorEnv):
@@ -41,9 +48,7 @@ def _owners(vector: VectorEnv[Any, Any, Any], name: str) -> list[optional.Env]:
     """For each copy, the outermost wrapper that has `name`, or else the env itself."""
     copies = getattr(vector.unwrapped, "envs", None)
     owners = []
-    for env in copies or [vector]:
-        while isinstance(env, gymnasium.Wrapper | VectorWrapper) and not _has(env, name):
-            env = env.env
+    for env in (_owner(each, name) for each in copies or [vector]):
         if not copies and not _has(env, name):
             raise UsageError(
                 f"the env's vector form, {type(env).__name__}, has no {name!r}; if a single env "
@@ -51,6 +56,12 @@ def _owners(vector: VectorEnv[Any, Any, Any], name: str) -> list[optional.Env]:
             )
         owners.append(optional.Env(env))
     return owners
+
+
+def _owner(env: Any, name: str) -> Any:
+    while isinstance(env, gymnasium.Wrapper | VectorWrapper) and not _has(env, name):
+        env = env.env
+    return env
 
 
 def _has(env: object, name: str) -> bool:

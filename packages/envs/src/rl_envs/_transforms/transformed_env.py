@@ -173,6 +173,17 @@ class TransformedEnv(Env):
     def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return optional.Env(self.base_env).env_method(name, *args, **kwargs)
 
+    def score_goals(self, steps: TensorDictBase) -> TensorDictBase:
+        """The env's own answer, which holds only if no transform changes what it is about."""
+        scored = ("reward", ("observation", "achieved_goal"), ("observation", "desired_goal"))
+        for transform, written in zip(self.transforms, self._written, strict=False):
+            if any(key in written for key in scored):
+                raise UsageError(
+                    f"hindsight replay needs the env's own goals and rewards, and the transform "
+                    f"{type(transform).__name__} changes them; learner.reward_scale does not"
+                )
+        return optional.Env(self.base_env).score_goals(steps)
+
     def render(self) -> Any:
         """The env's own image."""
         return self.base_env.render()

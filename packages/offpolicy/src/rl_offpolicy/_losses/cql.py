@@ -49,8 +49,8 @@ class CQLLoss(SACLoss):
         self.min_q_weight, self.temperature = min_q_weight, temperature
         self.num_random, self.deterministic_backup = num_random, deterministic_backup
 
-    def _next_value(self, steps: Transitions, action: Tensor, penalty: Tensor | float) -> Tensor:
-        return super()._next_value(steps, action, 0.0 if self.deterministic_backup else penalty)
+    def _next_value(self, value: Tensor, penalty: Tensor) -> Tensor:
+        return value if self.deterministic_backup else value - penalty
 
     def _amend(self, steps: Transitions, found: Pass) -> dict[str, Tensor]:
         critics, draws = self.qvalue_network, (self.num_random, *steps.reward.shape)

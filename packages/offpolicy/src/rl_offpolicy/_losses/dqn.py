@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rl_core import Module, UsageError, checked
 from rl_offpolicy._losses.base import Distance, OffPolicyLoss, Period, Tau, recipe_defaults
-from rl_offpolicy._losses.transitions import Transitions, read
+from rl_offpolicy._losses.transitions import Transitions, check_choices
 from rl_offpolicy._modules.networks import best_choice
 from rl_offpolicy._modules.q_networks import RecurrentQNetwork
 
@@ -70,28 +70,22 @@ class DQNLoss(OffPolicyLoss):
 
     def _values(self, steps: Transitions) -> tuple[Tensor, Tensor]:
         """`Q(s, a)` and `Q'(s', a')`, for each step."""
-        if steps.action.ndim != 1 or steps.action.is_floating_point():
-            raise UsageError(
-                f"'action' must be one index for each step, not {steps.action.dtype} of shape "
-                f"{[*steps.shape, *steps.action.shape[1:]]}"
-            )
-        if "action_mask" in steps.now:
-            read(steps.next, "action_mask", at="next.")
-        values, judge, ahead = self._action_values(steps)
+        values, judge, ahead = (x["action_value"] for x in self._outputs(steps))
         if self.double_dqn or "action_mask" in steps.next:
             ahead = ahead.gather(1, best_choice(judge, steps.next).unsqueeze(1))
         return values.gather(1, steps.action.long().unsqueeze(1)).squeeze(1), ahead.amax(1)
 
-    def _action_values(self, steps: Transitions) -> tuple[Tensor, Tensor, Tensor]:
+    def _outputs(self, steps: Transitions) -> tuple[Any, Any, Any]:
         """The trained network's now, those that pick `a'`, and the target network's next."""
+        check_choices(steps)
         online: Any = self.value_network
         slow: Any = self.target_value_network
         if isinstance(online, RecurrentQNetwork):
-            values, following = online.unroll(steps.batch)
+            now, following = online.unroll(steps.batch)
             with torch.no_grad():
                 _, ahead = slow.unroll(steps.batch)
-            return values, following.detach() if self.double_dqn else ahead, ahead
+            return now, following if self.double_dqn else ahead, ahead
         with torch.no_grad():
-            ahead = slow(steps.next)["action_value"]
-            judge = online(steps.next)["action_value"] if self.double_dqn else ahead
-        return online(steps.now)["action_value"], judge, ahead
+            ahead = dict(slow(steps.next).items())
+            judge = online(steps.next) if self.double_dqn else ahead
+        return online(steps.now), judge, ahead

@@ -1,17 +1,19 @@
 """Soft actor-critic."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
+from annotated_types import Interval
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rl_core import Module, UsageError, checked
 from rl_offpolicy._losses.base import OffPolicyLoss, Period, Positive, recipe_defaults
-from rl_offpolicy._losses.transitions import Transitions
-from rl_offpolicy._modules.critics import as_ensemble
+from rl_offpolicy._losses.transitions import Transitions, check_choices
+from rl_offpolicy._modules.critics import as_ensemble, values_choices
 from rl_offpolicy._modules.networks import Range
 
 
@@ -34,6 +36,10 @@ def log_density(dist: Distribution, action: Tensor, shape: tuple[int, ...]) -> T
     return log_prob
 
 
+def _least(values: Tensor) -> Tensor:
+    return values.amin(0)
+
+
 class Pass(NamedTuple):
     """What SAC has computed on a batch."""
 
@@ -48,22 +54,28 @@ class SACLoss(OffPolicyLoss):
     """Soft actor-critic with a learnt temperature (Haarnoja et al. 2018, arXiv:1812.05905).
 
     The critics regress on `r + gamma * (min Q'(s', a') - alpha * log p(a'))`, the actor minimises
-    `alpha * log p(a) - min Q(s, a)`, and `alpha` moves to hold the entropy at its target.
+    `alpha * log p(a) - min Q(s, a)`, and `alpha` moves to hold the entropy at its target. Where the
+    action is a choice, those are exact means over the allowed choices, in place of one sample
+    (Christodoulou 2019, arXiv:1910.07207).
 
     Args:
-        actor_network: A policy whose distribution has `rsample`.
-        qvalue_network: A module's ensemble, or a list of modules that write `state_action_value`.
+        actor_network: A policy whose distribution has `rsample`, or is categorical.
+        qvalue_network: A module's ensemble, or a list of modules that write `state_action_value`;
+            for choices, `action_value`.
         alpha_init: The first temperature. Higher explores more; scale it with the rewards.
         min_alpha: Its lower limit, which keeps some exploration to the end.
         max_alpha: Its upper limit, in case the target entropy cannot be reached.
         fixed_alpha: Keep it at `alpha_init`, and do not learn it.
         target_entropy: In nats; "auto" is minus the number of values in an action, and less where
             their range is narrower than -1 to 1, in which that much might not fit.
+        target_entropy_weight: For choices, "auto" is this share of the entropy that the allowed
+            ones would have if all were equally likely. More explores more.
         policy_delay: Give `loss_actor` and `loss_alpha` in one step out of this many.
     """
 
     recipe_defaults = recipe_defaults("stochastic-actor-critic")
     log_alpha: Tensor
+    _of_choices = False  # with this default, a pickle of version 0.1.0 works
 
     @checked
     def __init__(
@@ -76,11 +88,16 @@ class SACLoss(OffPolicyLoss):
         max_alpha: Positive | None = None,
         fixed_alpha: bool = False,
         target_entropy: float | Literal["auto"] = "auto",
+        target_entropy_weight: Annotated[float, Interval(ge=0, le=1)] = 0.5,
         policy_delay: Period = 1,
         **options: Any,
     ) -> None:
         critics = as_ensemble(qvalue_network)
         super().__init__(actor_network, critics, **options)
+        self._of_choices, self.target_entropy_weight = (
+            values_choices(critics),
+            target_entropy_weight,
+        )
         if not (min_alpha or 0) <= alpha_init <= (max_alpha or math.inf):
             raise UsageError(
                 f"alpha_init = {alpha_init} must lie from min_alpha = {min_alpha} to "
@@ -104,36 +121,67 @@ class SACLoss(OffPolicyLoss):
         return {"log_alpha": self.log_alpha} if self.log_alpha.requires_grad else {}
 
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
-        critics, rows = self.qvalue_network, steps.reward.shape
+        critics = self.qvalue_network
+        if self._of_choices:
+            check_choices(steps)
         with torch.no_grad():
             alpha = self.log_alpha.exp()
-            ahead = self.actor_network.get_dist(steps.next)
-            action = ahead.rsample()
-            next_log_prob = log_density(ahead, action, rows)
+            ahead, slow = self.actor_network.get_dist(steps.next), self.target_qvalue_network
+            action, next_log_prob = self._draw(ahead, steps)
             if ("next", "acted") in steps.batch:  # one who waits draws nothing
                 next_log_prob = next_log_prob * steps.batch["next", "acted"].reshape(-1)
-            target = steps.target(self._next_value(steps, action, alpha * next_log_prob))
+            value = self._value(slow, slow.encode(steps.next), action, _least, self._subset())
+            target = steps.target(self._next_value(value, alpha * next_log_prob))
         state = critics.encode(steps.now)
         values = critics.score(state, steps.action)
         terms = self.td_loss(steps, values, target) | {"alpha": alpha}
         dist = None
         if self.actor_due:
             dist = self.actor_network.get_dist(steps.now)
-            action = dist.rsample()
-            log_prob = log_density(dist, action, rows)
-            value = self._pool(critics.score(state, action, frozen=True))
+            action, log_prob = self._draw(dist, steps)
+            value = self._value(critics, state, action, self._pool)
             terms["loss_actor"] = steps.policy_mean(alpha * log_prob - value)
             factor, log_prob = self._temperature_parts(log_prob.detach(), next_log_prob)
             terms["entropy"] = -steps.policy_mean(log_prob)
             if self.log_alpha.requires_grad:
-                wanted: Any = self.target_entropy
-                wanted = -action.shape[1:].numel() if wanted == "auto" else wanted
+                wanted = self._wanted_entropy(steps, action)
                 terms["loss_alpha"] = factor * steps.policy_mean(-wanted - log_prob)
         return terms | self._amend(steps, Pass(terms, state, values, dist, ahead))
 
-    def _next_value(self, steps: Transitions, action: Tensor, penalty: Tensor | float) -> Tensor:
-        slow = self.target_qvalue_network
-        return slow.score(slow.encode(steps.next), action, members=self._subset()).amin(0) - penalty
+    def _draw(self, policy: Any, steps: Transitions) -> tuple[Tensor, Tensor]:
+        """An action and its log-probability; or each choice's probability, and the mean log."""
+        if self._of_choices:
+            return policy.probs, -policy.entropy()
+        action = policy.rsample()
+        return action, log_density(policy, action, steps.reward.shape)
+
+    def _value(
+        self,
+        critics: Any,
+        state: object,
+        drawn: Tensor,
+        pool: Callable[[Tensor], Tensor],
+        members: Tensor | None = None,
+    ) -> Tensor:
+        """What the critics expect of what `_draw` gave, which alone gets a gradient."""
+        if not self._of_choices:
+            return pool(critics.score(state, drawn, members=members, frozen=True))
+        with torch.no_grad():
+            values = pool(critics.score_all(state, members=members))
+        return (drawn * values).sum(-1)
+
+    def _wanted_entropy(self, steps: Transitions, drawn: Tensor) -> Tensor | float:
+        if self.target_entropy != "auto":
+            return self.target_entropy
+        if not self._of_choices:
+            return -drawn.shape[1:].numel()
+        if "action_mask" not in steps.now:
+            return self.target_entropy_weight * math.log(drawn.shape[-1])
+        allowed = steps.now["action_mask"].sum(-1)
+        return self.target_entropy_weight * allowed.where(allowed > 0, drawn.shape[-1]).log()
+
+    def _next_value(self, value: Tensor, penalty: Tensor) -> Tensor:
+        return value - penalty
 
     def _subset(self) -> Tensor | None:
         return None

@@ -167,3 +167,14 @@ class Transitions:
         """One number for each step, in the batch's own shape; 0 where it is masked."""
         x = x if self._real is None else x.where(self._real, 0)
         return x if len(self.shape) == 1 else x.view(self.shape)
+
+
+def check_choices(steps: Transitions) -> None:
+    """For a loss whose actions are choices."""
+    if steps.action.ndim != 1 or steps.action.is_floating_point():
+        raise UsageError(
+            f"'action' must be one index for each step, not {steps.action.dtype} of shape "
+            f"{[*steps.shape, *steps.action.shape[1:]]}"
+        )
+    if "action_mask" in steps.now:
+        read(steps.next, "action_mask", at="next.")

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 import rl_core
 from rl_core import Categorical, Spec, UsageError
-from rl_core.nn import Encoder, Memory, ObservationEncoder
+from rl_core.nn import ActionHead, Actor, Encoder, Memory, ObservationEncoder
 from rl_offpolicy._modules.centralized import CentralizedQEnsemble, Mixing, TeamEncoder
-from rl_offpolicy._modules.critics import QEnsemble
-from rl_offpolicy._modules.networks import Head
-from rl_offpolicy._modules.q_networks import QNetwork, RecurrentQNetwork
+from rl_offpolicy._modules.critics import ChoiceQEnsemble, QEnsemble
+from rl_offpolicy._modules.networks import GaussianActor, Head
+from rl_offpolicy._modules.q_networks import Dueling, QNetwork, RecurrentQNetwork
 from rl_offpolicy._modules.stack import AgentStack, Stack
 
 
@@ -40,21 +40,46 @@ class Blueprint:
         encoder = self._encoder(for_policy=for_policy)
         return encoder, self._layers(encoder.out_features, outputs)
 
-    def q_network(self, state_size: int | None) -> Head:
+    @property
+    def choices(self) -> int:
+        """How many there are, if the action is one choice; or else 0."""
+        one = isinstance(self.action, Categorical) and not len(self.action.shape)
+        return int(self.action.n) if one else 0  # type: ignore[attr-defined]
+
+    def q_network(self, state_size: int | None, dueling: bool, support: Tensor | None) -> Head:
         """With a memory of that size, if one is given."""
-        if not isinstance(self.action, Categorical) or len(self.action.shape):
+        if not self.choices:
             raise UsageError(
                 f"DQN needs an action that is one choice, not {self.action}; "
                 'for continuous actions, take the loss "sac" or "td3"'
                 + ", or give VMAS continuous_actions = false"
                 * bool(self.agents)
             )
-        outputs = int(self.action.n) + self.waits
-        if state_size is None:
-            return QNetwork(*self.network(outputs), waits=self.waits)
-        encoder = self._encoder(for_policy=True)
-        memory = Memory(encoder, encoder.out_features, state_size, masked=bool(self.agents))
-        return RecurrentQNetwork(memory, self._layers(state_size, outputs), waits=self.waits)
+        encoder: Any = self._encoder(for_policy=True)
+        kind, width = QNetwork, encoder.out_features
+        if state_size is not None:
+            encoder = Memory(encoder, width, state_size, masked=bool(self.agents))
+            kind, width = RecurrentQNetwork, state_size
+        atoms = 1 if support is None else len(support)
+        layers = self._layers(width, (self.choices + self.waits) * atoms)
+        if dueling:
+            layers = Dueling(self._layers(width, atoms), layers)
+        return kind(encoder, layers, waits=self.waits, support=support)
+
+    def stochastic_actor(self) -> nn.Module:
+        if self.choices:
+            return Actor(*self.network(self.choices), ActionHead(self.action))
+        return GaussianActor(*self.network(2 * self.action.shape.numel()), self.action)
+
+    def choice_critics(self, size: int, centralized: bool) -> ChoiceQEnsemble:
+        if centralized:
+            raise UsageError(
+                'centralised critics need continuous actions; for choices, take the loss "sac" or '
+                '"qmix"'
+            )
+        encoder = self._encoder()
+        layers = self._layers(encoder.out_features, self.choices, size if size > 1 else None)
+        return ChoiceQEnsemble(encoder, layers, size)
 
     def critics(self, size: int, centralized: bool) -> QEnsemble:
         members, width = size if size > 1 else None, self.action.shape.numel()

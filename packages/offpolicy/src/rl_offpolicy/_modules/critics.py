@@ -60,6 +60,31 @@ class QEnsemble(nn.Module):
         return self.network(x, members if self.size > 1 else None, frozen).view(-1, *batch)
 
 
+class ChoiceQEnsemble(nn.Module):
+    """The same for an action that is one choice: each Q-function values all the choices at once."""
+
+    def __init__(self, encoder: Any, network: nn.Module, size: int) -> None:
+        super().__init__()
+        self.encoder, self.network, self.size = encoder, network, size
+        self.in_keys: list[NestedKey] = [*encoder.in_keys, "action"]
+        self.out_keys: list[NestedKey] = ["state_action_value"]
+
+    forward, encode = QEnsemble.forward, QEnsemble.encode
+
+    def score_all(self, state: Tensor, *, members: slice | Tensor | None = None) -> Tensor:
+        """`[members, *batch, choices]` values in an encoded state."""
+        values = self.network(state, members if self.size > 1 else None)
+        return values if self.size > 1 else values.unsqueeze(0)
+
+    def score(self, state: Tensor, action: Tensor, **options: Any) -> Tensor:
+        """`[members, *batch]` values of those choices."""
+        return chosen(self.score_all(state, **options), action)
+
+
+def chosen(values: Tensor, action: Tensor) -> Tensor:
+    return values.gather(-1, action.long().expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+
+
 class QList(nn.Module):
     """Gives any modules that write `state_action_value` the methods of a `QEnsemble`."""
 
@@ -91,11 +116,29 @@ class QList(nn.Module):
         return state.expand(times, *state.shape)
 
 
+class ChoiceQList(QList):
+    """Gives any modules that write `action_value` the methods of a `ChoiceQEnsemble`."""
+
+    def score_all(self, state: TensorDictBase, *, members: slice | Tensor | None = None) -> Tensor:
+        values = [member(state.copy())["action_value"] for member in self.members]
+        return torch.stack(values)[slice(None) if members is None else members]
+
+    def score(self, state: TensorDictBase, action: Tensor, **options: Any) -> Tensor:
+        return chosen(self.score_all(state, **options), action)
+
+
+def values_choices(critics: object) -> bool:
+    return isinstance(critics, ChoiceQEnsemble | ChoiceQList)
+
+
 def as_ensemble(network: Any, *, several: bool = True) -> Any:
     """The critics, of which the algorithm has `several` or else one."""
     if isinstance(network, Sequence | nn.ModuleList):
-        network = QList(list(network))
-    elif not isinstance(network, QEnsemble):
+        members: list[Any] = list(network)
+        written = {key for member in members for key in member.out_keys}
+        of_choices = "action_value" in written and "state_action_value" not in written
+        network = (ChoiceQList if of_choices else QList)(members)
+    elif not isinstance(network, QEnsemble | ChoiceQEnsemble):
         if several:
             raise UsageError("qvalue_network must be a list of modules, one for each critic")
         network = QList([network])

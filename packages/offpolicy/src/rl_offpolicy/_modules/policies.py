@@ -1,7 +1,7 @@
 """Policies that explore, sized from an env's specs. Their networks are what the losses take."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
@@ -26,6 +26,7 @@ Frames = Annotated[int, Interval(ge=0, le=10**12)]
 _Sizes = Annotated[Sequence[Annotated[int, Interval(ge=1, le=16_384)]], MaxLen(64)]
 _Members = Annotated[int, Interval(ge=1, le=1000)]
 _Share = Annotated[float, Interval(ge=0, le=1)]
+_Return = Annotated[float, Interval(ge=-1e12, le=1e12)]
 _FLAT = 0.85  # the tanh of a centred normal with this scale is close to uniform
 
 
@@ -115,7 +116,7 @@ class Explorer(nn.Module):
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Move exploration on by the steps of `batch`, and add them to the normalisers."""
         self.frames += frames_of(batch)
-        if not self._normalize or self._offline:
+        if not self._normalize:
             return
         steps: dict[nn.Module, TensorDictBase] = dict.fromkeys(self.modules(), batch)
         for networks in (x for x in self.children() if isinstance(x, TeamNetworks)):
@@ -124,12 +125,6 @@ class Explorer(nn.Module):
         for module, own in steps.items():
             if isinstance(module, ObservationEncoder):
                 module.update_statistics(own)
-
-    def _learn_offline(self, chunks: Iterable[TensorDictBase]) -> None:
-        """Fix the normalisers by a dataset, and stop the exploration that only feeds a buffer."""
-        for rows in chunks:
-            self.update_statistics(rows)
-        self._offline = True
 
     def _for_each_team(self, make: Callable[[Blueprint], nn.Module]) -> Any:
         networks = {team: make(blueprint) for team, blueprint in self._blueprints.items()}
@@ -161,6 +156,12 @@ class QValuePolicy(Explorer):
         eps_end: Epsilon in the end. Keep it above 0, or the values of unused choices go stale.
         annealing_num_steps: Over how many frames it falls, in a straight line. A tenth of the run
             is usual; take more where rewards are rare.
+        dueling: Give a state's value and the choices' advantages a network each, and add them.
+            That learns faster where many choices are about as good.
+        num_atoms: Learn each choice's distribution over so many returns, in place of its mean, as
+            the loss "distributional-dqn" does.
+        v_min: The lowest of those returns.
+        v_max: The highest. The two must span all the discounted sums of rewards that can come.
         memory: "gru" gives each agent a state, and the learner then replays sequences.
         state_size: The size of that state.
         mixer: For QMIX, what makes a team's value of its agents': "qmix", or a class like
@@ -179,6 +180,10 @@ class QValuePolicy(Explorer):
         eps_init: _Share = 1.0,
         eps_end: _Share = 0.1,
         annealing_num_steps: Annotated[int, Interval(ge=1, le=10**12)] = 1000,
+        dueling: bool = False,
+        num_atoms: Annotated[int, Interval(ge=2, le=10_000)] | None = None,
+        v_min: _Return = -10.0,
+        v_max: _Return = 10.0,
         memory: Literal["gru"] | None = None,
         state_size: Annotated[int, Interval(ge=1, le=8192)] = 64,
         mixer: str | Callable[..., nn.Module] | None = None,
@@ -188,8 +193,11 @@ class QValuePolicy(Explorer):
         super().__init__(observation_spec, action_spec, **options)
         self.eps_init, self.eps_end = eps_init, eps_end
         self.annealing_num_steps = annealing_num_steps
+        if v_min >= v_max:
+            raise UsageError(f"v_min = {v_min} must be less than v_max = {v_max}")
+        support = torch.linspace(v_min, v_max, num_atoms) if num_atoms else None
         self.value_network = self._for_each_team(
-            lambda x: x.q_network(state_size if memory else None)
+            lambda x: x.q_network(state_size if memory else None, dueling, support)
         )
         if mixer is not None:
             self.mixer_network = self._for_each_team(lambda x: x.mixing(mixer, mixing_embed_dim))
@@ -276,11 +284,12 @@ class DeterministicActorCritic(Explorer):
 
 
 class StochasticActorCritic(Explorer):
-    """A tanh-normal policy and an ensemble of Q-functions: for SAC, REDQ, CQL and IQL.
+    """A stochastic policy and an ensemble of Q-functions: for SAC, REDQ, CQL and IQL.
 
     Args:
         observation_spec: The env's; the networks read its entry `observation`.
-        action_spec: The env's, which must be continuous and bounded.
+        action_spec: The env's. One that is continuous and bounded gets a tanh-normal policy, and
+            one choice a categorical policy, which keeps to `action_mask`.
         num_qvalue_nets: How many Q-functions.
         centralized_critic: A team's Q-functions see all its actions, and the env's global `state`
             or else all its observations, rather than one agent's own.
@@ -302,11 +311,11 @@ class StochasticActorCritic(Explorer):
     ) -> None:
         super().__init__(observation_spec, action_spec, **options)
         self.qvalue_network = self._for_each_team(
-            lambda x: x.critics(num_qvalue_nets, centralized_critic)
+            lambda x: (x.choice_critics if x.choices else x.critics)(
+                num_qvalue_nets, centralized_critic
+            )
         )
-        self.actor_network = self._for_each_team(
-            lambda x: GaussianActor(*x.network(2 * x.action.shape.numel()), x.action)
-        )
+        self.actor_network = self._for_each_team(Blueprint.stochastic_actor)
         if state_value:
             self.value_network = self._for_each_team(
                 lambda x: Head(*x.network(1, for_policy=False), "state_value")
@@ -319,6 +328,13 @@ class StochasticActorCritic(Explorer):
     def _act(self, network: Any, td: TensorDictBase) -> TensorDictBase:
         if not (self.init_random_frames and self._explores()):
             return network(td)
-        normal, trained = network.get_dist(td).normal, ~self._warming_up()
+        trained = ~self._warming_up()
+        if not isinstance(network, GaussianActor):
+            dist = network.build_dist_from_params(
+                td.set("logits", network.get_dist(td).scores.where(trained, 0))
+            )
+            action = dist.sample()
+            return td.set("action", action).set("action_log_prob", dist.log_prob(action))
+        normal = network.get_dist(td).normal
         dist = network.dist(normal.loc.where(trained, 0), normal.scale.where(trained, _FLAT), td)
         return network.act(td, dist, explore=True)

@@ -10,29 +10,69 @@ from rl_core import UsageError
 from rl_offpolicy._losses.transitions import present_next
 from rl_offpolicy._modules.networks import Head
 
-STATE = "recurrent_state"
+STATE, LOGITS = "recurrent_state", "atom_logits"
+
+
+class Dueling(nn.Module):
+    """A state's value plus each choice's advantage, less the mean advantage.
+
+    Wang et al. 2016, arXiv:1511.06581. With several outputs for each choice, as a distribution
+    has, `value` gives that many.
+    """
+
+    def __init__(self, value: nn.Module, advantage: nn.Module) -> None:
+        super().__init__()
+        self.value, self.advantage = value, advantage
+
+    def forward(self, features: Tensor) -> Tensor:
+        value = self.value(features).unsqueeze(-2)
+        advantage = self.advantage(features).unflatten(-1, (-1, value.shape[-1]))
+        return (value + advantage - advantage.mean(-2, keepdim=True)).flatten(-2)
 
 
 class QNetwork(Head):
-    """If the agent `waits` in some steps, the network's last output is the value of those.
+    """Values each choice.
 
-    All choices then have that value, so a later reward reaches the last real move.
+    Args:
+        encoder: Maps a TensorDict to features.
+        network: Maps those to the values.
+        waits: Whether the agent waits in some steps. The network's last output is the value of
+            those. All choices then have that value, so a later reward reaches the last real move.
+        support: If given, each value is the mean of a distribution over these returns, whose
+            `atom_logits` the network gives.
     """
 
-    def __init__(self, encoder: Any, network: nn.Module, *, waits: bool) -> None:
+    support: Tensor | None
+
+    def __init__(
+        self, encoder: Any, network: nn.Module, *, waits: bool, support: Tensor | None = None
+    ) -> None:
         super().__init__(encoder, network, "action_value")
         self.waits = waits
+        self.register_buffer("support", support, persistent=False)
         self.in_keys += ["acted"] * waits
+        self.out_keys += [LOGITS] * (support is not None)
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
-        return td.set("action_value", self._values(self.encoder(td), td))
+        for key, value in self._outputs(self._features(td), td).items():
+            td.set(key, value)
+        return td
 
-    def _values(self, features: Tensor, td: TensorDictBase) -> Tensor:
-        values = self.network(features)
-        if not self.waits:
-            return values
-        choices, waiting = values[..., :-1], values[..., -1:]
-        return choices.where(td["acted"], waiting) if "acted" in td else choices
+    def _features(self, td: TensorDictBase) -> Tensor:
+        return self.encoder(td)
+
+    def _outputs(self, features: Tensor, td: TensorDictBase) -> dict[str, Tensor]:
+        outputs, support = self.network(features), self.support
+        if support is None and not self.waits:
+            return {"action_value": outputs}
+        outputs = outputs.unflatten(-1, (-1, 1 if support is None else len(support)))
+        if self.waits:
+            outputs, waiting = outputs[..., :-1, :], outputs[..., -1:, :]
+            if "acted" in td:
+                outputs = outputs.where(td["acted"].unsqueeze(-1), waiting)
+        if support is None:
+            return {"action_value": outputs.squeeze(-1)}
+        return {"action_value": (outputs.softmax(-1) * support).sum(-1), LOGITS: outputs}
 
 
 class RecurrentQNetwork(QNetwork):
@@ -40,15 +80,15 @@ class RecurrentQNetwork(QNetwork):
 
     encoder: Any
 
-    def __init__(self, encoder: Any, network: nn.Module, *, waits: bool) -> None:
-        super().__init__(encoder, network, waits=waits)
+    def __init__(self, encoder: Any, network: nn.Module, **options: Any) -> None:
+        super().__init__(encoder, network, **options)
         self.out_keys += [STATE, ("next", STATE)]
 
-    def forward(self, td: TensorDictBase) -> TensorDictBase:
-        return td.set("action_value", self._values(self.encoder.step(td), td))
+    def _features(self, td: TensorDictBase) -> Tensor:
+        return self.encoder.step(td)
 
-    def unroll(self, td: TensorDictBase) -> tuple[Tensor, Tensor]:
-        """The flat values now and next, for `[sequences, time]` steps that each are of one episode.
+    def unroll(self, td: TensorDictBase) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The flat outputs now and next, for `[sequences, time]` steps, each row of one episode.
 
         One pass gives both, since a step's `next` is the step after it.
         """
@@ -63,5 +103,9 @@ class RecurrentQNetwork(QNetwork):
         steps: Any = torch.cat([now[:, :1], following], 1)
         first = td[STATE][:, :1]
         steps[STATE] = first.expand(*steps.shape, *first.shape[2:])
-        values = self._values(self.encoder.unroll(steps), steps)
-        return values[:, :-1].flatten(0, -2), values[:, 1:].flatten(0, -2)
+        features = self.encoder.unroll(steps)
+        outputs, last = self._outputs(features, steps).items(), features.ndim - 2
+        return (
+            {key: x[:, :-1].flatten(0, last) for key, x in outputs},
+            {key: x[:, 1:].flatten(0, last) for key, x in outputs},
+        )

@@ -26,10 +26,10 @@ from rl_offpolicy._replay.rows import (
     to_tensordict,
 )
 from rl_offpolicy._replay.samplers import Count, NothingToSample, RandomSampler, Sampler
+from rl_offpolicy._replay.saved_rows import SavedRows
 from rl_offpolicy._replay.storages import Storage
 
 _RESERVED: list[Key] = [("index",), ("priority_weight",)]
-_LOAD_ROWS = 4096  # copied at a time, so that loading needs little memory
 _INDEX_BYTES = 8  # of each row, in memory with any storage: the ring's, and a sampler's
 
 
@@ -152,12 +152,16 @@ class ReplayBuffer:
         slots, counts = kernels.follow(self._ring.gaps[: len(self)], _array(index), length)
         return torch.from_numpy(slots), torch.from_numpy(counts)
 
-    def rewind(self, index: Tensor, steps: int) -> Tensor:
-        """The slots so many steps before `index`, or as far back as each episode is stored."""
+    def move(self, index: Tensor, steps: Tensor | int) -> tuple[Tensor, Tensor]:
+        """The slots so many steps of an episode after the slots `index`; if negative, before.
+
+        Each stops where its episode ends or is not stored further, so this also returns how many
+        steps each has gone. It takes time in proportion to those.
+        """
         slots = self._slots(index)
-        for _ in range(steps):
-            slots = self._ring.before(slots)
-        return torch.from_numpy(slots)
+        wanted = np.broadcast_to(_array(steps), slots.shape).astype(np.int64)
+        slots, gone = self._ring.move(slots, wanted)
+        return torch.from_numpy(slots), torch.from_numpy(gone)
 
     def steps_left(self) -> Tensor:
         """For each filled slot, how many steps of its episode are stored from it on."""
@@ -228,7 +232,7 @@ class ReplayBuffer:
             "format": buffer_file.FORMAT,
             "capacity": ring.capacity,
             "written": ring.written,
-            "rows": self.storage._first(len(ring)) if len(ring) else {},
+            **(self.storage._saved(len(ring)) if len(ring) else {"rows": []}),
             "episodes": {
                 "gaps": torch.tensor(ring.gaps[: len(ring)]),
                 "open_ids": torch.tensor(ring.open_ids),
@@ -245,14 +249,13 @@ class ReplayBuffer:
                 f"the saved buffer has {count:,} rows, and the storage's max_size is "
                 f"{ring.capacity:,}; raise it"
             )
-        if count:
-            self.storage._admit(state["rows"])
         # In a ring of another size the oldest row goes first; in the same, each keeps its slot.
         ring.written = state["written"] if state["capacity"] == ring.capacity else count
         shift = (state["written"] - ring.written) % max(count, 1)
-        for slots in torch.arange(count).split(_LOAD_ROWS) if count else ():
-            rows = {key: x[(slots + shift) % count] for key, x in state["rows"].items()}
-            self.storage.write(int(slots[0]), rows)
+        if count:
+            saved = SavedRows(state)
+            self.storage._admit(saved.read(torch.arange(1)))
+            self.storage._restore(saved, shift)
         episodes = {key: x.numpy() for key, x in state["episodes"].items()}
         ring.gaps[:count] = np.roll(episodes["gaps"], -shift)
         ring.open_ids = episodes["open_ids"].copy()

@@ -49,7 +49,8 @@ def load_dataset(dataset: str | os.PathLike[str], buffer: ReplayBuffer) -> None:
     elif path.is_dir():
         raise UsageError(
             f"{path} holds neither {FILE} nor a Minari dataset. A run leaves its buffer there if "
-            "it is trained with --set saver.name=buffer."
+            "it is trained with --set saver.name=buffer, and rl-core eval --record FILE records "
+            "its policy."
         )
     else:  # priorities belong to the critic that gave them
         buffer.load_state_dict(buffer_file.read(path) | {"sampler": {}})
@@ -153,9 +154,12 @@ def chunks(buffer: ReplayBuffer) -> Iterator[TensorDictBase]:
 
 
 def check_dataset(
-    buffer: ReplayBuffer, observations: Composite | None, actions: Spec | None
+    buffer: ReplayBuffer, observations: Composite | None, actions: Spec | None, outcomes: bool
 ) -> int:
-    """Refuse steps that do not fit the env's specs or are not finite, and return a checksum."""
+    """Refuse steps that do not fit the env's specs or are not finite, and return a checksum.
+
+    Without `outcomes`, whatever is under `next` is neither needed nor checked.
+    """
     specs: dict[Key, Any] = {REWARD: Unbounded(1), TERMINATED: Unbounded(1)}
     if observations is not None:
         dims = len(observations.shape)
@@ -165,12 +169,18 @@ def check_dataset(
         if actions is not None:
             rooted = actions if isinstance(actions, Composite) else Composite(action=actions)
             specs |= {key: spec.unbatched(dims) for key, spec in rooted.leaves()}
+    specs = {key: spec for key, spec in specs.items() if outcomes or key[0] != "next"}
     checksum = outside = 0
     for rows in chunks(buffer):
         columns = to_columns(rows)
         for key, spec in specs.items():
             if key == ("action_mask",) and key not in columns:
                 raise UsageError("the dataset has no action masks; set env.action_mask = false")
+            if key[0] == "next" and key not in columns:
+                raise UsageError(
+                    f'the dataset\'s {name(key)} is missing; the loss "bc" learns from '
+                    "observations and actions alone"
+                )
             if fault := _fault(columns.get(key), spec):
                 raise UsageError(f"the dataset's {name(key)} {fault}")
             raw = columns[key].cpu().view(-1).view(torch.uint8)

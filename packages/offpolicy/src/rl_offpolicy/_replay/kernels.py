@@ -49,6 +49,28 @@ def follow(gaps: NDArray[np.int32], starts: NDArray[np.int64], length: int) -> t
 
 
 @_compiled
+def move(
+    gaps: NDArray[np.int32],
+    backs: NDArray[np.int32],
+    written: int,
+    starts: NDArray[np.int64],
+    steps: NDArray[np.int64],
+) -> tuple[Any, Any]:
+    """Where each start comes to after so many steps on or back, and how many of them it took."""
+    slots, gone, size = starts.copy(), np.zeros(len(starts), np.int64), len(gaps)
+    for row, slot in enumerate(starts):
+        older = min(written, size) - 1 - (written - 1 - slot) % size  # the rows before it
+        while gone[row] < abs(steps[row]):
+            gap = gaps[slot] if steps[row] > 0 else -backs[slot]
+            if gap == 0 or older + gap < 0:
+                break
+            slot, older = (slot + gap) % size, older + gap
+            gone[row] += 1
+        slots[row] = slot
+    return slots, gone
+
+
+@_compiled
 def steps_left(gaps: NDArray[np.int32], written: int) -> NDArray[np.int32]:
     """For each filled slot, how many steps of its episode are stored from it on."""
     left = np.ones(min(written, len(gaps)), np.int32)

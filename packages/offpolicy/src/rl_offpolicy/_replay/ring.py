@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from rl_offpolicy._replay import kernels
+
 
 class Ring:
     """Rows are numbered as they are written, and row `n` lies in slot `n % capacity`.
@@ -53,11 +55,13 @@ class Ring:
         self.written += count
         return slots
 
-    def before(self, slots: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The slot of each one's previous step; or its own, if that step is not stored."""
-        if self._backs is None:
+    def move(
+        self, slots: NDArray[np.int64], steps: NDArray[np.int64]
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each slot moved along its episode, as far as that is stored, and the steps it went."""
+        if self._backs is None and (steps < 0).any():
             self._backs = np.zeros(self.capacity, np.int32)
             (linked,) = self.gaps.nonzero()
             self._backs[(linked + self.gaps[linked]) % self.capacity] = self.gaps[linked]
-        backs, ages = self._backs[slots], (self.written - 1 - slots) % self.capacity
-        return (slots - backs * (ages + backs < len(self))) % self.capacity
+        backs = self.gaps if self._backs is None else self._backs
+        return kernels.move(self.gaps, backs, self.written, slots, steps)

@@ -14,10 +14,10 @@ def sample_sequences(buffer: ReplayBuffer, count: int, length: int, burn_in: int
     episode's first steps are learnt from about as often as the others.
     """
     drawn = buffer.sample(count)
-    starts = buffer.rewind(drawn["index"], burn_in + length // 2)
+    starts, _ = buffer.move(drawn["index"], -burn_in - length // 2)
     slots, steps = buffer.follow(starts, burn_in + length)
     rows = buffer[slots.flatten()].reshape(slots.shape)
-    time, first = torch.arange(burn_in + length), buffer.rewind(starts, 1) == starts
+    time, first = torch.arange(burn_in + length), buffer.move(starts, -1)[1] == 0
     learnt = (time < steps[:, None]) & ((time >= burn_in) | first[:, None])
     rows["collector", "mask"] = learnt.to(next(iter(rows.values(True, True))).device)
     for key in {"index", "priority_weight"} & {*drawn.keys()}:

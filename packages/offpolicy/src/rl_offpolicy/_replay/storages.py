@@ -5,18 +5,20 @@ import mmap
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from annotated_types import Interval
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from rl_core import UsageError, WriteError, check_memory, checked
+from rl_offpolicy._replay.blocks import Blocks
+from rl_offpolicy._replay.frames import LEAST_BYTES, FramePool, Stacking
 from rl_offpolicy._replay.rows import Columns, Key, name
+from rl_offpolicy._replay.saved_rows import SavedRows
 
 Capacity = Annotated[int, Interval(ge=1, le=10**9)]
 Layout = dict[Key, tuple[torch.Size, torch.dtype]]
@@ -65,9 +67,18 @@ class Storage(ABC):
     def read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
         """A copy of these entries from the slots `index`, which may repeat or be empty."""
 
-    def _first(self, count: int) -> Columns:
-        """The first rows, on the CPU and to be read only."""
-        return {key: x.cpu() for key, x in self.read(torch.arange(count), self.layout).items()}
+    def _row_bytes(self) -> int:
+        return sum(_bytes(*entry) for entry in self.layout.values())
+
+    def _saved(self, count: int) -> dict[str, Any]:
+        """The first rows, to be read only, in the form that `SavedRows` takes."""
+        rows = self.read(torch.arange(count), self.layout)
+        return {"rows": [{"columns": {key: x.cpu() for key, x in rows.items()}}]}
+
+    def _restore(self, saved: SavedRows, shift: int) -> None:
+        """Write the saved rows, from the one in slot `shift` on, into the first slots."""
+        for start, rows in saved.in_turn(shift):
+            self.write(start, rows)
 
 
 class LazyTensorStorage(Storage):
@@ -76,41 +87,117 @@ class LazyTensorStorage(Storage):
     Args:
         max_size: How many rows it holds.
         device: Where they are kept.
+        compact: Keep each frame of a large observation once, though it comes again under `next`
+            and in stacks. Rows read the same either way.
     """
 
     @checked
-    def __init__(self, max_size: Capacity, *, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, max_size: Capacity, *, device: torch.device | str = "cpu", compact: bool = True
+    ) -> None:
         super().__init__(max_size)
-        self.device = torch.device(device)
-        self._columns: Columns = {}
+        self.device, self.compact = torch.device(device), compact
+        self._blocks = Blocks({})
+        self._observed: list[Key] = []  # whose columns, and those of `next`, hold frames' slots
+        self._pools: dict[Key, FramePool] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_columns" in state:  # it was pickled by version 0.1.0
+            blocks = Blocks(state.pop("_columns"))
+            state |= {"compact": False, "_blocks": blocks, "_observed": [], "_pools": {}}
+        vars(self).update(state)
 
     def allocate(self, layout: Layout) -> None:
-        self._check_room(self.max_size * sum(_bytes(*entry) for entry in layout.values()))
-        self._columns = {
-            key: self._empty((self.max_size, *shape), dtype)
-            for key, (shape, dtype) in layout.items()
-        }
+        self._planned = layout
+        self._observed = [
+            key
+            for key, entry in layout.items()
+            if self.compact
+            and layout.get(("next", *key)) == entry
+            and _bytes(*entry) >= LEAST_BYTES
+        ]
+        if not self._observed:  # or else the first rows must show how their frames are stacked
+            self._reserve({})
 
-    def _check_room(self, needed: int) -> None:
+    def _reserve(self, frames: Mapping[Key, tuple[Stacking, Tensor, int]]) -> None:
+        """Given each observation's stacking, one of its frames, and the fewest to hold."""
+        layout, pools, needed = dict(self._planned), {}, 0
+        for key, (stacking, like, least) in frames.items():
+            layout[key] = layout["next", *key] = torch.Size([stacking.count]), torch.int64
+            pools[key] = stacking, like, max(self.max_size + self.max_size // 32 + 64, least)
+            needed += like.nbytes * pools[key][2]
+        self._check_room(needed + self.max_size * sum(_bytes(*x) for x in layout.values()), 0)
+        self._blocks = Blocks(
+            {key: self._empty((self.max_size, *x), dtype) for key, (x, dtype) in layout.items()}
+        )
+        self._pools = {k: FramePool(*x, self._empty, self._check_growth) for k, x in pools.items()}
+        self._taken_slots = np.zeros(self.max_size if pools else 0, bool)
+
+    def _check_growth(self, more: int) -> None:
+        held: list[Tensor | FramePool] = [*self._blocks.columns.values(), *self._pools.values()]
+        self._check_room(more, sum(x.nbytes for x in held))
+
+    def _check_room(self, more: int, held: int) -> None:
         advice = "lower storage.max_size, or take the memmap storage"
-        check_memory(needed, f"a buffer of {self.max_size:,} rows", advice, device=self.device)
+        check_memory(held + more, f"a buffer of {self.max_size:,} rows", advice, device=self.device)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def write(self, start: int, rows: Columns) -> None:
-        for key, value in rows.items():
-            self._columns[key][start : start + value.shape[0]] = value
+        rows = self._with_slots(start, rows) if self._observed else rows
+        self._blocks.write(start, rows)
+
+    def _with_slots(self, start: int, rows: Columns) -> Columns:
+        """Move the rows' frames into the pools, and let go of those that the old rows had."""
+        if not self._pools:
+            stackings = {x: Stacking.of(rows[x], rows["next", *x]) for x in self._observed}
+            self._reserve({k: (x, x.cut(rows[k])[0, 0], 0) for k, x in stackings.items()})
+        rows, columns = dict(rows), self._blocks.columns
+        given = {key: [x for x in (key, ("next", *key)) if x in rows] for key in self._pools}
+        for key in filter(given.get, given):  # first, since a pool may fail to grow
+            slots = self._pools[key].add(*(rows[own] for own in given[key]))
+            rows.update(zip(given[key], slots, strict=True))
+        stop = start + len(next(iter(rows.values())))
+        if len(old := start + self._taken_slots[start:stop].nonzero()[0]):
+            index = torch.from_numpy(old).to(self.device)
+            for key, pool in self._pools.items():
+                for own in given[key]:
+                    pool.release(columns[own].index_select(0, index))
+        self._taken_slots[start:stop] = True
+        return rows
 
     def read(self, index: Tensor, keys: Iterable[Key]) -> Columns:
-        index = index.to(self.device)
-        return {key: self._columns[key].index_select(0, index) for key in keys}
+        index, columns = index.to(self.device), self._blocks.columns
+        rows = {key: columns[key].index_select(0, index) for key in keys}
+        for key, pool in self._pools.items():
+            rows |= {own: pool.read(rows[own]) for own in (key, ("next", *key)) if own in rows}
+        return rows
 
-    def _first(self, count: int) -> Columns:
-        if type(self) not in (LazyTensorStorage, LazyMemmapStorage):  # it may decode as it reads
-            return super()._first(count)
-        # Of a plain slice, torch.save would write the empty slots too.
-        return {key: from_dlpack(x[:count].cpu()) for key, x in self._columns.items()}
+    def _is_stock(self) -> bool:
+        """A subclass may encode as it writes, and decode as it reads."""
+        return type(self) in (LazyTensorStorage, LazyMemmapStorage)
+
+    def _saved(self, count: int) -> dict[str, Any]:
+        if not self._is_stock():
+            return super()._saved(count)
+        frames = {key: pool.state() for key, pool in self._pools.items()}
+        return {"rows": self._blocks.pieces(count), "frames": frames}
+
+    def _restore(self, saved: SavedRows, shift: int) -> None:
+        if not self._is_stock() or saved.frames.keys() != {*self._observed}:
+            super()._restore(saved, shift)
+            return
+        if pools := {key: saved.pool(key) for key in saved.frames}:
+            self._reserve(
+                {k: (saved.stacking(k), x[0][0], sum(map(len, x))) for k, x in pools.items()}
+            )
+            self._taken_slots[: len(saved)] = True
+        for key, pool in self._pools.items():
+            pool.restore(saved.frames[key], saved.references(key))
+        for start, rows in saved.in_turn(shift, joined=False):
+            self._blocks.write(start, rows)
+        self._blocks.take_names(() if shift else saved.pieces)
 
 
 class LazyMemmapStorage(LazyTensorStorage):
@@ -119,22 +206,25 @@ class LazyMemmapStorage(LazyTensorStorage):
     Args:
         max_size: How many rows it holds.
         scratch_dir: A folder on the disk to use; by default, the system's for temporary files.
+        compact: Keep each frame of a large observation once.
     """
 
     @checked
-    def __init__(self, max_size: Capacity, *, scratch_dir: str | Path | None = None) -> None:
-        super().__init__(max_size)
+    def __init__(
+        self, max_size: Capacity, *, scratch_dir: str | Path | None = None, compact: bool = True
+    ) -> None:
+        super().__init__(max_size, compact=compact)
         self.scratch_dir = Path(scratch_dir or tempfile.gettempdir()).expanduser()
         try:
             self.scratch_dir.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"cannot use {scratch_dir} for scratch: {error.strerror}") from error
 
-    def _check_room(self, needed: int) -> None:
-        if needed > (free := shutil.disk_usage(self.scratch_dir).free):
+    def _check_room(self, more: int, held: int) -> None:
+        if more > (free := shutil.disk_usage(self.scratch_dir).free):
             raise UsageError(
-                f"{self.max_size:,} rows need {needed / 1e9:,.1f} GB and {self.scratch_dir} has "
-                f"{free / 1e9:,.1f} GB free; lower max_size, or choose another scratch_dir"
+                f"{self.max_size:,} rows need {(held + more) / 1e9:,.1f} GB and {self.scratch_dir} "
+                f"has {free / 1e9:,.1f} GB free; lower max_size, or choose another scratch_dir"
             )
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -25,6 +25,7 @@ from rl_train._collect.opponents import Opponent, Policy, seats_against, sides_o
 from rl_train._collect.returns import frame_mask
 from rl_train._collect.sides import Scoreboard
 from rl_train._deploy.fit import misfit
+from rl_train._deploy.record import Recording
 from rl_train._deploy.trained import trained
 from rl_train._deploy.video import recording
 from rl_train._recipe.build import Builder
@@ -47,6 +48,7 @@ def evaluate(
     checkpoint: str | int = "last",
     max_steps: Annotated[int, Interval(ge=1, le=10**9)] = MAX_STEPS,
     video: RunPath | None = None,
+    record: RunPath | None = None,
     device: str = "cpu",
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, float]:
@@ -66,6 +68,7 @@ def evaluate(
         checkpoint: "last", "best", or the frames at which one was taken.
         max_steps: Cut an episode that is still going after this many steps, with a warning.
         video: Also film one episode into this `.mp4` or `.gif` file.
+        record: Write the episodes into this file, as a dataset for `learner.dataset`.
         device: Where to run the policy.
         overrides: Options of the env to play in, such as `{"env.level": 3}`, or the module's
             options for sampling. Also the objects that the folder could not record.
@@ -79,11 +82,18 @@ def evaluate(
             _film(builder, Path(video).expanduser(), options)
         evaluator = Evaluator(builder, episodes=episodes, samples=samples, **options)
         with contextlib.closing(evaluator):
-            return evaluator()
+            if record is None:
+                return evaluator()
+            evaluator.recording = Recording(Path(record).expanduser().absolute(), evaluator.env)
+            result = evaluator()
+            evaluator.recording.save()
+            return result
 
 
 class Evaluator:
     """Plays the same episodes at each call, in an env of its own, and disturbs nothing."""
+
+    recording: Recording | None = None
 
     def __init__(
         self,
@@ -177,7 +187,7 @@ class Evaluator:
             going = np.arange(rows) < self.episodes - played
             sums = np.zeros((rows, self._board.width + 1))
             td: TensorDictBase = rl_core.reset(env)
-            for _ in range(self.max_steps):
+            for time in range(1, self.max_steps + 1):
                 watch()
                 td = others(act(self.module, td, self.device))
                 step, td = rl_core.step_and_maybe_reset(env, td)
@@ -186,6 +196,8 @@ class Evaluator:
                 sums[going, :-1] += self._board.rewards(step)[going]
                 sums[going, -1] += frame_mask(step)[going]
                 self._infos.add(step, going)
+                if self.recording:
+                    self.recording.add(step, played, going, time == self.max_steps)
                 going &= ~step["next", "done"].numpy(force=True)[:, 0]
                 if not going.any():
                     break

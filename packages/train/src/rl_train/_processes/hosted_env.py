@@ -148,6 +148,12 @@ class HostedEnv(Hosted):
         filler = {("mask",): td["mask"].numpy()} if self.autoreset else {}
         return post(flatten(td["next"]) | filler, self.outputs)
 
+    def score_goals(self, arrays: Flat, rows: int) -> Flat | UsageError:
+        try:
+            return flatten(optional.Env(self.env).score_goals(nest(arrays, {(): (rows,)})))
+        except UsageError as error:
+            return UsageError(str(error))
+
     def render(self) -> Any:
         return self.env.render()
 

@@ -199,6 +199,13 @@ class ParallelEnv(Env):
         """Call a method of every worker's env, and return the results."""
         return reach(self._workers, "env_method", name, *args, **kwargs)
 
+    def score_goals(self, steps: TensorDictBase) -> TensorDictBase:
+        """The first env's answer."""
+        self._workers.send(0, "score_goals", flatten(steps), len(steps))
+        if isinstance(reply := self._workers.receive(0), UsageError):
+            raise reply
+        return nest(reply, {(): (len(steps),)})
+
     def render(self) -> NDArray[np.uint8] | None:
         """The first env's image."""
         self._workers.send(0, "render")

@@ -21,6 +21,7 @@ from rl_train._recipe.settings import Settings
 from rl_train._runs import (
     checkpoints,
     component_state,
+    pieces,
     randomness,
     run_folder,
     shards,
@@ -104,8 +105,11 @@ class Checkpointer:
         }
         state, tensors = shards.taken_out(state) if self.sharded else (state, {})
         staged = self._stage(tensors)
-        if others := rank_states.gather(state):
-            state["ranks"] = others
+        stored = distributed.on_rank_zero(lambda: checkpoints.stored_pieces(self._directory))
+        state, named = pieces.taken_out(state, stored)
+        for other, theirs in rank_states.gather((state, named)):
+            state.setdefault("ranks", []).append(other)
+            named |= theirs
         score = self.score if self.settings.eval_frames else run.metrics.get("return_mean")
         score = score if score is not None and math.isfinite(score) else None
 
@@ -113,7 +117,7 @@ class Checkpointer:
             metrics_log.sync()  # its rows must outlast a crash, as the checkpoint will
             save = functools.partial(self._write, keep=keep, staged=staged)
             try:
-                save(state, score=score, replace=replace)
+                save(state, score=score, replace=replace, named=named)
             except checkpoints.Unpicklable as error:
                 save(None, score=None)
                 raise UsageError(

@@ -17,13 +17,14 @@ import torch
 from torch import Tensor, nn
 
 from rl_core import UsageError, WriteError, atomic_write, did_you_mean, distributed
-from rl_train._runs import run_folder, shards, weights
+from rl_train._runs import pieces, run_folder, shards, weights
 
 log = logging.getLogger("rl_train")
 MANIFEST, WEIGHTS, STATE = "checkpoint.json", "weights.safetensors", "state.pt"
 CARRIED = "carried.safetensors"  # what a run that starts from the weights takes with them
 _NEW, _STAGED = ".new", ".shards"
 _SHARDED_FORMAT = 2  # beside either file, a folder of its name may hold sharded tensors
+_PIECES_FORMAT = 3  # its state may also name files in the folder of pieces
 _ATTEMPTS = 100  # at reading a checkpoint that its run may be about to drop
 _T = TypeVar("_T")
 
@@ -50,12 +51,15 @@ class Checkpoint:
             version, _ = int(manifest["format"]), dict(manifest.get("crc32", {}))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{MANIFEST} cannot be read") from error
-        run_folder.refuse_newer(self.path, version, _SHARDED_FORMAT)
+        run_folder.refuse_newer(self.path, version, _PIECES_FORMAT)
         return manifest
 
     def verify(self, *files: str) -> None:
         sums = self.manifest().get("crc32", {})
-        for file in [*files, *(x for x in sums if _belongs(x, files))]:
+        shared = self.manifest().get("pieces", {}) if STATE in files else {}
+        shared = {f"../{pieces.FOLDER}/{file}": x for file, x in shared.items()}
+        sums |= shared
+        for file in [*files, *(x for x in sums if _belongs(x, files)), *shared]:
             try:
                 if _crc32(self.path / file) != sums.get(file):
                     raise Damaged(f"{file} has changed")
@@ -96,15 +100,18 @@ class Checkpoint:
         return safetensors.torch.load_file(self.path / CARRIED)
 
     def load_state(self) -> dict[str, Any]:
+        folder = self.path.parent / pieces.FOLDER
         try:
-            # Mapped, since a state may be larger than memory; but Windows could not then delete it.
-            return torch.load(self.path / STATE, "cpu", weights_only=False, mmap=os.name != "nt")
+            state = _read_state(self.path / STATE)
+            if self.summary("pieces"):
+                state = pieces.put_back(state, lambda file: _read_state(folder / file))
+            return state
         except (ImportError, AttributeError) as error:
             raise UsageError(f"{self.path / STATE} needs code that is gone: {error}") from error
 
     def with_shards(self, state: dict[str, Any], module: nn.Module) -> dict[str, Any]:
         """A rank's state with its sharded tensors, which are whole unless the module has shards."""
-        if distributed.on_rank_zero(lambda: self.summary("format")) != _SHARDED_FORMAT:
+        if distributed.on_rank_zero(lambda: self.summary("format")) < _SHARDED_FORMAT:
             return state
         like = next(filter(distributed.is_sharded, module.parameters()), None)
         return shards.put_back(state, (self.path / STATE).with_suffix(""), like)
@@ -204,6 +211,13 @@ def for_resuming(directory: Path) -> Checkpoint | None:
     return chosen
 
 
+def stored_pieces(directory: Path) -> dict[str, int]:
+    """The files of the pieces that a run's checkpoints hold, with their checksums."""
+    folder = directory / run_folder.CHECKPOINTS / pieces.FOLDER
+    held = (x.summary("pieces") or {} for x in listed(directory)[::-1] if folder.exists())
+    return {file: x for own in held for file, x in own.items() if (folder / file).is_file()}
+
+
 def stage_shards(directory: Path, tensors: Mapping[str, Mapping[str, Tensor]]) -> dict[str, int]:
     """Every rank writes its part of the sharded tensors, by file, for `save` to take in.
 
@@ -237,11 +251,13 @@ def save(
     carried: dict[str, Tensor],
     replace: bool = False,
     name: str | None = None,
+    named: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a checkpoint, and only then drop those that are neither among the last nor the best.
 
     One that is already there for these frames is left, unless `replace` is set. After a
     `WriteError`, the earlier ones are as they were. One with a `name` is apart from all others.
+    `named` has the state's pieces by file, with None for those that are stored already.
     """
     home = directory / run_folder.CHECKPOINTS
     final = home / (name or f"{frames:012}")
@@ -254,10 +270,11 @@ def save(
         writers[STATE] = lambda path: _write_state(state, path)
     if carried:
         writers[CARRIED] = lambda path: safetensors.torch.save_file(carried, path)
-    for left_by_a_kill in home.glob(".partial*"):
+    for left_by_a_kill in [*home.glob(".partial*"), *home.glob(f"{pieces.FOLDER}/.partial*")]:
         shutil.rmtree(left_by_a_kill, ignore_errors=True)
     try:
         home.mkdir(exist_ok=True)
+        shared = _write_pieces(directory, named) if named else {}
         with atomic_write(final.with_suffix(_NEW) if exists else final) as draft:
             draft.mkdir()
             for file, write in writers.items():
@@ -267,7 +284,8 @@ def save(
             for folder in {Path(shard).parent for shard in sums}:
                 (home / _STAGED / folder).rename(draft / folder)
             shutil.rmtree(home / _STAGED, ignore_errors=True)
-            manifest = {"format": version, "frames": frames, "score": score}
+            manifest: dict[str, Any] = {"format": version, "frames": frames, "score": score}
+            manifest |= {"format": _PIECES_FORMAT, "pieces": shared} if shared else {}
             sums |= {file: _crc32(draft / file) for file in writers}
             text = json.dumps(
                 {**manifest, "weights_only": state is None, "crc32": sums, "setup": setup}
@@ -275,12 +293,36 @@ def save(
             (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
         _take_up_replacements(home)
     except (OSError, UsageError, safetensors.SafetensorError) as error:
+        _drop_unused_pieces(directory)
         reason = error.__cause__ or error
         raise WriteError(f"cannot write a checkpoint in {home}: {reason}") from error
     if state is not None:
         every = listed(directory)
         for old in set(every[keep:]) - set(_by_score(every)[:1]):
             _discard(old.path)
+        _drop_unused_pieces(directory)
+
+
+def _write_pieces(directory: Path, named: Mapping[str, Any]) -> dict[str, int]:
+    """Returns the checksums of all, new or not."""
+    folder, sums = directory / run_folder.CHECKPOINTS / pieces.FOLDER, stored_pieces(directory)
+    folder.mkdir(exist_ok=True)
+    for file, piece in named.items():
+        if piece is not None:
+            with atomic_write(folder / file) as draft:
+                _write_state(piece, draft)
+                sums[file] = _crc32(draft)
+    return {file: sums[file] for file in named}
+
+
+def _drop_unused_pieces(directory: Path) -> None:
+    home = directory / run_folder.CHECKPOINTS
+    if any(home.glob(f"*{_NEW}")):  # it is yet to be taken up, and may need them
+        return
+    used = stored_pieces(directory)
+    for file in (home / pieces.FOLDER).glob("*.pt"):
+        if file.name not in used:
+            file.unlink()
 
 
 def _take_up_replacements(home: Path) -> None:
@@ -296,6 +338,11 @@ def _discard(checkpoint: Path) -> None:
     aside = checkpoint.with_name(".partial")
     shutil.rmtree(aside, ignore_errors=True)
     shutil.rmtree(checkpoint.rename(aside), ignore_errors=True)
+
+
+def _read_state(path: Path) -> dict[str, Any]:
+    # Mapped, since a state may be larger than memory; but Windows could not then delete it.
+    return torch.load(path, "cpu", weights_only=False, mmap=os.name != "nt")
 
 
 def _write_state(state: dict[str, Any], path: Path, pickle_module: Any = pickle) -> None:

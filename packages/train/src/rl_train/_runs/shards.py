@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rl_core import distributed
+from rl_train._runs.marks import replaced
 
 _MARK = "__sharded__"
 
@@ -49,7 +50,7 @@ def taken_out(state: Any) -> tuple[Any, dict[str, Tensor]]:
         tensors[name], dim = value, getattr(value.placements[0], "dim", None)
         return {_MARK: name, "shape": list(value.shape), "dtype": value.dtype, "dim": dim}
 
-    return _mapped(note, state), tensors
+    return replaced(note, state, _MARK), tensors
 
 
 def put_back(state: Any, folder: Path, like: Tensor | None) -> Any:
@@ -61,7 +62,7 @@ def put_back(state: Any, folder: Path, like: Tensor | None) -> Any:
             return tensors.setdefault(value[_MARK], _empty(value, like))
         return value
 
-    state = _mapped(make, state)
+    state = replaced(make, state, _MARK)
     if tensors:
         read(folder, tensors.__getitem__)
     return state
@@ -76,14 +77,6 @@ def _empty(note: Mapping[str, Any], like: Any) -> Tensor:
     return tensor.empty(
         note["shape"], dtype=note["dtype"], device_mesh=like.device_mesh, placements=[place]
     )
-
-
-def _mapped(change: Callable[[str, Any], Any], value: Any, path: str = "") -> Any:
-    if type(value) is dict and _MARK not in value:
-        return {key: _mapped(change, x, f"{path}/{key}") for key, x in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(change, x, f"{path}/{i}") for i, x in enumerate(value))
-    return change(path, value)
 
 
 @contextlib.contextmanager

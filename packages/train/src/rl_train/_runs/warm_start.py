@@ -71,18 +71,24 @@ class WarmStart:
         settings = role if role and role.init_from else self._plan.settings
         if (name := settings.init_from) is None:
             return
-        source = distributed.on_rank_zero(lambda: self._find(name, team))
+        source, other_module = distributed.on_rank_zero(lambda: self._find(name, team))
         which = "last" if settings.init_checkpoint is None else settings.init_checkpoint
         choose = functools.partial(_of_team, team, module)
 
         def load() -> None:
             checkpoint = checkpoints.for_weights(source, which)
-            self._carried[team] = name, _load(checkpoint, module, choose)
+            try:
+                self._carried[team] = name, _load(checkpoint, module, choose)
+            except UsageError as error:
+                if other_module and isinstance(error.__cause__, RuntimeError):
+                    raise UsageError(f"{name} was trained with {other_module}") from error
+                raise
 
         component_state.load_on_all_ranks(module, lambda: checkpoints.reading(source, load))
 
-    def _find(self, name: str, team: str | None) -> Path:
-        plan = self._plan
+    def _find(self, name: str, team: str | None) -> tuple[Path, str | None]:
+        """The run, and how its module's name differs. That alone is no fault: a subclass fits."""
+        plan, renamed = self._plan, None
         # It is not among the run's files, since the run does not need it again.
         with dataclasses.replace(plan.origin.sources, files={}).in_use():
             source = find_file(name)
@@ -95,10 +101,13 @@ class WarmStart:
             ignored = {"name"}
         for each in [team] if team else [None, *recipes[0].get("teams", ())]:
             theirs, ours = (_module_options(recipe, each) for recipe in recipes)
-            if keys := [x for x in ours if x not in ignored and theirs.get(x, ours[x]) != ours[x]]:
-                pairs = (f"module.{x} = {theirs[x]!r}, not {ours[x]!r}" for x in keys)
-                raise UsageError(f"{name} was trained with {' and '.join(pairs)}")
-        return source
+            keys = (x for x in ours if theirs.get(x, ours[x]) != ours[x])
+            pairs = {x: f"module.{x} = {theirs[x]!r}, not {ours[x]!r}" for x in keys}
+            if pairs.keys() - ignored:
+                named = (text for x, text in pairs.items() if x == "name" or x not in ignored)
+                raise UsageError(f"{name} was trained with {' and '.join(named)}")
+            renamed = renamed or pairs.get("name")
+        return source, renamed
 
 
 def _load(checkpoint: checkpoints.Checkpoint, module: nn.Module, choose: Any) -> dict[str, Tensor]:

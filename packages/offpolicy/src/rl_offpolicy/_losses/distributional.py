@@ -1,0 +1,78 @@
+"""Q-learning of the distribution of returns."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_core import Module, UsageError, checked
+from rl_offpolicy._losses.base import recipe_defaults
+from rl_offpolicy._losses.dqn import DQNLoss
+from rl_offpolicy._losses.transitions import Transitions
+from rl_offpolicy._modules.networks import best_choice
+from rl_offpolicy._modules.q_networks import LOGITS
+
+
+class DistributionalDQNLoss(DQNLoss):
+    """Categorical DQN, or C51 (Bellemare et al. 2017, arXiv:1707.06887).
+
+    The loss is the cross-entropy from the distribution of `r + gamma * Z'(s', a')` to `Z(s, a)`,
+    and is also each step's `td_error`. `target_clipped` is the share of the targets' mass that fell
+    outside the support; if it stays high, widen that.
+
+    Args:
+        value_network: Writes `atom_logits` of `[*batch, choices, atoms]`, and their means as
+            `action_value`. Its attribute `support` has the atoms' returns, evenly spaced.
+        double_dqn: Let the trained network pick `a'`, and the target network only value it.
+    """
+
+    recipe_defaults = recipe_defaults(
+        "q-value", annealing_num_steps=10_000, eps_end=0.05, num_atoms=51
+    )
+
+    @checked
+    def __init__(self, value_network: Module, *, double_dqn: bool = True, **options: Any) -> None:
+        super().__init__(value_network, double_dqn=double_dqn, **options)
+        if LOGITS not in value_network.out_keys:
+            raise UsageError(
+                f'this loss needs a network that writes {LOGITS!r}, as "q-value" has with num_atoms'
+            )
+        if self.loss_function != "l2":
+            raise UsageError("this loss is a cross-entropy, and takes no loss_function")
+
+    def terms(self, steps: Transitions) -> dict[str, Tensor]:
+        now, judge, ahead = self._outputs(steps)
+        support: Tensor = self.value_network.support  # type: ignore[attr-defined]
+        with torch.no_grad():
+            choice = best_choice(judge["action_value"], steps.next)
+            # After a termination all atoms have one return, and the network's output may be NaN.
+            masses = (
+                _of(ahead[LOGITS], choice).masked_fill(steps.terminated[:, None], 0).softmax(-1)
+            )
+            returns = steps.target(support[:, None].expand(-1, len(choice))).T
+            target = project(returns, masses, support)
+            beyond = (returns - returns.clamp(support[0], support[-1])).abs()
+            outside = beyond > (support[1] - support[0]) / 100  # more than rounding
+        log_probs = _of(now[LOGITS], steps.action.long()).log_softmax(-1)
+        cross_entropy = -(target * log_probs).sum(-1)
+        return {
+            "loss_qvalue": steps.mean(cross_entropy),
+            "td_error": steps.per_step(cross_entropy.detach()),
+            "pred_value": steps.mean((log_probs.detach().exp() * support).sum(-1)),
+            "target_clipped": steps.mean((masses * outside).sum(-1)),
+        }
+
+
+def _of(logits: Tensor, choice: Tensor) -> Tensor:
+    """From `[steps, choices, atoms]` to `[steps, atoms]`."""
+    return logits.gather(1, choice.view(-1, 1, 1).expand(-1, 1, logits.shape[-1])).squeeze(1)
+
+
+def project(returns: Tensor, masses: Tensor, support: Tensor) -> Tensor:
+    """Share the mass at each of `[steps, n]` returns between the two atoms beside it."""
+    top = len(support) - 1
+    place = ((returns - support[0]) * (top / (support[-1] - support[0]))).clamp(0, top)
+    below = place.nan_to_num().floor().clamp(max=top - 1)
+    upper = masses * (place - below)
+    target = masses.new_zeros(len(masses), top + 1).scatter_add(1, below.long(), masses - upper)
+    return target.scatter_add(1, below.long() + 1, upper)

@@ -1,0 +1,48 @@
+"""Recording an evaluation's episodes as a dataset."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tensordict import TensorDictBase
+
+import rl_core
+from rl_core import Bounded, Composite, Env, UsageError, optional
+from rl_train._collect.returns import frame_mask
+
+_OUTCOMES = ("reward", "terminated", "truncated", "done", "info")
+
+
+class Recording:
+    """Keeps what the env showed, took and gave, and nothing else that the policy wrote."""
+
+    def __init__(self, path: Path, env: Env) -> None:
+        if not path.parent.is_dir() or path.is_dir():
+            raise UsageError(f"cannot record into {path}: name a file in a folder that exists")
+        if any(env.groups) or optional.Env(env).evaluate:
+            raise UsageError("recording is for one agent's episodes, not for teams or prompts")
+        self._recorder = rl_core.make("adapter", "recorder")
+        actions: Any = env.action_spec
+        actions = actions if isinstance(actions, Composite) else Composite(action=actions)
+        observed = [key for key, _ in env.observation_spec.leaves()]
+        following = [("next", *key) for key in observed] + [("next", key) for key in _OUTCOMES]
+        self._path, self._actions = path, dict(actions.leaves())
+        self._keys = [*observed, *self._actions, "is_init", *following]
+
+    def add(self, step: TensorDictBase, first: int, going: NDArray[np.bool_], last: bool) -> None:
+        """One step of the episodes from number `first` on, which are cut if it is their `last`."""
+        kept = step.select(*self._keys, strict=False)
+        for key, spec in self._actions.items():
+            if isinstance(spec, Bounded):  # as the env took it
+                kept[key] = kept[key].clamp(spec.low.to(kept[key]), spec.high.to(kept[key]))
+        if last:
+            kept["next", "truncated"] = kept["next", "truncated"] | ~kept["next", "done"]
+            kept["next", "done"] = torch.ones_like(kept["next", "done"])
+        kept["collector", "traj_ids"] = first + torch.arange(len(going))
+        kept["mask"] = torch.from_numpy(going & frame_mask(step)).unsqueeze(-1)
+        self._recorder.extend(kept.unsqueeze(1))
+
+    def save(self) -> None:
+        self._recorder.save(self._path)
