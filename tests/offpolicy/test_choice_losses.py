@@ -235,7 +235,7 @@ def test_worked_distributional_targets(reward, terminated, allowed, target, clip
 
 
 def test_the_duelling_head_is_torchrls():
-    from torchrl.modules import DuelingMlpDQNet
+    from torchrl.modules.models.models import DuelingMlpDQNet
 
     network = QValuePolicy(*SPECS, hidden=[16], dueling=True).value_network
     theirs, td = DuelingMlpDQNet(4), transitions()

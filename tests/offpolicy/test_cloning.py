@@ -30,12 +30,12 @@ def loaded(dataset):
 
 def demonstrations(task):
     """An expert's first steps in one of the two-step tasks, with nothing else."""
-    cue = torch.randint(2, (200,)) * 2.0 - 1
-    rows = TensorDict(observation=torch.stack([cue, 0 * cue], -1), batch_size=200)
+    cue = torch.randint(2, (1000,)) * 2.0 - 1
+    rows = TensorDict(observation=torch.stack([cue, 0 * cue], -1), batch_size=1000)
     rows["action"] = (4 + cue)[:, None] if task == "Aim" else (1 + cue).long()
     if task == "Pick":
-        rows["action_mask"] = torch.tensor([True, False, True]).expand(200, -1)
-    (replay := buffer(200)).extend(rows)
+        rows["action_mask"] = torch.tensor([True, False, True]).expand(1000, -1)
+    (replay := buffer(1000)).extend(rows)
     replay.save("expert")
     return rows
 
@@ -64,6 +64,7 @@ def cloning(task, module, **more):
 def test_observations_and_actions_alone_give_a_policy_to_start_from(task, module, loss):
     demonstrations(task)
     recipe = cloning(task, module)
+    recipe["learner"]["updates_per_frame"] = 0.5
     clone = rl_train.train(recipe, out="clone", quiet=True)
     assert rl_train.evaluate(clone, episodes=20)["return_mean"] > 0.85  # by chance, 0.5 or -0.25
     onward = {key: recipe[key] for key in ("env", "module")} | {"loss": {"name": loss}}
@@ -92,7 +93,7 @@ def test_the_normaliser_is_the_datasets_and_a_run_resumes_and_compiles(graphs):
     recipe["learner"]["updates_per_frame"] = 0.1
     rl_train.train(recipe, out="whole", quiet=True)
     moments = "actor_network.encoder.0.parts.0.moments"
-    assert weights("whole")[f"{moments}.count"] == 200
+    assert weights("whole")[f"{moments}.count"] == 1000
     assert_close(weights("whole")[f"{moments}.mean"], rows["observation"].mean(0))
     rl_train.train(recipe | {"frames": 64}, out="parts", quiet=True)
     assert_same_run("whole", rl_train.resume("parts", frames=128, quiet=True))
@@ -151,7 +152,7 @@ def test_a_minari_dataset_needs_no_rewards(tmp_path, monkeypatch):
         minari.create_dataset_from_buffers("shown-v0", [episode], env=gymnasium.make("CartPole-v1"))
     changes = {"learner.dataset": "shown-v0", "frames": 256}
     assert rl_train.train("cartpole-bc", overrides=changes, quiet=True).metrics["accuracy"] > 0.9
-    with pytest.raises(UsageError, match="'next.reward' holds NaN"):
+    with pytest.raises(UsageError, match=r"'next.reward' holds NaN"):
         rl_train.train("cartpole-dqn", overrides=changes | {"learner.name": "offline"})
 
 

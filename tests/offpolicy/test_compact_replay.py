@@ -7,6 +7,8 @@ import pickle
 import shutil
 from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -120,13 +122,19 @@ def test_it_holds_exactly_the_distinct_frames(axis, padding):
     assert saved_bytes(replay) < 1.5 * 200 * (16 * 17 + 100)
 
 
+def shrunk(env):
+    kept = np.ix_(np.arange(84) * 210 // 84, np.arange(84) * 160 // 84)
+    space = gymnasium.spaces.Box(0, 255, (84, 84), np.uint8)
+    return gymnasium.wrappers.TransformObservation(env, lambda x: x[kept], space)
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {"vectorization_mode": "vector_entry_point"},
         {
-            "frameskip": 1,
-            "wrappers": ["AtariPreprocessing", {"name": "FrameStackObservation", "stack_size": 4}],
+            "obs_type": "grayscale",
+            "wrappers": [shrunk, {"name": "FrameStackObservation", "stack_size": 4}],
         },
         {
             "transforms": [
@@ -297,7 +305,8 @@ def test_checkpoints_write_only_what_is_new_and_resume_exactly(small_blocks, com
     assert 0 < len(last - before.keys()) < len(last) / 4
     assert all(after[x] == before[x] for x in last & before.keys())
     assert after.keys() == set().union(*map(pieces, checkpoints("parts")))
-    assert (checkpoints("parts")[-1] / "state.pt").stat().st_size < 100_000
+    state = torch.load(checkpoints("parts")[-1] / "state.pt", weights_only=False)
+    assert "'columns'" not in repr(state)
 
 
 def test_a_damaged_piece_costs_only_the_checkpoints_that_hold_it(small_blocks, caplog):
@@ -308,7 +317,7 @@ def test_a_damaged_piece_costs_only_the_checkpoints_that_hold_it(small_blocks, c
     assert rl_train.evaluate("broken", episodes=1)["episodes"] == 1
     assert not caplog.records
     rl_train.resume("broken", quiet=True)
-    assert f"skipping {last.absolute()}" in caplog.text
+    assert f"skipping {last}" in caplog.text
     assert_same_run("whole", "broken")
 
 

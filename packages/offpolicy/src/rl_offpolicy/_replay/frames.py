@@ -17,7 +17,7 @@ from rl_offpolicy._replay.blocks import Blocks, Piece, block_size, gather, slots
 
 LEAST_BYTES = 256  # of an observation; a smaller one costs less to copy than to look up
 FRAMES = ("frames",)  # the one column of a pool's pieces
-_LEAST_FRAME_BYTES, _MOST_FRAMES, _MOST_CHANNELS = 64, 64, 32
+_LEAST_FRAME_BYTES, _MOST_FRAMES = 64, 64
 _WORK_BYTES = 2**20  # looked up at a time, which a CPU's cache holds
 _HINTS = 2**20
 
@@ -36,7 +36,7 @@ class Stacking(NamedTuple):
         """
         now, following, shape = now[:64], following[:64], now.shape[1:]
         most = min(_MOST_FRAMES, now[0].nbytes // _LEAST_FRAME_BYTES)
-        for axis in sorted(range(len(shape)), key=lambda x: shape[x] > _MOST_CHANNELS):
+        for axis in sorted(range(len(shape)), key=shape.__getitem__):
             for count in (x for x in range(most, 1, -1) if shape[axis] % x == 0):
                 stacking = cls(axis, count)
                 kept = stacking.cut(now)[:, 1:] == stacking.cut(following)[:, :-1]
