@@ -20,13 +20,17 @@ from rl_bench._results.tables import Table
 
 THRESHOLDS: dict[str, float | None] = {
     **dict.fromkeys(["cartpole-ppo", "cartpole-tensor-ppo", "cartpole-dqn"], 475),
+    **dict.fromkeys(["cartpole-c51", "cartpole-sac", "cartpole-bc"], 475),
     **{f"pendulum-{x}": -200 for x in ("ppo", "sac", "td3", "ddpg", "redq")},
     **dict.fromkeys(["pendulum-cql", "pendulum-iql"], -300),
-    "vmas-navigation-mappo": 2.5,
+    **{f"vmas-navigation-{x}": 2.5 for x in ("mappo", "qmix", "maddpg", "masac")},
+    "minatar-dqn": 5,
+    "point-maze-her": 0.9,
     **dict.fromkeys(["mpe-spread-ippo", "mpe-speaker-listener-mappo", "halfcheetah-ppo"]),
 }
 """What runs by default, with the return that counts as solving it."""
 _DATASETS = {"pendulum-cql": "pendulum-sac", "pendulum-iql": "pendulum-sac"}
+_EXPERTS = {"cartpole-bc": "cartpole-ppo"}  # whose evaluation is recorded for it
 _PEER_LOSSES = ("ppo-clip", "dqn", "sac", "td3", "ddpg")
 WINDOW, EPISODES = 10, 100
 _WARM_UP = 1100  # frames, which is past the off-policy learners' first update
@@ -107,6 +111,10 @@ def _one(task: tuple[str, int, float | None, int | None, bool, Path]) -> dict[st
         changes["learner.dataset"] = str(folder / f"{_DATASETS[name]}-{seed}")
     rl_train = rl_core.import_extra("rl_train", "./packages/train")
     try:
+        if name in _EXPERTS:
+            changes["learner.dataset"] = shown = str(folder / f"{name}-{seed}.safetensors")
+            expert = rl_train.train(_EXPERTS[name], out=f"{out}-expert", seed=seed, quiet=True)
+            rl_train.evaluate(expert, episodes=20, stochastic=True, record=shown)
         if name not in _warm:  # a process's first run loads or compiles the kernels
             _warm.add(name)
             brief = changes | {"frames": min(frames or _WARM_UP, _WARM_UP)}
@@ -152,7 +160,7 @@ def _peer(recipe: Mapping[str, Any], threshold: float | None) -> dict[str, Any]:
     torch.set_num_threads(1)
     try:
         final = sb3.learn(recipe, go_on, EPISODES)
-    except (KeyError, TypeError, ValueError) as error:
+    except (AssertionError, KeyError, TypeError, ValueError) as error:
         return {"note": f"no peer: Stable-Baselines3 cannot take these settings ({error!r})"}
     return {"peer": progress.reached | last | ({} if final is None else {"return": final})}
 

@@ -35,6 +35,8 @@ def rows() -> Rows:
         found[f"populate, {storage}"] = functools.partial(_populate, storage)
     for capacity in (10**4, 10**5, 10**6):
         found[f"extend and sample, capacity {capacity:,}"] = functools.partial(_extend, capacity)
+    for use in ("extend", "sample"):
+        found[f"stacked frames, {use}"] = functools.partial(_frames, use)
     return found
 
 
@@ -86,8 +88,30 @@ def _extend(capacity: int) -> dict[str, Any]:
     }
 
 
+def _frames(use: str) -> dict[str, Any]:
+    """Rows of four 84x84 frames and the next four, from 8 envs. Ours keeps each frame once."""
+    torch.manual_seed(0)
+    stacks = torch.randint(256, (8, 516, 84, 84), dtype=torch.uint8).unfold(1, 4, 1).movedim(-1, 2)
+    steps = TensorDict(observation=stacks[:, :-1], batch_size=[8, 512])
+    batches = [
+        x.contiguous() for x in steps.set(("next", "observation"), stacks[:, 1:]).split(8, 1)
+    ]
+
+    def side(make: _Make) -> Side:
+        buffer, coming = make(), itertools.cycle(x.flatten() for x in batches)
+        for _ in batches:
+            buffer.extend(next(coming))
+        return buffer.sample if use == "sample" else lambda: buffer[buffer.extend(next(coming))[:1]]
+
+    def check(*samples: TensorDictBase) -> None:
+        for x in samples:
+            assert torch.equal(x["observation"][:, 1:], x["next", "observation"][:, :-1])
+
+    return _row(side, "tensor", "random", 2048, None) | {"check": check}
+
+
 def _row(
-    side: Callable[[_Make], Side], storage: str, sampler: str, capacity: int, target: float
+    side: Callable[[_Make], Side], storage: str, sampler: str, capacity: int, target: float | None
 ) -> dict[str, Any]:
     def ours() -> Any:
         options = {"slice_len": 32} if sampler == "slice" else {}

@@ -126,9 +126,11 @@ class HindsightReplayBuffer(ReplayBuffer):
         changes = {NEXT_GOAL: goals, REWARD: scores["reward"]}
         if "terminated" not in scores:
             return changes
-        ended = steps[TERMINATED]
-        if ended.any():  # an ending that was not the old goal's doing, such as a crash, stays
-            ended = ended & ~self._score(steps)["terminated"].to(ended)
+        ended = steps[TERMINATED].clone()
+        # An ending that was not the old goal's doing, such as a crash, stays.
+        if len(last := ended.flatten().nonzero().flatten()):
+            reached = self._score({key: x[last] for key, x in steps.items()})["terminated"]
+            ended[last] = ~reached.to(ended)
         changes[TERMINATED] = terminated = ended | scores["terminated"].to(ended)
         changes[DONE] = steps[DONE] | terminated
         if TRUNCATED in steps:
