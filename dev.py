@@ -1,7 +1,8 @@
-"""Run a command in the development environment, which is created on first use.
+"""Run a command in the environment `.venv`, which is created on first use.
 
 python3 dev.py rl-core train cartpole-ppo    any installed command, in the current folder
-python3 dev.py test | lint | format          the scripts in pyproject.toml
+python3 dev.py pip install vmas              an extra, for a recipe that needs one
+python3 dev.py test | lint | format          these first add every extra, peer and tool
 python3 dev.py build [DIR]                   every wheel and sdist, into dist or DIR
 python3 dev.py test-oldest | test-newest     the tests on our lower bounds, or on the latest of all
 """
@@ -9,10 +10,12 @@ python3 dev.py test-oldest | test-newest     the tests on our lower bounds, or o
 import hashlib
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
 import venv
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,7 @@ BIN = "Scripts" if os.name == "nt" else "bin"
 HATCH = ROOT / ".hatch" / BIN / "hatch"
 ENV = ROOT / ".venv"
 MEMBERS = sorted(ROOT.glob("packages/*/pyproject.toml"))
+EDITABLE = [f"--editable={member.parent}" for member in MEMBERS]
 
 
 def read(file: Path) -> dict[str, Any]:
@@ -35,23 +39,38 @@ def run(*command: str | Path) -> None:
     subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=True)
 
 
-def set_up() -> None:
-    """Bring the environment up to date with the pyproject files."""
-    contents = b"".join(file.read_bytes() for file in [ROOT / "pyproject.toml", *MEMBERS])
-    digest = hashlib.sha256(bytes(ROOT) + contents).hexdigest()
-    stamp = ENV / "pyproject.sha256"
-    if stamp.exists() and stamp.read_text() == digest:
-        return
-    print("Setting up the environment in .venv; this can take a few minutes.", file=sys.stderr)
+def install_packages() -> None:
+    """Our packages and what they need to train, with no extra but the report's."""
+    if not (ENV / BIN).exists():
+        venv.create(ENV, with_pip=True)
+    pip: list[str | Path] = [
+        ENV / BIN / "python",
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-compile",
+    ]
+    run(*pip, *hatch_env()["dependencies"])
+    run(*pip, "--no-build-isolation", *EDITABLE)
+
+
+def install_tools() -> None:
     if not any(HATCH.parent.glob("hatch*")):
         venv.create(ROOT / ".hatch", with_pip=True)
         run(HATCH.with_name("python"), "-m", "pip", "install", "--quiet", "hatch~=1.18")
-    existed = ENV.exists()
     run(HATCH, "run", "python", "-c", "")
-    if existed:  # hatch follows changed dependencies, but not changed entry points
-        editable = [f"--editable={member.parent}" for member in MEMBERS]
-        run(ENV / BIN / "python", "-m", "pip", "install", "--quiet", "--no-deps", *editable)
-    stamp.write_text(digest)
+
+
+def set_up(what: str, install: Callable[[], None]) -> None:
+    """Install, unless that has been done since the pyproject files last changed."""
+    contents = b"".join(file.read_bytes() for file in [ROOT / "pyproject.toml", *MEMBERS])
+    digest = hashlib.sha256(bytes(ROOT) + contents).hexdigest()
+    stamp = ENV / f"{install.__name__}.sha256"
+    if not stamp.exists() or stamp.read_text() != digest:
+        print(f"Installing {what} in .venv; this can take a few minutes.", file=sys.stderr)
+        install()
+        stamp.write_text(digest)
 
 
 def test_at(end: str, args: list[str]) -> int:
@@ -64,12 +83,12 @@ def test_at(end: str, args: list[str]) -> int:
         if not requirement.startswith("rl-")
     }
     wanted = [x.replace(">=", "==") if end == "oldest" else x for x in sorted(declared)]
-    wanted += [re.split("[=~]=", x)[0] for x in hatch_env()["dependencies"]]
-    wanted += [f"--editable={member.parent}" for member in MEMBERS]
+    for key in ("dependencies", "extra-dependencies"):
+        wanted += [re.split("[=~]=", x)[0] for x in hatch_env()[key]]
     folder = ROOT / f".venv-{end}"
     python = folder / BIN / "python"
     venv.create(folder, with_pip=True, upgrade_deps=True)
-    run(python, "-m", "pip", "install", "--upgrade", "--upgrade-strategy=eager", *wanted)
+    run(python, "-m", "pip", "install", "--upgrade", "--upgrade-strategy=eager", *wanted, *EDITABLE)
     run(python, "-m", "pip", "list")
     return subprocess.call([python, "-m", "pytest", *(args or ["-n", "2"])], cwd=ROOT)
 
@@ -80,14 +99,17 @@ def main(args: list[str]) -> int:
         return 0
     if args[0] in ("test-oldest", "test-newest"):
         return test_at(args[0].removeprefix("test-"), args[1:])
-    set_up()
+    set_up("rl-core", install_packages)
     if args[0] == "build":
         build: list[str | Path] = [ENV / BIN / "python", "-m", "hatchling", "build", "--directory"]
         out = Path(args[1]).resolve() if args[1:] else ROOT / "dist"
         return max(subprocess.call([*build, out], cwd=member.parent) for member in MEMBERS)
     if args[0] in hatch_env()["scripts"]:
+        set_up("the extras, peers and tools", install_tools)
         os.chdir(ROOT)
         args = [str(HATCH), "run", *args]
+    else:  # so that the commands which rl-core suggests reach this environment
+        os.environ["RL_CORE_LAUNCHER"] = shlex.join(["python3", sys.argv[0]])
     os.environ["PATH"] = f"{ENV / BIN}{os.pathsep}{os.environ['PATH']}"
     if os.name != "nt":  # where exec would hand the prompt back at once
         os.execvp(args[0], args)

@@ -35,6 +35,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--inductor", action="store_true", help="compile every traced graph")
+    parser.addoption("--docs-of", metavar="REVISION", help="run that revision's examples")
 
 
 @pytest.fixture

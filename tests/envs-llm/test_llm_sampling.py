@@ -21,8 +21,9 @@ from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 
 from rl_core import UsageError
-from rl_envs_llm import BranchingCollector, CausalLM, CompletionCollector, PromptEnv, beam_search
+from rl_envs_llm import CausalLM, CompletionCollector, PromptEnv, beam_search
 from rl_envs_llm._env.token_chains import unpad
+from rl_envs_llm._finetune.collector import BranchingCollector
 from rl_envs_llm._model import probe
 from rl_objectives import GRPOLoss
 

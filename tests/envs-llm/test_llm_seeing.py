@@ -76,6 +76,16 @@ def test_an_env_that_overrides_step_is_still_evaluated_through_it():
     assert rl_train.evaluate(train(name=Generous), episodes=2)["return_mean"] >= 5
 
 
+def test_a_hook_that_training_would_not_call_is_warned_of(caplog):
+    lm = tiny_lm()
+    env = PromptEnv(lm, prompts=["a"], reward=lambda completion: 0, max_new_tokens=5)
+    CompletionCollector(env, lm)
+    assert not caplog.records
+    lm.register_forward_hook(lambda *_: None)
+    CompletionCollector(env, lm)
+    assert "A hook on CausalLM does not act in training" in caplog.text
+
+
 def test_the_shares_of_equal_groups_and_of_cut_completions():
     lm = tiny_lm()
     scores = [1, 1, 0, 1, 0, 0, 2, 2]

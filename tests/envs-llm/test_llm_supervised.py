@@ -10,7 +10,7 @@ from runs import rows
 
 import rl_train
 from rl_core import UsageError
-from rl_envs_llm import DemonstrationCollector, DemonstrationEnv
+from rl_envs_llm._finetune.demonstrations import DemonstrationCollector, DemonstrationEnv
 from rl_objectives import SFTLoss
 
 PAIRS = [("a b c", "d e"), ("a b c", "d f"), ("a b", "g"), ("j", "i h g")]

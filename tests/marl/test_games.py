@@ -241,7 +241,7 @@ def test_the_pool_plays_its_share_and_is_not_learnt_from():
 def test_the_pool_is_a_uniform_sample_of_the_past_and_outlives_a_resume():
     module, kept = torch.nn.Linear(1, 1), []
     for _ in range(100):
-        pool = rl_train.OpponentPool(size=4, interval=2)
+        pool = rl_core.make("opponents", "pool", size=4, interval=2)
         for batch in range(40):
             module.bias.data.fill_(batch)
             pool.add(module)

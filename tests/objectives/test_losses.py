@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import rl_objectives
 from rl_core import Bounded, Composite, Loss, Unbounded, UsageError
-from rl_core.nn import ActorCritic
+from rl_core.nn import ActorCritic, Critic
 from rl_objectives import A2CLoss, ClipPPOLoss, GRPOLoss, KLPENPPOLoss, PPOLoss
 from rl_objectives._reading import blank_inputs
 
@@ -142,6 +142,40 @@ def test_a_shared_trunk_runs_once():
     critic.encoder.register_forward_hook(lambda *_: calls.append(1))
     assert_close(ClipPPOLoss(actor, critic, loss_critic_type="l1")(td)["loss_critic"], expected)
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("change", ["subclass", "hook", "network"])
+def test_a_changed_critic_is_what_trains_beside_a_shared_trunk(change):
+    class Raised(Critic):
+        def forward(self, td):
+            return td.set("state_value", super().forward(td)["state_value"] + 100)
+
+    actor, critic = our_networks("normal", shared=[8])
+    td = minibatch(actor, critic, 6)
+    if change == "subclass":
+        critic = Raised(critic.encoder, critic.network)
+    elif change == "hook":
+        critic.register_forward_hook(
+            lambda _, __, out: out.set("state_value", out["state_value"] + 9)
+        )
+    else:
+        critic.network = torch.nn.Linear(8, 1)
+    td["value_target"] = critic(td.copy())["state_value"].detach()
+    assert ClipPPOLoss(actor, critic)(td)["loss_critic"] == 0
+
+
+def test_a_kl_penalty_names_the_override_that_is_missing():
+    class Laplace(ActorCritic):
+        def get_dist(self, td):
+            normal = super().get_dist(td)
+            return torch.distributions.Independent(
+                torch.distributions.Laplace(normal.loc, normal.scale), 1
+            )
+
+    module = Laplace(Composite(observation=Unbounded(3)), Unbounded(2))
+    td = module(TensorDict(observation=torch.randn(4, 3), advantage=torch.ones(4, 1), batch_size=4))
+    with pytest.raises(UsageError, match="override build_dist_from_params"):
+        KLPENPPOLoss(module.actor_network)(td.detach())
 
 
 @given(st.integers(1, 20), st.floats(0.05, 1), st.floats(0.05, 3))

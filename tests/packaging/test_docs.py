@@ -4,15 +4,18 @@ A block whose first line is `# name.py` or `# name.toml` is saved under that nam
 the `rl-core` lines run, with training cut short, and so does the install of a local plugin.
 """
 
+import io
 import re
+import runpy
 import shlex
+import subprocess
+import tarfile
+import tempfile
 import tomllib
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("packages/*/README.md")]
+PAGES = ("README.md", "CONTRIBUTING.md", "docs/**/*.md", "packages/*/README.md")
 SHORTER = {
     "train": ["--set", "frames=4000"],
     "sweep": ["--set", "frames=1000", "--episodes", "2"],
@@ -27,7 +30,31 @@ def install_editable(folder, install, monkeypatch):
     Path("site", project["name"].replace("-", "_") + ".py").unlink()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def stand_in_for_a_chat_model(name):
+    """A tiny model with that one's chat template, in a folder of its name."""
+    from llm_models import language_model
+
+    language_model("qwen2_5.jinja").export(Path(name))
+
+
+def pytest_generate_tests(metafunc):
+    if "page" not in metafunc.fixturenames:
+        return
+    root = ROOT
+    if revision := metafunc.config.getoption("--docs-of"):
+        root = Path(tempfile.mkdtemp())
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", revision])
+        tarfile.open(fileobj=io.BytesIO(archive)).extractall(root, filter="data")  # noqa: SIM115
+    pages = [page for pattern in PAGES for page in sorted(root.glob(pattern))]
+    metafunc.parametrize("page", pages, ids=lambda page: str(page.relative_to(root)))
+
+
+def test_the_api_pages_are_those_that_the_docstrings_give():
+    pages = runpy.run_path(ROOT / "docs/api/generate.py")["pages"]()
+    stored = {x.name: x.read_text(encoding="utf-8") for x in ROOT.glob("docs/api/rl_*.md")}
+    assert stored == pages, "run: python docs/api/generate.py"
+
+
 def test_examples_run_and_links_lead_somewhere(page, cli, install, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "example"}
@@ -38,6 +65,8 @@ def test_examples_run_and_links_lead_somewhere(page, cli, install, monkeypatch):
             headings = re.findall(r"(?m)^#+ (.*)", file.read_text(encoding="utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
 
+    for name in set(re.findall(r'"(Qwen/[^"]+)"', text)):
+        stand_in_for_a_chat_model(name)
     for language, code in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text):
         if named := re.match(r"# ([\w-]+\.(py|toml))\n", code):
             Path(named[1]).write_text(code, encoding="utf-8")
@@ -54,3 +83,7 @@ def test_examples_run_and_links_lead_somewhere(page, cli, install, monkeypatch):
                     fewer = ["--trials", "2"] * ("--trials" in words)
                     result = cli(*words[1:], *SHORTER.get(words[1], []), *fewer)
                     assert result.status == 0, f"{line}\n{result.err}{result.out}"
+    if page.name == "tutorial.md":
+        assert namespace["steps_balanced"] > 100
+    if page == ROOT / "README.md":
+        assert namespace["policy"]([0.4]) == 1

@@ -25,6 +25,7 @@ OURS = {
     for file in sorted(ROOT.glob("packages/*/pyproject.toml"))
     for project in [tomllib.loads(file.read_text())["project"]]
 }
+STORED_PLUGINS = Path(__file__).with_name("stored_plugins")
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs symbolic links")
 
 
@@ -81,6 +82,14 @@ def from_wheels(folder, dist, *names, also=()):
     return environment
 
 
+def assert_it_compiles(command):
+    """Both installs compile the same graphs, so that the second finds them in the cache."""
+    arguments = [command, "train", "cartpole-ppo", "--set", "frames=2000", "--set", "compile=true"]
+    said = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
+    assert "Compiling the update" in said
+    assert "eager" not in said
+
+
 def test_one_command_builds_every_wheel_and_sdist(dist):
     for name, project in OURS.items():
         stem = f"{name.replace('-', '_')}-{project['version']}"
@@ -119,6 +128,10 @@ def test_training_from_wheels_then_uninstalling(tmp_path, dist):
     environment = from_wheels(tmp_path / "venv", dist, "rl-train", "rl-envs", "rl-objectives")
     command = environment.command
     assert "The run is in runs/" in run(command, "train", "cartpole-ppo", "--set", "frames=2000")
+    launched = ["env", "RL_CORE_LAUNCHER=python3 dev.py", command, "train", "cartpole-ppo"]
+    maze = ["--set", "env.id=gymnasium_robotics:PointMaze_UMaze-v3"]
+    assert "Run: python3 dev.py pip install gymnasium-robotics" in run(*launched, *maze, status=2)
+    assert_it_compiles(command)
     assert "Install the plugin rl-marl" in run(command, "train", "mpe-spread-ippo", status=2)
     assert "pip install matplotlib" in run(command, "report", "runs", "--out", "x.html", status=2)
     before = environment.plugins()
@@ -145,6 +158,7 @@ def test_training_from_a_git_url(tmp_path):
     shutil.rmtree(source)
     assert environment.plugins().keys() == OURS.keys()
     assert "Next:" in run(environment.command, "train", "cartpole-ppo", "--set", "frames=2000")
+    assert_it_compiles(environment.command)
 
 
 @pytest.mark.parametrize(("kind", "least"), [("env", 0.4), ("module", 150), ("loss", 150)])
@@ -159,3 +173,19 @@ def test_a_scaffolded_plugin_installs_passes_and_learns(tmp_path, dist, kind, le
     assert "passed" in run(environment.python, "-m", "pytest", "My-Plugin")
     run(command, "train", "My-Plugin", "--out", "run")
     assert json.loads(run(command, "eval", "run", "--json"))["return_mean"] > least
+
+
+def test_plugins_that_the_first_release_scaffolded_pass_and_learn(tmp_path, dist):
+    names = ["rl-train", "rl-objectives", "rl-envs"]
+    environment = from_wheels(tmp_path / "venv", dist, *names, also=["hatchling", "pytest"])
+    plugins = sorted(shutil.copytree(STORED_PLUGINS, tmp_path / "plugins").iterdir())
+    environment.install(*plugins)
+    assert "3 passed" in run(
+        environment.python, "-m", "pytest", "--import-mode=importlib", *plugins
+    )
+    script = """
+import rl_train
+for kind, least in {"env": 0.4, "module": 150, "loss": 150}.items():
+    assert rl_train.evaluate(rl_train.train(f"first-{kind}"))["return_mean"] > least
+"""
+    run(environment.python, "-c", script)

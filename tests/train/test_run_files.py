@@ -106,7 +106,7 @@ def test_an_env_that_changes_the_current_folder_does_not_move_the_run(when, tmp_
     assert int(checkpoints(tmp_path / "run")[-1].name) == 256
 
 
-@pytest.mark.parametrize("moment", ["_crc32", "weights.load"])
+@pytest.mark.parametrize("moment", ["crc32", "weights.load"])
 @pytest.mark.parametrize("use", [rl_train.evaluate, lambda run: rl_train.export(run, "p.pt2")])
 def test_a_checkpoint_that_its_run_drops_while_it_is_read(moment, use, monkeypatch, caplog):
     recipe = {**TINY, "frames": 10**6, "checkpoint_frames": 1, "keep_checkpoints": 1}

@@ -8,8 +8,8 @@ from toys import Counter
 
 from rl_core import Categorical, Composite, SerialEnv, UsageError, array_stepper
 from rl_core.nn import ActorCritic
+from rl_envs import GymEnv
 from rl_train import Collector
-from rl_train._collect.checks import check_later_step
 
 
 def test_an_observed_choice_out_of_range_is_named():
@@ -28,12 +28,19 @@ def test_an_observed_choice_out_of_range_is_named():
 
 def test_a_later_value_is_not_broadcast_or_rounded():
     def check(value):
-        check_later_step([("next", "room")], [torch.zeros(2, dtype=torch.int64)], [value])
+        rooms = iter([torch.zeros(2, dtype=torch.int64), value])
+
+        class Rooms(SerialEnv):
+            def step(self, td):
+                return super().step(td).set(("next", "room"), next(rooms).unsqueeze(0))
+
+        env = Rooms(1, Counter)
+        next(iter(Collector(env, ActorCritic(env.observation_spec, env.action_spec), steps=2)))
 
     check(torch.tensor([1.0, 2.0]))
     with pytest.raises(UsageError, match=r"'next\.room' holds 0\.5"):
         check(torch.tensor([0.5, 2.0]))
-    with pytest.raises(UsageError, match=r"has shape \[1\], and had \[2\]"):
+    with pytest.raises(UsageError, match=r"has shape \[1, 1\], and had \[1, 2\]"):
         check(torch.tensor([1]))
 
 
@@ -47,3 +54,20 @@ def test_a_later_array_is_not_broadcast():
     step(np.array(1))
     with pytest.raises(UsageError, match=r"'observation' has shape \[1\], expected \[2\]"):
         step(np.array(1))
+
+
+def test_the_update_gets_the_state_of_a_torchrl_gru():
+    from tensordict.nn import TensorDictModule, TensorDictSequential
+    from torchrl import modules
+
+    env = GymEnv("CartPole-v1", num_envs=2, vectorization_mode="sync")
+    layers = TensorDictSequential(
+        modules.GRUModule(input_size=4, hidden_size=4, in_key="observation", out_key="hidden"),
+        TensorDictModule(torch.nn.Linear(4, 2), ["hidden"], ["logits"]),
+    )
+    actor = modules.ProbabilisticActor(
+        layers, ["logits"], distribution_class=torch.distributions.Categorical
+    )
+    batch = next(iter(Collector(env, actor, steps=40))).flatten()
+    again = layers(batch.select(*layers.in_keys, strict=False))
+    torch.testing.assert_close(again["logits"], batch["logits"])

@@ -2,12 +2,22 @@
 
 import difflib
 import importlib
+import os
 from collections.abc import Iterable
 from types import ModuleType
 
 
+def launched(command: str) -> str:
+    """A shell command, after whatever `RL_CORE_LAUNCHER` says reaches this environment."""
+    return f"{os.environ.get('RL_CORE_LAUNCHER', '')} {command}".lstrip()
+
+
 class UsageError(ValueError):
     """A mistake that the user can mend. The command line prints it without a traceback."""
+
+    def __str__(self) -> str:
+        pip = launched("pip install")
+        return super().__str__().replace(pip, "pip install").replace("pip install", pip)
 
 
 class NonFiniteError(UsageError):

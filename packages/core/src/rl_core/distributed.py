@@ -4,7 +4,7 @@ Every rank must make the same calls in the same order, or all of them wait for e
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ __all__ = [
     "all_reduce",
     "broadcast",
     "is_sharded",
+    "local_part",
     "on_rank_zero",
     "rank",
     "world_size",
@@ -41,6 +42,14 @@ def rank() -> int:
 def is_sharded(value: object) -> bool:
     """Whether it is a `DTensor`, of which each rank holds a part, as FSDP2 makes a weight."""
     return isinstance(value, Tensor) and hasattr(value, "to_local")
+
+
+def local_part(x: Tensor) -> Tensor:
+    """This rank's shard of a tensor that is sharded, with no gradient; otherwise, the tensor."""
+    if not is_sharded(x):
+        return x
+    with torch.no_grad():
+        return cast(Any, x).to_local()
 
 
 def all_gather(value: _T) -> list[_T]:

@@ -1,9 +1,6 @@
 from ._env.hashing import ChainHash as ChainHash
 from ._env.hashing_env import LLMHashingEnv as LLMHashingEnv
-from ._finetune.collector import BranchingCollector as BranchingCollector
 from ._finetune.collector import CompletionCollector as CompletionCollector
-from ._finetune.demonstrations import DemonstrationCollector as DemonstrationCollector
-from ._finetune.demonstrations import DemonstrationEnv as DemonstrationEnv
 from ._finetune.from_forest import training_batch as training_batch
 from ._finetune.prompt_env import PromptEnv as PromptEnv
 from ._forest.forest import HashCollisionError as HashCollisionError

@@ -2,8 +2,6 @@ from ._collect.collector import Collector as Collector
 from ._collect.collector import EpisodeCollector as EpisodeCollector
 from ._collect.multi import MultiAsyncCollector as MultiAsyncCollector
 from ._collect.multi import MultiSyncCollector as MultiSyncCollector
-from ._collect.self_play import OpponentPool as OpponentPool
-from ._collect.self_play import SelfPlayCollector as SelfPlayCollector
 from ._deploy.evaluate import evaluate as evaluate
 from ._deploy.export import export as export
 from ._deploy.policy import load_policy as load_policy

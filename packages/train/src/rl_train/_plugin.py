@@ -19,8 +19,18 @@ _COMPONENTS = [
         "Worker processes that all use the latest weights.",
     ),
     ("collector", "async", ":MultiAsyncCollector", "Worker processes that go on during updates."),
-    ("collector", "self-play", ":SelfPlayCollector", "Some episodes are against past selves."),
-    ("opponents", "pool", ":OpponentPool", "A uniform sample of the policy's past weights."),
+    (
+        "collector",
+        "self-play",
+        "._collect.self_play:SelfPlayCollector",
+        "Some episodes are against past selves.",
+    ),
+    (
+        "opponents",
+        "pool",
+        "._collect.self_play:OpponentPool",
+        "A uniform sample of the policy's past weights.",
+    ),
     ("learner", "on-policy", ":OnPolicyLearner", "Epochs of minibatches over each fresh batch."),
     ("optimizer", "adam", ":Adam", "Adam, with gradient clipping and a schedule."),
     (

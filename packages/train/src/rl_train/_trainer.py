@@ -13,6 +13,7 @@ from tensordict import TensorDictBase
 
 from rl_core import NonFiniteError, UsageError, WriteError, distributed, optional, printable
 from rl_train._collect.infos import FinalInfos
+from rl_train._launcher import command
 from rl_train._processes import torchrun
 from rl_train._recipe.reading import Recipe
 from rl_train._runs import opening, randomness
@@ -293,8 +294,8 @@ class Trainer:
         self._signals.clear()
         self.close()
         if not distributed.rank():
-            command = "torchrun ... -m rl_core" if distributed.world_size() > 1 else "rl-core"
-            advice = f"Next: {command} resume {shlex.quote(str(self.run.directory))}"
+            start = "torchrun ... -m rl_core" if distributed.world_size() > 1 else command()
+            advice = f"Next: {start} resume {shlex.quote(str(self.run.directory))}"
             print(f"Saved at {self.run.frames:,} frames. {printable(advice)}", file=sys.stderr)
         raise_for(received)
 

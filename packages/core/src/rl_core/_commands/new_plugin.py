@@ -12,7 +12,7 @@ from string import Template
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from rl_core._errors import UsageError
+from rl_core._errors import UsageError, launched
 from rl_core._plugins.registry import list_plugins
 
 _RECIPE_TABLES = {
@@ -70,4 +70,5 @@ def new_plugin(argv: list[str]) -> None:
     except OSError as error:
         raise UsageError(f"cannot write {error.filename}: {error.strerror}") from error
     print(f"Wrote {root}. Its {kind} is in {root / 'src' / package / f'{kind}.py'}. Next:\n")
-    print(f"  pip install -e ./{name}\n  rl-core check-plugin {name}\n  rl-core train {name}")
+    for step in ("pip install -e ./", "rl-core check-plugin ", "rl-core train "):
+        print(" ", launched(step + name))

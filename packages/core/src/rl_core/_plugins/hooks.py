@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 PROJECT = "rl_core"
 hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
+"""A decorator that marks a function of a plugin's module as a hook."""
 
 
 @dataclass(frozen=True)

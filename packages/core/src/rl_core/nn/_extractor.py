@@ -12,6 +12,7 @@ from rl_core._plugins.registry import load
 from rl_core._specs import Spec
 
 Encoder = nn.Module | Callable[..., nn.Module] | str
+"""The type of a module's `encoder`: a network, a function that makes one, or its name."""
 
 
 def make_extractor(encoder: Encoder, spec: Spec) -> nn.Module:

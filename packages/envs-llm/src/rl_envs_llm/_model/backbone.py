@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from rl_core import UsageError, distributed
+from rl_core import UsageError
+from rl_core.distributed import local_part
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
@@ -88,7 +89,7 @@ class Backbone:
     def weights_version(self) -> list[tuple[int, int]]:
         """A value that changes when a weight is written to or moved."""
         if self.shards:
-            return [(_version(x), _version(own_part(x))) for x in self.shards.weights]
+            return [(_version(x), _version(local_part(x))) for x in self.shards.weights]
         return [(x.data_ptr(), _version(x)) for x in self.model.parameters()]
 
     def zeros(self, *shape: int) -> Tensor:
@@ -202,12 +203,6 @@ def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterato
         del module.forward
         if own is not None:
             module.forward = own
-
-
-def own_part(x: Any) -> Tensor:
-    """This rank's shard of a tensor that is sharded; otherwise, the tensor."""
-    with torch.no_grad():
-        return x.to_local() if distributed.is_sharded(x) else x
 
 
 def send(x: Tensor, device: torch.device) -> Tensor:

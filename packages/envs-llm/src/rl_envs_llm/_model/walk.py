@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl_core.distributed import local_part
 from rl_envs_llm._model import checkpointing, packing
-from rl_envs_llm._model.backbone import Backbone, Ints, Sharing, own_part
+from rl_envs_llm._model.backbone import Backbone, Ints, Sharing
 from rl_envs_llm._model.tree import Pass, Tree
 
 if TYPE_CHECKING:
@@ -117,7 +118,7 @@ class Walk:
 
 def _saving_copies(backbone: Backbone) -> torch.autograd.graph.saved_tensors_hooks:
     """On a single token, Mamba's layers overwrite a state that their backward pass needs."""
-    weights = {own_part(x).untyped_storage().data_ptr() for x in backbone.model.parameters()}
+    weights = {local_part(x).untyped_storage().data_ptr() for x in backbone.model.parameters()}
 
     def pack(x: Tensor) -> Tensor:
         return x.detach() if x.untyped_storage().data_ptr() in weights else x.detach().clone()

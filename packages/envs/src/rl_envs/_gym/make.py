@@ -43,6 +43,7 @@ from rl_envs._gym.spaces import codec
 from rl_envs._gym.wrappers import Wrapper, find_wrapper
 
 log = logging.getLogger("rl_envs")
+_LIBRARIES = ("gymnasium_robotics", "highway_env", "minatar")  # whose names on PyPI we know
 Source = str | Callable[..., gymnasium.Env[Any, Any]] | gymnasium.Env[Any, Any]
 _MAKE_OPTIONS = ("max_episode_steps", "disable_env_checker")
 _PROCESS_BYTES = 5e6  # the least that a forked Python comes to hold of its own
@@ -155,6 +156,8 @@ def _find(id: Source) -> EnvSpec:
     if not isinstance(id, str):
         raise UsageError(f"id must be a name, a class, a function or a gymnasium.Env, not {id!r}")
     module, _, name = id.rpartition(":")
+    if (library := module.partition(".")[0]) in _LIBRARIES:
+        import_extra(library, library.replace("_", "-"))
     if module.endswith(".py") or (
         module and hasattr(importlib.import_module(module), name.partition(".")[0])
     ):

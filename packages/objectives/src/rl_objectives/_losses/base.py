@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 
 from rl_core import Module, Policy, UsageError, checked, optional
 from rl_core.batch import blank
+from rl_core.nn import Actor, Critic, is_unmodified
 from rl_objectives._losses import reductions, scoring, terms
 from rl_objectives._reading import (
     Keyed,
@@ -298,7 +299,7 @@ class ActorCriticLoss(PolicyLoss):
         critic, keys = self.critic_network, self.tensor_keys
         if critic is None:
             return None, None, None
-        if keys.value not in inputs:  # else a trunk shared with the actor has just written it
+        if keys.value not in inputs or not self._actor_values_as_critic():
             inputs = critic(inputs)
         old = None if self.clip_value is None else constant(read(td, keys.value, shape))
         value, target = (
@@ -309,6 +310,15 @@ class ActorCriticLoss(PolicyLoss):
             return value, old, target
         scale: Any = optional.Module(critic).value_scale
         return value / scale, None if old is None else old / scale, target / scale
+
+    def _actor_values_as_critic(self) -> bool:
+        """Whether a value that the actor has just written, from a shared trunk, is the critic's."""
+        actor = getattr(self.actor_network, "actor_network", self.actor_network)
+        critic: Any = self.critic_network
+        if not isinstance(actor, Actor):
+            return True
+        same = is_unmodified(critic, Critic) and critic.encoder is actor.encoder
+        return same and critic.network is actor.value_head
 
     def _critic(self, steps: Steps) -> Entries:
         if steps.value is None:

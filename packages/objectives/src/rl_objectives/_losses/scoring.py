@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from rl_core import UsageError
 from rl_core.batch import blank
 from rl_core.nn import ActionDistribution
 from rl_objectives._reading import Keys, constant, listed, read
@@ -48,6 +49,11 @@ def entropy(dist: Any) -> Tensor:
 def kl_divergence(old: Any, new: Any) -> Tensor:
     """KL(old || new), or an estimate from one sample where there is no closed form."""
     if isinstance(old, ActionDistribution):
+        if not isinstance(new, type(old)) and not isinstance(old, type(new)):
+            raise UsageError(
+                f"get_dist gives a {type(new).__name__}, but the policy's stored parameters give a "
+                f"{type(old).__name__}; override build_dist_from_params to match"
+            )
         return old.kl(new)
     if hasattr(old, "dists"):
         parts = [kl_divergence(part, new.dists[name]) for name, part in old.dists.items()]

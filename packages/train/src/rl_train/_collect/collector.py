@@ -13,7 +13,7 @@ import rl_core
 from rl_core import Env, Module, UsageError, check_memory, checked, optional
 from rl_core.batch import to_device
 from rl_train._collect.arrays import collect_arrays
-from rl_train._collect.checks import check_step
+from rl_train._collect.checks import check_later_step, check_step
 from rl_train._compile.acting import CompiledPolicy, CompiledSteps
 from rl_train._torch import copy_all
 
@@ -141,10 +141,20 @@ class Collector:
         step, self._td = self._act_and_step(td)
         if before is not None:
             check_step(self.env, before, step)
+            self._start_memory(step, self._td)
             self._storage = _Storage(step, self.steps)
         assert self._storage is not None
         self._storage.write(time, step)
         return step
+
+    def _start_memory(self, step: TensorDictBase, following: TensorDictBase) -> None:
+        """A state that the module reads from the second step on must be stored with the first too.
+
+        TorchRL's recurrent modules take a missing one for zeros, and write only the next.
+        """
+        for key in getattr(self.module, "in_keys", ()):
+            if key in following and key not in step:
+                step[key] = torch.zeros_like(following[key])
 
     def _act_and_step(self, td: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         # The first step is eager: it is checked, and NumPy may take all the others.
@@ -221,6 +231,7 @@ class _Storage:
         self._nodes: dict[tuple[str, ...], list[str]] = {}
         for *path, name in keys:
             self._nodes.setdefault(tuple(path), []).append(name)
+        self._keys = [(*path, name) for path, names in self._nodes.items() for name in names]
         self._views = list(zip(*(x.unbind(1) for x in self._leaves(self.data)), strict=True))
 
     def _leaves(self, td: TensorDictBase) -> list[Tensor]:
@@ -233,7 +244,9 @@ class _Storage:
         return leaves
 
     def write(self, time: int, step: TensorDictBase) -> None:
-        copy_all(self._views[time], self._leaves(step))
+        values = self._leaves(step)
+        check_later_step(self._keys, self._views[time], values)
+        copy_all(self._views[time], values)
 
 
 def _check_memory(env: Env, steps: int, device: torch.device) -> None:

@@ -9,8 +9,9 @@ from annotated_types import Interval
 from torch import Tensor, nn
 
 from rl_core import Options, checked
+from rl_core.distributed import local_part
 from rl_train._learn.optimizer import GuardedOptimizer, MaxNorm, Schedule, Warmup, is_stock
-from rl_train._processes.sharded import own_part, placed_like
+from rl_train._processes.sharded import placed_like
 from rl_train._torch import fused_adamw, has_fused_adamw
 
 _Decay = Annotated[float, Interval(ge=0, lt=1)]
@@ -125,7 +126,7 @@ class Adam(GuardedOptimizer):
             [self._moments[i][0] for i in used],
             [self._moments[i][1] for i in used],
         ]
-        return [[*map(own_part, column)] for column in columns] if self._sharded else columns
+        return [[*map(local_part, column)] for column in columns] if self._sharded else columns
 
     def _count_step(self, grads: dict[int, Tensor], go: Tensor | int) -> None:
         """By runs of neighbours, since a list of indices would have to be copied to the device."""

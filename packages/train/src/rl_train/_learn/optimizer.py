@@ -11,8 +11,8 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rl_core import UsageError, distributed
+from rl_core.distributed import local_part
 from rl_train._learn.device_guard import DeviceGuard, Metrics, bad_terms, non_finite
-from rl_train._processes.sharded import own_part
 from rl_train._torch import norms
 
 MaxNorm = Annotated[float, Interval(gt=0)] | None
@@ -153,7 +153,7 @@ class GuardedOptimizer(ABC):
         return {i: p.grad for i, p in enumerate(self.parameters) if p.grad is not None}
 
     def _norm(self, grads: dict[int, Tensor]) -> float:
-        each = torch.stack([*norms([own_part(x) for x in grads.values()])]).tolist()
+        each = torch.stack([*norms([local_part(x) for x in grads.values()])]).tolist()
         if not self._sharded:
             return math.hypot(*each)
         first = not distributed.rank()  # it speaks for the gradients that every rank has whole
@@ -191,7 +191,7 @@ class GuardedOptimizer(ABC):
         for grad in grads.values():
             grad.mul_((1.0 if self._sharded else counts[0]) / total)
         for grad in sharded.values():
-            own_part(grad).mul_(distributed.world_size() / total if total else 0.0)
+            local_part(grad).mul_(distributed.world_size() / total if total else 0.0)
         pooled = {
             i: grads[i] if i in grads else torch.zeros_like(parameter)
             for i, parameter in enumerate(self.parameters)

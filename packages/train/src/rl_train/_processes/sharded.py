@@ -1,6 +1,6 @@
 """Tensors of which each rank holds a part. torch's package for them is slow to import."""
 
-from typing import Any, cast
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -9,11 +9,6 @@ from rl_core import distributed
 
 def has_shards(module: nn.Module) -> bool:
     return distributed.world_size() > 1 and any(map(distributed.is_sharded, module.parameters()))
-
-
-def own_part(x: Tensor) -> Tensor:
-    """This rank's shard of a tensor that is sharded; otherwise, the tensor."""
-    return cast(Any, x).to_local() if distributed.is_sharded(x) else x
 
 
 def placed_like(saved: Tensor, weight: Tensor) -> Tensor:

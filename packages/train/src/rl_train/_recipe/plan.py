@@ -1,16 +1,10 @@
 """Check a recipe against the signatures of its components, before anything is built."""
 
-import contextlib
 import dataclasses
 import functools
-import inspect
 import itertools
-import re
-import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import torch
 
 import rl_core
 from rl_core import Options, Resolver, UsageError, did_you_mean, optional
@@ -19,61 +13,11 @@ from rl_train._recipe import objects, schedules
 from rl_train._recipe.auto_compile import repays_compiling
 from rl_train._recipe.by_hand import is_built, with_held_parts
 from rl_train._recipe.origin import Origin
-from rl_train._recipe.part import Part, takes_factory, takes_float, takes_tables
+from rl_train._recipe.part import Part, takes_factory, takes_tables
 from rl_train._recipe.settings import DEFAULT_NUM_ENVS, Arrangement, Settings
+from rl_train._recipe.tables import DEFAULT_NAMES, ENVS, ROOTS, options_of, served_keys
 from rl_train._recipe.teams import TABLES, Role, RoleSettings, own_settings, with_fitting_module
-
-# In the order in which their `recipe_defaults` take precedence.
-DEFAULT_NAMES = {
-    "env": "gym",
-    "loss": "ppo-clip",
-    "module": "actor-critic",
-    "learner": "on-policy",
-    "collector": "steps",
-    "estimator": "gae",
-    "optimizer": "adam",
-}
-ROOTS = ("env", "module", "collector", "learner")
-_ENVS = ("env", "eval_env")
-
-
-def _unspell(value: Any, *, deep: bool) -> Any:
-    """TOML has no null, so it is spelt "none"."""
-    if deep and type(value) in (list, tuple):
-        return type(value)(_unspell(item, deep=True) for item in value)
-    if deep and type(value) is dict:
-        return {key: _unspell(item, deep=True) for key, item in value.items()}
-    return None if isinstance(value, str) and value.lower() == "none" else value
-
-
-def _options(kind: str, target: Any, *, built: bool = False) -> Options:
-    if built:
-        return Options(lambda: None)
-    return Options(target, skip=2 if kind == "optimizer" else 0)  # the parameters and the rate
-
-
-def _served(label: str, target: object) -> Options | dict[str, Any]:
-    """The keys of a table that we serve for its component, unless that takes them itself."""
-    if label == "optimizer" and is_torch_optimizer(target):
-        return Options(TorchOptimizer)
-    return Options(Arrangement) if label in _ENVS else {}
-
-
-def without_stale_options(recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Where `changes` swap a table's component, the table less what the new one does not take."""
-    result = dict(recipe)
-    for table, values in recipe.items():
-        name, _ = objects.unwrapped(changes.get(f"{table}.name"))
-        if not isinstance(values, Mapping) or name is None:
-            continue
-        # A user's file is not imported here, and keeps the options: it is most often a subclass.
-        own_code = isinstance(name, str) and ":" in name and not name.startswith("torch.optim:")
-        if not own_code and name != values.get("name", DEFAULT_NAMES.get(table)):
-            with contextlib.suppress(UsageError, TypeError):  # planning reports it
-                target = rl_core.load(table, name) if isinstance(name, str) else name
-                taken = {*_options(table, target, built=is_built(name)), *_served(table, target)}
-                result[table] = {key: x for key, x in values.items() if key in taken}
-    return result
+from rl_train._recipe.values import ValueChecker, naming_hint
 
 
 class Plan:
@@ -94,7 +38,7 @@ class Plan:
         self._given = {key: dict(x) for key, x in recipe.items() if isinstance(x, Mapping)}
         self._defaults: dict[str, dict[str, Any]] = {}
         self._fallbacks: dict[str, dict[str, Any]] = {}
-        self._stray: tuple[str, str, str, Options] | None = None
+        self._check = ValueChecker()
         self.parts: dict[str, Part] = {}
         self.resolver = Resolver(
             [*DEFAULT_NAMES, *self._given], fill_defaults=self.origin.first_release
@@ -108,8 +52,8 @@ class Plan:
         roles = {} if "name" in self._given.get("teams", {}) else self._given.pop("teams", {})
         for table, given in self._given.items():
             name = given.get("name", "")
-            if table not in {*kinds, *_ENVS} and isinstance(name, str) and ":" not in name:
-                known = {*kinds, *_ENVS, "schedule", "teams"} - {"command", "recipe", "benchmark"}
+            if table not in {*kinds, *ENVS} and isinstance(name, str) and ":" not in name:
+                known = {*kinds, *ENVS, "schedule", "teams"} - {"command", "recipe", "benchmark"}
                 raise UsageError(f"a recipe has no table [{table}]. {did_you_mean(table, known)}")
         for key in top.keys() & kinds:
             raise UsageError(f'{key} must be a table, as in [{key}] with name = "..." below it')
@@ -130,7 +74,7 @@ class Plan:
             if is_built(self._given[table].get("name")) and self._is_held(table):
                 self._plan(table, ())
         self.teams = {team: self._role(team, given) for team, given in roles.items()}
-        self._refuse_strays()
+        self._check.refuse_strays(self.parts)
         for table in others:
             if table not in self.parts:
                 raise UsageError(f"nothing in this recipe uses the table [{table}]")
@@ -151,7 +95,7 @@ class Plan:
     def record(self, *, for_reopening: bool = False) -> tuple[dict[str, Any], dict[str, Any]]:
         """The recipe with every default filled in, as TOML can hold it; and its objects by key."""
         settings = {key: value for key, value in vars(self.settings).items() if value is not None}
-        order = dict.fromkeys([*_ENVS, "module", "loss", "estimator", *self.parts])
+        order = dict.fromkeys([*ENVS, "module", "loss", "estimator", *self.parts])
         tables = {
             key: self.parts[key].resolved(for_reopening=for_reopening)
             for key in order
@@ -195,7 +139,7 @@ class Plan:
         return any(
             part.built
             for other, part in self.parts.items()
-            if other not in (*_ENVS, "module", table)
+            if other not in (*ENVS, "module", table)
         )
 
     def _is_listener(self, table: str) -> bool:
@@ -215,7 +159,7 @@ class Plan:
             try:
                 target = self.origin.load(kind, name)
             except UsageError as error:
-                raise UsageError(f"{label}.name: {error}{_naming_hint(kind, name)}") from error
+                raise UsageError(f"{label}.name: {error}{naming_hint(kind, name)}") from error
         elif objects.is_data(name):
             raise UsageError(f"{label}.name must be a string, not {name!r}")
         if label == kind:
@@ -269,11 +213,11 @@ class Plan:
         if name is None:
             raise UsageError(f"[{label}] needs a name, which picks the {kind}")
         target = self._load(kind, name, label)
-        part = Part(name, target, _options(kind, target, built=is_built(name)), deferred=deferred)
+        part = Part(name, target, options_of(kind, target, built=is_built(name)), deferred=deferred)
         owner = f"the {kind} {part.label!r}" + ", which is built already," * part.built
         values = self._defaults_for(part, label, defaults)
         values |= {key: value for key, value in given.items() if key != "name"}
-        served = _served(label, target)
+        served = served_keys(label, target)
         if isinstance(served, Options):
             ours = {x: values.pop(x) for x in served if x in values and x not in part.options}
             part.arrangement = self._arrangement(part, label, served, ours, asking)
@@ -295,12 +239,13 @@ class Plan:
                 if table := needs[key]:
                     self._plan(table, asking)
             elif option.required and key not in part.values and not deferred:
-                self._refuse_strays()
+                self._check.refuse_strays(self.parts)
                 others = [x for x in part.values if x not in part.options]
                 if key.endswith("_network"):
                     raise UsageError(
                         f"{owner} needs a {key}, which this recipe's module does not "
-                        "provide; leave out module.name to get one that does"
+                        "provide; leave out module.name to get one that does, or list the "
+                        "attribute in your own module's `provides`"
                     )
                 found = f" (it was given {', '.join(others)})" if others else ""
                 raise UsageError(f"{owner} needs {label}.{key}{found}. {option.doc}")
@@ -316,7 +261,7 @@ class Plan:
             applying = {*served, *(applying if part.name == defaults["name"] else ())}
         values = {key: x for key, x in defaults.items() if key in applying and key != "name"}
         own = part.options.get("num_envs")
-        if label in _ENVS and own and not isinstance(own.default, int):
+        if label in ENVS and own and not isinstance(own.default, int):
             values.setdefault("num_envs", DEFAULT_NUM_ENVS)
         return values
 
@@ -363,53 +308,7 @@ class Plan:
             ]
         return None
 
-    def _check(
-        self, options: Options, values: Mapping[str, Any], label: str, owner: str
-    ) -> dict[str, Any]:
-        """Check the values. Unknown keys wait until we know if another table would take them."""
-        known = {}
-        for key, value in values.items():
-            if key not in options and not options.open:
-                self._stray = self._stray or (label, key, owner, options)
-                continue
-            annotation = options[key].annotation if key in options else Any
-            if (
-                inspect.isroutine(value)
-                and takes_float(annotation)
-                and "Callable" not in str(annotation)
-            ):
-                raise UsageError(
-                    f"{label}.{key} must be a number. A function of the progress goes in "
-                    f"schedule.{label}.{key}."
-                )
-            nullable = annotation is Any or type(None) in typing.get_args(annotation)
-            known[key] = _unspell(value, deep=annotation is Any) if nullable else value
-        return options.check(known, owner=owner, prefix=f"{label}." if label else "")
-
-    def _refuse_strays(self) -> None:
-        if self._stray:
-            label, key, owner, options = self._stray
-            full = {"lr": "learning_rate"}.get(key, key)
-            homes = [
-                f"in [{table}]" + f", as {full}" * (full != key)
-                for table, part in self.parts.items()
-                if full in part.options
-            ]
-            if key in Options(Arrangement) and not homes:
-                homes = ["in [env]"]
-            if key in Options(Settings):
-                homes = ["at the top of the recipe, before any table"]
-            hint = f"It belongs {homes[0]}." if homes else did_you_mean(key, options)
-            raise UsageError(f"{owner} has no option {f'{label}.{key}'.lstrip('.')!r}. {hint}")
-
 
 def _in_worker(recipe: Mapping[str, Any], origin: Origin, only: Sequence[str]) -> Plan:
     origin.make_importable()  # for good: a worker has one plan for all its life
     return Plan(recipe, origin, only)
-
-
-def _naming_hint(kind: str, name: str) -> str:
-    if kind == "env" and re.search(r"-v\d+$", name):
-        return f' A Gymnasium env is named as id = "{name}".'
-    classes = [x for x in dir(torch.optim) if kind == "optimizer" and x.lower() == name.lower()]
-    return f' torch\'s own is named as "torch.optim:{classes[0]}".' if classes else ""

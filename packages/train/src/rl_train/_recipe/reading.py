@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rl_core import Sources
 from rl_train._recipe import files, objects, schedules
 from rl_train._recipe.origin import Origin
-from rl_train._recipe.plan import without_stale_options
+from rl_train._recipe.tables import without_stale_options
 
 
 class Read(NamedTuple):

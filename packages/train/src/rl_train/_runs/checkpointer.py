@@ -19,6 +19,7 @@ from rl_train._processes import rank_states
 from rl_train._processes.sharded import has_shards
 from rl_train._recipe.settings import Settings
 from rl_train._runs import (
+    checkpoint_writing,
     checkpoints,
     component_state,
     pieces,
@@ -105,7 +106,7 @@ class Checkpointer:
         }
         state, tensors = shards.taken_out(state) if self.sharded else (state, {})
         staged = self._stage(tensors)
-        stored = distributed.on_rank_zero(lambda: checkpoints.stored_pieces(self._directory))
+        stored = distributed.on_rank_zero(lambda: checkpoint_writing.stored_pieces(self._directory))
         state, named = pieces.taken_out(state, stored)
         for other, theirs in rank_states.gather((state, named)):
             state.setdefault("ranks", []).append(other)
@@ -118,7 +119,7 @@ class Checkpointer:
             save = functools.partial(self._write, keep=keep, staged=staged)
             try:
                 save(state, score=score, replace=replace, named=named)
-            except checkpoints.Unpicklable as error:
+            except checkpoint_writing.Unpicklable as error:
                 save(None, score=None)
                 raise UsageError(
                     f"the state_dict of {component_state.unpicklable(state['components'])} cannot "
@@ -135,7 +136,7 @@ class Checkpointer:
     def _write(self, state: dict[str, Any] | None, **options: Any) -> None:
         carried = warm_start.to_carry(self.run.components, self._first_values)
         place = self._directory, self.run.frames, self.module
-        checkpoints.save(*place, state, setup=self.setup, carried=carried, **options)
+        checkpoint_writing.save(*place, state, setup=self.setup, carried=carried, **options)
 
     def _stage(self, of_state: Mapping[str, torch.Tensor]) -> dict[str, int]:
         if not self.sharded:
@@ -144,7 +145,7 @@ class Checkpointer:
             checkpoints.WEIGHTS: weights.sharded(self.module)[0],
             checkpoints.STATE: of_state,
         }
-        return checkpoints.stage_shards(self._directory, tensors)
+        return checkpoint_writing.stage_shards(self._directory, tensors)
 
     def restore(
         self, checkpoint: checkpoints.Checkpoint, restart: str | None, changed: Collection[str]

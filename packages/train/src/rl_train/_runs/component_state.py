@@ -15,7 +15,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from rl_core import distributed, optional
-from rl_train._processes.sharded import has_shards, own_part
+from rl_core.distributed import local_part
+from rl_train._processes.sharded import has_shards
 
 log = logging.getLogger("rl_train")
 
@@ -103,7 +104,7 @@ def _stateful(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _places(state: Mapping[str, Any]) -> set[tuple[int, int]]:
-    tensors = (own_part(x) for x in state.values() if torch.is_tensor(x) and not is_lazy(x))
+    tensors = (local_part(x) for x in state.values() if torch.is_tensor(x) and not is_lazy(x))
     return {(x.data_ptr(), x.numel()) for x in tensors if x.layout == torch.strided}
 
 

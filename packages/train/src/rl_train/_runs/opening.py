@@ -18,10 +18,10 @@ from rl_train._recipe import objects, schedules, tree
 from rl_train._recipe.build import Builder, building
 from rl_train._recipe.by_hand import by_team, refuse_strangers
 from rl_train._recipe.origin import Origin
-from rl_train._recipe.plan import ROOTS
 from rl_train._recipe.reading import Recipe, read
 from rl_train._recipe.sizes import refuse_large_updates
-from rl_train._runs import checkpoints, provenance, run_folder
+from rl_train._recipe.tables import ROOTS
+from rl_train._runs import checkpoint_writing, checkpoints, provenance, run_folder
 from rl_train._runs.changes import Changes, setup_of, with_changes
 from rl_train._runs.checkpointer import Checkpointer
 from rl_train._runs.env_changes import EnvChanges
@@ -101,7 +101,7 @@ def reopen(
         hooks = earlier._hooks
     _check_hooks(stored.info.get("hooks", {}), hooks)
     hooks = hooks or ()
-    checkpoint = distributed.on_rank_zero(lambda: checkpoints.for_resuming(directory))
+    checkpoint = distributed.on_rank_zero(lambda: checkpoint_writing.for_resuming(directory))
     noted = distributed.on_rank_zero(lambda: checkpoint and checkpoint.summary("setup"))
     setup = noted or setup_of(stored)
 

@@ -1,0 +1,77 @@
+"""Checking the values in a recipe's tables, and saying where a misplaced key belongs."""
+
+import inspect
+import re
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from rl_core import Options, UsageError, did_you_mean
+from rl_train._recipe.part import Part, takes_float
+from rl_train._recipe.settings import Arrangement, Settings
+
+
+class ValueChecker:
+    """Checks one table after another, and remembers the first key that none was found for."""
+
+    def __init__(self) -> None:
+        self._stray: tuple[str, str, str, Options] | None = None
+
+    def __call__(
+        self, options: Options, values: Mapping[str, Any], label: str, owner: str
+    ) -> dict[str, Any]:
+        """Check the values. Unknown keys wait until we know if another table would take them."""
+        known = {}
+        for key, value in values.items():
+            if key not in options and not options.open:
+                self._stray = self._stray or (label, key, owner, options)
+                continue
+            annotation = options[key].annotation if key in options else Any
+            if (
+                inspect.isroutine(value)
+                and takes_float(annotation)
+                and "Callable" not in str(annotation)
+            ):
+                raise UsageError(
+                    f"{label}.{key} must be a number. A function of the progress goes in "
+                    f"schedule.{label}.{key}."
+                )
+            nullable = annotation is Any or type(None) in typing.get_args(annotation)
+            known[key] = _unspell(value, deep=annotation is Any) if nullable else value
+        return options.check(known, owner=owner, prefix=f"{label}." if label else "")
+
+    def refuse_strays(self, parts: Mapping[str, Part]) -> None:
+        if self._stray:
+            label, key, owner, options = self._stray
+            full = {"lr": "learning_rate"}.get(key, key)
+            homes = [
+                f"in [{table}]" + f", as {full}" * (full != key)
+                for table, part in parts.items()
+                if full in part.options
+            ]
+            if key in Options(Arrangement) and not homes:
+                homes = ["in [env]"]
+            if key in Options(Settings):
+                homes = ["at the top of the recipe, before any table"]
+            hint = f"It belongs {homes[0]}." if homes else did_you_mean(key, options)
+            if (label, key) == ("module", "memory"):
+                hint = 'One on-policy agent gets a GRU from module.name = "recurrent".'
+            raise UsageError(f"{owner} has no option {f'{label}.{key}'.lstrip('.')!r}. {hint}")
+
+
+def _unspell(value: Any, *, deep: bool) -> Any:
+    """TOML has no null, so it is spelt "none"."""
+    if deep and type(value) in (list, tuple):
+        return type(value)(_unspell(item, deep=True) for item in value)
+    if deep and type(value) is dict:
+        return {key: _unspell(item, deep=True) for key, item in value.items()}
+    return None if isinstance(value, str) and value.lower() == "none" else value
+
+
+def naming_hint(kind: str, name: str) -> str:
+    if kind == "env" and re.search(r"-v\d+$", name):
+        return f' A Gymnasium env is named as id = "{name}".'
+    classes = [x for x in dir(torch.optim) if kind == "optimizer" and x.lower() == name.lower()]
+    return f' torch\'s own is named as "torch.optim:{classes[0]}".' if classes else ""

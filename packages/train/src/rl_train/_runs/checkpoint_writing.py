@@ -1,0 +1,196 @@
+"""Writing and dropping checkpoints, each of which appears whole or not at all."""
+
+import json
+import pickle
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from rl_core import UsageError, WriteError, atomic_write, distributed
+from rl_train._runs import pieces, run_folder, shards, weights
+from rl_train._runs.checkpoints import (
+    CARRIED,
+    MANIFEST,
+    NEW,
+    PIECES_FORMAT,
+    SHARDED_FORMAT,
+    STATE,
+    WEIGHTS,
+    Checkpoint,
+    belongs,
+    by_score,
+    crc32,
+    listed,
+    whole,
+)
+
+_STAGED = ".shards"
+
+
+class Unpicklable(Exception):
+    """Some component's state cannot be written."""
+
+
+def for_resuming(directory: Path) -> Checkpoint | None:
+    """The newest whole checkpoint. Newer ones are renamed, since the run will pass them again."""
+    _take_up_replacements(directory / run_folder.CHECKPOINTS)
+    every = listed(directory)
+    candidates = [x for x in every if not x.summary("weights_only")]
+    chosen = next(whole(candidates, WEIGHTS, STATE), None)
+    if candidates and chosen is None:
+        raise UsageError(
+            f"every checkpoint in {directory} is damaged; to start the run again, move "
+            f"{directory / run_folder.CHECKPOINTS} away"
+        )
+    for newer in every[: every.index(chosen) if chosen else None]:
+        aside = newer.path.with_suffix(".skipped")
+        shutil.rmtree(aside, ignore_errors=True)
+        newer.path.rename(aside)
+    return chosen
+
+
+def stored_pieces(directory: Path) -> dict[str, int]:
+    """The files of the pieces that a run's checkpoints hold, with their checksums."""
+    folder = directory / run_folder.CHECKPOINTS / pieces.FOLDER
+    held = (x.summary("pieces") or {} for x in listed(directory)[::-1] if folder.exists())
+    return {file: x for own in held for file, x in own.items() if (folder / file).is_file()}
+
+
+def stage_shards(directory: Path, tensors: Mapping[str, Mapping[str, Tensor]]) -> dict[str, int]:
+    """Every rank writes its part of the sharded tensors, by file, for `save` to take in.
+
+    Returns the checksums, which the ranks share the work of.
+    """
+    folder = directory / run_folder.CHECKPOINTS / _STAGED
+    distributed.on_rank_zero(lambda: shutil.rmtree(folder, ignore_errors=True))
+    try:
+        for file, own in tensors.items():
+            if own:
+                shards.write(own, folder / Path(file).stem)
+    except OSError as error:
+        distributed.on_rank_zero(lambda: shutil.rmtree(folder, ignore_errors=True))
+        raise WriteError(f"cannot write a checkpoint in {folder.parent}: {error}") from error
+    files = distributed.on_rank_zero(lambda: sorted(folder.glob("*/*")))
+    mine = files[distributed.rank() :: distributed.world_size()]
+    sums = {x.relative_to(folder).as_posix(): crc32(x) for x in mine}
+    return {name: x for own in distributed.all_gather(sums) for name, x in own.items()}
+
+
+def save(
+    directory: Path,
+    frames: int,
+    module: nn.Module,
+    state: dict[str, Any] | None,
+    *,
+    score: float | None,
+    setup: dict[str, Any],
+    keep: int,
+    staged: Mapping[str, int],
+    carried: dict[str, Tensor],
+    replace: bool = False,
+    name: str | None = None,
+    named: Mapping[str, Any] | None = None,
+) -> None:
+    """Write a checkpoint, and only then drop those that are neither among the last nor the best.
+
+    One that is already there for these frames is left, unless `replace` is set. After a
+    `WriteError`, the earlier ones are as they were. One with a `name` is apart from all others.
+    `named` has the state's pieces by file, with None for those that are stored already.
+    """
+    home = directory / run_folder.CHECKPOINTS
+    final = home / (name or f"{frames:012}")
+    exists = final.exists()
+    if exists and not replace:
+        shutil.rmtree(home / _STAGED, ignore_errors=True)
+        return
+    writers: dict[str, Callable[[Path], None]] = {WEIGHTS: lambda path: weights.write(module, path)}
+    if state is not None:
+        writers[STATE] = lambda path: _write_state(state, path)
+    if carried:
+        writers[CARRIED] = lambda path: safetensors.torch.save_file(carried, path)
+    for left_by_a_kill in [*home.glob(".partial*"), *home.glob(f"{pieces.FOLDER}/.partial*")]:
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+    try:
+        home.mkdir(exist_ok=True)
+        shared = _write_pieces(directory, named) if named else {}
+        with atomic_write(final.with_suffix(NEW) if exists else final) as draft:
+            draft.mkdir()
+            for file, write in writers.items():
+                write(draft / file)
+            sums = {shard: x for shard, x in staged.items() if belongs(shard, writers)}
+            version = SHARDED_FORMAT if sums else run_folder.FORMAT
+            for folder in {Path(shard).parent for shard in sums}:
+                (home / _STAGED / folder).rename(draft / folder)
+            shutil.rmtree(home / _STAGED, ignore_errors=True)
+            manifest: dict[str, Any] = {"format": version, "frames": frames, "score": score}
+            manifest |= {"format": PIECES_FORMAT, "pieces": shared} if shared else {}
+            sums |= {file: crc32(draft / file) for file in writers}
+            text = json.dumps(
+                {**manifest, "weights_only": state is None, "crc32": sums, "setup": setup}
+            )
+            (draft / MANIFEST).write_text(text + "\n", encoding="utf-8")
+        _take_up_replacements(home)
+    except (OSError, UsageError, safetensors.SafetensorError) as error:
+        _drop_unused_pieces(directory)
+        reason = error.__cause__ or error
+        raise WriteError(f"cannot write a checkpoint in {home}: {reason}") from error
+    if state is not None:
+        every = listed(directory)
+        for old in set(every[keep:]) - set(by_score(every)[:1]):
+            _discard(old.path)
+        _drop_unused_pieces(directory)
+
+
+def _write_pieces(directory: Path, named: Mapping[str, Any]) -> dict[str, int]:
+    """Returns the checksums of all, new or not."""
+    folder, sums = directory / run_folder.CHECKPOINTS / pieces.FOLDER, stored_pieces(directory)
+    folder.mkdir(exist_ok=True)
+    for file, piece in named.items():
+        if piece is not None:
+            with atomic_write(folder / file) as draft:
+                _write_state(piece, draft)
+                sums[file] = crc32(draft)
+    return {file: sums[file] for file in named}
+
+
+def _drop_unused_pieces(directory: Path) -> None:
+    home = directory / run_folder.CHECKPOINTS
+    if any(home.glob(f"*{NEW}")):  # it is yet to be taken up, and may need them
+        return
+    used = stored_pieces(directory)
+    for file in (home / pieces.FOLDER).glob("*.pt"):
+        if file.name not in used:
+            file.unlink()
+
+
+def _take_up_replacements(home: Path) -> None:
+    """A folder cannot replace another in one move, so after a kill this finishes the job."""
+    for new in home.glob(f"*{NEW}"):
+        if (old := new.with_suffix("")).exists():
+            _discard(old)
+        new.rename(old)
+
+
+def _discard(checkpoint: Path) -> None:
+    """It is renamed first, so that it is never half there."""
+    aside = checkpoint.with_name(".partial")
+    shutil.rmtree(aside, ignore_errors=True)
+    shutil.rmtree(checkpoint.rename(aside), ignore_errors=True)
+
+
+def _write_state(state: dict[str, Any], path: Path, pickle_module: Any = pickle) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.save(state, file, pickle_module)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        if pickle_module is cloudpickle:
+            raise Unpicklable(error) from error
+        _write_state(state, path, cloudpickle)  # a lambda or a local class has no name to go by
+    except RuntimeError as error:  # torch reports a failed write as its own error
+        raise error.__context__ or OSError(error) from None
