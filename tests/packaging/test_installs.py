@@ -180,7 +180,7 @@ def test_plugins_that_the_first_release_scaffolded_pass_and_learn(tmp_path, dist
     environment = from_wheels(tmp_path / "venv", dist, *names, also=["hatchling", "pytest"])
     plugins = sorted(shutil.copytree(STORED_PLUGINS, tmp_path / "plugins").iterdir())
     environment.install(*plugins)
-    assert "3 passed" in run(
+    assert "5 passed" in run(
         environment.python, "-m", "pytest", "--import-mode=importlib", *plugins
     )
     script = """

@@ -94,7 +94,8 @@ def test_a_broken_file_is_named_with_its_line(cli, text, message):
 
 
 def test_a_misspelt_recipe(cli):
-    assert "Did you mean 'cartpole-ppo'?" in cli("train", "cartpole").err
+    assert "Did you mean 'cartpole-ppo'?" in cli("train", "cartpol-ppo").err
+    assert "one of 'cartpole-bc', 'cartpole-c51', 'cartpole-dqn'" in cli("train", "cartpole").err
     Path("mine.toml").touch()
     assert "Did you mean 'mine.toml'?" in cli("train", "mien.toml").err
 

@@ -32,6 +32,8 @@ def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     """A sentence that names the candidate nearest to `name`, or lists them if none is near."""
     known = {candidate.lower(): candidate for candidate in sorted(candidates)}
     wanted = name.lower()[:200]
+    if len(family := [repr(x) for key, x in known.items() if key.startswith(f"{wanted}-")]) > 1:
+        return f"Did you mean one of {', '.join(family[:20])}?"
     near = difflib.get_close_matches(wanted, known, n=1) or [
         candidate for candidate in known if len(wanted) > 2 and wanted in candidate
     ]
