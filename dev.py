@@ -43,14 +43,7 @@ def install_packages() -> None:
     """Our packages and what they need to train, with no extra but the report's."""
     if not (ENV / BIN).exists():
         venv.create(ENV, with_pip=True)
-    pip: list[str | Path] = [
-        ENV / BIN / "python",
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-compile",
-    ]
+    pip: list[str | Path] = [ENV / BIN / "python", "-m", "pip", "install", "--quiet"]
     run(*pip, *hatch_env()["dependencies"])
     run(*pip, "--no-build-isolation", *EDITABLE)
 

@@ -104,7 +104,7 @@ def test_every_shipped_recipe_is_valid():
     for plugin in rl_core.list_plugins():
         for name in (c.name for c in plugin.components if c.kind == "recipe"):
             recipe = tomllib.loads(rl_core.load("recipe", name).read_text())
-            if name in ("pendulum-cql", "pendulum-iql"):
+            if name in ("pendulum-cql", "pendulum-iql", "cartpole-bc"):
                 recipe["learner"]["dataset"] = "steps.safetensors"
             resolved = Plan(recipe).record()[0]
             assert Plan(tomllib.loads(tomli_w.dumps(resolved))).record()[0] == resolved

@@ -246,6 +246,8 @@ class PettingZooEnv(PettingZooWrapper):
         render_mode: str | None = None,
         **kwargs: Any,
     ) -> None:
+        if isinstance(id, str) and id.startswith(("mpe/", "mpe2")):
+            import_extra("mpe2", "mpe2")  # which brings PettingZoo, and registers its envs there
         import_extra("pettingzoo", "pettingzoo")
         source, registered = _registered(id)
         make, raw = _find(source)
@@ -271,8 +273,6 @@ def _registered(id: str | Callable[..., Any]) -> tuple[str | Callable[..., Any],
     """The entry point and the options of an id in PettingZoo's registry; any other id as it is."""
     if not isinstance(id, str) or ".py:" in id:
         return id, {}
-    if id.startswith("mpe/"):
-        import_extra("mpe2", "mpe2")  # which registers its envs
     pettingzoo = importlib.import_module("pettingzoo")
     registry = {**pettingzoo.aec_registry, **pettingzoo.parallel_registry}
     if id not in registry:
@@ -294,8 +294,6 @@ def _find(id: str | Callable[..., Any]) -> tuple[Any, Any]:
             )
         return make, make
     path, _, name = id.partition(":")
-    if path.startswith("mpe2"):
-        import_extra("mpe2", "mpe2")
     try:
         module = importlib.import_module(path)
     except (ImportError, ValueError) as error:
@@ -306,6 +304,8 @@ def _find(id: str | Callable[..., Any]) -> tuple[Any, Any]:
             folders = []
         near = [f"{package}.{found.name}" for found in pkgutil.iter_modules(folders)]
         hint = did_you_mean(path, near) if near and path not in near else ""
+        if path in near and package.startswith("pettingzoo."):  # it is there, but needs an extra
+            hint = f"Run: pip install 'pettingzoo[{package.split('.')[1]}]'"
         raise UsageError(f"cannot import the env {id!r}: {error}. {hint}") from error
     usual = ("parallel_env", "env")
     names = [x for x in ([name] if name else usual) if callable(getattr(module, x, None))]
