@@ -19,6 +19,7 @@ import rl_train
 STORED = sorted((Path(__file__).parent / "stored_runs").iterdir())
 WARNINGS = {
     "format-1-teams": ["this env's state was not saved, so its episodes start afresh"],
+    "format-1-roles": ["this env's state was not saved, so its episodes start afresh"],
     "format-1-adapter": [
         "version 0.1.0 began this run and replaced the model's adapter by a new one; a new run "
         "would train it"
@@ -65,3 +66,27 @@ def test_it_resumes_whole_and_learns_what_its_release_would_have(run, caplog):
     for key in weights.keys() - expected.keys():  # the teams had shared one encoder of the state
         expected[key] = expected[key.replace("critic_network.red.", "critic_network.blue.")]
     assert_close(weights, expected, atol=2e-4, rtol=1e-3)
+
+
+def test_a_new_run_takes_a_stored_ones_temperature():
+    stored = shutil.copytree(Path(__file__).with_name("stored_runs") / "format-3-pieces", "stored")
+    (saved,) = Path(stored).glob("checkpoints/0*/carried.safetensors")
+    with rl_train.Trainer(f"{stored}/recipe.toml", overrides={"init_from": stored}) as trainer:
+        log_alpha = trainer.run.components["loss"].log_alpha
+        assert log_alpha == load_file(saved)["loss.log_alpha"] != 0
+
+
+def test_a_stored_sweep_goes_on_and_repeats_nothing():
+    shutil.copytree(Path(__file__).with_name("stored_sweeps") / "format-1", "sweep")
+    recipe = {
+        "frames": 32,
+        "compile": False,
+        "env": {"id": "CartPole-v1", "num_envs": 2},
+        "module": {"hidden": [4]},
+        "collector": {"steps": 8},
+    }
+    before = {x: x.stat().st_mtime_ns for x in Path("sweep").glob("run*/*")}
+    grid = {"learner.learning_rate": [0.1, 0.001]}
+    ranked = rl_train.sweep(recipe, "sweep", grid=grid, episodes=3, quiet=True)
+    assert [x["score"] for x in ranked] == pytest.approx([79 / 3, 26 / 3])
+    assert before == {x: x.stat().st_mtime_ns for x in before}
