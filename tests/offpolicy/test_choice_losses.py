@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from device_recipes import RECIPES
 from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
@@ -12,12 +13,14 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.testing import assert_close
 
+import rl_train
 from rl_bench._rows.offpolicy import example
 from rl_core import Categorical, Composite, Unbounded, UsageError
 from rl_core.testing import check_loss
 from rl_offpolicy import (
     DistributionalDQNLoss,
     DQNLoss,
+    OffPolicyLoss,
     QValuePolicy,
     SACLoss,
     StochasticActorCritic,
@@ -259,3 +262,24 @@ def test_mistakes_are_named():
         DistributionalDQNLoss(QValuePolicy(*SPECS, num_atoms=3).value_network, loss_function="l1")
     with pytest.raises(UsageError, match="must be less than v_max"):
         QValuePolicy(*SPECS, num_atoms=3, v_min=10)
+
+
+def test_a_loss_of_ones_own_is_given_the_action_masks():
+    class Looks(OffPolicyLoss):
+        def __init__(self, value_network):
+            super().__init__(value_network)
+            self.value_network = value_network
+
+        def terms(self, steps):
+            assert not steps.next["action_mask"].all()
+            return {"loss_q": self.value_network(steps.now)["action_value"].mean()}
+
+    changes = {
+        "env": {"id": "masked:InInfo"},
+        "loss": Looks,
+        "module.name": "q-value",
+        "frames": 64,
+    }
+    assert rl_train.train(RECIPES["dqn"], overrides=changes, quiet=True).metrics["updates"]
+    with pytest.raises(KeyError, match=r"check `module\.name`"):
+        rl_train.train(RECIPES["dqn"], overrides=changes | {"module": {}}, quiet=True)

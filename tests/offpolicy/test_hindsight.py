@@ -1,5 +1,6 @@
 import collections
 
+import goal_envs
 import gymnasium
 import numpy as np
 import pytest
@@ -148,6 +149,37 @@ def test_it_asks_the_runs_env_as_that_is_now(changes, caplog):
         assert trainer.step()["updates"]
         assert {*column(trainer.run.components["buffer"].sample(99), "next", "reward")} == {0, 7}
     assert not caplog.records
+
+
+def test_an_ending_at_the_goal_that_no_method_tells_of_is_warned_of(caplog):
+    class Crashes(goal_envs.Line):
+        def crashed(self):
+            return self.time == 3
+
+    class Arrives(Crashes):
+        def observe(self):
+            seen = super().observe()
+            return seen | {"desired_goal": seen["achieved_goal"]} if self.crashed() else seen
+
+    played(Crashes)
+    assert not caplog.records
+    played(Arrives)
+    assert caplog.text.count("Give the env a method compute_terminated") == 1
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_method_that_takes_only_batches_gets_one_of_any_length(rows):
+    class Batched(goal_envs.Line):
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return 0.0 if self.time else np.array([each["effort"] for each in info])
+
+    env = rl_core.make("env", "gym", id=Batched, num_envs=1)
+    env.reset()
+    steps = env.observation_spec.unbatched(1).zero(rows)
+    with pytest.raises(UsageError, match="reads 'effort'"):
+        env.score_goals(steps)
+    steps["info", "effort"] = 3 + torch.arange(rows)[:, None].float()
+    assert torch.equal(env.score_goals(steps)["reward"], steps["info", "effort"])
 
 
 def test_a_reward_that_compute_reward_does_not_give_is_warned_of(caplog):

@@ -136,7 +136,7 @@ class UpdateStep:
 
     def end_batch(self) -> dict[str, float]:
         """The mean metrics of the updates since the last batch's end, which the loss hears too."""
-        with self._naming_the_team():
+        with self._explaining_errors():
             self._hear_compiled_updates()
             steps = [read() for read in self._steps]
         scalars, self._scalars, self._steps = self._scalars, [], []
@@ -155,7 +155,7 @@ class UpdateStep:
     def _in_stages(
         self, rows: TensorDictBase | None, progress: float, veto: _Veto | None, pad_to: int | None
     ) -> list[TensorDictBase] | None:
-        with self._naming_the_team():
+        with self._explaining_errors():
             self._hear_compiled_updates()
             outputs = []
             if rows is not None:
@@ -189,13 +189,19 @@ class UpdateStep:
             self._steps.append(_known(of_optimizer))
 
     @contextlib.contextmanager
-    def _naming_the_team(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except NonFiniteError as error:
             self._scalars, self._steps = [], []
             if self.team:
                 raise NonFiniteError(f"for the team {self.team!r}, {error}") from None
+            raise
+        except KeyError as error:
+            error.add_note(
+                "A loss is given only the entries that it declares: list others in its "
+                "`extra_keys`. If a network should have written this one, check `module.name`."
+            )
             raise
 
     def _most_rows(self, rows: TensorDictBase) -> int | None:

@@ -1,6 +1,6 @@
 """Asking a goal env what steps would have earned, in the way of Gymnasium-Robotics' `GoalEnv`."""
 
-import contextlib
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -61,13 +61,26 @@ def _for_each(
     method: Callable[..., Any], achieved: NDArray[Any], desired: NDArray[Any], infos: NDArray[Any]
 ) -> Any:
     """In one call if the method takes a batch, as most do; or else step by step."""
-    if len(infos) not in achieved.shape[1:]:  # a result for one goal could pass for a batch's
-        with contextlib.suppress(Exception):
-            if np.shape(values := method(achieved, desired, infos)) == infos.shape:
-                return values
+    count = len(infos)
+    # With as many rows as a goal has numbers, a result for one goal could pass for a batch's.
+    size = next(x for x in itertools.count(count) if x not in achieved.shape[1:])
+    rows = np.arange(size) % count
     try:
+        values = _in_one_call(method, achieved[rows], desired[rows], infos[rows])
+        if np.shape(values) in ((size,), (size, 1)):
+            return values[:count]
         return [method(*step) for step in zip(achieved, desired, infos, strict=True)]
     except KeyError as error:
         raise UsageError(
             f"{method.__name__} reads {error}; if that is an entry of info, add it to env.info_keys"
         ) from error
+
+
+def _in_one_call(method: Callable[..., Any], *arguments: NDArray[Any]) -> Any:
+    """None if it takes no batch. A missing entry of `info` is a fault in either form."""
+    try:
+        return method(*arguments)
+    except KeyError:
+        raise
+    except Exception:
+        return None

@@ -79,6 +79,7 @@ class OffPolicyLoss(nn.Module):
         self.tau, self.target_update_interval = tau, target_update_interval
         self.policy_delay = 1
         keys = [*self.extra_keys, *(key for network in networks for key in network.in_keys)]
+        keys.append("action_mask")
         self._inputs = [key for key in dict.fromkeys(keys) if key != "action"]
         self._weights: tuple[list[Tensor], list[Tensor]] = [], []  # targets, and their sources
         self._statistics: list[tuple[nn.Module, nn.Module, str]] = []

@@ -1,7 +1,6 @@
 """Deep Q-learning."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import torch
 from tensordict import NestedKey
@@ -29,7 +28,6 @@ class DQNLoss(OffPolicyLoss):
     """
 
     recipe_defaults = recipe_defaults("q-value", annealing_num_steps=10_000, eps_end=0.05)
-    extra_keys: ClassVar[Sequence[NestedKey]] = ("action_mask",)
 
     @checked
     def __init__(

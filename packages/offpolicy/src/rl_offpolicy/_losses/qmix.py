@@ -19,7 +19,7 @@ _EXPLORATION: dict[str, Any] = {"annealing_num_steps": 10_000, "eps_end": 0.05}
 class _TeamLoss(DQNLoss):
     """The team's reward is its agents' mean, and its episode terminates when none is left."""
 
-    extra_keys = ("action_mask", "mask")
+    extra_keys = ("mask",)
 
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
         if steps.shape == steps.batch.shape:

@@ -75,7 +75,10 @@ class HindsightReplayBuffer(ReplayBuffer):
         slots = super().extend(data)
         if self._to_check > 0 and len(slots):
             self._to_check -= len(slots)
-            self._check_rewards(self._following(slots))
+            steps = self._following(slots)
+            if fault := self._wrong_reward(steps) or self._unexplained_ending(steps):
+                self._to_check = 0
+                log.warning("%s", fault)
         return slots
 
     def sample(
@@ -149,14 +152,25 @@ class HindsightReplayBuffer(ReplayBuffer):
         read = {key[1:]: x for key, x in steps.items() if key[1] in ("observation", "info")}
         return self._env.score_goals(to_tensordict(read, len(steps[REWARD])))
 
-    def _check_rewards(self, steps: Columns) -> None:
+    def _wrong_reward(self, steps: Columns) -> str | None:
         given, scored = steps[REWARD].cpu(), self._score(steps)["reward"].cpu()
-        if (differs := ~given.isclose(scored.to(given), rtol=1e-3, atol=1e-3)).any():
-            self._to_check = 0
-            log.warning(
-                "the env gave a reward of %.4g where its compute_reward gives %.4g for the same "
-                "goal. Steps with a new goal get only the latter. If it reads info, name the "
-                "entries in env.info_keys.",
-                given[differs][0],
-                scored[differs][0],
-            )
+        if not (differs := ~given.isclose(scored.to(given), rtol=1e-3, atol=1e-3)).any():
+            return None
+        return (
+            f"the env gave a reward of {given[differs][0]:.4g} where its compute_reward gives "
+            f"{scored[differs][0]:.4g} for the same goal. Steps with a new goal get only the "
+            "latter. If it reads info, name the entries in env.info_keys."
+        )
+
+    def _unexplained_ending(self, steps: Columns) -> str | None:
+        """Whether an episode ended in a step that paid as reaching the goal does."""
+        if not (ended := steps[TERMINATED].cpu()).any():
+            return None
+        reached = self._score(steps | {NEXT_GOAL: steps[ACHIEVED]})
+        paid = steps[REWARD].cpu() == reached["reward"].cpu()
+        if "terminated" in reached or not (ended & paid).any():
+            return None
+        return (
+            "reaching the goal seems to end this env's episodes, but steps with a new goal will go "
+            "on past it. Give the env a method compute_terminated, like its compute_reward."
+        )

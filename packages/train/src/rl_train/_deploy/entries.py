@@ -32,7 +32,10 @@ def at(tree: Any, path: Path) -> Any:
             else:
                 tree = tree[int(key)]
     except (KeyError, IndexError, TypeError, ValueError):
-        raise UsageError(f"the observation has no entry {'.'.join(path)!r}") from None
+        hint = ""
+        if path[-1] in ("observation", "action_mask"):
+            hint = '; with an action mask, pass {"observation": ..., "action_mask": ...}'
+        raise UsageError(f"the observation has no entry {'.'.join(path)!r}{hint}") from None
     return tree
 
 
