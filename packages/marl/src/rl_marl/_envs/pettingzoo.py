@@ -134,6 +134,11 @@ class PettingZooWrapper(Env):
         self._latest = self._observe(observations, infos)
         following, alive = self._latest.copy(), self._alive()
         left = acting - alive
+        if (strangers := rewards.keys() - self._known) and acting - rewards.keys():
+            raise UsageError(
+                f"the env's rewards have the key {strangers.pop()!r}, which is not in its "
+                f"possible_agents, and none for {(acting - rewards.keys()).pop()!r}"
+            )
         if any(np.any(rewards.get(agent, 0)) for agent in self._known - acting):
             _warn_of_lost_reward()
         cut = (left & truncated) - terminated

@@ -101,8 +101,16 @@ class Blueprint:
             "mixing_embed_dim": embed_dim,
             "device": None,
         }
-        made = make(**{key: value for key, value in offered.items() if key in wanted})
-        return Mixing(team if "state_shape" in wanted else None, made)
+        try:
+            made = make(**{key: value for key, value in offered.items() if key in wanted})
+        except TypeError as error:
+            raise UsageError(
+                f"cannot make the mixer: {error}. Give it options as in "
+                'mixer = { name = "file.py:Class", size = 8 }'
+            ) from error
+        given = inspect.signature(made.forward).parameters.values()
+        needed = sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in given)
+        return Mixing(team if needed > 1 or "state_shape" in wanted else None, made)
 
     def _encoder(self, *, for_policy: bool = False) -> ObservationEncoder:
         return ObservationEncoder(

@@ -35,6 +35,8 @@ def at(tree: Any, path: Path) -> Any:
         hint = ""
         if path[-1] in ("observation", "action_mask"):
             hint = '; with an action mask, pass {"observation": ..., "action_mask": ...}'
+        elif path == ("state",):
+            hint = '; pass {**observations, "state": env.state()}'
         raise UsageError(f"the observation has no entry {'.'.join(path)!r}{hint}") from None
     return tree
 

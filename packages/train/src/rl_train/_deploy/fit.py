@@ -1,16 +1,19 @@
 """Whether a policy can play in another env than it was trained in."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from rl_core import Composite, Env
+from rl_core import Composite, Env, optional
 from rl_train._collect.collector import act
 
 
 def misfit(module: Any, trained_in: Env, env: Env, device: torch.device) -> str | None:
     """The first of its inputs and actions whose form differs. A team may have another size."""
+    if fault := reseated(optional.Env(trained_in).group_map, env):
+        return fault
     before, now = _forms(module, trained_in), _forms(module, env)
     for key, form in before.items():
         if now.get(key) != form:
@@ -26,6 +29,15 @@ def misfit(module: Any, trained_in: Env, env: Env, device: torch.device) -> str 
             act(module, td, device)
     except (ValueError, RuntimeError) as error:
         return f"a team of another size needs shared weights and no agent ids ({error})"
+    return None
+
+
+def reseated(before: Mapping[str, Sequence[str]], env: Env) -> str | None:
+    """A team whose agents are now in another order, so that each would get another's weights."""
+    for team, agents in optional.Env(env).group_map.items():
+        then, now = (list(map(str, x)) for x in (before.get(team, ()), agents))
+        if then != now and sorted(then) == sorted(now):
+            return f"the team {team!r} was {then} in training, and is {now}; set env.group_map"
     return None
 
 

@@ -73,5 +73,7 @@ def _unspell(value: Any, *, deep: bool) -> Any:
 def naming_hint(kind: str, name: str) -> str:
     if kind == "env" and re.search(r"-v\d+$", name):
         return f' A Gymnasium env is named as id = "{name}".'
+    if kind == "loss" and name.lower() in ("mappo", "ippo"):
+        return ' MAPPO is "ppo-clip", and IPPO is that with module.centralized_critic = false.'
     classes = [x for x in dir(torch.optim) if kind == "optimizer" and x.lower() == name.lower()]
     return f' torch\'s own is named as "torch.optim:{classes[0]}".' if classes else ""

@@ -27,6 +27,8 @@ def warnings(run: Logged) -> Iterator[str]:
     done, wanted = run.frames, run.recipe.get("frames", 0)
     if done < wanted and not _reached_goal(run):
         yield f"It has {done:,} of its {wanted:,} frames: it is still going, or it stopped early."
+    if "buffer_size" in run.curves and not any("loss_" in name for name in run.curves):
+        yield "It has taken no update, so its policy is untrained. Lower learner.learning_starts."
     if "return_mean" in run.curves:
         yield from _fall(run)
     elif "episodes" in run.curves:  # else its batches have no rewards

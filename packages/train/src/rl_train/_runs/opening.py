@@ -14,9 +14,10 @@ from torch.nn.parameter import is_lazy
 
 from rl_core import Hooks, UsageError, distributed, optional
 from rl_train._deploy.evaluate import Evaluator
+from rl_train._deploy.fit import reseated
 from rl_train._recipe import objects, schedules, tree
 from rl_train._recipe.build import Builder, building
-from rl_train._recipe.by_hand import by_team, refuse_strangers
+from rl_train._recipe.by_hand import by_team, refuse_strangers, warn_of_idle_networks
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.reading import Recipe, read
 from rl_train._recipe.sizes import refuse_large_updates
@@ -69,6 +70,8 @@ def start(
     caller, evaluator, warm_start = _build(stack, builder, hooks, None)
 
     stored = Stored(recorded, {**_provenance(origin, recorded), "hooks": _essential(hooks)})
+    if teams := optional.Env(builder["env"]).group_map:
+        stored.info["group_map"] = {team: [*map(str, agents)] for team, agents in teams.items()}
     with contextlib.chdir(started_in):
         folder = distributed.on_rank_zero(lambda: run_folder.create(directory, name, stored))
     absolute = started_in / folder
@@ -136,6 +139,8 @@ def reopen(
     if checkpoint:
         checkpoint = checkpoints.Checkpoint(absolute / checkpoint.path.relative_to(directory))
         changes.refuse_overwritten(builder, recipe)
+        if fault := reseated(stored.info.get("group_map", {}), builder["env"]):
+            raise UsageError(fault)
         restart = distributed.on_rank_zero(lambda: changes.restarts_episodes(now.info))
         with changes.blamed_for_a_misfit(), origin.sources.in_use():
             rows = checkpointer.restore(checkpoint, restart, changes.values)
@@ -158,7 +163,7 @@ def _build(
     first_weights: checkpoints.Checkpoint | None,
 ) -> tuple[Hooks, Evaluator | None, WarmStart | None]:
     plan, settings = builder.plan, builder.plan.settings
-    warm_start = WarmStart(plan, first_weights) if is_warm(plan) else None
+    warm_start = WarmStart(plan, lambda: builder["env"], first_weights) if is_warm(plan) else None
     builder.fill_module = warm_start.load_weights if warm_start else None
     seed_globals(settings.seed)
     by_hand = [table for table, part in plan.parts.items() if part.built and table != "eval_env"]
@@ -166,6 +171,7 @@ def _build(
         builder[table]
     refuse_large_updates(builder)
     refuse_strangers(builder.built, by_hand)
+    warn_of_idle_networks(builder.built)
     if distributed.world_size() > 1:  # all start from the same weights, and then draw differently
         networks = [x for table in ("module", "loss") for x in by_team(builder.built.get(table))]
         weights = (x for each in networks if isinstance(each, nn.Module) for x in each.parameters())

@@ -4,14 +4,15 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rl_core import UsageError, distributed, find_file, optional
+from rl_core import Env, UsageError, distributed, find_file, optional
+from rl_train._deploy.fit import reseated
 from rl_train._recipe.plan import Plan
 from rl_train._recipe.team_modules import TeamModules
 from rl_train._runs import checkpoints, component_state, run_folder
@@ -29,11 +30,14 @@ class WarmStart:
 
     Args:
         plan: Of a recipe that has `init_from`, at its top or for a team.
+        env: Gives the env that the module is for.
         own_copy: The run's copy of those weights, if it is being resumed.
     """
 
-    def __init__(self, plan: Plan, own_copy: checkpoints.Checkpoint | None) -> None:
-        self._plan, self._own_copy = plan, own_copy
+    def __init__(
+        self, plan: Plan, env: Callable[[], Env], own_copy: checkpoints.Checkpoint | None
+    ) -> None:
+        self._plan, self._env, self._own_copy = plan, env, own_copy
         self._carried: dict[str | None, tuple[str, dict[str, Tensor]]] = {}  # by team
         for table, part in plan.parts.items():
             if part.built and table in ("loss", "learner", "collector"):
@@ -71,7 +75,8 @@ class WarmStart:
         settings = role if role and role.init_from else self._plan.settings
         if (name := settings.init_from) is None:
             return
-        source, other_module = distributed.on_rank_zero(lambda: self._find(name, team))
+        env = self._env()
+        source, other_module = distributed.on_rank_zero(lambda: self._find(name, team, env))
         which = "last" if settings.init_checkpoint is None else settings.init_checkpoint
         choose = functools.partial(_of_team, team, module)
 
@@ -86,7 +91,7 @@ class WarmStart:
 
         component_state.load_on_all_ranks(module, lambda: checkpoints.reading(source, load))
 
-    def _find(self, name: str, team: str | None) -> tuple[Path, str | None]:
+    def _find(self, name: str, team: str | None, env: Env) -> tuple[Path, str | None]:
         """The run, and how its module's name differs. That alone is no fault: a subclass fits."""
         plan, renamed = self._plan, None
         # It is not among the run's files, since the run does not need it again.
@@ -94,7 +99,11 @@ class WarmStart:
             source = find_file(name)
         if source is None:
             raise UsageError(f"there is no run at {name}")
-        recipes = run_folder.read(source).recipe, plan.record()[0]
+        stored = run_folder.read(source)
+        seats = {k: x for k, x in stored.info.get("group_map", {}).items() if team in (None, k)}
+        if fault := reseated(seats, env):
+            raise UsageError(f"in {name}, {fault}")
+        recipes = stored.recipe, plan.record()[0]
         parts = plan.parts | (plan.teams[team].parts if team in plan.teams else {})
         ignored = {"name", *optional.Module(parts["module"].target).changeable_options}
         if team in plan.teams and plan.teams[team].frozen:  # it is to explore as it did
