@@ -12,6 +12,7 @@ from runs import rows
 import rl_train
 from rl_core import UsageError
 from rl_envs_llm import CausalLM
+from rl_objectives import GRPOLoss
 
 TOKENS = torch.tensor([[2, 3, 4, 5, 6]])
 
@@ -124,3 +125,21 @@ def test_mixed_precision_computes_in_bfloat16_and_keeps_small_updates(lora):
     torch.testing.assert_close(logits(load("run/model")), logits(run.components["module"].model))
     with pytest.raises(UsageError, match="keeps float32 weights"):
         CausalLM("tiny", dtype="bfloat16", mixed_precision=True)
+
+
+def test_slips_that_would_change_what_trains_are_named(caplog):
+    class Variant(GRPOLoss):
+        def __init__(self, actor_network):
+            super().__init__(actor_network)
+
+    lora = {"model": save_tiny("base", "llama"), "lora_rank": 2}
+    train(lora | {"lora_modules": ["q_proj"]}, "warm", frames=1)
+    assert not caplog.records
+    train(lora | {"lora_modules": ["q_proj", "vproj"]}, "typo", frames=1)
+    train({"model": "warm"}, "whole", frames=1, loss=Variant)
+    for said in ("'vproj', which names no", "all of whose weights", "take loss.entropy_coeff"):
+        assert caplog.text.count(said) == 1
+    with pytest.raises(UsageError, match=r"module\.lora_alpha = None, not 64"):
+        train(lora | {"lora_modules": ["q_proj"], "lora_alpha": 64}, init_from="warm")
+    with pytest.raises(UsageError, match=r"It belongs in \[collector\], as samples"):
+        train(lora, **{"env.num_generations": 2})

@@ -132,7 +132,7 @@ def test_an_edit_applies_to_training_and_evaluation_with_a_notice(kind, caplog):
     project("a", 2.0, kind)
     assert score("run") == 20
     (notice,) = caplog.messages
-    assert notice.endswith("has changed since this checkpoint was trained")
+    assert notice.endswith("has changed since this checkpoint was trained, so results may differ")
     assert last_return("run") == 20
     assert caplog.messages[1].endswith("has changed, so its episodes start afresh")
     assert (score("run"), last_return("run"), len(caplog.messages)) == (20, 20, 2)

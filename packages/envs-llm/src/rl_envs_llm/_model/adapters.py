@@ -58,9 +58,13 @@ def prepare(
     try:
         with warnings.catch_warnings():  # of GPT-2's layers, and of a tied head, which we untie
             warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")
-            return peft.get_peft_model(model, config)
+            model = peft.get_peft_model(model, config)
     except ValueError as error:
         raise UsageError(f"cannot add LoRA: {error}") from error
+    for name in modules or ():
+        if not any(f".{layer}".endswith(f".{name}") for layer in model.targeted_module_names):
+            log.warning("lora_modules has %r, which names no layer of this model", name)
+    return model
 
 
 def _go_on_with(model: PreTrainedModel, asked: dict[str, Any]) -> None:

@@ -120,6 +120,8 @@ class CausalLM(nn.Module):
         tokenizer = loading.tokenizer_of(model, tokenizer, trust_remote_code)
         if chat_template is not None:
             tokenizer = loading.with_template(tokenizer, chat_template)
+        if not lora_rank and not evaluation:
+            loading.warn_of_unused_adapter(model)
         loaded = adapters.prepare(loaded, lora_rank, lora_alpha, lora_modules)
         self.model, self.tokenizer, self.save_merged = loaded.eval(), tokenizer, save_merged
         self._backbone = backbone = Backbone(loaded)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
+log = logging.getLogger("rl_envs_llm")
 _KINDS = {
     "causal language model": "AutoModelForCausalLM",
     "classifier": "AutoModelForSequenceClassification",
@@ -130,6 +132,18 @@ def _located(source: str | os.PathLike[str]) -> str:
         "adapter/adapter_config.json",
     )
     return str(next(((folder / x).parent for x in marks if (folder / x).exists()), folder))
+
+
+def warn_of_unused_adapter(source: object) -> None:
+    """For a model that is about to train all its weights."""
+    folder = find_file(source) if isinstance(source, str | os.PathLike) else None
+    if folder and (folder / "model").is_dir() and (folder / "adapter").is_dir():
+        log.warning(
+            "%s stands for that run's merged model, all of whose weights will train. To go on with "
+            "its adapter, name %s.",
+            source,
+            folder / "adapter",
+        )
 
 
 def _load(loader: str, source: str | os.PathLike[str], **options: Any) -> Any:

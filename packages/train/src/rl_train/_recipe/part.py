@@ -66,6 +66,17 @@ class Part:
         }
 
 
+def hidden_options(part: Part, wanted: Mapping[str, Any]) -> list[str]:
+    """Those that its base class takes, with another default, and that a user's subclass hides."""
+    kinds = part.target.__mro__ if isinstance(part.target, type) else ()
+    base = next((x for x in kinds if x.__module__.startswith("rl_")), None)
+    if base is None or base is part.target:
+        return []
+    inherited = Options(base)
+    hidden = (key for key in wanted if key in inherited and key not in part.options)
+    return [key for key in hidden if inherited[key].default != wanted[key]]
+
+
 def _has_parts(value: object) -> bool:
     return any(isinstance(x, Part) for x in (value if type(value) is list else [value]))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,11 +14,13 @@ from rl_train._recipe import objects, schedules
 from rl_train._recipe.auto_compile import repays_compiling
 from rl_train._recipe.by_hand import is_built, with_held_parts
 from rl_train._recipe.origin import Origin
-from rl_train._recipe.part import Part, takes_factory, takes_tables
+from rl_train._recipe.part import Part, hidden_options, takes_factory, takes_tables
 from rl_train._recipe.settings import DEFAULT_NUM_ENVS, Arrangement, Settings
 from rl_train._recipe.tables import DEFAULT_NAMES, ENVS, ROOTS, options_of, served_keys
 from rl_train._recipe.teams import TABLES, Role, RoleSettings, own_settings, with_fitting_module
 from rl_train._recipe.values import ValueChecker, naming_hint
+
+log = logging.getLogger("rl_train")
 
 
 class Plan:
@@ -260,6 +263,12 @@ class Plan:
             # An `eps` that was chosen for Adam may mean something else to another optimiser.
             applying = {*served, *(applying if part.name == defaults["name"] else ())}
         values = {key: x for key, x in defaults.items() if key in applying and key != "name"}
+        for key in () if self._only else hidden_options(part, defaults):
+            log.warning(
+                "%s does not take %s.%s, so it misses this recipe's default of %r; let its "
+                "constructor pass on **options",
+                *(part.label, label, key, defaults[key]),
+            )
         own = part.options.get("num_envs")
         if label in ENVS and own and not isinstance(own.default, int):
             values.setdefault("num_envs", DEFAULT_NUM_ENVS)

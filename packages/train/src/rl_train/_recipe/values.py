@@ -12,6 +12,13 @@ from rl_core import Options, UsageError, did_you_mean
 from rl_train._recipe.part import Part, takes_float
 from rl_train._recipe.settings import Arrangement, Settings
 
+# For the names that torch and TRL have.
+_OUR_NAMES = {
+    "lr": "learning_rate",
+    "num_generations": "samples",
+    "max_completion_length": "max_new_tokens",
+}
+
 
 class ValueChecker:
     """Checks one table after another, and remembers the first key that none was found for."""
@@ -45,7 +52,8 @@ class ValueChecker:
     def refuse_strays(self, parts: Mapping[str, Part]) -> None:
         if self._stray:
             label, key, owner, options = self._stray
-            full = {"lr": "learning_rate"}.get(key, key)
+            full = _OUR_NAMES.get(key, key)
+            full = full if any(full in part.options for part in parts.values()) else key
             homes = [
                 f"in [{table}]" + f", as {full}" * (full != key)
                 for table, part in parts.items()

@@ -131,7 +131,9 @@ class Changes:
     def warn_of_differences(self, info: Mapping[str, Any]) -> None:
         """For whoever uses the checkpoint's policy."""
         for path in provenance.changed(self.digests, info):
-            log.warning("%s has changed since this checkpoint was trained", path)
+            log.warning(
+                "%s has changed since this checkpoint was trained, so results may differ", path
+            )
         if keys := self.in_tables("env", "module"):
             log.warning("since this checkpoint, the recipe has changed %s", self.describe(keys))
 

@@ -110,6 +110,12 @@ class WarmStart:
             ignored = {"name"}
         for each in [team] if team else [None, *recipes[0].get("teams", ())]:
             theirs, ours = (_module_options(recipe, each) for recipe in recipes)
+            if theirs.get("name") == ours.get("name"):  # a recipe leaves out what is None
+                options, needs = parts["module"].options, parts["module"].needs
+                unset = {
+                    k: None for k, x in options.items() if x.default is None and k not in needs
+                }
+                theirs, ours = unset | theirs, unset | ours
             keys = (x for x in ours if theirs.get(x, ours[x]) != ours[x])
             pairs = {x: f"module.{x} = {theirs[x]!r}, not {ours[x]!r}" for x in keys}
             if pairs.keys() - ignored:
