@@ -51,7 +51,7 @@ def test_an_update_is_near_what_autograd_keeps(kind):
 
 
 def machine_with(size):
-    return mock.patch("psutil.virtual_memory", return_value=mock.Mock(total=size))
+    return mock.patch("rl_core._memory._installed_memory", return_value=(size, "this machine has"))
 
 
 def test_a_run_says_what_it_needs_and_what_would_help(caplog, capsys):

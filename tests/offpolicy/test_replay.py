@@ -1,7 +1,6 @@
 import collections
 import itertools
 import tracemalloc
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -97,7 +96,7 @@ def test_parts_that_cannot_work_are_refused(tmp_path):
 
 
 def test_a_memmap_may_be_larger_than_memory_and_leaves_no_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=100_000))
+    monkeypatch.setattr("rl_core._memory._installed_memory", lambda: (100_000, "this machine has"))
     with pytest.raises(ValueError, match=r"this machine has .* take the memmap"):
         buffer(10_000).extend(numbered(0, 5))
     replay = ReplayBuffer(storage=LazyMemmapStorage(10_000, scratch_dir="scratch"))

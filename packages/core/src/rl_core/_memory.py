@@ -1,6 +1,7 @@
 """Refusing what would not fit in memory, before it is built."""
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 
@@ -32,10 +33,16 @@ def check_memory(
         )
 
 
-def _host_memory() -> tuple[float, str]:
+@functools.cache
+def _installed_memory() -> tuple[float, str]:
     limits = [(psutil.virtual_memory().total, "this machine has")]
     with contextlib.suppress(OSError, ValueError):  # the file says "max" where there is no limit
         limits.append((int(Path("/sys/fs/cgroup/memory.max").read_text()), "this container has"))
+    return min(limits)
+
+
+def _host_memory() -> tuple[float, str]:
+    limits = [_installed_memory()]
     if os.name == "posix":
         import resource
 

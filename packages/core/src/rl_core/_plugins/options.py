@@ -34,11 +34,9 @@ class Option:
 
     def check(self, value: Any, label: str) -> Any:
         """`value` as the annotation's type. Only plain data is checked; objects pass as given."""
-        if self.annotation is not Any:
-            value = _from_numpy(
-                value, whole_arrays=typing.get_origin(_bare(self.annotation)) in _SEQUENCES
-            )
-        is_choice = typing.get_origin(self.annotation) is typing.Literal
+        is_sequence, is_choice = self._form
+        if self.annotation is not Any and type(value) not in _PLAIN:
+            value = _from_numpy(value, whole_arrays=is_sequence)
         if not (_is_plain(value) or is_choice) or self._adapter is None:
             return value
         import pydantic
@@ -54,6 +52,12 @@ class Option:
         if isinstance(value, bool) and not isinstance(result, bool):
             raise UsageError(f"{label} = {value}: should be a number")
         return result
+
+    @functools.cached_property
+    def _form(self) -> tuple[bool, bool]:
+        """Whether it is a sequence, and whether it is one of some literals."""
+        is_sequence = typing.get_origin(_bare(self.annotation)) in _SEQUENCES
+        return is_sequence, typing.get_origin(self.annotation) is typing.Literal
 
     @functools.cached_property
     def _adapter(self) -> Any:
@@ -141,7 +145,10 @@ class Options(Mapping[str, Option]):
 def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Decorate a function or `__init__` so that direct calls are checked as `make` checks them."""
     options = functools.cache(lambda: Options(function))
-    signature = inspect.signature(function)
+    parameters = inspect.signature(function).parameters.values()
+    places = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    required = {x.name for x in parameters if x.default is x.empty and x.kind not in variadic}
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -151,18 +158,18 @@ def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
             if not options().open and kwargs.keys() - options().keys():
                 Options(type(args[0])).check(kwargs, owner=owner)  # suggests a subclass's too
         named = options().check(kwargs, owner=owner)
-        try:
-            bound = signature.bind(*args, **named)
-        except TypeError as error:
+        if missing := required - {*places[: len(args)], *named}:
+            error = TypeError(f"missing a required argument: {min(missing)!r}")
             error.add_note(
                 f"A recipe gives {owner} only what its constructor names; to pass on its base "
                 "class's arguments, let it take *args and **options."
             )
-            raise
-        for name, value in bound.arguments.items():
-            if name in options() and name not in named:
-                bound.arguments[name] = options()[name].check(value, name)
-        return function(*bound.args, **bound.kwargs)
+            raise error
+        given: Any = list(args)
+        for index, name in enumerate(places[: len(args)]):
+            if option := options().get(name):
+                given[index] = option.check(args[index], name)
+        return function(*given, **named)
 
     return wrapper
 

@@ -39,7 +39,8 @@ def _step_and_maybe_reset(
     env: Any, autoreset: bool, forms: dict[str, object], action: NDArray[Any]
 ) -> tuple[Arrays, Arrays]:
     outcome = _in_form(env, env.array_step(action), forms)
-    return outcome, _in_form(env, advance_arrays(env, outcome, autoreset), forms)
+    following = advance_arrays(env, outcome, autoreset)
+    return outcome, _in_form(env, following, forms) if any(outcome["done"].tobytes()) else following
 
 
 def _in_form(env: Env, arrays: Arrays, forms: dict[str, object]) -> Arrays:
@@ -58,7 +59,7 @@ def advance_arrays(env: Env, outcome: Arrays, autoreset: bool) -> Arrays:
         following["is_init"] = ~outcome["mask"]
         return following
     done = outcome["done"]
-    if np.count_nonzero(done):
+    if any(done.tobytes()):  # faster than NumPy, for a few
         td = {key: torch.from_numpy(x) for key, x in (*following.items(), ("_reset", done))}
         restarted = env.reset(TensorDict(td, env.batch_size))
         dropped = outcome_keys(env)

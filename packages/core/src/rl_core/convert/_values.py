@@ -113,9 +113,9 @@ def exact(value: Any, dtype: np.dtype[Any], batch: Shape, shape: Shape, name: st
     array = as_numbers(value)
     if array is None:
         return _piece_by_piece(value, dtype, batch, shape, name)
-    if array.shape != (*batch, *shape):
+    if array.shape != (whole := (*batch, *shape)):
         _check_shape(array.shape, batch, shape, name)
-        array = array.reshape((*batch, *shape))
+        array = array.reshape(whole)
     if array.dtype == dtype:
         return array
     if dtype.kind != "f":

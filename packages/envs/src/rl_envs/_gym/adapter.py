@@ -21,6 +21,7 @@ from rl_envs._gym.copies import Copies
 from rl_envs._gym.spaces import codec, entry_of, is_unbatched, row_of, unbatched
 
 log = logging.getLogger("rl_envs")
+_DISABLED, _SAME_STEP = AutoresetMode.DISABLED, AutoresetMode.SAME_STEP  # slow to look up
 _MASKED_OBSERVATION = {"observation", "action_mask"}
 
 
@@ -111,13 +112,12 @@ class GymWrapper(Env):
         self._seed = seed
 
     def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
-        marked = np.ones_like(self._ended)
         if td is not None and "_reset" in td and self._latest is not None:
             marked = td["_reset"].numpy(force=True).reshape(-1)
             same_step = self._mode is AutoresetMode.SAME_STEP
             self._restart(marked & ~self._ended if same_step else marked.copy(), None)
         else:
-            self._restart(marked, self._seed)
+            self._restart(marked := np.ones(len(self._ended), bool), self._seed)
             self._seed = None
         self._ended = self._ended & ~marked
         entries: dict[Any, Any] = {
@@ -170,30 +170,33 @@ class GymWrapper(Env):
         outcome: dict[Any, Any] = {}
         if self.autoreset:
             outcome["mask"] = ~self._ended.reshape(column)
-        elif self._mode is AutoresetMode.DISABLED and np.count_nonzero(self._ended):
+        elif self._mode is _DISABLED and 1 in self._ended.tobytes():
             raise UsageError("an episode has ended; reset its row before the next step")
         observation, reward, terminated, truncated, info = outcomes.step(
             self.gym_env, self._actions.to_gym(action)
         )
         self._latest = observation
-        reward, terminated, truncated = outcomes.columns(reward, terminated, truncated, column)
+        reward, terminated, truncated, done = outcomes.columns(
+            reward, terminated, truncated, column
+        )
         if self._clips_rewards:
             outcome["raw_reward"], reward = reward, reward.clip(-1, 1)
         outcome["reward"] = reward
         outcome["terminated"] = terminated
         outcome["truncated"] = truncated
-        outcome["done"] = done = terminated | truncated
+        outcome["done"] = done
         self._ended = done.flatten()
         for key in self.info_keys:
             outcome["info", key] = infos.column(info, key, done.size).reshape(column)
-        restarted = self._mode is AutoresetMode.SAME_STEP and self._ended.any()
+        restarted = self._mode is _SAME_STEP and self._ended.any()
         if self._masks:
             self._masks.update(self.gym_env, observation, info)
             # The mask of a row that has restarted is of its new episode.
             outcome |= self._masks.entries(unmasked=self._ended if restarted else None)
         elif "action_mask" in info:
             self._note_unused_mask()
-        return self._own(self._with_final(info) if restarted else observation), outcome
+        observation = self._with_final(info) if restarted else observation
+        return self._own(observation) if self._unwrap else observation, outcome
 
     def _own(self, observation: Any) -> Any:
         return entry_of(observation, "observation") if self._unwrap else observation

@@ -66,7 +66,7 @@ class Copies(VectorEnv[Any, Any, Any]):
         for index, env in enumerate(self.envs):
             if marked[index]:
                 result = reset_result(env.reset(seed=None if seed is None else seed + index))
-                arrays = _arrays_in((result[0], result[1].get("action_mask")))
+                arrays = _arrays_in(result[0]) + _arrays_in(result[1].get("action_mask"))
                 if previous and any(map(np.may_share_memory, arrays, previous)):
                     self._share_a_buffer = True
                 rows[index], infos[index] = _snapshot(*result)
@@ -77,9 +77,9 @@ class Copies(VectorEnv[Any, Any, Any]):
         if self._nested_actions:
             actions = [row_of(self.single_action_space, actions, i) for i in range(self.num_envs)]
         step = _step_and_snapshot if self._share_a_buffer else None
-        steps = [
-            step(env, action) if step else env.step(action)
-            for env, action in zip(self.envs, actions, strict=True)
+        steps = [  # indexing an array is much faster than iterating over it
+            step(env, actions[index]) if step else env.step(actions[index])
+            for index, env in enumerate(self.envs)
         ]
         rows, rewards, terminated, truncated, infos = zip(*steps, strict=True)
         return self._batch(rows), rewards, terminated, truncated, _unmerged(infos)
@@ -111,24 +111,26 @@ def _read_alike(one: spaces.Space[Any], other: spaces.Space[Any]) -> bool:
 
 
 def _arrays_in(value: object) -> list[Any]:
-    if isinstance(value, Mapping | tuple):
-        parts = value.values() if isinstance(value, Mapping) else value
-        return [array for part in parts for array in _arrays_in(part)]
-    return [value] if isinstance(value, np.ndarray) else []
+    if value is None or isinstance(value, np.ndarray):
+        return [] if value is None else [value]
+    parts = (
+        value if isinstance(value, tuple) else value.values() if isinstance(value, Mapping) else ()
+    )
+    return [array for part in parts for array in _arrays_in(part)]
 
 
 def _snapshot(observation: Any, info: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Copies that all write into one array, such as a class attribute, would overwrite this."""
-    masks = {key: _cloned(info[key]) for key in ("action_mask",) if key in info}
+    masks = {"action_mask": _cloned(info["action_mask"])} if "action_mask" in info else {}
     return _cloned(observation), {**info, **masks}
 
 
 def _cloned(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.copy()
     if isinstance(value, Mapping):
         return {key: _cloned(part) for key, part in value.items()}
-    if isinstance(value, tuple):
-        return tuple(map(_cloned, value))
-    return value.copy() if isinstance(value, np.ndarray) else value
+    return tuple(map(_cloned, value)) if isinstance(value, tuple) else value
 
 
 def _step_and_snapshot(env: gymnasium.Env[Any, Any], action: Any) -> tuple[Any, ...]:

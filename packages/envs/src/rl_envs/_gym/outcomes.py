@@ -1,9 +1,11 @@
 """What a Gymnasium env's `reset` and `step` return, beside the observation."""
 
+import math
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -11,12 +13,13 @@ from rl_core import Unbounded, UsageError, convert
 
 _REWARD = Unbounded((), dtype=torch.float32)
 _FLAG = Unbounded((), dtype=torch.bool)
+_FLOATS = {float, np.float32, np.float64}
 
 
 def reset_result(result: Any) -> tuple[Any, Any]:
     """The observation and the info. A bare observation of two numbers would unpack as those."""
-    pair = isinstance(result, tuple | list) and len(result) == 2
-    if not pair or not isinstance(result[1], Mapping | None):
+    pair = isinstance(result, (tuple, list)) and len(result) == 2
+    if not pair or not (result[1] is None or isinstance(result[1], (dict, Mapping))):
         raise UsageError(
             f"the env's reset must return (observation, info), not {reprlib.repr(result)}"
         )
@@ -38,9 +41,12 @@ def step(env: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
 
 def columns(
     reward: object, terminated: object, truncated: object, shape: tuple[int, ...]
-) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """The rewards and flags of a vector env's rows, in `shape`."""
+) -> tuple[NDArray[Any], ...]:
+    """A vector env's rewards, and its flags `terminated`, `truncated` and `done`, in `shape`."""
     rows = shape[:1]
+    if type(reward) is tuple and _is_ordinary(reward, terminated, truncated, rows[0]):
+        flags = np.zeros((3, *shape), bool)
+        return np.array(reward, np.float32).reshape(shape), flags[0], flags[1], flags[2]
     try:
         rewards = convert.to_array(reward, _REWARD, "the env's reward", batch=rows)
     except UsageError as error:
@@ -50,8 +56,16 @@ def columns(
             f"{error}. If it has a reward for each of a tuple of agents, as lbforaging and rware "
             'do, set env.name = "gym-team".'
         ) from None
-    return (
-        rewards.reshape(shape),
-        convert.to_array(terminated, _FLAG, "the env's terminated", batch=rows).reshape(shape),
-        convert.to_array(truncated, _FLAG, "the env's truncated", batch=rows).reshape(shape),
-    )
+    ended = convert.to_array(terminated, _FLAG, "the env's terminated", batch=rows).reshape(shape)
+    cut = convert.to_array(truncated, _FLAG, "the env's truncated", batch=rows).reshape(shape)
+    return rewards.reshape(shape), ended, cut, ended | cut
+
+
+def _is_ordinary(rewards: tuple[Any, ...], terminated: Any, truncated: Any, rows: int) -> bool:
+    """Whether copies gave floats and went on. `convert`'s checks would cost a fifth of a step."""
+    try:
+        goes_on = type(terminated) is tuple and terminated == truncated == (False,) * rows
+        floats = goes_on and len(rewards) == rows and _FLOATS.issuperset(map(type, rewards))
+        return floats and math.hypot(*rewards) < 1e38  # so that each fits in float32
+    except ValueError:  # a flag is an array
+        return False

@@ -74,7 +74,7 @@ class _Converted(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         observation, reward, terminated, truncated, info = outcomes.step(self.env, action)
-        columns = outcomes.columns([reward], [terminated], [truncated], (1,))
+        *columns, _ = outcomes.columns([reward], [terminated], [truncated], (1,))
         reward, terminated, truncated = (column.item() for column in columns)
         numbers = {key: convert.info_column([info], key).item() for key in self._info_keys}
         kept = numbers | _mask_only(info)

@@ -1,5 +1,6 @@
 """Gymnasium spaces as specs, with the conversions of their values in both directions."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from rl_core import Bounded, Categorical, Composite, Spec, Unbounded, UsageError, convert
 
 OBSERVATION = "the env's observation"
+_FLOAT64 = np.dtype(np.float64)
 
 
 class Codec:
@@ -81,9 +83,36 @@ class _Numbers(Codec):
         else:
             self._lay_out(Bounded(low, high, space.shape, dtype=low.dtype), batch)
 
+    def to_array(self, value: Any, name: str = OBSERVATION) -> Any:
+        """Most values plainly fit, and `convert`'s checks would cost a tenth of a small step."""
+        if type(value) not in (tuple, np.ndarray):
+            return super().to_array(value, name)
+        try:
+            array = np.array(value, order="C")
+        except (ValueError, TypeError, RuntimeError):
+            return super().to_array(value, name)
+        if array.shape == self.gym_shape:
+            if array.dtype == self._dtype:
+                return array.reshape(self.shape)
+            # A sum of squares is the quickest proof that each number fits in float32.
+            if array.dtype is _FLOAT64 and not self.whole and np.vdot(array, array) < 1e76:
+                return array.astype(self._dtype).reshape(self.shape)
+        return super().to_array(value, name)
+
+    @functools.cached_property
+    def _dtype(self) -> np.dtype[Any]:
+        return _as_ours(self.space.low).dtype
+
+    @functools.cached_property
+    def _bounds(self) -> list[NDArray[Any]]:
+        """For every row, since broadcasting is slow in small arrays."""
+        return [
+            np.broadcast_to(x, self.gym_shape).copy() for x in (self.space.low, self.space.high)
+        ]
+
     def to_gym(self, value: Any) -> Any:
-        action = _as_array(value, self.shape).reshape(self.gym_shape)
-        action = np.minimum(np.maximum(action, self.space.low), self.space.high)
+        action, (low, high) = _as_array(value, self.shape).reshape(self.gym_shape), self._bounds
+        action = np.minimum(np.maximum(action, low), high)
         return (np.rint(action) if self.whole else action).astype(self.space.dtype, copy=False)
 
 
@@ -109,8 +138,17 @@ class _Choices(Codec):
         self.gym_shape = (batch.numel(), *space.shape)
         self._lay_out(Categorical(self.counts.tolist(), space.shape), batch)
 
+    @functools.cached_property
+    def _plain(self) -> range:
+        """The choices that pass as they are, where a batch is so small that Python is faster."""
+        space = self.space
+        plain = not space.shape and not space.start and space.dtype == np.int64
+        return range(int(self.counts) if plain and self.batch.numel() < 32 else 0)
+
     def to_gym(self, value: Any) -> Any:
-        action = _as_array(value, self.shape).reshape(self.gym_shape)
+        action, plain = _as_array(value, self.shape).reshape(self.gym_shape), self._plain
+        if plain and action.dtype == np.int64 and all(map(plain.__contains__, action.tolist())):
+            return action.copy()
         if action.dtype.kind == "f" or np.count_nonzero(action // self.counts):
             raise UsageError(f"the action {value} is not in {self.spec}")
         return (action + self.start).astype(self.space.dtype, copy=False)

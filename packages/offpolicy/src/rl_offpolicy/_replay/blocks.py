@@ -1,5 +1,6 @@
 """Large tensors in blocks, so that a checkpoint need only write those that have changed."""
 
+import functools
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -29,8 +30,12 @@ class Blocks:
 
     def __init__(self, columns: Columns) -> None:
         self.columns = columns
-        self.size = block_size(sum(x[:1].nbytes for x in columns.values()))
         self._names: dict[int, tuple[int, str]] = {}  # by block: its filled slots, and its name
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The slots in a block."""
+        return block_size(sum(x[:1].nbytes for x in self.columns.values()))
 
     def write(self, start: int, rows: Columns) -> None:
         for key, value in rows.items():

@@ -144,11 +144,11 @@ class SliceSampler(Sampler):
 
     def sample(self, buffer: ReplayBuffer, batch_size: int) -> Tensor:
         length = self._length(batch_size)
-        wanted = batch_size // length
+        wanted, gaps = batch_size // length, buffer._ring.gaps[: len(buffer)]
         # Try random starts, which costs the same in any buffer. Only if few fit, list all that do.
         for tries in (2 * wanted + 8, 32 * wanted):
-            slots, counts = buffer.follow(torch.randint(len(buffer), (tries,)), length)
-            if len(whole := slots.numpy()[counts.numpy() == length]) >= wanted:
+            slots, counts = kernels.follow(gaps, torch.randint(len(gaps), (tries,)).numpy(), length)
+            if len(whole := slots[counts == length]) >= wanted:
                 return torch.from_numpy(whole[:wanted].ravel())
         left = buffer.steps_left()
         if not len(starts := (left >= length).nonzero().squeeze(1)):

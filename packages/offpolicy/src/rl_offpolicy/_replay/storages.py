@@ -131,7 +131,8 @@ class LazyTensorStorage(Storage):
             {key: self._empty((self.max_size, *x), dtype) for key, (x, dtype) in layout.items()}
         )
         self._pools = {k: FramePool(*x, self._empty, self._check_growth) for k, x in pools.items()}
-        self._taken_slots = np.zeros(self.max_size if pools else 0, bool)
+        if pools:
+            self._taken_slots = np.zeros(self.max_size, bool)
 
     def _check_growth(self, more: int) -> None:
         held: list[Tensor | FramePool] = [*self._blocks.columns.values(), *self._pools.values()]
