@@ -161,31 +161,27 @@ def test_training_from_a_git_url(tmp_path):
     assert_it_compiles(environment.command)
 
 
-@pytest.mark.parametrize(("kind", "least"), [("env", 0.4), ("module", 150), ("loss", 150)])
-def test_a_scaffolded_plugin_installs_passes_and_learns(tmp_path, dist, kind, least):
-    names = ["rl-train", "rl-objectives", *["rl-envs"] * (kind != "env")]
-    environment = from_wheels(tmp_path / "venv", dist, *names, also=["hatchling", "pytest"])
-    command = environment.command
-    run(command, "new-plugin", "My-Plugin", "--kind", kind)
-    environment.install("./My-Plugin")
-    assert environment.plugins()["my-plugin"]["components"][0]["kind"] == kind
-    assert "1 ok, 1 loaded, 0 skipped, 0 failed" in run(command, "check-plugin", "My-Plugin")
-    assert "passed" in run(environment.python, "-m", "pytest", "My-Plugin")
-    run(command, "train", "My-Plugin", "--out", "run")
-    assert json.loads(run(command, "eval", "run", "--json"))["return_mean"] > least
+LEARN = """
+import rl_train, sys
+for name in sys.argv[1:]:
+    score = rl_train.evaluate(rl_train.train(name))["return_mean"]
+    assert score > (0.4 if name.endswith("env") else 150), (name, score)
+"""
 
 
-def test_plugins_that_the_first_release_scaffolded_pass_and_learn(tmp_path, dist):
+def test_plugins_that_this_release_and_the_first_scaffold_install_pass_and_learn(tmp_path, dist):
     names = ["rl-train", "rl-objectives", "rl-envs"]
     environment = from_wheels(tmp_path / "venv", dist, *names, also=["hatchling", "pytest"])
-    plugins = sorted(shutil.copytree(STORED_PLUGINS, tmp_path / "plugins").iterdir())
-    environment.install(*plugins)
-    assert "5 passed" in run(
-        environment.python, "-m", "pytest", "--import-mode=importlib", *plugins
-    )
-    script = """
-import rl_train
-for kind, least in {"env": 0.4, "module": 150, "loss": 150}.items():
-    assert rl_train.evaluate(rl_train.train(f"first-{kind}"))["return_mean"] > least
-"""
-    run(environment.python, "-c", script)
+    command, python = environment.command, environment.python
+    plugins = sorted(Path(shutil.copytree(STORED_PLUGINS, "first")).iterdir())
+    for kind in ("env", "module", "loss"):
+        run(command, "new-plugin", f"My-{kind}", "--kind", kind)
+        plugins.append(Path(f"My-{kind}"))
+    environment.install(*(x.absolute() for x in plugins))
+    found = environment.plugins()
+    for plugin in plugins:
+        assert plugin.name.endswith(found[plugin.name.lower()]["components"][0]["kind"])
+    for name in ("My-env", "My-module", "My-loss", "first-env"):
+        assert "1 ok, 1 loaded, 0 skipped, 0 failed" in run(command, "check-plugin", name)
+    assert "10 passed" in run(python, "-m", "pytest", "--import-mode=importlib", *plugins)
+    run(python, "-c", LEARN, *(x.name for x in plugins))

@@ -223,7 +223,7 @@ _GRU = {"module": {"memory": "gru", "state_size": 4}}
 
 
 def _team(loss, *changes):
-    actions = "discrete" if loss in ("dqn", "vdn", "qmix") else "continuous"
+    actions = "discrete" if loss in ("dqn", "distributional-dqn", "vdn", "qmix") else "continuous"
     own = {"loss": {"name": loss}, "env": {"actions": actions}}
     return merged(_OFF, _SKIRMISH, _AT_ONCE, own, *changes)
 

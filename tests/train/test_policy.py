@@ -91,9 +91,9 @@ def test_reading_weights_never_unpickles(cli, monkeypatch):
 def test_a_newer_format_is_refused(cli, file):
     run = rl_train.train(TINY).directory
     path = next(run.glob(file))
-    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 3}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "format": 9}))
     for command in (["eval"], ["resume"], ["export", "--out", "policy.pt2"]):
-        assert "has format 3, and this rl-train reads up to" in cli(*command, run).err
+        assert "has format 9, and this rl-train reads up to" in cli(*command, run).err
 
 
 @pytest.mark.parametrize(

@@ -48,14 +48,15 @@ class Blocks:
             self._names.pop(block, None)
 
     def pieces(self, count: int) -> list[Piece]:
-        """The first slots, as views. So few that they fill no block are not worth a name."""
+        """The first slots, on the CPU. So few that they fill no block are not worth a name."""
         pieces: list[Piece] = []
         for block, start in enumerate(range(0, count, self.size)):
             filled = min(self.size, count - start)
             if self._names.get(block, (0, ""))[0] != filled:
                 self._names[block] = filled, uuid.uuid4().hex
             # Of a plain slice, torch.save would write the whole tensor.
-            views = {k: from_dlpack(x[start : start + filled]) for k, x in self.columns.items()}
+            span = slice(start, start + filled)
+            views = {key: from_dlpack(x[span].cpu()) for key, x in self.columns.items()}
             name = {PIECE: self._names[block][1]} if count >= self.size else {}
             pieces.append({"columns": views, **name})
         return pieces
