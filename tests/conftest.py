@@ -16,7 +16,6 @@ import rl_core
 from rl_core._cli import main
 
 os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each would compile our packages anew
 torch.set_num_threads(1)
 # Importing TorchRL would make it "spawn", and each of Gymnasium's workers would import torch anew.
 multiprocessing.set_start_method("fork", force=True)
