@@ -195,8 +195,7 @@ class GymWrapper(Env):
             outcome |= self._masks.entries(unmasked=self._ended if restarted else None)
         elif "action_mask" in info:
             self._note_unused_mask()
-        observation = self._with_final(info) if restarted else observation
-        return self._own(observation) if self._unwrap else observation, outcome
+        return self._own(self._with_final(info) if restarted else observation), outcome
 
     def _own(self, observation: Any) -> Any:
         return entry_of(observation, "observation") if self._unwrap else observation

@@ -111,11 +111,11 @@ def _read_alike(one: spaces.Space[Any], other: spaces.Space[Any]) -> bool:
 
 
 def _arrays_in(value: object) -> list[Any]:
-    if value is None or isinstance(value, np.ndarray):
-        return [] if value is None else [value]
-    parts = (
-        value if isinstance(value, tuple) else value.values() if isinstance(value, Mapping) else ()
-    )
+    if isinstance(value, np.ndarray):
+        return [value]
+    if value is None or not isinstance(value, Mapping | tuple):
+        return []
+    parts = value.values() if isinstance(value, Mapping) else value
     return [array for part in parts for array in _arrays_in(part)]
 
 

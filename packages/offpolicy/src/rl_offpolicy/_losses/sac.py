@@ -94,10 +94,8 @@ class SACLoss(OffPolicyLoss):
     ) -> None:
         critics = as_ensemble(qvalue_network)
         super().__init__(actor_network, critics, **options)
-        self._of_choices, self.target_entropy_weight = (
-            values_choices(critics),
-            target_entropy_weight,
-        )
+        self._of_choices = values_choices(critics)
+        self.target_entropy_weight = target_entropy_weight
         if not (min_alpha or 0) <= alpha_init <= (max_alpha or math.inf):
             raise UsageError(
                 f"alpha_init = {alpha_init} must lie from min_alpha = {min_alpha} to "
