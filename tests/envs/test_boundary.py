@@ -21,6 +21,7 @@ from runs import TINY
 from scripted import Scripted, ScriptedTeam
 from toys import GymCounter
 
+import rl_core
 import rl_train
 from rl_core import SerialEnv, UsageError, rollout
 from rl_envs import CatFrames, GrayScale, GymEnv, GymWrapper, Resize, TransformedEnv
@@ -400,3 +401,14 @@ def test_sizes_that_no_machine_has_are_refused():
     large = spaces.Box(0, 255, (4000, 4000), np.uint8)
     with pytest.raises(UsageError, match=r"65,536 copies.* lower num_envs"):
         GymEnv(lambda: Scripted(large, first=0), num_envs=65_536)
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_a_flag_of_several_values_is_named(zeros):
+    class TwoFlags(gymnasium.Wrapper):
+        def step(self, action):
+            observation, reward, _, *rest = super().step(action)
+            return observation, reward, zeros(2), *rest
+
+    with pytest.raises(UsageError, match=r"the env's terminated has shape \[2\]"):
+        rl_core.rollout(GymWrapper(TwoFlags(gymnasium.make("CartPole-v1"))), 1)

@@ -67,5 +67,5 @@ def _is_ordinary(rewards: tuple[Any, ...], terminated: Any, truncated: Any, rows
         goes_on = type(terminated) is tuple and terminated == truncated == (False,) * rows
         floats = goes_on and len(rewards) == rows and _FLOATS.issuperset(map(type, rewards))
         return floats and math.hypot(*rewards) < 1e38  # so that each fits in float32
-    except ValueError:  # a flag is an array
+    except (ValueError, RuntimeError):  # a flag is an array or a tensor
         return False
