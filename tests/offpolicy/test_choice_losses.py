@@ -1,4 +1,4 @@
-"""SAC on choices, the duelling head, and the distributional loss."""
+"""SAC and IQL on choices, the duelling head, and the distributional loss."""
 
 import copy
 import math
@@ -20,6 +20,7 @@ from rl_core.testing import check_loss
 from rl_offpolicy import (
     DistributionalDQNLoss,
     DQNLoss,
+    IQLLoss,
     OffPolicyLoss,
     QValuePolicy,
     SACLoss,
@@ -53,7 +54,7 @@ def linear_copy(stack, member=None):
     return nn.Sequential(first, nn.ReLU(), second)
 
 
-def sac_networks(module):
+def sac_networks(module, writes="action_value"):
     from torchrl import modules
 
     logits = TensorDictModule(
@@ -64,7 +65,7 @@ def sac_networks(module):
     )
     stack = module.qvalue_network.network
     return actor, [
-        TensorDictModule(linear_copy(stack, n), ["observation"], ["action_value"]) for n in (0, 1)
+        TensorDictModule(linear_copy(stack, n), ["observation"], [writes]) for n in (0, 1)
     ]
 
 
@@ -114,6 +115,27 @@ def test_sac_on_choices_is_torchrls(options, replayed):
     ours = SACLoss(module.actor_network, module.qvalue_network, **options)
     names = ["loss_qvalue", "loss_actor", "loss_alpha", "alpha", *["entropy"] * (not replayed)]
     compare_with_torchrl(ours, make_theirs, module, transitions(replayed), {x: x for x in names})
+
+
+def test_iql_on_choices_is_torchrls():
+    from torchrl import modules, objectives
+
+    module = StochasticActorCritic(*SPECS, hidden=[16], state_value=True)
+    options = {"expectile": 0.8, "temperature": 0.5}
+
+    def make_theirs():
+        value = modules.ValueOperator(linear_copy(module.value_network.network), ["observation"])
+        networks = *sac_networks(module, "state_action_value"), value
+        loss = objectives.DiscreteIQLLoss(*networks, action_space="categorical", **options)
+        objectives.SoftUpdate(loss, tau=0.005)
+        return loss
+
+    ours = IQLLoss(module.actor_network, module.qvalue_network, module.value_network, **options)
+    names = {x: x for x in ("loss_qvalue", "loss_actor", "loss_value")}
+    data = transitions(replayed=True).exclude("steps_to_next_obs")  # which TorchRL's IQL drops
+    compare_with_torchrl(ours, make_theirs, module, data, names)
+    with pytest.raises(UsageError, match="one index for each step"):
+        ours(data.set("action", data["action"] + 0.5))
 
 
 def test_sac_takes_torchrls_networks_for_choices():

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from rl_core import Module, checked
 from rl_offpolicy._losses.base import NotNegative, OffPolicyLoss, recipe_defaults
 from rl_offpolicy._losses.sac import log_density, stochastic
-from rl_offpolicy._losses.transitions import Transitions, read
-from rl_offpolicy._modules.critics import as_ensemble
+from rl_offpolicy._losses.transitions import Transitions, check_choices, read
+from rl_offpolicy._modules.critics import as_ensemble, values_choices
 
 
 class IQLLoss(OffPolicyLoss):
@@ -22,7 +22,8 @@ class IQLLoss(OffPolicyLoss):
 
     Args:
         actor_network: A policy.
-        qvalue_network: A module's ensemble, or a list of modules that write `state_action_value`.
+        qvalue_network: A module's ensemble, or a list of modules that write `state_action_value`;
+            for choices, `action_value`.
         value_network: Writes `state_value`.
         expectile: 0.5 values the dataset's own policy, and nearer 1 its best actions.
         temperature: 0 imitates every action alike, and more prefers the better ones.
@@ -50,6 +51,8 @@ class IQLLoss(OffPolicyLoss):
 
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
         critics, slow, rows = self.qvalue_network, self.target_qvalue_network, steps.reward.shape
+        if values_choices(critics):
+            check_choices(steps)
         with torch.no_grad():
             target = steps.target(self._value(steps.next))
             worth = slow.score(slow.encode(steps.now), steps.action).amin(0)
