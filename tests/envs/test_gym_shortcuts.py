@@ -1,5 +1,7 @@
 """Whatever an env returns, the Gymnasium adapter's shortcuts do as the full conversion does."""
 
+from itertools import product
+
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -10,9 +12,9 @@ from rl_core import UsageError
 from rl_envs._gym import outcomes
 from rl_envs._gym.spaces import Codec, codec
 
-NUMBERS = st.sampled_from([0, 1, -3, 300, 0.5, 2.0, 3e38, 4e38, -1e300, np.nan, np.inf, True])
-DTYPES = st.sampled_from([np.float16, np.float32, np.float64, np.uint8, np.int32, np.int64, bool])
-ODDITIES = st.sampled_from([None, "1", [1.0], np.ones(2), torch.tensor(1.0), torch.ones(2)])
+NUMBERS = [0, 1, -3, 300, 0.5, 2.0, 3e38, 4e38, -1e300, np.nan, np.inf, True]
+DTYPES = [np.float16, np.float32, np.float64, np.uint8, np.int32, np.int64, bool]
+ODDITIES = [None, "1", [1.0], np.ones(2), torch.tensor(1.0), torch.ones(2)]
 
 
 def outcome(function, *arguments):
@@ -31,9 +33,9 @@ def cast(values, dtype):
 
 @settings(max_examples=500)
 @given(
-    st.tuples(*[st.lists(NUMBERS, min_size=2, max_size=2)] * 2),
-    DTYPES,
-    DTYPES,
+    st.tuples(*[st.lists(st.sampled_from(NUMBERS), min_size=2, max_size=2)] * 2),
+    st.sampled_from(DTYPES),
+    st.sampled_from(DTYPES),
     st.sampled_from([np.asarray, tuple, np.transpose, np.ravel, lambda x: x[:1]]),
     st.sampled_from([(2,), (1, 2)]),
 )
@@ -43,28 +45,24 @@ def test_observations(values, declared, given_as, form, batch):
     assert outcome(ours.to_array, value) == outcome(Codec.to_array, ours, value)
 
 
-@settings(max_examples=500)
-@given(st.data())
-def test_rewards_and_flags(data):
+def test_rewards_and_flags():
     class Rewards(tuple):
         """Only an exact tuple takes the shortcut."""
 
-    def row(usual, odd):
-        values = [usual, usual]
-        if data.draw(st.integers(0, 3)) == 0:
-            values[1:] = data.draw(st.lists(odd, max_size=2))
-        return tuple(values)
+    def rows(usual, odd):
+        return [(usual,), (usual,) * 3, *((usual, x) for x in [usual, *odd, *ODDITIES])]
 
-    rewards = row(0.5, NUMBERS | ODDITIES | st.builds(lambda *x: cast(*x)[()], NUMBERS, DTYPES))
-    flags = [row(False, st.sampled_from([True, np.True_, 0, 0.0, 2]) | ODDITIES) for _ in range(2)]
-    in_full = outcome(outcomes.columns, Rewards(rewards), *flags, (2, 1))
-    assert outcome(outcomes.columns, rewards, *flags, (2, 1)) == in_full
+    scalars = [cast(x, dtype)[()] for x, dtype in product(NUMBERS, DTYPES)]
+    flags, going_on = rows(False, [True, np.True_, 0, 0.0, 2]), (False, False)
+    steps = [(x, going_on, going_on) for x in rows(0.5, [*NUMBERS, *scalars])]
+    for rewards, *ends in [*steps, *product([(0.5, 0.5)], flags, flags)]:
+        in_full = outcome(outcomes.columns, Rewards(rewards), *ends, (2, 1))
+        assert outcome(outcomes.columns, rewards, *ends, (2, 1)) == in_full
 
 
-@settings(max_examples=200)
-@given(st.lists(st.integers(-1, 3), min_size=2, max_size=2), DTYPES, st.integers(-1, 1))
-def test_choices(values, dtype, start):
-    ours, in_full = (codec(spaces.Discrete(3, start=start), torch.Size([2])) for _ in range(2))
-    in_full._plain = range(0)
-    action = cast(values, dtype)
-    assert outcome(ours.to_gym, action) == outcome(in_full.to_gym, action)
+def test_choices():
+    for start, dtype, choice in product([-1, 0, 1], DTYPES, range(-1, 4)):
+        ours, in_full = (codec(spaces.Discrete(3, start=start), torch.Size([2])) for _ in range(2))
+        in_full._plain = range(0)
+        action = cast([0, choice], dtype)
+        assert outcome(ours.to_gym, action) == outcome(in_full.to_gym, action)
