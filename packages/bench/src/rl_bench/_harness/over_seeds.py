@@ -24,7 +24,7 @@ THRESHOLDS: dict[str, float | None] = {
     **{f"pendulum-{x}": -200 for x in ("ppo", "sac", "td3", "ddpg", "redq")},
     **dict.fromkeys(["pendulum-cql", "pendulum-iql"], -300),
     **{f"vmas-navigation-{x}": 2.5 for x in ("mappo", "qmix", "maddpg", "masac")},
-    "foraging-vdn": 0.7,
+    "foraging-vdn": 0.35,  # one agent's share, of at most 0.5
     "minatar-dqn": 5,
     "point-maze-her": 0.9,
     **dict.fromkeys(["mpe-spread-ippo", "mpe-speaker-listener-mappo", "halfcheetah-ppo"]),
