@@ -6,6 +6,7 @@ import pytest
 from rl_bench._harness import over_seeds, timing
 from rl_bench._harness.side import find_rows
 from rl_bench._harness.timing import Row, measure, peak_bytes
+from rl_bench._results import ratio_chart
 
 PLUGIN = """
     def missing():
@@ -131,8 +132,16 @@ def test_stored_results_are_shown_and_drawn(cli):
     result = cli("bench", "show", *files, "--markdown", "--chart", "chart.svg")
     assert "| estimators/gae 1x512 |" in result.out
     assert "| cartpole-ppo |" in result.out
-    assert "estimators vs TorchRL" in Path("chart.svg").read_text()
+    assert "estimators/gae 1x512 vs TorchRL" in Path("chart.svg").read_text()
     assert "Worsened: 0." in cli("bench", "compare", files[-1], files[-1]).out
+
+
+def test_a_chart_of_many_rows_has_a_line_for_each_group():
+    rows = [{"name": f"sorting/{n}", "peer": "Peer, fast", "ratio": n / 10} for n in range(1, 40)]
+    ratio_chart.draw(rows, Path("chart.svg"))
+    drawn = Path("chart.svg").read_text()
+    assert (drawn.count("vs Peer"), drawn.count("sorting vs Peer")) == (1, 1)
+    assert "the peer is faster" in drawn
 
 
 def test_the_threshold_is_reached_by_the_latest_ten_episodes():
