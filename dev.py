@@ -98,6 +98,8 @@ def main(args: list[str]) -> int:
         out = Path(args[1]).resolve() if args[1:] else ROOT / "dist"
         return max(subprocess.call([*build, out], cwd=member.parent) for member in MEMBERS)
     if args[0] in hatch_env()["scripts"]:
+        # Hatch trusts its record of what it has installed, so that must go when .venv goes.
+        os.environ["HATCH_DATA_DIR"] = str(ENV / "hatch")
         set_up("the extras, peers and tools", install_tools)
         os.chdir(ROOT)
         args = [str(HATCH), "run", *args]
