@@ -4,9 +4,10 @@ Two projects may each have a `helper.py`, and Python keeps one module for each n
 """
 
 import ast
+import functools
 import pkgutil
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -95,7 +96,8 @@ def modules_in_use(named: Iterable[str], known_before: Collection[str]) -> dict[
     """
     components = (x for plugin in rl_core.list_plugins() for x in plugin.components)
     versioned = {_package(x.target.partition(":")[0]) for x in components}
-    waiting, found = [file for name in named for file in _loaded_with(name).items()], {}
+    loaded_in = functools.cache(_loaded_in)
+    waiting, found = [file for name in named for file in loaded_in(_package(name)).items()], {}
     followed: set[str] = set()
     while waiting:
         name, file = waiting.pop()
@@ -104,7 +106,7 @@ def modules_in_use(named: Iterable[str], known_before: Collection[str]) -> dict[
         found[name], source = file, file.read_bytes()
         for other in (x for x in _imports(source) if x not in followed):
             followed.add(other)
-            waiting += (_loaded_with(other) | _to_be_loaded(other)).items()
+            waiting += (loaded_in(_package(other)) | _to_be_loaded(other)).items()
         if name not in known_before or name in _imported_by_runs:
             _imported_by_runs[name] = file, source
         elif (spec := _spec(name)) is not _held.get(name, (None,))[0]:
@@ -125,9 +127,8 @@ def _spec(module: str) -> object:
     return getattr(sys.modules.get(module), "__spec__", None)
 
 
-def _loaded_with(module: str) -> dict[str, Path]:
-    """The imported modules of its package, if that is the user's."""
-    package = _package(module)
+def _loaded_in(package: str) -> dict[str, Path]:
+    """The package's imported modules, if it is the user's."""
     if package not in sys.modules or _is_library(package):
         return {}
     files = {name: _own_file(name) for name in [*sys.modules] if _package(name) == package}
@@ -161,13 +162,16 @@ def _own_file(module: str) -> Path | None:
     return Path(file).absolute()
 
 
-def _imports(source: bytes) -> Iterator[str]:
+@functools.lru_cache(maxsize=4096)  # every run of a large project would parse it all again
+def _imports(source: bytes) -> list[str]:
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:  # it is being edited
-        return
+        return []
+    names = []
     for node in nodes:
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and not node.level and node.module:
-            yield node.module
+            names.append(node.module)
+    return names
