@@ -1,3 +1,4 @@
+import gc
 import importlib
 import logging
 import multiprocessing
@@ -5,6 +6,7 @@ import os
 import sys
 import textwrap
 from multiprocessing import forkserver
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -36,6 +38,18 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--inductor", action="store_true", help="compile every traced graph")
     parser.addoption("--docs-of", metavar="REVISION", help="run that revision's examples")
+    parser.addoption("--thorough", action="store_true", help="run every case of the slow tests")
+
+
+def pytest_configure(config):
+    gc.set_threshold(100_000)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles our source anew
+    if config.getoption("--thorough"):
+        os.environ["RL_CORE_THOROUGH_TESTS"] = "1"
+    else:
+        path = str(Path(__file__).parent / "support" / "startup")
+        sys.path.append(path)  # which some tests hand on instead
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), path]))
 
 
 @pytest.fixture
@@ -67,6 +81,19 @@ def _no_fork_server():
     """A sweep leaves multiprocessing's running, which other tests would take for a stray child."""
     yield
     forkserver._forkserver._stop()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Or each full collection, which some tests ask for, walks all that was ever imported."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def no_charts(monkeypatch):
+    """Drawing takes longer than a small run does."""
+    monkeypatch.setattr("rl_train._report.charts.chart", lambda *_, **__: "")
 
 
 class Result(NamedTuple):

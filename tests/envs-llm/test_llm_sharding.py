@@ -14,6 +14,7 @@ from faults import descendants, is_running, until
 from launching import finish, torchrun
 from llm_models import save_tiny, tiny_model, word_tokenizer
 from runs import checkpoints, rows, untimed
+from thorough import THOROUGH
 from torch.distributed.fsdp import FSDPModule
 from torch.testing import assert_close
 
@@ -92,16 +93,17 @@ def test_sharded_ranks_agree_with_one_process(caplog, monkeypatch):
     assert found[0]["evaluated"] == rl_train.evaluate("whole")
     assert all("rank 1 does not see" in own["apart"] for own in found)
 
-    last = checkpoints("tied 1")[-1]
+    last = checkpoints("narrow 1")[-1]
     assert json.loads((last / "checkpoint.json").read_text())["format"] == 2
     assert {x.suffix for x in last.glob("*/*")} == {".safetensors"}
     max(last.glob("weights/*")).unlink()
     with pytest.raises(UsageError, match="that is whole"):
-        rl_train.evaluate("tied 1", checkpoint=int(last.name))
+        rl_train.evaluate("narrow 1", checkpoint=int(last.name))
     assert "shard-00002" in caplog.text
 
 
 @needs_fsdp
+@pytest.mark.skipif(not THOROUGH, reason="needs --thorough")
 def test_killing_a_rank_loses_nothing():
     save_tiny("llama", "llama")
     Path("recipe.toml").write_text(

@@ -18,6 +18,7 @@ from llm_models import (
     tiny_model,
     word_tokenizer,
 )
+from thorough import few
 
 from rl_core import UsageError
 from rl_envs_llm import CausalLM, CompletionCollector, PromptEnv
@@ -97,9 +98,10 @@ def test_so_they_are_with_activation_checkpointing(kind):
     assert lm._backbone.sharing["training"]
 
 
-@pytest.mark.parametrize(("dtype", "gradient_atol"), [(torch.float64, 1e-4), (torch.float32, 1e-3)])
-def test_so_they_are_on_distilgpt2(dtype, gradient_atol):
+@pytest.mark.parametrize("dtype", few([torch.float64, torch.float32], torch.float32))
+def test_so_they_are_on_distilgpt2(dtype):
     """In float32, the plain gradient is itself up to 3e-4 from the true one."""
+    gradient_atol = 1e-4 if dtype is torch.float64 else 1e-3
     lm, rows = CausalLM(DISTILGPT2).to(dtype), random_forest(1, 5)
     counts = compare_with_transformers(lm, rows, [None, 14], gradient_atol)
     assert counts == [distinct(rows), 2 * distinct(rows)]

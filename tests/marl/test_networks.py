@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 import torchrl.modules
+from thorough import few
 from torch import nn
 from torch.testing import assert_close
 
@@ -133,7 +134,7 @@ def test_they_are_ordinary_modules(kind, mode, lazy):
     assert not any(torch.allclose(network(x.float()), old.float()) for old in (before, trained))
 
 
-@pytest.mark.parametrize("kind", [mlp, conv, mine])
+@pytest.mark.parametrize("kind", few([mlp, conv, mine], mlp))
 def test_they_compile(kind, mode):
     torch.compiler.reset()
     network, shape = kind(True, **mode)

@@ -11,6 +11,7 @@ from runs import assert_same_run, rows, weights
 from team_games import game, off_policy, on_policy
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
+from thorough import few
 from torch.testing import assert_close
 from toy_teams import Skirmish
 
@@ -29,17 +30,12 @@ NAVIGATION = merged(
 
 
 @pytest.mark.parametrize("name", TEAM_RECIPES)
-def test_it_resumes_exactly_compiles_evaluates_and_exports(name, graphs, caplog, monkeypatch):
-    if name in ("independent td3", "independent sac", "masac"):  # so that draws keep their order
-        monkeypatch.setattr(OffPolicyLearner, "_can_sample_ahead", lambda self: False)
+def test_it_resumes_exactly_evaluates_and_exports(name, caplog):
     recipe = TEAM_RECIPES[name] | {"frames": 32}
     run = rl_train.train(recipe, out="whole")
     assert any(x for key, x in run.metrics.items() if key.endswith("grad_norm"))
     rl_train.train(recipe | {"frames": 16}, out="parts")
     assert_same_run("whole", rl_train.resume("parts", frames=32))
-    rl_train.train(recipe | {"compile": True}, out="compiled")
-    assert graphs
-    assert_close(weights("compiled"), weights("whole"), atol=2e-4, rtol=1e-3)
     assert not caplog.records
     assert rl_train.evaluate(run, episodes=3)["episodes"] == 3
     policy = rl_train.load_policy(run)
@@ -48,6 +44,18 @@ def test_it_resumes_exactly_compiles_evaluates_and_exports(name, graphs, caplog,
     assert_close(
         torch.export.load(rl_train.export(run, "policy.pt2")).module()(*inputs), policy(*inputs)
     )
+
+
+@pytest.mark.parametrize("name", few(TEAM_RECIPES, "qmix, gru", "masac"))
+def test_it_compiles(name, graphs, caplog, monkeypatch):
+    if name in ("independent td3", "independent sac", "masac"):  # so that draws keep their order
+        monkeypatch.setattr(OffPolicyLearner, "_can_sample_ahead", lambda self: False)
+    recipe = TEAM_RECIPES[name] | {"frames": 32}
+    rl_train.train(recipe, out="eager")
+    rl_train.train(recipe | {"compile": True}, out="compiled")
+    assert graphs
+    assert_close(weights("compiled"), weights("eager"), atol=2e-4, rtol=1e-3)
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("changes", [{"env.num_workers": 2}, {"collector.name": "sync"}])

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from runs import untimed
+from thorough import few
 from torch.testing import assert_close
 from toy_teams import Skirmish
 
@@ -21,10 +22,10 @@ SKIRMISH = {
 }
 
 
-@pytest.mark.parametrize(
-    ("centralized", "shared", "state"),
-    [(True, True, True), (True, False, False), (False, True, True), (False, False, True)],
-)
+SETTINGS = [(True, True, True), (True, False, False), (False, True, True), (False, False, True)]
+
+
+@pytest.mark.parametrize(("centralized", "shared", "state"), few(SETTINGS, *SETTINGS[1:3]))
 def test_two_unlike_teams_both_learn(centralized, shared, state):
     changes = {"module.centralized_critic": centralized, "module.share_params": shared}
     run = rl_train.train(SKIRMISH, overrides={**changes, "env.has_state": state})

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from policies import Dial, dialled, gradients, minibatch, our_networks, torchrl_networks
 from tensordict import TensorDict, assert_allclose_td
+from thorough import few
 from torch.testing import assert_close
 
 import rl_objectives
@@ -300,8 +302,10 @@ def test_keys_can_be_remapped(name):
     assert (loss(td) == expected).all()
 
 
-@every_loss
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    few([*itertools.product(NAMES, KINDS)], *zip(NAMES, itertools.cycle(KINDS))),
+)
 def test_losses_compile_whole(name, kind):
     torch.compiler.reset()
     actor, critic = our_networks(kind, shared=[8] * (kind == "normal"))

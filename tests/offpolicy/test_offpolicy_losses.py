@@ -5,6 +5,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
+from thorough import few
 from torch import nn
 
 from rl_bench._rows.offpolicy import LOSSES, example, our_loss, torchrl_loss, torchrl_networks
@@ -111,7 +112,7 @@ def test_torchrls_networks_give_what_ours_do(kind, same_noise):
     torch.testing.assert_close(*norms, atol=0, rtol=1e-3)
 
 
-@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize("kind", few(LOSSES, "dqn", "sac"))
 def test_it_compiles_whole_and_once(kind):
     torch.compiler.reset()
     module, data = example(kind, width=8, rows=6)

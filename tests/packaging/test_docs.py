@@ -16,10 +16,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PAGES = ("README.md", "CONTRIBUTING.md", "docs/**/*.md", "packages/*/README.md")
-SHORTER = {
-    "train": ["--set", "frames=4000"],
-    "sweep": ["--set", "frames=1000", "--episodes", "2"],
-}
+
+
+def shorter(page, command):
+    frames = 4000 if (page.stem, command) == ("experiments", "train") else 1000  # it must learn
+    cut = ["--set", f"frames={frames}"]
+    return {"train": cut, "sweep": [*cut, "--episodes", "2"]}.get(command, [])
 
 
 def install_editable(folder, install, monkeypatch):
@@ -81,7 +83,7 @@ def test_examples_run_and_links_lead_somewhere(page, cli, install, monkeypatch):
                     install_editable(Path(words[3]), install, monkeypatch)
                 elif words[:1] == ["rl-core"]:
                     fewer = ["--trials", "2"] * ("--trials" in words)
-                    result = cli(*words[1:], *SHORTER.get(words[1], []), *fewer)
+                    result = cli(*words[1:], *shorter(page, words[1]), *fewer)
                     assert result.status == 0, f"{line}\n{result.err}{result.out}"
     if page.name == "tutorial.md":
         assert namespace["steps_balanced"] > 100

@@ -3,14 +3,21 @@
 import ast
 import importlib
 import re
+import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 from runs import rows
+from thorough import few
+
+import rl_train
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+LONG = [x for x in EXAMPLES if x.stem in ("hindsight", "tensor_env")]
+SHORT = [x for x in EXAMPLES if x not in LONG]
 LEAST_RETURN = {
     "by_hand": 150,
     "conv_encoder": 0.8,
@@ -21,7 +28,14 @@ LEAST_RETURN = {
 }
 
 
-@pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", LONG, ids=lambda path: path.stem)
+def test_a_long_one_runs_when_cut_short(script, graphs, monkeypatch):
+    monkeypatch.setattr(rl_train, "train", partial(rl_train.train, overrides={"frames": 4000}))
+    runpy.run_path(script, run_name="__main__")
+    assert rows(min(Path("runs").iterdir()))[-1]["updates"]
+
+
+@pytest.mark.parametrize("script", few(EXAMPLES, *SHORT), ids=lambda path: path.stem)
 def test_it_runs_and_the_command_line_reopens_its_run(script, cli):
     result = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from thorough import few
 
 ROOT = Path(__file__).parents[2]
 OURS = {
@@ -85,9 +86,10 @@ def from_wheels(folder, dist, *names, also=()):
 def assert_it_compiles(command):
     """Both installs compile the same graphs, so that the second finds them in the cache."""
     arguments = [command, "train", "cartpole-ppo", "--set", "frames=2000", "--set", "compile=true"]
-    said = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
-    assert "Compiling the update" in said
-    assert "eager" not in said
+    said = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "The run is in runs/" in said.stdout
+    assert "Compiling the update" in said.stderr
+    assert "eager" not in said.stderr
 
 
 def test_one_command_builds_every_wheel_and_sdist(dist):
@@ -127,7 +129,6 @@ def test_each_wheel_imports_with_only_its_declared_dependencies(tmp_path, dist, 
 def test_training_from_wheels_then_uninstalling(tmp_path, dist):
     environment = from_wheels(tmp_path / "venv", dist, "rl-train", "rl-envs", "rl-objectives")
     command = environment.command
-    assert "The run is in runs/" in run(command, "train", "cartpole-ppo", "--set", "frames=2000")
     launched = ["env", "RL_CORE_LAUNCHER=python3 dev.py", command, "train", "cartpole-ppo"]
     maze = ["--set", "env.id=gymnasium_robotics:PointMaze_UMaze-v3"]
     assert "Run: python3 dev.py pip install gymnasium-robotics" in run(*launched, *maze, status=2)
@@ -157,7 +158,6 @@ def test_training_from_a_git_url(tmp_path):
     environment.install(f"git+{source.as_uri()}")
     shutil.rmtree(source)
     assert environment.plugins().keys() == OURS.keys()
-    assert "Next:" in run(environment.command, "train", "cartpole-ppo", "--set", "frames=2000")
     assert_it_compiles(environment.command)
 
 
@@ -181,7 +181,7 @@ def test_plugins_that_this_release_and_the_first_scaffold_install_pass_and_learn
     found = environment.plugins()
     for plugin in plugins:
         assert plugin.name.endswith(found[plugin.name.lower()]["components"][0]["kind"])
-    for name in ("My-env", "My-module", "My-loss", "first-env"):
+    for name in few(["My-env", "My-module", "My-loss", "first-env"], "first-env"):
         assert "1 ok, 1 loaded, 0 skipped, 0 failed" in run(command, "check-plugin", name)
     assert "10 passed" in run(python, "-m", "pytest", "--import-mode=importlib", *plugins)
-    run(python, "-c", LEARN, *(x.name for x in plugins))
+    run(python, "-c", LEARN, *few([x.name for x in plugins], "first-env", "My-module", "My-loss"))

@@ -10,6 +10,7 @@ import torch
 from llm_forests import make_batch, random_forest
 from llm_models import tiny_model, word_tokenizer
 from tensordict import TensorDict
+from thorough import few
 
 import rl_train
 from rl_core import UpdateStep, UsageError, distributed
@@ -45,6 +46,7 @@ RESUMED = {
     "narrow": ({"lora_rank": 2}, {}),  # three ranks leave one with empty shards
     "adamw": ({}, {"loss": {"name": "ppo-clip"}, "optimizer": {"name": "torch.optim:AdamW"}}),
 }
+MIXES, RESUMED = few(MIXES, "whole", "adapter, mixed"), few(RESUMED, "narrow")
 QUESTION = make_batch([([2, 3], [4, 5, 6], [True] * 3)])
 
 

@@ -10,6 +10,7 @@ from faults import descendants, is_running, until
 from launching import finish, torchrun
 from llm_models import save_tiny
 from runs import rows, untimed
+from thorough import THOROUGH
 
 import rl_train
 
@@ -92,9 +93,11 @@ def test_ranks_agree(pair):
     assert rl_train.resume(home / "normalised", frames=1200, quiet=True).frames >= 1200  # alone
 
 
-def test_two_ranks_solve_cartpole_across_the_kill_of_one(tmp_path):
+@pytest.mark.parametrize(("frames", "least"), [(98_000, 475) if THOROUGH else (15_000, 150)])
+def test_two_ranks_learn_cartpole_across_the_kill_of_one(tmp_path, frames, least):
     settings = [
-        "--set=checkpoint_frames=10000",
+        f"--set=frames={frames}",
+        "--set=checkpoint_frames=3000",
         "--set=env.num_envs=4",
         "--set=learner.minibatch_size=128",
     ]
@@ -109,6 +112,6 @@ def test_two_ranks_solve_cartpole_across_the_kill_of_one(tmp_path):
 
     out = finish(torchrun("-m", "rl_core", "resume", "run"))
     assert out.count("Trained for") == 1
-    frames = [row["frames"] for row in rows(tmp_path / "run")]
-    assert all(900 < b - a <= 1024 for a, b in zip([0, *frames], frames, strict=False))
-    assert rl_train.evaluate("run", episodes=25)["return_mean"] >= 475
+    counts = [row["frames"] for row in rows(tmp_path / "run")]
+    assert all(900 < b - a <= 1024 for a, b in zip([0, *counts], counts, strict=False))
+    assert rl_train.evaluate("run", episodes=25)["return_mean"] >= least

@@ -2,6 +2,7 @@
 
 import pytest
 import toys  # noqa: F401
+from thorough import few
 
 import rl_train
 
@@ -21,13 +22,13 @@ def match(kind="discrete", **tables):
 
 
 @pytest.mark.parametrize("name", ["ppo-clip", "ppo-kl", "ppo", "a2c", "reinforce", "grpo"])
-@pytest.mark.parametrize("kind", ["discrete", "mixed"])
+@pytest.mark.parametrize("kind", few(["discrete", "mixed"], "mixed"))
 def test_every_loss_learns(name, kind):
     module = {"hidden": [16], "distribution": "tanh-normal"}
     assert match(kind, loss={"name": name}, module=module) > 1.7  # either part alone gives 1.5
 
 
-@pytest.mark.parametrize("name", ["td0", "td1", "td-lambda", "vtrace"])
+@pytest.mark.parametrize("name", few(["td0", "td1", "td-lambda", "vtrace"], "vtrace"))
 def test_every_estimator_teaches(name):
     assert match(estimator={"name": name}) == 2
 

@@ -128,7 +128,7 @@ def test_swapping_a_component_drops_its_options_and_a_second_a2c_update_is_warne
 
 
 def test_ctrl_c_saves_a_run_whose_envs_are_processes():
-    changes = ["frames=1e9", "env.vectorization_mode=async", "env.num_envs=2"]
+    changes = ["frames=1e9", "compile=false", "env.vectorization_mode=async", "env.num_envs=2"]
     command = [sys.executable, "-m", "rl_core", "train", "cartpole-ppo", "--out", "run"]
     process = subprocess.Popen([*command, *(f"--set={x}" for x in changes)], start_new_session=True)
     try:

@@ -15,6 +15,7 @@ import tomli_w
 import torch
 import toys
 from runs import TINY, assert_same_run, checkpoints, rows, untimed, weights
+from thorough import THOROUGH
 
 import rl_train
 from rl_core import UsageError
@@ -40,10 +41,11 @@ def in_a_process(function):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_kill_at_any_file_operation_loses_nothing():
     """SIGKILL just before the process's 1st, 2nd, ... change to the disk, until it finishes."""
+    stride = 1 if THOROUGH else 3
     rl_train.train(RECIPE, out="unbroken")
     changes = {"os.rename", "os.mkdir", "os.remove", "os.rmdir", "os.truncate", "open"}
     mid_write = 0
-    for moment in itertools.count(1):
+    for moment in itertools.count(1, stride):
         folder = Path(f"killed-{moment}")
 
         def train_until_killed(left=[moment], folder=folder):  # noqa: B006
@@ -66,7 +68,7 @@ def test_a_kill_at_any_file_operation_loses_nothing():
             rl_train.resume(folder, quiet=True)
             assert_same_run(folder, "unbroken")
     assert moment > 30
-    assert mid_write > 10
+    assert mid_write > 10 // stride
 
 
 def start_training(frames):

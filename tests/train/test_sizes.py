@@ -21,7 +21,7 @@ CASES = {
         ["pendulum-redq", "--set=module.num_qvalue_nets=1000", "--set=module.hidden=[2048,2048]"],
         "lower module.hidden or module.num_qvalue_nets",
     ),
-    "wide team": (["vmas-navigation-mappo", f"--set=module.hidden={[4096] * 64}"], "module.hidden"),
+    "wide team": (["vmas-navigation-mappo", f"--set=module.hidden={[2048] * 64}"], "module.hidden"),
     "own encoder": (
         ["cartpole-ppo", "--set=module.encoder={name='own.py:Net', width=100000}"],
         "lower module.encoder",

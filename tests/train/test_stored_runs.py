@@ -41,7 +41,7 @@ def tensors(tree):
     return torch.tensor(tree)
 
 
-def test_its_policy_answers_as_it_did(run, cli):
+def test_its_policy_answers_as_it_did(run, cli, no_charts):
     expected = tensors(json.loads((run / "expected.json").read_text()))
     policy = rl_train.load_policy(run)
     if "logits" in expected:

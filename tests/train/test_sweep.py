@@ -15,6 +15,7 @@ from faults import descendants, is_running, until
 from levels import LEVEL, Level
 from runs import TINY, assert_same_run, rows
 from sweeping import Diary, diary
+from thorough import few
 
 import rl_train
 from rl_core import UsageError
@@ -31,12 +32,6 @@ COMMAND = ["sweep", "level.toml", "--out", "out", "--episodes", "2", "--jobs", "
 @pytest.fixture(autouse=True)
 def _recipe_file():
     Path("level.toml").write_text(tomli_w.dumps(RECIPE))
-
-
-@pytest.fixture
-def no_charts(monkeypatch):
-    """Drawing takes longer than these runs do."""
-    monkeypatch.setattr("rl_train._report.charts.chart", lambda *_, **__: "")
 
 
 def test_a_grid_is_trained_as_train_would_and_ranked(cli, no_charts):
@@ -85,7 +80,7 @@ def test_failed_runs_stop_no_other_and_are_tried_again(cli, caplog, no_charts):
     assert len(diary()) == len(set(diary())) == 3 * 4
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("stop", few([signal.SIGKILL, signal.SIGINT], signal.SIGKILL))
 def test_a_sweep_that_is_stopped_repeats_no_run_and_loses_none(cli, stop, no_charts):
     Path("trouble").touch()
     arguments = [*COMMAND, "--grid", "env.level=1,4,5", "--seeds", "2"]
