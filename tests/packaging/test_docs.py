@@ -14,12 +14,15 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+from thorough import THOROUGH
+
 ROOT = Path(__file__).parents[2]
 PAGES = ("README.md", "CONTRIBUTING.md", "docs/**/*.md", "packages/*/README.md")
 
 
 def shorter(page, command):
-    frames = 4000 if (page.stem, command) == ("experiments", "train") else 1000  # it must learn
+    longer = THOROUGH or page.stem == "experiments"  # which asserts that its run has learnt
+    frames = 4000 if longer and command == "train" else 1000
     cut = ["--set", f"frames={frames}"]
     return {"train": cut, "sweep": [*cut, "--episodes", "2"]}.get(command, [])
 

@@ -88,6 +88,7 @@ def assert_it_compiles(command):
     arguments = [command, "train", "cartpole-ppo", "--set", "frames=2000", "--set", "compile=true"]
     said = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "The run is in runs/" in said.stdout
+    assert "Next:" in said.stdout
     assert "Compiling the update" in said.stderr
     assert "eager" not in said.stderr
 

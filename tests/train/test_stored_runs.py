@@ -12,6 +12,7 @@ import pytest
 import torch
 from runs import rows
 from safetensors.torch import load_file
+from thorough import THOROUGH
 from torch.testing import assert_close
 
 import rl_train
@@ -41,7 +42,9 @@ def tensors(tree):
     return torch.tensor(tree)
 
 
-def test_its_policy_answers_as_it_did(run, cli, no_charts):
+def test_its_policy_answers_as_it_did(run, cli, request):
+    if not THOROUGH:
+        request.getfixturevalue("no_charts")
     expected = tensors(json.loads((run / "expected.json").read_text()))
     policy = rl_train.load_policy(run)
     if "logits" in expected:
