@@ -115,3 +115,23 @@ def test_two_ranks_learn_cartpole_across_the_kill_of_one(tmp_path, frames, least
     counts = [row["frames"] for row in rows(tmp_path / "run")]
     assert all(900 < b - a <= 1024 for a, b in zip([0, *counts], counts, strict=False))
     assert rl_train.evaluate("run", episodes=25)["return_mean"] >= least
+
+
+# The collective ends while this thread keeps the GIL, so gloo's thread is still waiting to free the
+# tensors when the script ends. Rank 0 joins by itself, as a user's script may.
+LATE = """
+import ctypes, os, sys, torch, rl_train
+if os.environ["RANK"] == "0":
+    torch.distributed.init_process_group("gloo")
+rl_train.Trainer("cartpole-ppo", out="run", quiet=True).close()
+held = torch.distributed.group.WORLD  # as torch.optim's imports and a sharded weight do
+torch.distributed.barrier()
+sys.setswitchinterval(0.3)
+torch.distributed.all_reduce_coalesced([torch.ones(3) for _ in range(1000)], async_op=True)
+ctypes.PyDLL(None).usleep(200_000)
+"""
+
+
+def test_ranks_exit_cleanly_straight_after_a_collective():
+    Path("late.py").write_text(LATE)
+    finish(torchrun("late.py"))

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 
 import torch
@@ -21,6 +22,18 @@ def join() -> None:
         except (ValueError, RuntimeError) as error:
             raise UsageError(f"cannot join the other ranks: {error}") from error
         atexit.register(lambda: world_size() > 1 and dist.destroy_process_group())
+    if world_size() > 1:
+        atexit.unregister(_let_gloo_finish)
+        atexit.register(_let_gloo_finish)
+
+
+def _let_gloo_finish() -> None:
+    """Give gloo's threads the GIL, which they need to free the last collectives' tensors.
+
+    One that still waits for it when Python shuts down aborts the process. They cannot be joined:
+    they outlive `destroy_process_group` while anything, such as a sharded weight, holds the group.
+    """
+    time.sleep(0.25)
 
 
 def own_device(device: torch.device) -> torch.device:
