@@ -70,7 +70,7 @@ def test_a_conversation_is_the_templates_text_and_only_the_models_turns_are_lear
     assert said == f"{call}<|im_end|>Five.<|im_end|>Any time.<|im_end|>"
 
 
-def test_a_recipe_learns_resumes_evaluates_and_starts_rl(cli):
+def test_a_recipe_learns_resumes_evaluates_and_starts_rl(cli, caplog):
     table = "".join(f"{x},{y}\n" for x, y in PAIRS)
     Path("data.csv").write_text(f"prompt,completion\n{table}")
     env = {"name": "demonstrations", "prompts": "data.csv", "holdout": 0, "max_new_tokens": 4}
@@ -80,6 +80,7 @@ def test_a_recipe_learns_resumes_evaluates_and_starts_rl(cli):
     first = plain_loss(tiny_model("llama"), whole.components["module"].tokenizer).item()
     assert rows(whole)[0]["loss_objective"] == pytest.approx(first, abs=1e-5)
     assert "return_mean" not in whole.metrics
+    assert "ignores this batch's rewards" not in caplog.text
     rl_train.train(recipe | {"frames": 100}, out="part", quiet=True)
     shown = cli("resume", "part", "--frames", 600).err
     assert "Memory: up to about" in shown

@@ -14,6 +14,7 @@ from runs import TINY, rows
 
 import rl_train
 from rl_core import UsageError
+from rl_objectives import ClipPPOLoss
 
 SOURCE = """
 import dataclasses, torch, toys
@@ -125,6 +126,30 @@ def test_swapping_a_component_drops_its_options_and_a_second_a2c_update_is_warne
     run = rl_train.train("cartpole-ppo", overrides={"loss.name": "a2c", "frames": 2000})
     assert run.recipe["loss"]["normalize_advantage"]
     assert caplog.text.count("A2CLoss is right only for the policy that acted") == 1
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_term_that_trains_nothing_is_warned_of_once(compile, graphs, caplog):
+    detached, misnamed = f"loss_detached_{compile}", f"penalty_{compile}"
+
+    class Mistaken(ClipPPOLoss):
+        def forward(self, td):
+            out = super().forward(td)
+            out[detached] = out["loss_critic"].detach()
+            out[misnamed] = sum(x.square().sum() for x in self.parameters())
+            return out
+
+    rl_train.train({**TINY, "loss": {"name": Mistaken}, "compile": compile})
+    assert [x.split(",")[0] for x in caplog.messages] == [
+        f"the loss's {detached!r} has no gradient",
+        f"the loss's {misnamed!r} has a gradient",
+    ]
+    assert ("the update" in graphs) is compile
+
+
+def test_imitating_the_policys_own_rewarded_actions_is_warned_of_once(caplog):
+    rl_train.train({**TINY, "loss": {"name": "sft"}})
+    assert caplog.text.count("sft ignores this batch's rewards") == 1
 
 
 def test_ctrl_c_saves_a_run_whose_envs_are_processes():

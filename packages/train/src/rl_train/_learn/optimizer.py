@@ -1,5 +1,7 @@
 """What every optimiser does around its own rule: all-reduce, the guard, clipping and a schedule."""
 
+import functools
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -15,6 +17,7 @@ from rl_core.distributed import local_part
 from rl_train._learn.device_guard import DeviceGuard, Metrics, bad_terms, non_finite
 from rl_train._torch import norms
 
+log = logging.getLogger("rl_train")
 MaxNorm = Annotated[float, Interval(gt=0)] | None
 Warmup = Annotated[float, Interval(ge=0, lt=1)]
 Schedule = Literal["constant", "linear", "cosine"]
@@ -225,7 +228,21 @@ def with_gradient(terms: dict[str, Tensor], losses: TensorDictBase) -> list[Tens
         raise UsageError(
             f"the loss gave no loss_* entry with a gradient; it gave {sorted(losses.keys())}"
         )
+    entries: Any = losses.items()
+    for key, x in entries:
+        if isinstance(x, Tensor) and x.requires_grad != (key in terms) and key != "count":
+            _warn_of_idle_entry(key)
     return live
+
+
+@functools.cache  # once for each name, with no state that compiling would have to follow
+def _warn_of_idle_entry(key: str) -> None:
+    if key.startswith("loss_"):
+        fault = "no gradient, so it trains nothing; its inputs are stored, detached or frozen"
+    else:
+        fault = "a gradient, but only loss_* entries are minimised; rename it, or detach it"
+    if not distributed.rank():
+        log.warning("the loss's %r has %s", key, fault)
 
 
 def is_stock(optimizer: object, kind: type, *methods: str) -> bool:
