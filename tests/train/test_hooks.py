@@ -194,3 +194,38 @@ def test_an_argument_with_a_default_is_passed_all_the_same():
     listener = hook(rl_iteration_end=lambda run, metrics=None: heard.append(metrics["frames"]))
     run = rl_train.train(TINY, hooks=[listener])
     assert heard == [row["frames"] for row in rows(run)]
+
+
+@pytest.mark.parametrize("when", ["rl_iteration_end", "rl_run_end"])
+def test_the_other_hooks_have_their_turn_before_an_error_is_raised(when):
+    heard = []
+    hooks = [lambda: 1 / 0, lambda: heard.append(1), lambda: {}["second"]]
+    with pytest.raises(ZeroDivisionError, match="KeyError: 'second'"):
+        rl_train.train(TINY, hooks=[hook(**{when: x}) for x in hooks])
+    assert heard == [1]
+
+
+@pytest.mark.parametrize("recipe", [TINY, TINY_DQN])
+def test_gradients_that_a_hook_leaves_on_the_networks_are_not_learnt_from(recipe):
+    def probe(run):
+        sum(x.sum() for x in run.components["module"].parameters()).backward()
+
+    probed = rl_train.train(recipe, hooks=[hook(rl_batch_collected=probe)])
+    assert_same_run(probed, rl_train.train(recipe))
+
+
+class BuiltAtTheStart:
+    def rl_run_start(self):
+        self.network = torch.nn.Linear(1, 1)
+
+    def state_dict(self):
+        return self.network.state_dict()
+
+    def load_state_dict(self, state):
+        self.network.load_state_dict(state)
+
+
+def test_a_hook_that_cannot_load_before_its_start_is_told_the_order():
+    rl_train.train(TINY, out="run", hooks=[BuiltAtTheStart()])
+    with pytest.raises(AttributeError, match="BuiltAtTheStart is loaded before rl_run_start"):
+        rl_train.resume("run", hooks=[BuiltAtTheStart()])

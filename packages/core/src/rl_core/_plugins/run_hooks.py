@@ -44,9 +44,10 @@ class Hooks:
         self._listeners += [x for x in lenient if not rank or x.implementations(_ON_BATCH)]
 
     def call(self, hook: str, /, **arguments: Any) -> None:
-        """Call `hook` on all that implement it."""
+        """Call `hook` on all that implement it, and only then raise any error."""
         row, seen = arguments.get("metrics"), dict[str, float]()
         unwritten: list[WriteError] = []
+        errors: list[BaseException] = []
         for listener in self._implementing(hook):
             if isinstance(row, dict):  # a copy, so that a hook can log while it loops over it
                 arguments["metrics"] = seen = {**seen, **row}
@@ -54,6 +55,12 @@ class Hooks:
                 listener.call(hook, arguments)
             except WriteError as error:
                 unwritten.append(error)
+            except (Exception, SystemExit) as error:
+                errors.append(error)
+        if errors:
+            for other in (*errors[1:], *unwritten):
+                errors[0].add_note(f"Another {hook} failed too: {explain(other)}")
+            raise errors[0]
         if unwritten:
             raise WriteError("; ".join(map(str, unwritten))) from unwritten[0]
 

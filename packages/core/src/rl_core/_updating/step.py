@@ -15,6 +15,7 @@ from rl_core import distributed, optional
 from rl_core._errors import NonFiniteError, UsageError
 from rl_core._plugins.registry import make
 from rl_core._protocols import Loss, Optimizer
+from rl_core._updating.late_weights import LateWeights
 
 _Veto = Callable[[Mapping[str, float]], bool]
 _Later = Callable[[], Mapping[str, float]]
@@ -26,7 +27,8 @@ class UpdateStep:
 
     A learner decides which rows to learn from, calls this or `descend` with them, and then calls
     `end_batch`. The optimiser pools the ranks' gradients, clips them and guards against NaN.
-    Under torchrun, every rank must take the same number of updates.
+    Gradients that other code has left on the weights are dropped first. Under torchrun, every rank
+    must take the same number of updates.
 
     On an accelerator, or compiled, nothing is read back until `end_batch`. A NaN then raises
     there, and no optimiser step is taken from it on.
@@ -72,6 +74,7 @@ class UpdateStep:
     def optimizer(self, optimizer: Optimizer) -> None:
         if optimizer is not self._optimizer:
             self._optimizer, self._compiled = optimizer, None
+            self._late_weights = LateWeights(self._forward)
             if self._compile:
                 self._compiled = make("adapter", "compiled-update", self._forward, optimizer)
 
@@ -109,6 +112,7 @@ class UpdateStep:
             progress: The share of the run that is over, for the optimiser's schedule.
             veto: Given the minibatch's metrics over all ranks, it says whether to drop the update.
         """
+        self.optimizer.zero_grad()
         if rows is not None and self._is_one_graph(veto):
             for others in self._compiled.update(rows, [None], progress, None):
                 return [TensorDict({**self._compiled.latest(), **others})]
@@ -129,6 +133,7 @@ class UpdateStep:
         A compiled graph has fixed shapes, so if the indices differ in length, here or from batch to
         batch, give the most as `pad_to`. The rows that it adds have `mask` false.
         """
+        self.optimizer.zero_grad()
         if indices and all(x is not None for x in indices) and self._is_one_graph(veto):
             indices = indices[len(self._compiled.update(rows, indices, progress, pad_to)) :]
         minibatches = _gather(rows, indices)
@@ -144,6 +149,7 @@ class UpdateStep:
         of_optimizer = {key: _mean([float(x[key]) for x in steps]) for key in (steps or [{}])[0]}
         metrics = {**of_loss, **of_optimizer, "updates": len(steps)}
         if of_loss:
+            self._late_weights.warn()
             self._loss.after_batch(metrics)
         return {f"{self.team}/{key}" if self.team else key: x for key, x in metrics.items()}
 
@@ -267,9 +273,11 @@ def _mean(values: list[float]) -> float:
     return values[0] + math.fsum(x - values[0] for x in values) / len(values)
 
 
-def _scalars(out: TensorDictBase) -> dict[str, Tensor]:
-    entries: Mapping[str, Tensor] = dict(out.items())  # type: ignore[arg-type]
-    return {key: x.detach() if x.requires_grad else x for key, x in entries.items() if not x.ndim}
+def _scalars(out: TensorDictBase) -> dict[str, Tensor | float]:
+    """Copies, since a metric may share its memory with a weight that is about to change."""
+    entries: Any = out.items()
+    scalars = ((key, x.detach() if x.requires_grad else x) for key, x in entries if not x.ndim)
+    return {key: x.item() if x.is_cpu else x.clone() for key, x in scalars}
 
 
 def _as_floats(outputs: Sequence[Mapping[str, Any]]) -> list[dict[str, float]]:

@@ -94,8 +94,6 @@ class CompiledUpdate:
         if flat is None or not is_stock(optimizer, Adam, "step", "_apply"):
             return []
         assert isinstance(optimizer, Adam)
-        if any(x.grad is not None for x in optimizer.parameters):  # someone's, which must count
-            return []
         optimizer._make_moments(range(len(optimizer.parameters)))
         self._factor = optimizer._factor(progress)
         rate = optimizer.learning_rate * self._factor
@@ -158,7 +156,8 @@ class CompiledUpdate:
         found = self._loss_and_gradients(static, tensors)
         grads = {key: found.pop(key) for key in list(found) if isinstance(key, int)}
         terms = {key: x.sum() for key, x in found.items() if str(key).startswith("loss_")}
-        scalars = {key: x for key, x in found.items() if isinstance(key, str) and not x.ndim}
+        # Copies, since a metric may share its memory with a weight that is about to change.
+        scalars = {k: x.clone() for k, x in found.items() if isinstance(k, str) and not x.ndim}
         with torch.no_grad():
             squares = [
                 x.to(torch.promote_types(x.dtype, torch.float32)).square().sum()

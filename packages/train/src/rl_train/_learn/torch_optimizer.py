@@ -48,6 +48,7 @@ class TorchOptimizer(GuardedOptimizer):
         groups = optimizer.param_groups
         super().__init__((x for group in groups for x in group["params"]), max_grad_norm, schedule)
         self.optimizer, self.warmup_ratio = optimizer, warmup_ratio
+        self._frozen = [x for group in groups for x in group["params"] if not x.requires_grad]
         self._as_built = [{key: x[key] for key in optimizer.defaults} for x in groups]
 
     @property
@@ -68,6 +69,8 @@ class TorchOptimizer(GuardedOptimizer):
             return
         for index, grad in grads.items():
             self.parameters[index].grad = grad if divisor == 1 else grad.div_(divisor)
+        for weight in self._frozen:  # if thawed, torch would step it with no clipping or guard
+            weight.grad = None
         groups = self.optimizer.param_groups
         rates = [group["lr"] for group in groups]
         for group, rate in zip(groups, rates, strict=True):

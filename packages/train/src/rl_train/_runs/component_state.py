@@ -49,7 +49,14 @@ def restore(components: Mapping[str, Any], states: Mapping[str, Any], *, episode
     skipped = {"env"} if continues else {"env", "collector"}
     for name, component in _stateful(components):
         if name in states and name not in skipped:
-            _load(component, _revived(states[name]))
+            try:
+                _load(component, _revived(states[name]))
+            except AttributeError as error:
+                error.add_note(
+                    f"The state of {name} is loaded before rl_run_start, so its load_state_dict "
+                    "can use only what __init__ has made."
+                )
+                raise
     return continues
 
 
