@@ -1,13 +1,14 @@
 """A compiled update is the eager one: for every loss, and in whole runs of every kind."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 import toys  # noqa: F401
 from policies import minibatch, our_networks, torchrl_networks
 from runs import TINY, TINY_DQN, untimed, weights
-from tensordict import NonTensorStack
+from tensordict import NonTensorStack, TensorDict
 from torch.testing import assert_close
 
 import rl_objectives
@@ -165,3 +166,43 @@ def test_an_input_that_is_more_than_tensors_is_acted_on_eagerly(graphs, caplog, 
     assert batch["action"].tolist() == [[0] * 8, [1] * 8]
     assert caplog.text.count("runs eagerly: the entry 'label' is not a tensor") == 1
     assert not graphs
+
+
+class Rising(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.level = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, td):
+        return TensorDict(loss_level=-self.level * td["x"].mean(), level=self.level.detach())
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_metric_that_shares_a_weights_memory_is_read_before_the_step(graphs, compile):
+    loss = Rising()
+    loss.level.grad = torch.tensor(1000.0)  # left by other code, and no part of the update
+    step = UpdateStep(loss, Adam(loss.parameters(), 1.0), compile=compile)
+    for _ in range(4):
+        step(TensorDict(x=torch.ones(2), batch_size=[2]))
+    assert step.end_batch()["level"] == pytest.approx((0 + 1 + 2 + 3) / 4, abs=1e-3)
+    assert graphs == ["the update"] * compile
+
+
+def test_the_scaffolded_loss_compiles_on_masked_batches(graphs, cli, caplog):
+    cli("new-plugin", "mine", "--kind", "loss")
+    (source,) = Path("mine").rglob("loss.py")
+    rl_train.train(TINY | {"compile": True, "loss": {"name": f"{source}:PenaltyLoss"}})
+    assert "the update" in graphs
+    assert not caplog.text
+
+
+class Selecting(rl_objectives.PPOLoss):
+    def forward(self, td):
+        value = self.critic_network(td[td["advantage"].squeeze(-1) > 0])["state_value"]
+        return TensorDict(loss_value=value.sum())
+
+
+def test_the_warning_of_an_eager_loss_points_into_the_users_file(graphs, caplog):
+    unpadded = {"compile": True, "loss": Selecting, "env.vectorization_mode": "sync"}
+    rl_train.train(TINY, overrides=unpadded)
+    assert "depends on the values in a tensor (test_updates.py, line" in caplog.text

@@ -168,3 +168,8 @@ def test_nothing_heavy_is_imported_until_it_is_needed(arguments):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "pluggy" in imported
     assert not imported & {"torch", "numpy", "numba", "gymnasium", "transformers", "pydantic"}
+
+
+def test_describe_shows_the_defaults_that_a_part_gives_other_tables(cli):
+    assert "module.annealing_num_steps = 10000" in cli("describe", "loss", "dqn").out
+    assert "other tables" not in cli("describe", "loss", "ppo-clip").out

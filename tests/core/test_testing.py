@@ -222,3 +222,21 @@ def test_check_plugin_reports_each_component(cli, install):
     assert "mine.py:5)" in result.out
     assert "0 ok, 0 loaded, 1 skipped, 3 failed" in result.out
     assert "Did you mean 'mine'?" in cli("check-plugin", "mien").err
+
+
+def test_check_plugin_skips_a_loss_only_if_it_declares_what_the_example_batch_lacks(cli, install):
+    source = """
+        from rl_objectives import PPOLoss
+        class Undeclared(PPOLoss):
+            def forward(self, td): return td["next", "info", "cost"]
+        class Declared(Undeclared):
+            extra_keys = [("next", "info", "cost")]
+
+        @hookimpl
+        def rl_components():
+            return [Component("loss", name, f"mine:{name}") for name in ("Declared", "Undeclared")]
+    """
+    install("mine", source)
+    out = cli("check-plugin", "mine").out
+    assert "skipped  loss Declared: it reads next.info.cost, which the example batch lacks" in out
+    assert "FAILED   loss Undeclared: KeyError" in out

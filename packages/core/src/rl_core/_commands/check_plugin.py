@@ -94,8 +94,25 @@ def _check(component: Component, target: Callable[..., Any]) -> None:
             return testing.check_module(built, env.observation_spec, env.action_spec)
         for team, loss in built.items() if isinstance(built, dict) else [(None, built)]:
             batch = testing.example_batch(parts["module"], env.observation_spec, team=team)
-            testing.check_loss(loss, batch)
+            try:
+                testing.check_loss(loss, batch)
+            except KeyError:
+                _skip_if_it_declares_more(loss, batch)
+                raise
         return None
+
+
+def _skip_if_it_declares_more(loss: object, batch: Any) -> None:
+    from rl_core.batch import MASK_KEYS
+
+    keys: Any = optional.Loss(loss).in_keys or ()
+    paths = [(x,) if isinstance(x, str) else x for x in keys]
+    known = (*MASK_KEYS, ("acted",), ("action_mask",))
+    if own := [".".join(x) for x in paths if x not in known and batch.get(x, None) is None]:
+        raise _Unchecked(
+            f"it reads {', '.join(own)}, which the example batch lacks; in a test, add that to "
+            "rl_core.testing.example_batch and call check_loss"
+        )
 
 
 class _Parts:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 from rich.console import Console
 from rich.text import Text
 
+from rl_core import optional
 from rl_core._plugins import registry
 from rl_core._plugins.discovery import Plugin
 from rl_core._plugins.options import Options
@@ -80,6 +81,11 @@ def describe(argv: list[str]) -> None:
             console.print(
                 textwrap.indent(textwrap.fill(printable(option.doc), console.width - 4), "    ")
             )
+    if defaults := optional.Part(target).recipe_defaults:
+        console.print("\nIn a recipe, it gives other tables these defaults:")
+        for table, values in defaults.items():
+            for key, value in values.items():
+                console.print(printable(f"{table}.{key} = {_value(value)}"))
 
 
 def _console() -> Console:

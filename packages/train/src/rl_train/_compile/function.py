@@ -231,7 +231,7 @@ def _explain(error: Exception) -> str:
         f"{Path(frame.f_code.co_filename).name}, line {line}"
         for frame, line in traceback.walk_tb(error.__traceback__)
         if not is_library(name := frame.f_globals.get("__name__", ""))
-        and not name.startswith((__package__, "rl_train._torch"))
+        and not name.startswith((__package__, "rl_train._torch", "rl_core."))
     ]
     where = f" ({places[-1]})" if places else ""
     if reads_a_value(error):
