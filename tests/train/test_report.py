@@ -247,3 +247,13 @@ def test_unfinished_and_damaged_runs_and_files_that_are_not_ours(cli):
     log.write_text("oops\n")
     assert "damaged at line 1" in cli("report", "cut").err
     assert "nowhere is not a run folder" in cli("report", "nowhere").err
+
+
+@pytest.mark.parametrize("name", ["return_mean", "length_mean", "red/return_mean", "info/won"])
+def test_a_mean_over_batches_counts_each_episode_once(name, monkeypatch):
+    """By turns, a batch ends nine episodes that score 1, and one that scores 11."""
+    scores = np.tile([1.0, 11.0], 50)
+    folder = fake_run("run", episodes=np.tile([9.0, 1.0], 50), **{name: scores, "kl": scores})
+    assert (runs.read(folder).final(name), runs.read(folder).final("kl")) == (2, 6)
+    monkeypatch.setattr(runs, "_MOST_POINTS", 10)
+    assert runs.read(folder).curves[name][:, 1].tolist() == [2] * 10

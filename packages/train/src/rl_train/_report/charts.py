@@ -23,7 +23,7 @@ def band(curves: Sequence[Curve]) -> tuple[Any, Any, Any]:
     """Frames, mean and half-width. At each point, the runs that have got that far count."""
     frames = max(curves, key=lambda curve: curve[-1, 0])[:, 0]
     slack = np.diff(frames).max() if len(frames) > 1 else np.inf
-    values = np.array([np.interp(frames, *curve.T) for curve in curves])
+    values = np.array([np.interp(frames, *curve.T[:2]) for curve in curves])
     reached = np.array([frames <= curve[-1, 0] + slack for curve in curves])
     mean, half = np.array([interval(x[y]) for x, y in zip(values.T, reached.T, strict=True)]).T
     return frames, mean, np.where(reached.sum(0) >= SEEDS_FOR_A_BAND, half, np.nan)
@@ -69,5 +69,5 @@ def _draw(axes: Any, look: Look, curves: Sequence[Curve]) -> None:
         axes.fill_between(frames, mean - half, mean + half, color=colour, alpha=0.15, lw=0)
     elif len(curves) > 1:
         for curve in curves:
-            axes.plot(*curve.T, color=colour, ls=line, lw=0.7, alpha=0.4, marker=marker, ms=2)
+            axes.plot(*curve.T[:2], color=colour, ls=line, lw=0.7, alpha=0.4, marker=marker, ms=2)
     axes.plot(frames, mean, color=colour, ls=line, lw=1.5, marker=marker, ms=3)

@@ -3,6 +3,7 @@
 import collections
 import json
 import math
+import re
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ from rl_train._runs import provenance, run_folder
 from rl_train._runs.metrics import SAMPLES, read_metrics
 
 Curve = NDArray[np.float64]
-"""Rows of `(frames, value)`."""
+"""Rows of `(frames, value, weight)`. A mean over episodes weighs as many as it is over."""
 EVALUATION = "evaluation.json"
 _MOST_POINTS, _DEEPEST = 1000, 4
+_OVER_EPISODES = re.compile(r"(?!eval/)([^/]+/)?((team_)?return_mean|length_mean|info/.+)")
 
 
 @dataclass
@@ -48,8 +50,8 @@ class Logged:
         """The last evaluation's value; for any other metric, its mean over the last tenth."""
         if name in self.evaluation or name not in self.curves:
             return self.evaluation.get(name)
-        frames, values = self.curves[name].T
-        return float(values[frames >= min(0.9 * self.frames + 0.5, frames[-1])].mean())
+        curve = self.curves[name]
+        return mean(curve[curve[:, 0] >= min(0.9 * self.frames + 0.5, curve[-1, 0])])
 
 
 def find(paths: Iterable[run_folder.RunPath]) -> list[Path]:
@@ -84,11 +86,18 @@ def read(folder: Path) -> Logged:
     return Logged(folder, recipe, frames, curves, evaluation | final_evaluation(folder, frames))
 
 
+def mean(curve: Curve) -> float:
+    return float(np.average(curve[:, 1], weights=curve[:, 2]))
+
+
 def thinned(curve: Curve, points: int) -> Curve:
     if len(curve) <= points:
         return curve
     starts = np.arange(points) * len(curve) // points
-    return np.add.reduceat(curve, starts) / np.diff(starts, append=len(curve))[:, None]
+    frames, totals, weights = (
+        np.add.reduceat(x, starts) for x in (curve[:, 0], curve[:, 1] * curve[:, 2], curve[:, 2])
+    )
+    return np.column_stack([frames / np.diff(starts, append=len(curve)), totals / weights, weights])
 
 
 def samples(run: Logged) -> list[dict[str, Any]]:
@@ -130,8 +139,11 @@ def _curves(folder: Path) -> Iterator[tuple[str, Curve]]:
     columns = collections.defaultdict(list)
     for keys, packed in tables.items():
         table = np.frombuffer(packed).reshape(-1, len(keys))
-        for index, key in enumerate(keys):
-            columns[key].append((table[:, keys.index("frames")], table[:, index]))
+        own, ones = dict(zip(keys, table.T, strict=True)), np.ones(len(table))
+        episodes = np.fmax(own.get("episodes", ones), 1)
+        for key, column in own.items():
+            weights = episodes if _OVER_EPISODES.fullmatch(key) else ones
+            columns[key].append((own["frames"], column, weights))
     for key, parts in columns.items():
         curve = np.concatenate([np.column_stack(part) for part in parts])
         curve = curve[np.isfinite(curve).all(1)]

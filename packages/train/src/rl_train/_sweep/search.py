@@ -111,7 +111,7 @@ class Search:
         for tenth in new:
             within = np.ceil(curve[:, 0] * 10 / frames) == tenth
             if within.any():
-                self._asked[trial.name].report(float(curve[within, 1].mean()), tenth)
+                self._asked[trial.name].report(runs.mean(curve[within]), tenth)
         return True
 
     def tell(self, trial: Trial) -> None:
