@@ -293,3 +293,18 @@ def test_sequences_stay_in_one_episode_and_cover_its_steps_about_evenly(capacity
     counts = (ids * 100 + step)[learnt].unique(return_counts=True)[1]
     assert len(counts) == len(buffer)
     assert counts.float().quantile(0.95) < 4 * counts.float().quantile(0.05)
+
+
+@pytest.mark.parametrize(("alpha", "eps"), [(0.0, 0.0), (1.0, 0.0), (2.0, 1.0)])
+def test_a_changed_exponent_applies_to_the_rows_that_are_there_already(alpha, eps):
+    sampler = PrioritizedSampler(alpha=0.5, beta=1.0, eps=0.0)
+    buffer = ReplayBuffer(storage=LazyTensorStorage(9), sampler=sampler)
+    buffer.extend(TensorDict(x=torch.arange(4), batch_size=[4]))
+    priorities = torch.tensor([1.0, 4.0, 9.0, 16.0])
+    buffer.update_priority(torch.arange(4), priorities)
+    sampler.alpha, sampler.eps = alpha, eps
+    buffer.update_priority(torch.tensor([1]), priorities[1:2])
+    sample, masses = buffer.sample(20_000), (priorities + eps) ** alpha
+    shares = sample["x"].bincount() / 20_000
+    torch.testing.assert_close(shares, masses / masses.sum(), atol=0.015, rtol=0)
+    torch.testing.assert_close(sample["priority_weight"], masses.min() / masses[sample["x"]])

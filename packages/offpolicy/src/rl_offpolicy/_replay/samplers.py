@@ -177,10 +177,12 @@ class PrioritizedSampler(Sampler):
     `(least mass / mass) ** beta` (Schaul et al. 2016, arXiv:1511.05952).
 
     Args:
-        alpha: How much priorities count; 0 is uniform.
+        alpha: How much priorities count; 0 is uniform. A later change takes a pass over all rows.
         beta: How much of the bias the weights undo; 1 is all of it. It may be changed later.
         eps: Keeps a row of priority 0 from never being drawn.
     """
+
+    _made_with: tuple[float, float] | None = None  # the masses' alpha and eps; 0.1.0 kept none
 
     @checked
     def __init__(
@@ -200,31 +202,40 @@ class PrioritizedSampler(Sampler):
         self._levels = np.concatenate([[0], ends[:-1]]).astype(np.int64)
         self._masses = np.zeros(sizes[0] * kernels.FAN, np.float32)
         self._sums, self._least = np.zeros(ends[-1]), np.full(ends[-1], np.inf, np.float32)
-        self._highest = 1.0
+        self._highest, self._made_with = 1.0, (self.alpha, self.eps)
         slots = np.arange(len(buffer))
         if "masses" in state:
             alpha, eps, self._highest = state["settings"].tolist()
-            masses = np.roll(state["masses"].numpy(), -shift)
-            if (alpha, eps) != (self.alpha, self.eps):
-                priorities = np.full(len(masses), self._highest)
-                if alpha:  # with 0, the masses say nothing of them
-                    priorities = (masses.astype(np.float64) ** (1 / alpha) - eps).clip(0)
-                masses = self._mass(priorities)
-            self._set(slots, masses)
+            self._made_with = alpha, eps
+            self._set(slots, np.roll(state["masses"].numpy(), -shift))
         elif len(slots):
             self.extend(buffer, torch.from_numpy(slots))
 
     def get_state(self, buffer: ReplayBuffer) -> dict[str, Tensor]:
-        settings = torch.tensor([self.alpha, self.eps, self._highest], dtype=torch.float64)
+        made_with = self._made_with or (self.alpha, self.eps)
+        settings = torch.tensor([*made_with, self._highest], dtype=torch.float64)
         return {"masses": torch.tensor(self._masses[: len(buffer)]), "settings": settings}
 
     def extend(self, buffer: ReplayBuffer, slots: Tensor) -> None:
+        self._follow_settings()
         self._set(slots.numpy(), self._mass(np.array([self._highest])).repeat(len(slots)))
 
     def update_priority(self, slots: Tensor, priority: Tensor) -> None:
+        self._follow_settings()
         values = priority.numpy()
         self._highest = max(self._highest, float(values.max()))
         self._set(slots.numpy(), self._mass(values))
+
+    def _follow_settings(self) -> None:
+        """Convert the masses, if `alpha` or `eps` has changed since they were worked out."""
+        now = self.alpha, self.eps
+        (alpha, eps), self._made_with = self._made_with or now, now
+        if (alpha, eps) != now:
+            slots = np.flatnonzero(self._masses)
+            priorities = np.full(len(slots), self._highest)
+            if alpha:  # with 0, the masses say nothing of them
+                priorities = (self._masses[slots].astype(np.float64) ** (1 / alpha) - eps).clip(0)
+            self._set(slots, self._mass(priorities))
 
     def _mass(self, priority: NDArray[Any]) -> NDArray[np.float32]:
         return (
@@ -235,6 +246,7 @@ class PrioritizedSampler(Sampler):
         kernels.set_masses(self._masses, self._sums, self._least, self._levels, slots, masses)
 
     def sample(self, buffer: ReplayBuffer, batch_size: int) -> Tensor:
+        self._follow_settings()
         fractions = torch.rand(batch_size, dtype=torch.float64).numpy()
         slots = kernels.find_masses(self._masses, self._sums, self._levels, fractions)
         return torch.from_numpy(slots)
