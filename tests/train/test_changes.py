@@ -87,12 +87,42 @@ def test_priorities_outlast_a_change_of_their_exponent():
     def masses(**changes):
         with rl_train.Trainer.resume("run", overrides=changes) as trainer:
             buffer = trainer.run.components["buffer"]
+            buffer.sample()
             return buffer.sampler.get_state(buffer)["masses"]
 
     rl_train.train({**TINY_DQN, "sampler": {"name": "prioritized", "alpha": 0.5}}, out="run")
     before = masses()
     assert len(before.unique()) > 10
     assert_close(masses(**{"sampler.alpha": 1.0}), before**2)
+
+
+def test_a_schedule_of_that_exponent_resumes_exactly():
+    class Stop:
+        def rl_iteration_end(self, run, metrics):
+            if metrics.get("updates"):
+                run.stop()
+
+    recipe = TINY_DQN | {"sampler": {"name": "prioritized"}}
+    recipe["schedule"] = {"sampler.alpha": {"start": 0.1, "end": 1.0}}
+    assert rl_train.train(recipe, out="run", hooks=[Stop()]).frames < recipe["frames"]
+    rl_train.resume("run", hooks=[])
+    assert_same_run("run", rl_train.train(recipe))
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_other_action_bounds_are_warned_of_at_resuming_and_for_earlier_checkpoints(caplog):
+    def up_to(limit):
+        return [{"name": "RescaleAction", "min_action": -1.0, "max_action": limit}]
+
+    recipe = SAC | {"frames": 64, "keep_checkpoints": 9}
+    first = rl_train.train(recipe, out="run", overrides={"env.wrappers": up_to(1.0)}).frames
+    rl_train.resume("run", frames=128, overrides={"env.wrappers": up_to(4.0)})
+    warning = "the action's bounds were [-1.0] to [1.0] at this checkpoint, and are [-1.0] to [4.0]"
+    assert caplog.text.count(warning) == 1
+    rl_train.load_policy("run")
+    assert caplog.text.count(warning) == 1
+    rl_train.load_policy("run", checkpoint=first)
+    assert caplog.text.count(warning) == 2
 
 
 def test_the_best_is_by_evaluation_once_that_is_turned_on():

@@ -11,6 +11,7 @@ from runs import TINY_DQN, assert_same_run, rows, weights
 
 import rl_train
 from rl_core import UsageError
+from rl_core.nn import ActorCritic, MaskedCategorical
 
 KEY = "schedule.loss.entropy_coeff"
 # With no filler steps, its four batches start at exact quarters.
@@ -161,3 +162,24 @@ def test_with_evaluation_it_goes_by_that():
     changes = {"stop_return": 6, "eval_frames": 72}
     assert rl_train.train(RISING, overrides=changes).frames == 240
     assert rl_train.train(RISING, overrides=changes | {"eval_env.level": 2}).frames == 72
+
+
+class Leaning(ActorCritic):
+    def __init__(self, observation_spec, action_spec, lean: float = -50.0):
+        super().__init__(observation_spec, action_spec)
+        self.lean = lean
+
+    def get_dist(self, td):
+        return MaskedCategorical(super().get_dist(td).logits + torch.tensor([0, self.lean]))
+
+
+def test_a_loaded_policy_has_the_scheduled_values_of_its_checkpoint():
+    recipe = TINY | {"module": {"name": Leaning}, "checkpoint_frames": 64, "keep_checkpoints": 9}
+    run = rl_train.train(recipe, overrides={"schedule.module.lean": lambda x: 200 * x - 50})
+    observations = torch.randn(20, 4)
+    for checkpoint, lean, action in ((64, -50, 0), ("last", 100, 1)):
+        policy = rl_train.load_policy(run, checkpoint=checkpoint)
+        assert policy.module.lean == lean
+        assert policy(observations).tolist() == [action] * 20
+    rl_train.resume(run, frames=320, overrides={"schedule.module.lean": "none"})
+    assert rl_train.load_policy(run).module.lean == -50

@@ -13,7 +13,7 @@ from rl_train._recipe import objects, tree
 from rl_train._recipe.build import Builder, building, parse_device
 from rl_train._recipe.by_hand import with_held_parts
 from rl_train._runs import checkpoints, provenance, run_folder
-from rl_train._runs.changes import Changes
+from rl_train._runs.changes import Changes, warn_of_other_bounds
 from rl_train._runs.randomness import own_randomness
 from rl_train._runs.run import Run, objects_of
 from rl_train._runs.run_folder import RunPath
@@ -76,6 +76,10 @@ def trained(
         if setup := checkpoints.reading(home, load):
             origin.note_modules(tree.names(stored.recipe))
             Changes.since(setup, stored.recipe).warn_of_differences(provenance.record(origin))
+            warn_of_other_bounds(setup, builder["env"])
+            for option, value in setup.get("scheduled", {}).items():
+                if f"module.{option}" not in edits:
+                    setattr(module, option, value)
         yield builder
 
 

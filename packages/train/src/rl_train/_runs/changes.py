@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import reprlib
+import textwrap
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import tomli_w
 import torch
 from torch import nn
 
-from rl_core import UsageError, optional
+from rl_core import Bounded, Composite, Env, UsageError, distributed, optional
 from rl_train._recipe import objects, tree
 from rl_train._recipe.build import Builder
 from rl_train._recipe.by_hand import by_team
@@ -36,6 +37,29 @@ def setup_of(stored: Stored) -> dict[str, Any]:
         "digests": provenance.digests(stored.info),
         "evaluated": stored.recipe.get("eval_frames", _UNSET) != _UNSET,
     }
+
+
+def action_bounds(env: Env) -> dict[str, str]:
+    """Of each continuous part of one env's action, for a checkpoint to note."""
+    actions = Composite(action=env.action_spec.unbatched(len(env.batch_size)))
+    return {
+        ".".join(key): f"{spec.low.tolist()} to {spec.high.tolist()}"
+        for key, spec in actions.leaves()
+        if isinstance(spec, Bounded)
+    }
+
+
+def warn_of_other_bounds(setup: Mapping[str, Any], env: Env) -> None:
+    """The weights still fit, so nothing else would show this."""
+    before = setup.get("action_bounds", {})
+    for key, now in action_bounds(env).items():
+        if before.get(key, now) != now and not distributed.rank():
+            log.warning(
+                "the %s's bounds were %s at this checkpoint, and are %s; a policy that squashes "
+                "its actions into them now acts differently",
+                key,
+                *(textwrap.shorten(x, 80) for x in (before[key], now)),
+            )
 
 
 def with_changes(

@@ -33,6 +33,7 @@ from rl_train._runs.env_changes import EnvChanges
 from rl_train._runs.goal import Goal
 from rl_train._runs.metrics import MetricsLog
 from rl_train._runs.run import Run
+from rl_train._runs.scheduler import Scheduler
 
 log = logging.getLogger("rl_train")
 _WORK_PER_SAVE = 50  # train at least this many times as long as a checkpoint takes to write
@@ -54,12 +55,14 @@ class Checkpointer:
         envs: EnvChanges,
         hooks: Mapping[str, object],
         setup: dict[str, Any],
+        scheduler: Scheduler,
     ) -> None:
         self.run, self.settings, self.device, self.envs = run, settings, device, envs
         self.returns, self.goal = Returns(run.components["env"]), Goal(settings)
         self._first_values = warm_start.first_values(run.components)
         self.module, self._directory = run.components["module"], run._home
         self.setup = setup  # the recipe and the files' digests, for each checkpoint to note
+        self._scheduler = scheduler
         self._parts = {**run.components, **{f"hooks/{name}": x for name, x in hooks.items()}}
         self._parts["run/goal"] = self.goal
         self.score: float | None = None
@@ -136,7 +139,8 @@ class Checkpointer:
     def _write(self, state: dict[str, Any] | None, **options: Any) -> None:
         carried = warm_start.to_carry(self.run.components, self._first_values)
         place = self._directory, self.run.frames, self.module
-        checkpoint_writing.save(*place, state, setup=self.setup, carried=carried, **options)
+        setup = self.setup | {"scheduled": self._scheduler.module_values()}
+        checkpoint_writing.save(*place, state, setup=setup, carried=carried, **options)
 
     def _stage(self, of_state: Mapping[str, torch.Tensor]) -> dict[str, int]:
         if not self.sharded:

@@ -23,7 +23,13 @@ from rl_train._recipe.reading import Recipe, read
 from rl_train._recipe.sizes import refuse_large_updates
 from rl_train._recipe.tables import ROOTS
 from rl_train._runs import checkpoint_writing, checkpoints, provenance, run_folder
-from rl_train._runs.changes import Changes, setup_of, with_changes
+from rl_train._runs.changes import (
+    Changes,
+    action_bounds,
+    setup_of,
+    warn_of_other_bounds,
+    with_changes,
+)
 from rl_train._runs.checkpointer import Checkpointer
 from rl_train._runs.env_changes import EnvChanges
 from rl_train._runs.metrics import MetricsLog
@@ -85,7 +91,7 @@ def start(
         stack.enter_context(run_folder.locked(absolute))
     run = Run(folder, complete, builder.built, _objects=given, _hooks=hooks, _home=absolute)
     scheduler = Scheduler(builder.plan.schedules, run)
-    checkpointer = _checkpointer(run, builder, stored, warm_start)
+    checkpointer = _checkpointer(run, builder, stored, scheduler, warm_start)
     return Opened(run, builder, caller, evaluator, checkpointer, scheduler, MetricsLog(absolute))
 
 
@@ -135,7 +141,8 @@ def reopen(
     )
     run = Run(directory, complete, builder.built, _objects=given, _hooks=hooks, _home=absolute)
     scheduler = Scheduler(builder.plan.schedules, run)
-    checkpointer, rows = _checkpointer(run, builder, now, None if checkpoint else warm_start), 0
+    checkpointer = _checkpointer(run, builder, now, scheduler, None if checkpoint else warm_start)
+    rows = 0
     if checkpoint:
         checkpoint = checkpoints.Checkpoint(absolute / checkpoint.path.relative_to(directory))
         changes.refuse_overwritten(builder, recipe)
@@ -144,6 +151,7 @@ def reopen(
         restart = distributed.on_rank_zero(lambda: changes.restarts_episodes(now.info))
         with changes.blamed_for_a_misfit(), origin.sources.in_use():
             rows = checkpointer.restore(checkpoint, restart, changes.values)
+        warn_of_other_bounds(setup, builder["env"])
         if not noted:
             distributed.on_rank_zero(lambda: checkpoint.note_setup(setup))
     distributed.on_rank_zero(lambda: run_folder.update(absolute, stored, now))
@@ -193,12 +201,13 @@ def _build(
 
 
 def _checkpointer(
-    run: Run, builder: Builder, stored: Stored, warm_start: WarmStart | None
+    run: Run, builder: Builder, stored: Stored, scheduler: Scheduler, warm_start: WarmStart | None
 ) -> Checkpointer:
     """A warm start is finished here, once the parts' own first values have been noted."""
     run._envs, settings = EnvChanges(builder), builder.plan.settings
+    setup = setup_of(stored) | {"action_bounds": action_bounds(builder["env"])}
     checkpointer = Checkpointer(
-        run, settings, builder.device, run._envs, _named(run._hooks), setup_of(stored)
+        run, settings, builder.device, run._envs, _named(run._hooks), setup, scheduler
     )
     if warm_start:
         warm_start.carry_over(run.components)

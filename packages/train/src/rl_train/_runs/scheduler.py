@@ -34,3 +34,9 @@ class Scheduler:
                 self._run._open_envs(each.option).set_attr(each.option, value, lasting=False)
                 self._in_envs[each.option] = value
         return metrics
+
+    def module_values(self) -> dict[str, float]:
+        """The module's scheduled options as of the last batch, which loading it sets again."""
+        keys = {x.option: f"schedule/{x.key}" for x in self._schedules if x.table == "module"}
+        metrics = self._run.metrics
+        return {option: metrics[key] for option, key in keys.items() if key in metrics}
