@@ -226,7 +226,28 @@ def _one(
     spec: EnvSpec, wrappers: list[Callable[[Any], Any]], kwargs: dict[str, Any]
 ) -> gymnasium.Env[Any, Any]:
     env = gymnasium.make(spec, **convert.copy_options(kwargs))
+    if limit := kwargs.get("max_episode_steps"):
+        _check_inner_limits(env, limit)
     return functools.reduce(lambda env, wrap: wrap(env), wrappers, env)
+
+
+def _check_inner_limits(env: gymnasium.Env[Any, Any], limit: int) -> None:
+    """An instance, or a function that calls `gymnasium.make`, comes with a limit of its own."""
+    while isinstance(env, gymnasium.Wrapper):
+        env = env.env
+        spec = env.spec if isinstance(env, gymnasium.wrappers.TimeLimit) else None
+        if spec is not None and (spec.max_episode_steps or limit) < limit:
+            _warn_of_inner_limit(spec.id, spec.max_episode_steps)
+
+
+@functools.cache  # once, and not for each copy
+def _warn_of_inner_limit(name: str, steps: int) -> None:
+    log.warning(
+        "max_episode_steps has no effect, since %s has a TimeLimit of its own, of %d steps; "
+        "change that where the env is made",
+        name,
+        steps,
+    )
 
 
 def _vector_form(spec: EnvSpec, kwargs: dict[str, Any], num_envs: int) -> VectorEnv[Any, Any, Any]:

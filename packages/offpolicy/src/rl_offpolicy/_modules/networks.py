@@ -23,7 +23,8 @@ def action_bounds(spec: Any) -> tuple[Tensor, Tensor]:
         and (spec.low < spec.high).all()
     ):
         raise UsageError(
-            f"this algorithm needs one continuous action with finite bounds, not {spec}; "
+            f"this algorithm needs one continuous action with finite bounds, each low below its "
+            f"high, not {spec}; "
             'for a choice among actions, take the loss "dqn" or "sac"'
         )
     return spec.low.float().cpu().clone(), spec.high.float().cpu().clone()
