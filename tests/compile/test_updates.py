@@ -206,3 +206,12 @@ def test_the_warning_of_an_eager_loss_points_into_the_users_file(graphs, caplog)
     unpadded = {"compile": True, "loss": Selecting, "env.vectorization_mode": "sync"}
     rl_train.train(TINY, overrides=unpadded)
     assert "depends on the values in a tensor (test_updates.py, line" in caplog.text
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_gradients_that_were_added_through_the_optimiser_count(graphs, compile):
+    loss = Rising()
+    step = UpdateStep(loss, Adam(loss.parameters(), 1.0), compile=compile)
+    step.optimizer.backward(loss(TensorDict(x=torch.full((2,), 5.0), batch_size=[2])))
+    step(TensorDict(x=torch.ones(2), batch_size=[2]))
+    assert step.end_batch()["grad_norm"] == pytest.approx((5 + 1) / 2)

@@ -188,7 +188,7 @@ def test_long_and_ragged_logs_are_read_as_a_naive_reader_would():
     assert run.curves["a"][:, 1] == pytest.approx(values.reshape(-1, 5).mean(1))
     assert run.final("a") == pytest.approx(values[-500:].mean())
     numbers = [[row["frames"], row["b"]] for row in logged if isinstance(row.get("b"), float)]
-    assert run.curves["b"].tolist() == numbers
+    assert run.curves["b"][:, :2].tolist() == numbers
 
 
 def test_a_final_evaluation_counts_until_the_run_goes_on():

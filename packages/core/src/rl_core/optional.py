@@ -254,6 +254,9 @@ class Optimizer(Part):
     """`step` without a wait for the device. It returns a function that gives the step's metrics,
     or raises its `NonFiniteError`; until then, no later step is taken. Set it on the class."""
 
+    def before_update(self) -> None:
+        """`UpdateStep` calls this first, to drop gradients that `backward` did not add."""
+
 
 class Buffer(Part):
     """What a replay buffer may have."""

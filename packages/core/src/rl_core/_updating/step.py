@@ -27,8 +27,7 @@ class UpdateStep:
 
     A learner decides which rows to learn from, calls this or `descend` with them, and then calls
     `end_batch`. The optimiser pools the ranks' gradients, clips them and guards against NaN.
-    Gradients that other code has left on the weights are dropped first. Under torchrun, every rank
-    must take the same number of updates.
+    Under torchrun, every rank must take the same number of updates.
 
     On an accelerator, or compiled, nothing is read back until `end_batch`. A NaN then raises
     there, and no optimiser step is taken from it on.
@@ -112,7 +111,7 @@ class UpdateStep:
             progress: The share of the run that is over, for the optimiser's schedule.
             veto: Given the minibatch's metrics over all ranks, it says whether to drop the update.
         """
-        self.optimizer.zero_grad()
+        optional.Optimizer(self.optimizer).before_update()
         if rows is not None and self._is_one_graph(veto):
             for others in self._compiled.update(rows, [None], progress, None):
                 return [TensorDict({**self._compiled.latest(), **others})]
@@ -133,7 +132,7 @@ class UpdateStep:
         A compiled graph has fixed shapes, so if the indices differ in length, here or from batch to
         batch, give the most as `pad_to`. The rows that it adds have `mask` false.
         """
-        self.optimizer.zero_grad()
+        optional.Optimizer(self.optimizer).before_update()
         if indices and all(x is not None for x in indices) and self._is_one_graph(veto):
             indices = indices[len(self._compiled.update(rows, indices, progress, pad_to)) :]
         minibatches = _gather(rows, indices)

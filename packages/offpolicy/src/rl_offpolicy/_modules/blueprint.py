@@ -51,8 +51,10 @@ class Blueprint:
         if not self.choices:
             raise UsageError(
                 f"DQN needs an action that is one choice, not {self.action}; "
-                'for several choices, take the loss "ppo-clip", and for continuous actions '
-                '"sac" or "td3"' + ", or give VMAS continuous_actions = false" * bool(self.agents)
+                'for several choices, take the loss "ppo-clip"; '
+                'for continuous actions, take the loss "sac" or "td3"'
+                + ", or give VMAS continuous_actions = false"
+                * bool(self.agents)
             )
         encoder: Any = self._encoder(for_policy=True)
         kind, width = QNetwork, encoder.out_features

@@ -94,6 +94,8 @@ class CompiledUpdate:
         if flat is None or not is_stock(optimizer, Adam, "step", "_apply"):
             return []
         assert isinstance(optimizer, Adam)
+        if optimizer._pending:  # the caller has added gradients, which must count
+            return []
         optimizer._make_moments(range(len(optimizer.parameters)))
         self._factor = optimizer._factor(progress)
         rate = optimizer.learning_rate * self._factor

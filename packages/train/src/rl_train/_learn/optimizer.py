@@ -66,6 +66,12 @@ class GuardedOptimizer(ABC):
         if gain := float(scale.where(go, 0)):
             self._apply(grads, 1 / gain, factor)
 
+    def before_update(self) -> None:
+        """Drop any gradients that other code, such as a hook, has left on the weights."""
+        if not self._pending:
+            for parameter in self.parameters:
+                parameter.grad = None
+
     def backward(self, losses: TensorDictBase) -> None:
         terms = loss_terms(losses)
         live = with_gradient(terms, losses)
