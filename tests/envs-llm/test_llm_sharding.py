@@ -5,13 +5,12 @@ import shutil
 from pathlib import Path
 
 import peft
-import psutil
 import pytest
 import sharded_ranks as ranks
 import torch
 import transformers
-from faults import descendants, is_running, until
-from launching import finish, torchrun
+from faults import until
+from launching import finish, kill_rank_one, torchrun
 from llm_models import save_tiny, tiny_model, word_tokenizer
 from runs import checkpoints, rows, untimed
 from thorough import THOROUGH
@@ -122,10 +121,7 @@ def test_killing_a_rank_loses_nothing():
     )
     process = torchrun("-m", "rl_core", "train", "recipe.toml", "--out=run")
     until(lambda: len(list(Path("run/checkpoints").glob("0*"))) > 1, 200)
-    members = descendants(psutil.Process(process.pid))
-    next(x for x in members if x.environ()["RANK"] == "1").kill()
-    assert "error: another rank has stopped" in process.communicate(timeout=100)[1]
-    assert not any(map(is_running, members))
+    assert "error: another rank has stopped" in kill_rank_one(process)
 
     before = [x for x in untimed("run") if x["frames"] <= int(checkpoints("run")[-1].name)]
     goal = before[-1]["frames"] + 1

@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-import psutil
 import pytest
 import ranks
 import torch
-from faults import descendants, is_running, until
-from launching import finish, torchrun
+from faults import until
+from launching import finish, kill_rank_one, torchrun
 from llm_models import save_tiny
 from runs import rows, untimed
 from thorough import THOROUGH
@@ -103,12 +102,7 @@ def test_two_ranks_learn_cartpole_across_the_kill_of_one(tmp_path, frames, least
     ]
     process = torchrun("-m", "rl_core", "train", "cartpole-ppo", "--out=run", *settings)
     until(lambda: list(Path("run/checkpoints").glob("0*")), 200)
-    members = descendants(psutil.Process(process.pid))
-    next(x for x in members if x.environ()["RANK"] == "1").kill()
-    errors = process.communicate(timeout=100)[1]
-    assert process.returncode
-    assert "error: another rank has stopped" in errors
-    assert not any(map(is_running, members))
+    assert "error: another rank has stopped" in kill_rank_one(process)
 
     out = finish(torchrun("-m", "rl_core", "resume", "run"))
     assert out.count("Trained for") == 1
