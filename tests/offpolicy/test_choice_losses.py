@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import rl_train
 from rl_bench._rows.offpolicy import example
-from rl_core import Categorical, Composite, Unbounded, UsageError
+from rl_core import Bounded, Categorical, Composite, Unbounded, UsageError
 from rl_core.testing import check_loss
 from rl_offpolicy import (
     DistributionalDQNLoss,
@@ -284,6 +284,10 @@ def test_mistakes_are_named():
         DistributionalDQNLoss(QValuePolicy(*SPECS, num_atoms=3).value_network, loss_function="l1")
     with pytest.raises(UsageError, match="must be less than v_max"):
         QValuePolicy(*SPECS, num_atoms=3, v_min=10)
+    with pytest.raises(UsageError, match='for several choices, take the loss "ppo-clip"'):
+        QValuePolicy(SPECS[0], Categorical(3, 2))
+    with pytest.raises(UsageError, match="each low below its high"):
+        StochasticActorCritic(SPECS[0], Bounded(torch.zeros(2), torch.tensor([1.0, 0.0]), 2))
 
 
 def test_a_loss_of_ones_own_is_given_the_action_masks():
