@@ -120,8 +120,16 @@ def test_a_name_offered_twice_is_an_error_that_names_both(install):
     assert rl_core.make("env", "two/corridor") == ("second", 3)
 
 
-def test_a_failing_hook_is_turned_off_and_the_others_go_on(install, caplog):
+def test_a_plugins_failing_hook_raises_once_the_others_have_heard(install):
     install("a-loud", "@hookimpl\ndef rl_iteration_end(): 1 / 0")
+    install("b-calm", "heard = []\n@hookimpl\ndef rl_iteration_end(metrics): heard.append(metrics)")
+    with pytest.raises(ZeroDivisionError, match="raised by rl_iteration_end of a-loud"):
+        rl_core.Hooks().call("rl_iteration_end", run=None, metrics=7)
+    assert sys.modules["b_calm"].heard == [7]
+
+
+def test_a_failing_logger_is_turned_off_and_the_others_go_on(install, caplog):
+    install("a-loud", "@hookimpl(trylast=True)\ndef rl_iteration_end(): 1 / 0")
     install("b-calm", "heard = []\n@hookimpl\ndef rl_iteration_end(metrics): heard.append(metrics)")
     hooks = rl_core.Hooks()
     for number in range(3):
@@ -147,7 +155,7 @@ def test_a_misspelt_name_gets_the_nearest(cli, arguments, message):
 def test_describe_shows_own_and_inherited_options(cli):
     text = " ".join(cli("describe", "loss", "ppo-clip").out.split())
     assert "clip_epsilon = 0.2" in text
-    assert 'loss_critic_type = "smooth_l1" ("l1" | "l2" | "smooth_l1")' in text
+    assert 'loss_critic_type = "l2" ("l1" | "l2" | "smooth_l1")' in text
     assert "entropy_coeff = 0.01 (float >= 0 and <= 1,000,000" in text
     assert "The weight of that reward." in text
 

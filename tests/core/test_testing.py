@@ -103,9 +103,14 @@ def module_with(after, **attributes):
     return module
 
 
-def dropout_policy():
+class AlwaysDrops(nn.Module):
+    def forward(self, x):
+        return nn.functional.dropout(x)
+
+
+def dropout_policy(layer=AlwaysDrops):
     module = ActorCritic(OBSERVATIONS, Categorical(3))
-    module.actor_network.network = nn.Sequential(nn.Linear(4, 3), nn.Dropout())
+    module.actor_network.network = nn.Sequential(nn.Linear(4, 3), layer())
     return module
 
 
@@ -128,7 +133,7 @@ FLAT_CRITIC = TensorDictModule(lambda x: x.sum(-1), ["observation"], ["state_val
         ),
         (lambda: module_with(lambda td: td["action"].add_(3)), "'action' is .* but its spec"),
         (lambda: module_with(lambda td: td["action_log_prob"].exp_()), "ratio would not start"),
-        (dropout_policy, "get_dist scores.*dropout off"),
+        (dropout_policy, "get_dist scores.*would not start at 1"),
         (lambda: ActorCritic(OBSERVATIONS, Categorical(3)).requires_grad_(False), "no gradient"),
         (lambda: module_with(lambda td: None, critic_network=FLAT_CRITIC), "last axis of size 1"),
     ],
@@ -136,6 +141,11 @@ FLAT_CRITIC = TensorDictModule(lambda x: x.sum(-1), ["observation"], ["state_val
 def test_faulty_modules(make, message):
     with pytest.raises(AssertionError, match=message):
         check_module(make(), OBSERVATIONS, Categorical(3))
+
+
+def test_a_module_is_checked_in_the_mode_that_it_acts_in():
+    check_module(module := dropout_policy(nn.Dropout), OBSERVATIONS, Categorical(3))
+    assert all(layer.training for layer in module.modules())
 
 
 class ValueLoss(nn.Module):

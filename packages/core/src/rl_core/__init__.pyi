@@ -10,6 +10,8 @@ from ._errors import import_extra as import_extra
 from ._files import atomic_write as atomic_write
 from ._files import read_text as read_text
 from ._memory import check_memory as check_memory
+from ._modes import eval_mode as eval_mode
+from ._modes import networks_in as networks_in
 from ._plugins.hooks import Component as Component
 from ._plugins.hooks import hookimpl as hookimpl
 from ._plugins.old_paths import keep_old_paths as keep_old_paths
@@ -31,6 +33,7 @@ from ._protocols import Policy as Policy
 from ._protocols import Run as Run
 from ._sources import Sources as Sources
 from ._sources import find_file as find_file
+from ._sources import refuse as refuse
 from ._sources import remember as remember
 from ._specs import Bounded as Bounded
 from ._specs import Categorical as Categorical

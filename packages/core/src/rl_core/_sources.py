@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -27,6 +28,9 @@ class Sources:
         files: The file or folder that each name stands for.
         plugins: The plugin that each component comes from, under "kind name".
         remembered: The values that were given to `remember`.
+        defaults: For a run that began when some defaults were different, those of each class,
+            under "package.Class". `checked` gives them to its constructor.
+        tolerated: The faults that `refuse` has warned of; or None, if it is to raise them.
     """
 
     folders: list[Path] = field(default_factory=list)
@@ -34,6 +38,13 @@ class Sources:
     files: dict[str, Path] = field(default_factory=dict)
     plugins: dict[str, str] = field(default_factory=dict)
     remembered: dict[str, Any] = field(default_factory=dict)
+    defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tolerated: set[str] | None = None
+
+    def defaults_of(self, definition: Any) -> dict[str, Any]:
+        """What `defaults` has for a class, given itself or one of its methods."""
+        names = (x.partition(".")[0] for x in (definition.__module__, definition.__qualname__))
+        return self.defaults.get(".".join(names), {})
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -84,3 +95,16 @@ def remember(name: str, value: _T) -> _T:
     the data changes. The value must be one that JSON gives back. Outside a run, it is returned.
     """
     return current().remembered.setdefault(name, value)
+
+
+def refuse(fault: str) -> None:
+    """Raise `UsageError` for a fault with which a run would learn the wrong thing.
+
+    A stored run from before such faults were refused must still open and go on. It gets a warning.
+    """
+    tolerated = current().tolerated
+    if tolerated is None:
+        raise UsageError(fault)
+    if fault not in tolerated:
+        tolerated.add(fault)
+        logging.getLogger("rl_core").warning("%s. A new run would be refused for this.", fault)

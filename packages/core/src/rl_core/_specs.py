@@ -146,7 +146,12 @@ class Bounded(_Leaf):
 
 
 class Categorical(_Leaf):
-    """Choices from 0 to `n - 1`. A sequence as `n` gives each element its own count."""
+    """Choices from 0 to `n - 1`. A sequence as `n` gives each element its own count.
+
+    `start` is what the simulator calls the first choice, if not 0. Only a loaded policy heeds it.
+    """
+
+    start: torch.Tensor | None = None
 
     def __init__(
         self,
@@ -155,12 +160,15 @@ class Categorical(_Leaf):
         *,
         dtype: torch.dtype = torch.int64,
         device: Device = None,
+        start: Any = None,
     ) -> None:
         counts = torch.as_tensor(n, device=device)
         if counts.is_floating_point() or not (counts > 0).all():
             raise ValueError(f"n must be a whole number from 1 up, not {n}")
         super().__init__(counts.shape if shape is None else shape, dtype, counts.device)
         self.n: int | torch.Tensor = counts.expand(self.shape) if counts.ndim else int(counts)
+        if start is not None and (first := torch.as_tensor(start, device=self.device)).any():
+            self.start = first.expand(self.shape)
 
     def rand(self, shape: Shape = ()) -> torch.Tensor:
         if isinstance(self.n, int):

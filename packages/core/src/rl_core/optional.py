@@ -7,7 +7,7 @@ wrap that part: `optional.Env(env).autoreset` is the env's own value, or else th
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal
@@ -72,7 +72,7 @@ class Part:
         return {}
 
     def warm_start_state(self) -> Mapping[str, Tensor]:
-        """Its own tensors that were learnt along with the module's weights, as a temperature is.
+        """What it has learnt along with the module's weights, besides its networks and parameters.
         A run that starts from those weights has these filled in too."""
         return {}
 
@@ -154,7 +154,11 @@ class Module(Part):
     """Writes the module in a form of its own, which then replaces a `torch.export` program."""
     update_statistics: Callable[[TensorDictBase], None] | None = None
     """Hears each batch between its update and the next collection, so that a normaliser is the
-    same when acting and when learning."""
+    same when acting and when learning. A part of a module or of a loss may have it too."""
+
+    restart: Callable[[Collection[str]], None] | None = None
+    """Called once it has another run's weights, with the options that this run's recipe sets. A
+    schedule that one of those begins should then start anew."""
     critic_network: Any = None
     value_network: Any = None
     qvalue_network: Any = None
@@ -183,7 +187,7 @@ class Loss(Part):
     reduction: str = "mean"
     """How `loss_*` is reduced over the steps. Only means can be split into micro-batches."""
     one_update: bool = False
-    """Whether a second update on a batch would be wrong, as it is for A2C."""
+    """Whether a second update on a batch would be wrong. The learner then refuses to take one."""
     gamma: float | None = None
     """The discount of its targets, which n-step returns need."""
     min_group_size: int = 1
@@ -206,6 +210,9 @@ class Estimator(Part):
 
     gamma: float = 1.0
     """Its discount, which a running reward scale follows."""
+
+    value_network: protocols.Module | None = None
+    """Its critic. An on-policy learner fits that to `value_target`, if the loss does not."""
 
 
 class Collector(Part):
@@ -253,6 +260,10 @@ class Optimizer(Part):
     queue_step: Callable[..., Callable[[], Mapping[str, float]]] | None = None
     """`step` without a wait for the device. It returns a function that gives the step's metrics,
     or raises its `NonFiniteError`; until then, no later step is taken. Set it on the class."""
+
+    follow: Callable[[protocols.Loss, Any], bool] | None = None
+    """Takes up the weights of a loss that were thawed or added since the last call, and says if
+    there were any. `UpdateStep` calls `follow(loss, param_groups)` at once, and for each batch."""
 
     def before_update(self) -> None:
         """`UpdateStep` calls this first, to drop gradients that `backward` did not add."""

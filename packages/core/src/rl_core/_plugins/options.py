@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from rl_core._errors import UsageError, did_you_mean
+from rl_core._sources import current
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -32,8 +33,19 @@ class Option:
     def required(self) -> bool:
         return self.default is inspect.Parameter.empty
 
+    def means_none(self, value: object) -> bool:
+        """Whether `value` is the word "none", given where None can stand and text cannot."""
+        if not (isinstance(value, str) and value.lower() == "none"):
+            return False
+        if self.annotation is Any:
+            return isinstance(self.default, int | float)
+        choices = typing.get_args(self.annotation)
+        return type(None) in choices and str not in choices
+
     def check(self, value: Any, label: str) -> Any:
         """`value` as the annotation's type. Only plain data is checked; objects pass as given."""
+        if self.means_none(value):
+            return None
         is_sequence, is_choice = self._form
         if self.annotation is not Any and type(value) not in _PLAIN:
             value = _from_numpy(value, whole_arrays=is_sequence)
@@ -158,6 +170,8 @@ def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
             if not options().open and kwargs.keys() - options().keys():
                 Options(type(args[0])).check(kwargs, owner=owner)  # suggests a subclass's too
         named = options().check(kwargs, owner=owner)
+        if function.__name__ == "__init__":
+            named = current().defaults_of(function) | named
         if missing := required - {*places[: len(args)], *named}:
             error = TypeError(f"missing a required argument: {min(missing)!r}")
             error.add_note(

@@ -6,7 +6,7 @@ import inspect
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pluggy
 
@@ -22,26 +22,36 @@ if TYPE_CHECKING:
 log = logging.getLogger("rl_core")
 _RUN_HOOKS = [name for name in HOOKS if name != "rl_components"]
 _ON_BATCH = "rl_batch_collected"
+_Logs = Literal["always", "never", "if last"]  # which of a listener's hooks count as a logger's
 
 
 class Hooks:
-    """Calls the hooks of `strict`, of every plugin and of `listeners`, in that order, over one run.
+    """Calls the hooks of `strict`, of plugins, of `listeners` and of `loggers`, in that order.
 
-    A hook of a plugin or a listener that raises is logged and not called again; the run and the
-    other hooks go on. Only its `WriteError` reaches the caller, once the others have had their
-    turn. A hook marked `@hookimpl(trylast=True)`, as a logger's is, comes last.
+    A hook marked `@hookimpl(trylast=True)` comes last. An error in a hook reaches the caller once
+    the others have had their turn. Only a logger fails softly: its error is logged, unless it is a
+    `WriteError`, and that hook is not called again. A plugin's hook is a logger's if it is marked
+    to come last. Whatever sees the batch is no logger.
 
     Args:
         listeners: Objects with methods that are named as hooks are.
-        strict: More such objects, whose errors reach the caller.
-        rank: On ranks other than 0, a plugin or a listener is left out unless it sees the batch.
+        strict: More such objects, which are called on every rank.
+        loggers: More such objects, which only record what they hear.
+        rank: On ranks other than 0, all but `strict` are left out unless they see the batch.
     """
 
-    def __init__(self, *listeners: object, strict: Iterable[object] = (), rank: int = 0) -> None:
-        lenient = [_Listener(p.name, p.manager) for p in list_plugins() if p.manager]
-        lenient += [_Listener(type(x).__name__, manage([x], unmarked=True)) for x in listeners]
-        self._listeners = [_strict_listener(x) for x in strict]
-        self._listeners += [x for x in lenient if not rank or x.implementations(_ON_BATCH)]
+    def __init__(
+        self,
+        *listeners: object,
+        strict: Iterable[object] = (),
+        loggers: Iterable[object] = (),
+        rank: int = 0,
+    ) -> None:
+        others = [_Listener(x.name, x.manager, "if last") for x in list_plugins() if x.manager]
+        others += [_listener(x, "never") for x in listeners]
+        others += [_listener(x, "always") for x in loggers]
+        self._listeners = [_listener(x, "never") for x in strict]
+        self._listeners += [x for x in others if not rank or x.implementations(_ON_BATCH)]
 
     def call(self, hook: str, /, **arguments: Any) -> None:
         """Call `hook` on all that implement it, and only then raise any error."""
@@ -86,7 +96,7 @@ class Hooks:
 class _Listener:
     name: str
     manager: pluggy.PluginManager
-    strict: bool = False
+    logs: _Logs
     failed: set[str] = field(default_factory=set)
 
     def implementations(self, hook: str) -> list[pluggy.HookImpl]:
@@ -96,14 +106,22 @@ class _Listener:
         try:
             return getattr(self.manager.hook, hook)(**arguments)
         except (Exception, SystemExit) as error:
-            if self.strict or isinstance(error, WriteError):
+            if isinstance(error, WriteError):
+                raise
+            if not self._only_logs(hook):
+                error.add_note(f"This was raised by {hook} of {self.name}.")
                 raise
             self.failed.add(hook)
             log.warning("%s of %s failed and is now off: %s", hook, self.name, explain(error))
             return []
 
+    def _only_logs(self, hook: str) -> bool:
+        if self.logs == "never" or self.implementations(_ON_BATCH):
+            return False
+        return self.logs == "always" or all(x.trylast for x in self.implementations(hook))
 
-def _strict_listener(target: object) -> _Listener:
+
+def _listener(target: object, logs: _Logs) -> _Listener:
     name = type(target).__name__
     if isinstance(target, type):
         raise UsageError(f"hooks takes objects, not classes: write {target.__name__}()")
@@ -120,6 +138,6 @@ def _strict_listener(target: object) -> _Listener:
     if not methods:
         raise UsageError(f"the hook {target!r} has none of the methods {', '.join(_RUN_HOOKS)}")
     try:
-        return _Listener(name, manage([target], unmarked=True), strict=True)
+        return _Listener(name, manage([target], unmarked=True), logs)
     except (pluggy.PluginValidationError, ValueError) as error:
         raise UsageError(f"{name}: {error}") from None

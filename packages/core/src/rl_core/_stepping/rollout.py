@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from rl_core import Spec, optional
+from rl_core._modes import eval_mode
 from rl_core._protocols import Env
 from rl_core._specs import Categorical, Composite
 from rl_core._stepping.arrays import Arrays, advance_arrays, array_stepper
@@ -29,8 +30,8 @@ def rollout(
     Args:
         env: The env.
         max_steps: The most steps to take.
-        policy: Writes the action into the TensorDict it is given. By default, a random one of
-            those that the env's `action_mask` allows.
+        policy: Writes the action into the TensorDict it is given, in eval mode. By default, a
+            random one of those that the env's `action_mask` allows.
         break_when_any_done: Stop when an episode ends. If false, ended rows restart.
         tensordict: Passed to the first reset.
     """
@@ -40,12 +41,13 @@ def rollout(
     if policy is None and "action_mask" not in td and array_stepper(env):
         return _random_arrays(env, td, max_steps, break_when_any_done)
     steps = []
-    while True:
-        td, carried = step(env, act_at_random(env, td) if policy is None else policy(td))
-        steps.append(td)
-        if len(steps) == max_steps or (break_when_any_done and td["next", "done"].any()):
-            return TensorDict.maybe_dense_stack(steps, td.ndim)
-        td = advance(env, td, carried)
+    with eval_mode(policy):
+        while True:
+            td, carried = step(env, act_at_random(env, td) if policy is None else policy(td))
+            steps.append(td)
+            if len(steps) == max_steps or (break_when_any_done and td["next", "done"].any()):
+                return TensorDict.maybe_dense_stack(steps, td.ndim)
+            td = advance(env, td, carried)
 
 
 def act_at_random(env: Env, td: TensorDictBase) -> TensorDictBase:

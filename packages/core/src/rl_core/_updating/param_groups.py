@@ -2,7 +2,7 @@
 
 import collections
 import fnmatch
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from annotated_types import Interval
@@ -26,19 +26,24 @@ def parameter_groups(loss: Loss, groups: Mapping[str, Mapping[str, Any]]) -> lis
         raise UsageError("param_groups needs a loss that is an nn.Module, to name its parameters")
     left: dict[nn.Parameter, list[str]] = collections.defaultdict(list)
     for name, parameter in loss.named_parameters(remove_duplicate=False):
-        if parameter.requires_grad:
-            left[parameter].append(name)
+        left[parameter].append(name)
     chosen = []
     for pattern, options in groups.items():
         members = [x for x, names in left.items() if any(_matches(y, pattern) for y in names)]
-        _check(pattern, [left[x] for x in members], [y for names in left.values() for y in names])
+        known, trained = [y for x in left.values() for y in x], _trained(members)
+        if trained or not members:  # a group of frozen weights is for when they are thawed
+            _check(pattern, [left[x] for x in trained], known)
         options = {"lr" if key == "learning_rate" else key: x for key, x in options.items()}
         rate = {key: x for key, x in options.items() if key == "lr"}
         options |= Options(_rate).check(rate, owner="a group", prefix=f"param_groups.{pattern}.")
-        chosen.append({**options, "params": members})
+        chosen.append({**options, "params": trained})
         for member in members:
             del left[member]
-    return [{"params": list(left)}, *chosen] if left else chosen
+    return [group for group in ({"params": _trained(left)}, *chosen) if group["params"]]
+
+
+def _trained(weights: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    return [x for x in weights if x.requires_grad]
 
 
 def _rate(lr: Annotated[float, Interval(ge=0, le=10)]) -> None:
@@ -54,7 +59,7 @@ def _check(pattern: str, members: list[list[str]], known: list[str]) -> None:
     if not members:
         parts = {".".join(x.split(".")[: pattern.count(".") + 1]) for x in known}
         raise UsageError(
-            f"param_groups: {pattern!r} names no parameter that trains and has no group yet. "
+            f"param_groups: {pattern!r} names no parameter that has no group yet. "
             f"{did_you_mean(pattern, parts)}"
         )
     # A rate that is meant for the critic must not reach a trunk that the actor shares, unasked.

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -13,12 +13,15 @@ from torch import Tensor
 
 from rl_core import distributed, optional
 from rl_core._errors import NonFiniteError, UsageError
+from rl_core._modes import eval_mode
 from rl_core._plugins.registry import make
 from rl_core._protocols import Loss, Optimizer
-from rl_core._updating.late_weights import LateWeights
+from rl_core._sources import refuse
+from rl_core._updating.modes import LearningModes
 
 _Veto = Callable[[Mapping[str, float]], bool]
 _Later = Callable[[], Mapping[str, float]]
+_TRACKED = 8  # minibatches; with torch's momentum, batch norm then moves over half way
 _UNITS = ("step", "sequence", "group")
 
 
@@ -28,6 +31,9 @@ class UpdateStep:
     A learner decides which rows to learn from, calls this or `descend` with them, and then calls
     `end_batch`. The optimiser pools the ranks' gradients, clips them and guards against NaN.
     Under torchrun, every rank must take the same number of updates.
+
+    The loss learns in train mode, except for its frozen networks and an on-policy loss's policy.
+    Weights that are thawed or added to it are trained from the next batch on.
 
     On an accelerator, or compiled, nothing is read back until `end_batch`. A NaN then raises
     there, and no optimiser step is taken from it on.
@@ -39,8 +45,12 @@ class UpdateStep:
         team: The team that the loss is for, whose name goes into its metrics and errors.
         micro_batch_size: The most steps in one forward pass, to bound memory. The passes'
             gradients are added up, each weighted by its `count`.
+        param_groups: What the optimiser's groups were made from, for weights that join it later.
         compile: Run each update as a compiled graph, which the plugin rl-train makes.
     """
+
+    _modes: LearningModes | None = None  # from a batch's first update to its end
+    _latest: Iterable[TensorDictBase | None] = ()  # minibatches, for the layers that track them
 
     def __init__(
         self,
@@ -49,6 +59,7 @@ class UpdateStep:
         *,
         team: str | tuple[()] = (),
         micro_batch_size: int | None = None,
+        param_groups: Mapping[str, Mapping[str, Any]] | None = None,
         compile: bool = False,
     ) -> None:
         self._loss = optional.Loss(loss)
@@ -57,7 +68,7 @@ class UpdateStep:
         if isinstance(optimizer, torch.optim.Optimizer) and not hasattr(optimizer, "backward"):
             optimizer = make("adapter", "torch-optimizer", optimizer, max_grad_norm=None)
         self.team, self.micro_batch_size = team, micro_batch_size
-        self._forward, self._compile = loss, compile
+        self._forward, self._compile, self._param_groups = loss, compile, param_groups
         self._optimizer: Any = None
         self._compiled: Any = None
         self.optimizer = cast(Optimizer, optimizer)
@@ -72,10 +83,10 @@ class UpdateStep:
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
         if optimizer is not self._optimizer:
-            self._optimizer, self._compiled = optimizer, None
-            self._late_weights = LateWeights(self._forward)
-            if self._compile:
-                self._compiled = make("adapter", "compiled-update", self._forward, optimizer)
+            self._optimizer = optimizer
+            self._trained = {x for x in self._forward.parameters() if x.requires_grad}
+            self._follow_weights()
+            self._compile_anew()
 
     @property
     def compiles(self) -> bool:
@@ -111,11 +122,11 @@ class UpdateStep:
             progress: The share of the run that is over, for the optimiser's schedule.
             veto: Given the minibatch's metrics over all ranks, it says whether to drop the update.
         """
-        optional.Optimizer(self.optimizer).before_update()
-        if rows is not None and self._is_one_graph(veto):
-            for others in self._compiled.update(rows, [None], progress, None):
-                return [TensorDict({**self._compiled.latest(), **others})]
-        return self._in_stages(rows, progress, veto, None)
+        with self._learning([rows]):
+            if rows is not None and self._is_one_graph(veto):
+                for others in self._compiled.update(rows, [None], progress, None):
+                    return [TensorDict({**self._compiled.latest(), **others})]
+            return self._in_stages(rows, progress, veto, None)
 
     def descend(
         self,
@@ -132,11 +143,11 @@ class UpdateStep:
         A compiled graph has fixed shapes, so if the indices differ in length, here or from batch to
         batch, give the most as `pad_to`. The rows that it adds have `mask` false.
         """
-        optional.Optimizer(self.optimizer).before_update()
-        if indices and all(x is not None for x in indices) and self._is_one_graph(veto):
-            indices = indices[len(self._compiled.update(rows, indices, progress, pad_to)) :]
-        minibatches = _gather(rows, indices)
-        return all(self._in_stages(x, progress, veto, pad_to) is not None for x in minibatches)
+        with self._learning(_gather(rows, indices[-_TRACKED:])):
+            if indices and all(x is not None for x in indices) and self._is_one_graph(veto):
+                indices = indices[len(self._compiled.update(rows, indices, progress, pad_to)) :]
+            minibatches = _gather(rows, indices)
+            return all(self._in_stages(x, progress, veto, pad_to) is not None for x in minibatches)
 
     def end_batch(self) -> dict[str, float]:
         """The mean metrics of the updates since the last batch's end, which the loss hears too."""
@@ -147,10 +158,40 @@ class UpdateStep:
         of_loss = _pooled_means(scalars)
         of_optimizer = {key: _mean([float(x[key]) for x in steps]) for key in (steps or [{}])[0]}
         metrics = {**of_loss, **of_optimizer, "updates": len(steps)}
+        modes, latest, self._modes, self._latest = self._modes, self._latest, None, ()
+        if modes and modes.tracking:
+            modes.track(x for rows in latest if rows is not None for x in self._micro_batches(rows))
         if of_loss:
-            self._late_weights.warn()
             self._loss.after_batch(metrics)
         return {f"{self.team}/{key}" if self.team else key: x for key, x in metrics.items()}
+
+    def _learning(
+        self, minibatches: Iterable[TensorDictBase | None]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Prepare for updates on these minibatches, and return the context to take them in."""
+        if self._modes is None:
+            self._modes = LearningModes(self._forward)
+            if self._follow_weights():
+                self._compile_anew()
+        if self._modes.tracking:
+            self._latest = list(minibatches)
+        optional.Optimizer(self.optimizer).before_update()
+        return eval_mode(*self._modes.in_eval_mode)
+
+    def _follow_weights(self) -> bool:
+        """Have the optimiser take up any new weights of the loss, and say if there were any."""
+        if follow := optional.Optimizer(self.optimizer).follow:
+            return follow(self._forward, self._param_groups)
+        if any(x.requires_grad and x not in self._trained for x in self._forward.parameters()):
+            refuse(
+                f"a weight was thawed or added, and {type(self.optimizer).__name__} has no method "
+                "`follow` with which to take it up"
+            )
+        return False
+
+    def _compile_anew(self) -> None:
+        if self._compile:
+            self._compiled = make("adapter", "compiled-update", self._forward, self.optimizer)
 
     def _is_one_graph(self, veto: _Veto | None) -> bool:
         """Whether nothing has to happen on the host between the gradients and the step."""

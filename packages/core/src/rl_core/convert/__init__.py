@@ -2,7 +2,14 @@
 
 from rl_core.convert._info import info_column
 from rl_core.convert._masks import ActionMasks
-from rl_core.convert._options import copy_options
+from rl_core.convert._options import copy_options, reseed_generators
 from rl_core.convert._values import to_array, to_tensor
 
-__all__ = ["ActionMasks", "copy_options", "info_column", "to_array", "to_tensor"]
+__all__ = [
+    "ActionMasks",
+    "copy_options",
+    "info_column",
+    "reseed_generators",
+    "to_array",
+    "to_tensor",
+]

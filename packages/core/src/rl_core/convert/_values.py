@@ -82,6 +82,8 @@ def to_tensor(
         array = to_array(value, spec, name, batch=batch, start=start)
         if choices:
             return torch.from_numpy(array).to(value.device)
+    if choices and start is not None:
+        value = value - torch.as_tensor(start, device=value.device)
     return value.to(leaf.dtype)
 
 
@@ -192,7 +194,7 @@ def _to_whole(array: NDArray[Any], dtype: np.dtype[Any], name: str) -> NDArray[A
 
 def _count_from_zero(array: NDArray[Any], counts: NDArray[Any], start: Any, name: str) -> None:
     if start is not None:
-        array -= start
+        array -= (start := np.asarray(start))
     if np.count_nonzero(outside := array // counts):
         place = np.flatnonzero(outside)[0]
         first, count = (np.broadcast_to(x, array.shape).flat[place] for x in (start, counts))

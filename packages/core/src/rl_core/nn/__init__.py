@@ -12,6 +12,7 @@ from rl_core.nn._extractor import Encoder
 from rl_core.nn._heads import ActionHead
 from rl_core.nn._layers import MLP, ConvNet, activation, init_orthogonal
 from rl_core.nn._recurrent import Memory, RecurrentActor, RecurrentActorCritic
+from rl_core.nn._statistics import update_statistics
 from rl_core.nn._teams import TeamNetworks
 from rl_core.nn._torch import is_unmodified
 
@@ -36,4 +37,5 @@ __all__ = [
     "activation",
     "init_orthogonal",
     "is_unmodified",
+    "update_statistics",
 ]

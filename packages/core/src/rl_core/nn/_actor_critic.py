@@ -18,6 +18,7 @@ from rl_core.nn._distributions import ActionDistribution, TanhNormal
 from rl_core.nn._encoder import STOCK_PARTS, ObservationEncoder
 from rl_core.nn._extractor import Encoder
 from rl_core.nn._heads import ActionHead
+from rl_core.nn._statistics import update_statistics
 from rl_core.nn._torch import is_unmodified
 
 Sizes = Annotated[Sequence[Annotated[int, Interval(ge=1, le=16_384)]], MaxLen(64)]
@@ -218,9 +219,7 @@ class ActorCritic(nn.Module):
 
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Add the real observations of `batch` to the normaliser, if there is one."""
-        for module in self.modules():
-            if isinstance(module, ObservationEncoder):
-                module.update_statistics(batch)
+        update_statistics(batch, *self.children())
 
 
 class _Trunk(nn.Sequential):

@@ -37,7 +37,7 @@ def array_policy(
         return None
     stages = [_network(network) for network in networks]
     if moments is not None:
-        mean, scale = _array(moments.mean), _array((moments.var + 1e-8).rsqrt())
+        mean, scale = _array(moments.mean), _array(moments.scale)
         stages.insert(0, lambda x: np.minimum(np.maximum((x - mean) * scale, -10), 10))
 
     def act(x: NDArray[np.float32]) -> dict[str, Any]:

@@ -5,14 +5,19 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rl_core import distributed
+from rl_core._sources import refuse
 from rl_core._specs import Bounded, Categorical, Composite, Spec, Unbounded
 from rl_core.batch import real_steps
 from rl_core.nn._extractor import Encoder, make_extractor, output_size
 from rl_core.nn._images import ImageFeatures, is_image
+from rl_core.nn._statistics import HEARD, update_statistics
 
 
 class RunningMoments(nn.Module):
-    """The mean and variance of all samples so far. Calling it standardises, clipped to ±10."""
+    """The mean and variance of all samples so far. Calling it standardises, clipped to ±10.
+
+    An input that has never varied gives 0 whatever it is, since nothing has been learnt about it.
+    """
 
     count: Tensor
     mean: Tensor
@@ -46,8 +51,13 @@ class RunningMoments(nn.Module):
             spread = (1 - share) * (self.var + share * delta * delta)
             self.var.copy_(spread + share * var.to(self.var))
 
+    @property
+    def scale(self) -> Tensor:
+        """What a sample's distance from the mean is multiplied by."""
+        return (self.var + 1e-8).rsqrt() * (self.var > 1e-14)
+
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) * (self.var + 1e-8).rsqrt()).clamp(-10, 10)
+        return ((x - self.mean) * self.scale).clamp(-10, 10)
 
 
 class ObservationEncoder(nn.Module):
@@ -60,7 +70,7 @@ class ObservationEncoder(nn.Module):
     Args:
         spec: The entry's spec, without batch axes.
         key: Where the entry is.
-        normalize: Standardise the numbers by running moments, which `update_statistics` feeds.
+        normalize: Standardise the numbers by running moments, which a run feeds with each batch.
         encoder: A feature extractor of your own, in place of the flattening and the convolutions:
             an `nn.Module`, a class or function that makes one, or its name as "file.py:Class".
             A parameter `spec` of that class is given this one. The module is called with one
@@ -70,6 +80,7 @@ class ObservationEncoder(nn.Module):
             batch axis, or vary fastest in a flat batch.
     """
 
+    is_normalizer = True
     _extracts, agent_ids = False, 0  # on the class, for encoders that were pickled without them
 
     def __init__(
@@ -134,9 +145,18 @@ class ObservationEncoder(nn.Module):
 
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Add the real steps of `batch` to the running moments."""
+        HEARD.get(set()).add(self)
+        if self._extracts:
+            update_statistics(batch, self.extractor)
         for key, part in zip(self.in_keys, self.parts, strict=True):
-            if isinstance(part.moments, RunningMoments):
+            if isinstance(part.moments, RunningMoments) and not part.moments.frozen:
                 assert isinstance(part, _Features)
+                if key not in batch:
+                    refuse(
+                        f"an ObservationEncoder is to normalise {key!r}, which is not in the "
+                        "batch; let the module's update_statistics(batch) give it that entry"
+                    )
+                    continue
                 samples = part.flatten(batch[key])
                 if (real := real_steps(batch)) is not None:
                     # An entry that a team shares counts while any of its agents is there.

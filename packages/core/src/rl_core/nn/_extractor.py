@@ -7,6 +7,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rl_core._errors import UsageError
+from rl_core._modes import eval_mode
 from rl_core._plugins.options import Options
 from rl_core._plugins.registry import load
 from rl_core._specs import Spec
@@ -35,10 +36,10 @@ def make_extractor(encoder: Encoder, spec: Spec) -> nn.Module:
 @torch.no_grad()
 def output_size(extractor: nn.Module, example: Tensor | TensorDict) -> int:
     """The features in each row. The trial call sizes lazy layers, and moves no batch norm."""
-    modes = {part: part.training for part in extractor.modules()}
     weight = next(extractor.parameters(), None)
     try:
-        out = extractor.eval()(example if weight is None else example.to(weight.device))
+        with eval_mode(extractor):
+            out = extractor(example if weight is None else example.to(weight.device))
     except Exception as error:  # a network refuses a wrong input in every way
         given = (
             list(example.shape) if isinstance(example, Tensor) else f"entries {[*example.keys()]}"
@@ -47,9 +48,6 @@ def output_size(extractor: nn.Module, example: Tensor | TensorDict) -> int:
             f"the encoder fails on a batch of observations, {given}: "
             f"{type(error).__name__}: {error}"
         ) from error
-    finally:
-        for part, training in modes.items():
-            part.training = training
     if not isinstance(out, Tensor) or out.ndim < 2 or len(out) != len(example):
         found = list(out.shape) if isinstance(out, Tensor) else f"a {type(out).__name__}"
         raise UsageError(f"the encoder must return [batch, features]; for 2 rows it gave {found}")

@@ -10,6 +10,7 @@ from torch import nn
 
 from rl_core import optional
 from rl_core._errors import UsageError
+from rl_core._modes import eval_mode
 from rl_core._protocols import Module
 from rl_core._specs import Composite, Spec
 from rl_core.testing._common import (
@@ -33,7 +34,7 @@ def check_module(
     are not finite. Given an `action_spec`, it also checks the module as a policy: its actions'
     shapes, their log-probabilities, their gradient, and its critic if it has one.
     """
-    with seeded():
+    with seeded(), eval_mode(module):
         td = observation_spec.rand((5,))
         for key, value in tensors(td).items():
             if key[-1].endswith("mask"):
@@ -130,7 +131,7 @@ def _check_policy(actor: Any, step: TensorDictBase) -> None:
             log_prob.shape == stored.shape and torch.allclose(log_prob, stored, 1e-3, 1e-3),
             f"{method} scores the stored action as {describe(log_prob)}, but 'action_log_prob' is "
             f"{describe(stored)}, so PPO's ratio would not start at 1",
-            "score the very action that is stored, summed over its dimensions, with dropout off",
+            "score the very action that is stored, summed over its dimensions",
         )
     require(log_prob.requires_grad, "get_dist gives no gradient", "do not detach its parameters")
 
