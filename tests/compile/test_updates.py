@@ -63,7 +63,8 @@ def test_policy_losses_with_masks_and_uneven_minibatches(graphs, name, kind, opt
     data = with_masked_nans(minibatch(actor, critic, *shape, masked_actions=kind == "masked"))
     loss = getattr(rl_objectives, name)(*networks, normalize_advantage=True, **options)
     assert_same_updates(loss, data, [10, 7, 9], 10, schedule="cosine", weight_decay=0.1)
-    assert graphs == ["the update"]
+    first_differs = isinstance(loss, rl_objectives.A2CLoss)  # only later updates have a ratio
+    assert graphs == ["the update"] * (1 + first_differs)
 
 
 @pytest.mark.parametrize("kind", ["categorical", "tanh-normal"])

@@ -26,11 +26,14 @@ LOSSES = [
 ]
 
 
+SQUARED = {"loss_critic_type": "l2"}  # our default, and not TorchRL's
+
+
 def both(name, kind, options, size=64):
     actor, critic = torchrl_networks(kind)
     td = minibatch(actor, critic, size, masked_actions=kind == "masked")
     networks = copy.deepcopy((actor, critic))
-    theirs = getattr(torchrl.objectives, name)(*networks, functional=False, **options)
+    theirs = getattr(torchrl.objectives, name)(*networks, functional=False, **SQUARED | options)
     return getattr(rl_objectives, name)(actor, critic, **options), theirs, td
 
 
@@ -78,7 +81,9 @@ def test_advantages_normalised_apart_for_each_agent():
     td = minibatch(actor, critic, 16, 3)
     td.batch_size = [16]
     options = {"normalize_advantage": True, "normalize_advantage_exclude_dims": (-2,)}
-    expected = torchrl.objectives.ClipPPOLoss(actor, critic, functional=False, **options)(td)
+    expected = torchrl.objectives.ClipPPOLoss(actor, critic, functional=False, **SQUARED | options)(
+        td
+    )
     out = rl_objectives.ClipPPOLoss(actor, critic, **options)(td)
     assert_close(out["loss_objective"], expected["loss_objective"], atol=1e-5, rtol=1e-5)
 

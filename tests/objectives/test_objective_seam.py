@@ -24,7 +24,8 @@ def test_the_clipped_surrogate_on_worked_numbers():
 
 def test_the_value_loss_on_worked_numbers():
     value, target, old = torch.tensor([[3.0, 0.5], [3, 0], [0, 0]])
-    assert value_loss(value, target).tolist() == [0, 0.125]
+    assert value_loss(value, target).tolist() == [0, 0.25]
+    assert value_loss(value, target, "smooth_l1").tolist() == [0, 0.125]
     assert value_loss(value, target, "l1").tolist() == [0, 0.5]
     assert value_loss(value, target, "l2", old_value=old, clip_value=1).tolist() == [4, 0.25]
 

@@ -107,7 +107,11 @@ def test_sac_on_choices_is_torchrls(options, replayed):
 
     def make_theirs():
         loss = objectives.DiscreteSACLoss(
-            *sac_networks(module), action_space="categorical", num_actions=4, **options
+            *sac_networks(module),
+            action_space="categorical",
+            num_actions=4,
+            loss_function="l2",
+            **options,
         )
         objectives.SoftUpdate(loss, tau=0.005)
         return loss
@@ -126,7 +130,9 @@ def test_iql_on_choices_is_torchrls():
     def make_theirs():
         value = modules.ValueOperator(linear_copy(module.value_network.network), ["observation"])
         networks = *sac_networks(module, "state_action_value"), value
-        loss = objectives.DiscreteIQLLoss(*networks, action_space="categorical", **options)
+        loss = objectives.DiscreteIQLLoss(
+            *networks, action_space="categorical", loss_function="l2", **options
+        )
         objectives.SoftUpdate(loss, tau=0.005)
         return loss
 

@@ -151,22 +151,6 @@ def test_it_asks_the_runs_env_as_that_is_now(changes, caplog):
     assert not caplog.records
 
 
-def test_an_ending_at_the_goal_that_no_method_tells_of_is_warned_of(caplog):
-    class Crashes(goal_envs.Line):
-        def crashed(self):
-            return self.time == 3
-
-    class Arrives(Crashes):
-        def observe(self):
-            seen = super().observe()
-            return seen | {"desired_goal": seen["achieved_goal"]} if self.crashed() else seen
-
-    played(Crashes)
-    assert not caplog.records
-    played(Arrives)
-    assert caplog.text.count("Give the env a method compute_terminated") == 1
-
-
 @pytest.mark.parametrize("rows", [1, 2])
 def test_a_method_that_takes_only_batches_gets_one_of_any_length(rows):
     class Batched(goal_envs.Line):
@@ -182,20 +166,12 @@ def test_a_method_that_takes_only_batches_gets_one_of_any_length(rows):
     assert torch.equal(env.score_goals(steps)["reward"], steps["info", "effort"])
 
 
-def test_a_reward_that_compute_reward_does_not_give_is_warned_of(caplog):
-    played("goal_envs:Forgiving", env={"info_keys": ["effort"]})
-    assert not caplog.records
-    played("goal_envs:Forgiving")
-    assert caplog.text.count("reward of -1 where its compute_reward gives 0") == 1
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"env": {"id": "CartPole-v1"}}, "dict with achieved_goal"),
         ({"env.id": "goal_envs:Unscored"}, "needs an env with a method compute_reward"),
         ({"env.id": "goal_envs:Unscored", "env.num_workers": 2}, "a method compute_reward"),
-        ({"env.info_keys": []}, "reads 'effort'; if that is an entry of info, add it"),
         ({"env.vectorization_mode": "async"}, "set env.num_workers"),
         ({"env.transforms": [{"name": "frame-stack", "N": 2}]}, "CatFrames changes them"),
         ({"sampler": {"name": "slice", "slice_len": 2}}, "breaks slices"),

@@ -19,6 +19,7 @@ from rl_bench._rows.offpolicy import example, our_loss
 from rl_core import Bounded, Categorical, Composite, Unbounded, UsageError
 from rl_offpolicy import (
     DeterministicActorCritic,
+    IQLLoss,
     OffPolicyLearner,
     PrioritizedSampler,
     QValuePolicy,
@@ -284,6 +285,38 @@ def test_minaris_spaces_become_ours(recorded):
     assert replay[:]["next", "truncated"].tolist() == [[False], [True]]
 
 
+def test_a_minari_datasets_text_is_left_out(recorded):
+    spaces = gymnasium.spaces
+    episode = {
+        "observations": {"image": np.float32([[1], [2], [3]]), "mission": ["go", "go", "stop"]},
+        **{"actions": [1, 0], "rewards": [1, 2]},
+        **{"terminations": [False, True], "truncations": [False, False]},
+    }
+    seen = spaces.Dict(image=spaces.Box(0, 9, (1,)), mission=spaces.Text(9))
+    recorded("grid-v0", [episode], observation_space=seen, action_space=spaces.Discrete(2))
+    load_dataset("grid-v0", replay := buffer(2))
+    assert replay[:]["next", "observation"].to_dict().keys() == {"image"}
+    assert replay[:]["next", "observation", "image"].tolist() == [[2], [3]]
+
+
+def test_actions_that_the_recorded_env_clipped_are_learnt_from_as_clipped(recorded, caplog):
+    episode = {
+        **{"observations": np.zeros((3, 3), np.float32), "actions": np.float32([[5], [5]])},
+        **{"rewards": [1, 2], "terminations": [False, True], "truncations": [False, False]},
+    }
+    recorded("wide-v0", [episode], env=gymnasium.make("Pendulum-v1"))
+    recipe = {"frames": 64, "env": {"id": "Pendulum-v1"}, "loss": {"name": "iql"}}
+
+    class Checked(IQLLoss):
+        def terms(self, steps):
+            assert (steps.action == 2).all()
+            return super().terms(steps)
+
+    changes = {"learner.dataset": "wide-v0", "learner.updates_per_frame": 0.1, "loss.name": Checked}
+    assert rl_train.train(recipe | {"compile": False}, overrides=changes).metrics["updates"]
+    assert not caplog.text
+
+
 @pytest.mark.usefixtures("recorded")
 def test_mistakes_are_named_before_any_work(random_steps, cli):
     load_dataset(random_steps, replay := buffer(700))
@@ -331,14 +364,14 @@ def test_resuming_on_another_dataset_is_refused(random_steps):
         rl_train.resume(run, frames=128)
 
 
-def test_a_dataset_is_found_from_elsewhere_and_its_bounds_are_checked(
-    random_steps, monkeypatch, caplog
-):
+def test_a_dataset_is_found_from_elsewhere_and_its_bounds_are_checked(random_steps, monkeypatch):
     load_dataset(random_steps, replay := buffer(700))
-    replay.extend(replay[:3].set("action", torch.full((3, 1), 6.5)))
     replay.save("data")
+    replay.extend(replay[:3].set("action", torch.full((3, 1), 6.5)))
+    replay.save("outside")
+    with pytest.raises(UsageError, match="3 of the dataset's 643 actions lie outside"):
+        train(tiny("iql", frames=64, learner={"dataset": "outside"}))
     run = train(tiny("iql", frames=64, learner={"dataset": "data", "updates_per_frame": 0.05}))
-    assert "3 of the dataset's 643 actions lie outside" in caplog.text
     monkeypatch.chdir(run.directory)
     assert rl_train.resume(".", frames=128, quiet=True).frames == 128
 

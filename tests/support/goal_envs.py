@@ -50,10 +50,5 @@ class Ending(Line):
         return bool(np.linalg.norm(achieved_goal - desired_goal) == 0)
 
 
-class Forgiving(Line):
-    def compute_reward(self, achieved_goal, desired_goal, info):
-        return -info.get("effort", 0)
-
-
 class Unscored(Line):
     compute_reward = None

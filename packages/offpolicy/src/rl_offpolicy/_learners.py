@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import rl_core
 from rl_core import (
+    Bounded,
     Composite,
     Loss,
     Module,
@@ -22,18 +23,19 @@ from rl_core import (
     UpdateStep,
     UsageError,
     checked,
+    networks_in,
     optional,
     parameter_groups,
 )
 from rl_core.batch import MASK_KEYS, team_view, to_device
-from rl_core.nn import RunningMoments
+from rl_core.nn import RunningMoments, update_statistics
 from rl_offpolicy._losses.base import REPLAY_DEFAULTS
 from rl_offpolicy._losses.cloning import BCLoss
 from rl_offpolicy._losses.dqn import DQNLoss
 from rl_offpolicy._modules.policies import Explorer, Frames, frames_of
 from rl_offpolicy._modules.q_networks import RecurrentQNetwork
 from rl_offpolicy._replay.buffer import ReplayBuffer
-from rl_offpolicy._replay.datasets import check_dataset, chunks, load_dataset
+from rl_offpolicy._replay.datasets import bounds_to_clip_to, check_dataset, chunks, load_dataset
 from rl_offpolicy._replay.hindsight import HindsightReplayBuffer
 from rl_offpolicy._replay.rows import DONE, IS_INIT, REWARD, TRAJ_IDS, TRUNCATED
 from rl_offpolicy._replay.samplers import NothingToSample, RandomSampler, Sampler
@@ -116,7 +118,12 @@ class _ReplayLearner:
             groups = parameter_groups(each, param_groups) if param_groups else trained
             optimizer = make_optimizer(groups, learning_rate)
             self._steps[team] = step = UpdateStep(
-                each, optimizer, team=team, micro_batch_size=micro_batch_size, compile=compile
+                each,
+                optimizer,
+                team=team,
+                micro_batch_size=micro_batch_size,
+                param_groups=param_groups,
+                compile=compile,
             )
             if micro_batch_size and step.minibatch_unit != "step":
                 raise UsageError("micro_batch_size would cut the sequences that this loss needs")
@@ -292,6 +299,8 @@ class OfflineLearner(_ReplayLearner):
         action_spec: If given, the dataset's actions must fit it.
     """
 
+    _bounds: Bounded | None = None
+
     @checked
     def __init__(
         self,
@@ -310,23 +319,32 @@ class OfflineLearner(_ReplayLearner):
         if _has_memory(loss) or optional.Module(declared.actor_network).minibatch_unit != "step":
             raise UsageError("offline learning is for a module without memory")
         super().__init__(loss, make_buffer(), **options)
-        load_dataset(dataset, self.buffer)
+        recorded_in = load_dataset(dataset, self.buffer)
         outcomes = declared.in_keys is None or REWARD in declared.in_keys
         self._checksum = check_dataset(self.buffer, observation_spec, action_spec, outcomes)
-        if isinstance(module, nn.Module):
-            self._fix_normalisers(module)
+        if observation_spec is not None and action_spec is not None:
+            one = action_spec.unbatched(len(observation_spec.shape))
+            self._bounds = bounds_to_clip_to(self.buffer, one, recorded_in)
+        self._fix_normalisers(networks_in(module), networks_in(loss))
         if isinstance(module, Explorer):
             module._offline = True
 
-    def _fix_normalisers(self, module: nn.Module) -> None:
-        if update_statistics := optional.Module(module).update_statistics:
-            for rows in chunks(self.buffer):
-                update_statistics(to_device(rows, self._device))
-        for moments in (x for x in module.modules() if isinstance(x, RunningMoments)):
-            moments.frozen = True
+    def _fix_normalisers(self, *networks: nn.Module) -> None:
+        for rows in chunks(self.buffer):
+            update_statistics(to_device(rows, self._device), *networks)
+        for layer in (x for network in networks for x in network.modules()):
+            if isinstance(layer, RunningMoments):
+                layer.frozen = True
 
     def _may_grow(self) -> bool:
         return False
+
+    def _rows(self, sample: TensorDictBase, team: Team) -> TensorDictBase:
+        rows = super()._rows(sample, team)
+        if self._bounds is not None:
+            low, high = (x.to(rows["action"]) for x in (self._bounds.low, self._bounds.high))
+            rows["action"] = rows["action"].clamp(low, high)
+        return rows
 
     def state_dict(self) -> dict[str, Any]:
         sampler = self.buffer.sampler.get_state(self.buffer)

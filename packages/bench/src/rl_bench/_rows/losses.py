@@ -140,7 +140,7 @@ def _row(
     def make_theirs() -> dict[str, Any]:
         import torchrl.objectives
 
-        make = getattr(torchrl.objectives, _LOSSES[kind])
+        make = functools.partial(getattr(torchrl.objectives, _LOSSES[kind]), loss_critic_type="l2")
         forms = {"TorchRL": True, "TorchRL, not functional": False}
         return {key: make(*_torchrl_networks(module), functional=x) for key, x in forms.items()}
 

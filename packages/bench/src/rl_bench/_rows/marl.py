@@ -89,6 +89,7 @@ def _torchrl_mappo() -> Iterator[tuple[int, int]]:
         actor,
         critic,
         entropy_bonus=False,
+        loss_critic_type="l2",
         normalize_advantage=True,
         normalize_advantage_exclude_dims=(-2,),
         functional=False,

@@ -80,7 +80,10 @@ def our_loss(kind: str, module: Any, **options: Any) -> Any:
 def torchrl_loss(kind: str, module: Any, **options: Any) -> Any:
     import torchrl.objectives
 
-    if kind == "dqn":
+    options = {"loss_function": "l2", **options}  # our defaults, where they differ from its own
+    if kind == "iql":
+        options = {"expectile": 0.7, "temperature": 3.0, **options}
+    elif kind == "dqn":
         options["action_space"] = "categorical"
     elif kind == "redq":
         options["num_qvalue_nets"] = module.qvalue_network.size

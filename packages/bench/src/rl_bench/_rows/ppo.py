@@ -39,7 +39,6 @@ def settings(
             "normalize_advantage": True,
             "entropy_coeff": 0.0,
             "critic_coeff": 0.5,
-            "loss_critic_type": "l2",
         },
         "collector": {"steps": steps},
         "learner": {"epochs": 4, "minibatch_size": minibatch, "learning_rate": 3e-4},

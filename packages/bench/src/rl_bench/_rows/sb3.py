@@ -59,8 +59,7 @@ def ppo_options(recipe: Recipe) -> dict[str, Any]:
         "clip_range": loss["clip_epsilon"],
         "normalize_advantage": loss["normalize_advantage"],
         "ent_coef": loss["entropy_coeff"],
-        # Its only distance is the square, which near zero is twice the smooth L1.
-        "vf_coef": loss["critic_coeff"] * (1 if loss["loss_critic_type"] == "l2" else 0.5),
+        "vf_coef": loss["critic_coeff"],
         "max_grad_norm": recipe["optimizer"]["max_grad_norm"],
     }
 

@@ -7,7 +7,7 @@ from annotated_types import Interval
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rl_core import Module, Policy, UsageError, checked
+from rl_core import Module, Policy, UsageError, checked, eval_mode
 from rl_core.nn import MLP, Critic, ObservationEncoder, is_unmodified
 from rl_objectives import functional
 from rl_objectives._losses import scoring
@@ -27,7 +27,7 @@ class _Inputs(NamedTuple):
 
 
 class _ValueEstimator(Keyed):
-    """Writes `advantage`, `value_target` and the values into a batch, without gradients.
+    """Writes `advantage`, `value_target` and the values into a batch, in eval mode.
 
     Args:
         gamma: The discount.
@@ -51,6 +51,10 @@ class _ValueEstimator(Keyed):
 
     @torch.no_grad()
     def forward(self, batch: TensorDictBase) -> TensorDictBase:
+        with eval_mode(*[self] * runs_eagerly()):
+            return self._write_estimates(batch)
+
+    def _write_estimates(self, batch: TensorDictBase) -> TensorDictBase:
         keys, following = self.tensor_keys, read(batch, "next")
         reward = read(following, keys.reward)
         if reward.ndim <= max(batch.ndim, 1):

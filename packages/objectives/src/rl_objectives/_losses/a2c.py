@@ -1,4 +1,4 @@
-"""A2C and REINFORCE, which weigh the log-probability itself and have no ratio."""
+"""A2C and REINFORCE, which weigh the log-probability itself."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -6,24 +6,41 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from rl_core import Module, Policy, checked
-from rl_objectives._losses.base import ActorCriticLoss
+from rl_objectives._losses import scoring
+from rl_objectives._losses.base import ActorCriticLoss, Steps
 
 
 class A2CLoss(ActorCriticLoss):
     """Advantage actor-critic (Mnih et al. 2016, arXiv:1602.01783): -log pi(action) advantage.
 
-    The gradient is right only for the policy that acted, so take one step on each batch.
+    By default it takes one step on each batch. In any further step the policy is no longer the one
+    that acted, so each advantage is then weighted by the ratio of the two.
     """
 
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
         "learner": {"epochs": 1, "minibatch_size": None}
     }
-    one_update = True
     _weighs_by_ratio = False
+    _has_moved = False  # whether the policy has been updated on the present batch
 
     def objective(self, log_prob: Tensor, advantage: Tensor) -> Tensor:
         """Each step's value to maximise, given the action's log-probability under the policy."""
         return log_prob * advantage
+
+    def _gain(self, log_ratio: Tensor, steps: Steps) -> Tensor:
+        if self._has_moved:
+            acted = scoring.stored_log_prob(steps.td, self.tensor_keys, steps.log_prob.shape)
+            ratio = steps.real(steps.log_prob.detach() - acted).exp()
+            steps = steps._replace(advantage=steps.advantage * ratio)
+        return super()._gain(log_ratio, steps)
+
+    def after_step(self) -> None:
+        """Note that the policy has moved from the one that acted."""
+        self._has_moved = True
+
+    def after_batch(self, metrics: Mapping[str, float]) -> None:
+        """Note that the next batch will be the present policy's own."""
+        self._has_moved = False
 
 
 class ReinforceLoss(A2CLoss):

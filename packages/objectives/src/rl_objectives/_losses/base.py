@@ -259,7 +259,8 @@ class ActorCriticLoss(PolicyLoss):
         critic_network: Writes `state_value`. Without one there is no `loss_critic`.
         critic_coeff: The weight of the critic's loss. Lower it if the critic drowns out the policy
             in a trunk that they share.
-        loss_critic_type: The distance from value to target. "l2" heeds large errors most.
+        loss_critic_type: The distance from value to target. Only "l2" learns the mean return; the
+            others lean to the median, and so overlook rare, large rewards.
         clip_value: How far a value may move from the stored `state_value` before the loss stops
             rewarding the move.
     """
@@ -273,7 +274,7 @@ class ActorCriticLoss(PolicyLoss):
         critic_network: Module | None = None,
         *,
         critic_coeff: Coefficient = 1.0,
-        loss_critic_type: terms.Distance = "smooth_l1",
+        loss_critic_type: terms.Distance = "l2",
         clip_value: Annotated[float, Interval(gt=0)] | None = None,
         **options: Any,
     ) -> None:

@@ -110,9 +110,6 @@ class KLPENPPOLoss(ActorCriticLoss):
         out = {"loss_objective": self._reduce(loss, steps), "kl": steps.mean(kl)}
         return {**out, "beta": self.beta.clone()}
 
-    def warm_start_state(self) -> dict[str, Tensor]:
-        return {"beta": self.beta}
-
     def after_batch(self, metrics: Mapping[str, float]) -> None:
         """Adapt beta to `metrics["kl"]`, within limits from which it can come back."""
         if metrics["kl"] > self.dtarg * 1.5:

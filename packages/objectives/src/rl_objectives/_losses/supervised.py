@@ -1,6 +1,5 @@
 """Imitating the actions of a batch."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -12,8 +11,6 @@ from rl_core import Policy, checked
 from rl_objectives._losses.base import PolicyLoss
 from rl_objectives._reading import listed, read
 
-log = logging.getLogger("rl_objectives")
-
 
 class SFTLoss(PolicyLoss):
     """Supervised fine-tuning: -log pi(action), in the steps that are the policy's to decide.
@@ -23,22 +20,13 @@ class SFTLoss(PolicyLoss):
     """
 
     recipe_defaults: ClassVar[Mapping[str, Any]] = {"estimator": {"name": "identity"}}
-    _weighs_by_ratio = _warned = False
+    _weighs_by_ratio = False
 
     @checked
     def __init__(
         self, actor_network: Policy, *, entropy_bonus: bool = False, **options: Any
     ) -> None:
         super().__init__(actor_network, entropy_bonus=entropy_bonus, **options)
-
-    def before_batch(self, batch: TensorDictBase) -> None:
-        """Warn of rewards: they mean that the batch is the policy's own play, good and bad."""
-        if type(self) is SFTLoss and not self._warned and batch.get(("next", "reward")) is not None:
-            self._warned = True
-            log.warning(
-                "sft ignores this batch's rewards, and imitates every action that is not masked. "
-                "To imitate a dataset, use the env 'demonstrations' or the loss 'bc'."
-            )
 
     def objective(self, log_prob: Tensor, advantage: Tensor) -> Tensor:
         """Each step's value to maximise, given the action's log-probability under the policy."""

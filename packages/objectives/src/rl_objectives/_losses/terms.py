@@ -47,7 +47,7 @@ def log_bounds(clip_epsilon: Epsilon) -> tuple[float, float]:
 def value_loss(
     value: Tensor,
     target: Tensor,
-    loss_critic_type: Distance = "smooth_l1",
+    loss_critic_type: Distance = "l2",
     *,
     old_value: Tensor | None = None,
     clip_value: float | None = None,

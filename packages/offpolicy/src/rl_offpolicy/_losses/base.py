@@ -1,7 +1,7 @@
 """What the losses share: the temporal-difference error, target networks and the step count."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import torch
@@ -43,6 +43,10 @@ def recipe_defaults(module: str, learner: str = "off-policy", **options: Any) ->
     return {**REPLAY_DEFAULTS, "module": {"name": module, **options}, "learner": {"name": learner}}
 
 
+def _layout(network: nn.Module) -> list[Any]:
+    return [*network.modules(), *network.parameters()]
+
+
 class OffPolicyLoss(nn.Module):
     """A loss on single transitions, whose targets come from slow copies of its networks.
 
@@ -52,7 +56,8 @@ class OffPolicyLoss(nn.Module):
     Args:
         networks: The TensorDict modules that it runs, whose `in_keys` say what replay must store.
         gamma: The discount. Rewards count for about `1 / (1 - gamma)` steps ahead.
-        loss_function: The distance from a Q-value to its target. "l2" heeds large errors most.
+        loss_function: The distance from a Q-value to its target. Only "l2" learns the mean return;
+            the others lean to the median, and so overlook rare, large rewards.
         tau: The share of the way that a target network moves to its source in an update.
             Less is steadier, and slower to spread new values.
         target_update_interval: How many optimiser steps pass between those updates.
@@ -64,13 +69,14 @@ class OffPolicyLoss(nn.Module):
     }
     extra_keys: ClassVar[Sequence[NestedKey]] = ()
     """Other entries to store, and to put in `steps.now` and `steps.next` if a batch has them."""
+    _pairs: Sequence[tuple[nn.Module, nn.Module, list[Any]]] = ()  # target, source and its layout
 
     @checked
     def __init__(
         self,
         *networks: Module,
         gamma: Annotated[float, Interval(ge=0, le=1)] = 0.99,
-        loss_function: Distance = "smooth_l1",
+        loss_function: Distance = "l2",
         tau: Tau = 0.005,
         target_update_interval: Period = 1,
     ) -> None:
@@ -140,16 +146,44 @@ class OffPolicyLoss(nn.Module):
         """A copy of `source` that `after_step` moves towards it. Keep it as an attribute."""
         if any(map(nn.parameter.is_lazy, source.parameters())):
             raise UsageError("a network still has lazy layers; call it once before making the loss")
-        target = copy.deepcopy(source).requires_grad_(False)
-        self._weights[0].extend(target.parameters())
-        self._weights[1].extend(source.parameters())
-        saved = source.state_dict().keys()
-        for path, _ in source.named_buffers():
-            if path in saved:  # by name, since `.to()` replaces buffers
-                owner, _, key = path.rpartition(".")
-                pair = target.get_submodule(owner), source.get_submodule(owner)
-                self._statistics.append((*pair, key))
+        target = copy.deepcopy(source).requires_grad_(False).eval()
+        self._pairs = [*self._pairs, (target, source, _layout(source))]
+        self._pair_tensors()
         return target
+
+    def after_batch(self, metrics: Mapping[str, float]) -> None:
+        """Call this after each batch's updates: it gives the targets any layers that are new."""
+        self._follow_sources()
+
+    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
+        self._follow_sources()
+        super()._load_from_state_dict(*args, **options)
+
+    @torch.no_grad()
+    def _follow_sources(self) -> None:
+        for target, source, layout in self._pairs:
+            if list(map(id, layout)) == list(map(id, now := _layout(source))):
+                continue
+            lagging = dict(zip(*reversed(self._weights), strict=True))
+            vars(target).clear()  # in place, since a subclass keeps it under a name of its own
+            vars(target).update(copy.deepcopy(vars(source), {id(source): target}))
+            target.requires_grad_(False).eval()
+            for copied, weight in zip(target.parameters(), source.parameters(), strict=True):
+                copied.copy_(lagging.get(weight, weight))
+            layout[:] = now
+            self._pair_tensors()
+
+    def _pair_tensors(self) -> None:
+        self._weights, self._statistics = ([], []), []
+        for target, source, layout in self._pairs:
+            self._weights[0].extend(target.parameters())
+            self._weights[1].extend(x for x in layout if isinstance(x, Tensor))
+            saved = source.state_dict().keys() & target.state_dict().keys()
+            for path, _ in source.named_buffers():
+                if path in saved:  # by name, since `.to()` replaces buffers
+                    owner, _, key = path.rpartition(".")
+                    pair = target.get_submodule(owner), source.get_submodule(owner)
+                    self._statistics.append((*pair, key))
 
     @torch.no_grad()
     def after_step(self) -> None:

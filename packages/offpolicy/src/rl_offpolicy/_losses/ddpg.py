@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rl_core import Module, UsageError, checked
-from rl_offpolicy._losses.base import Distance, OffPolicyLoss, recipe_defaults
+from rl_offpolicy._losses.base import OffPolicyLoss, recipe_defaults
 from rl_offpolicy._losses.transitions import Transitions
 from rl_offpolicy._modules.critics import as_ensemble
 
@@ -49,7 +49,6 @@ class DDPGLoss(DeterministicLoss):
         actor_network: Writes `action`.
         value_network: Reads that, and writes `state_action_value`.
         delay_actor: Take the next action from a target copy of the actor.
-        loss_function: The distance from a Q-value to its target.
     """
 
     recipe_defaults = recipe_defaults("deterministic-actor-critic", num_qvalue_nets=1)
@@ -61,13 +60,10 @@ class DDPGLoss(DeterministicLoss):
         value_network: Module,
         *,
         delay_actor: bool = False,
-        loss_function: Distance = "l2",
         **options: Any,
     ) -> None:
         critics = as_ensemble(value_network, several=False)
-        super().__init__(
-            actor_network, critics, delay_actor, loss_function=loss_function, **options
-        )
+        super().__init__(actor_network, critics, delay_actor, **options)
 
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
         terms = super().terms(steps)

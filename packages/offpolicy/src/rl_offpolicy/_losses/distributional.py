@@ -1,5 +1,6 @@
 """Q-learning of the distribution of returns."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,27 +13,36 @@ from rl_offpolicy._losses.transitions import Transitions
 from rl_offpolicy._modules.networks import best_choice
 from rl_offpolicy._modules.q_networks import LOGITS
 
+_TOLERATED_BIAS = 0.005  # of a value, as a share of the support's span
+
 
 class DistributionalDQNLoss(DQNLoss):
     """Categorical DQN, or C51 (Bellemare et al. 2017, arXiv:1707.06887).
 
     The loss is the cross-entropy from the distribution of `r + gamma * Z'(s', a')` to `Z(s, a)`,
     and is also each step's `td_error`. `target_clipped` is the share of the targets' mass that fell
-    outside the support; if it stays high, widen that.
+    outside the support, and `cut_below` and `cut_above` are how far that moved their mean.
 
     Args:
         value_network: Writes `atom_logits` of `[*batch, choices, atoms]`, and their means as
             `action_value`. Its attribute `support` has the atoms' returns, evenly spaced.
         double_dqn: Let the trained network pick `a'`, and the target network only value it.
+        widen: After a batch whose targets were cut off on one side, double the support's span
+            towards that side. This needs a `support` that is saved with the weights.
     """
 
     recipe_defaults = recipe_defaults(
         "q-value", annealing_num_steps=10_000, eps_end=0.05, num_atoms=51
     )
 
+    widen = False
+
     @checked
-    def __init__(self, value_network: Module, *, double_dqn: bool = True, **options: Any) -> None:
+    def __init__(
+        self, value_network: Module, *, double_dqn: bool = True, widen: bool = True, **options: Any
+    ) -> None:
         super().__init__(value_network, double_dqn=double_dqn, **options)
+        self.widen = widen and "support" in self.target_value_network.state_dict()
         if LOGITS not in value_network.out_keys:
             raise UsageError(
                 f'this loss needs a network that writes {LOGITS!r}, as "q-value" has with num_atoms'
@@ -43,16 +53,17 @@ class DistributionalDQNLoss(DQNLoss):
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
         now, judge, ahead = self._outputs(steps)
         support: Tensor = self.value_network.support  # type: ignore[attr-defined]
+        atoms_ahead: Any = self.target_value_network.support  # which may not have been widened yet
         with torch.no_grad():
             choice = best_choice(judge["action_value"], steps.next)
             # After a termination all atoms have one return, and the network's output may be NaN.
             masses = (
                 _of(ahead[LOGITS], choice).masked_fill(steps.terminated[:, None], 0).softmax(-1)
             )
-            returns = steps.target(support[:, None].expand(-1, len(choice))).T
+            returns = steps.target(atoms_ahead[:, None].expand(-1, len(choice))).T
             target = project(returns, masses, support)
-            beyond = (returns - returns.clamp(support[0], support[-1])).abs()
-            outside = beyond > (support[1] - support[0]) / 100  # more than rounding
+            beyond = returns - returns.clamp(support[0], support[-1])
+            outside = beyond.abs() > (support[1] - support[0]) / 100  # more than rounding
         log_probs = _of(now[LOGITS], steps.action.long()).log_softmax(-1)
         cross_entropy = -(target * log_probs).sum(-1)
         return {
@@ -60,7 +71,23 @@ class DistributionalDQNLoss(DQNLoss):
             "td_error": steps.per_step(cross_entropy.detach()),
             "pred_value": steps.mean((log_probs.detach().exp() * support).sum(-1)),
             "target_clipped": steps.mean((masses * outside).sum(-1)),
+            "cut_below": steps.mean((masses * (-beyond).relu()).sum(-1)),
+            "cut_above": steps.mean((masses * beyond.relu()).sum(-1)),
         }
+
+    @torch.no_grad()
+    def after_batch(self, metrics: Mapping[str, float]) -> None:
+        """Widen the support on a side where the cuts would add up to much of it."""
+        super().after_batch(metrics)
+        if not (self.widen and (metrics.get("cut_below") or metrics.get("cut_above"))):
+            return
+        support: Tensor = self.value_network.support  # type: ignore[attr-defined]
+        low, high = support[[0, -1]].tolist()
+        span = high - low
+        harmless = _TOLERATED_BIAS * span * max(1 - self.gamma, 0.002)  # a cut recurs in each step
+        below, above = (span * (metrics[x] > harmless) for x in ("cut_below", "cut_above"))
+        if below or above:
+            support.copy_(torch.linspace(low - below, high + above, len(support)))
 
 
 def _of(logits: Tensor, choice: Tensor) -> Tensor:

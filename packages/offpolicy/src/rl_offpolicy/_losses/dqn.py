@@ -7,7 +7,7 @@ from tensordict import NestedKey
 from torch import Tensor, nn
 
 from rl_core import Module, UsageError, checked
-from rl_offpolicy._losses.base import Distance, OffPolicyLoss, Period, Tau, recipe_defaults
+from rl_offpolicy._losses.base import OffPolicyLoss, Period, Tau, recipe_defaults
 from rl_offpolicy._losses.transitions import Transitions, check_choices
 from rl_offpolicy._modules.networks import best_choice
 from rl_offpolicy._modules.q_networks import RecurrentQNetwork
@@ -22,7 +22,6 @@ class DQNLoss(OffPolicyLoss):
         value_network: Writes `action_value`, with one value for each choice.
         double_dqn: Let the trained network pick `a'`, and the target network only value it. That
             curbs the overestimation that comes from taking a maximum of noisy values.
-        loss_function: The distance from a Q-value to its target.
         tau: The share of the way that the target network moves in an update; 1 copies.
         target_update_interval: How many optimiser steps pass between those updates.
     """
@@ -35,17 +34,12 @@ class DQNLoss(OffPolicyLoss):
         value_network: Module,
         *,
         double_dqn: bool = False,
-        loss_function: Distance = "l2",
         tau: Tau = 1.0,
         target_update_interval: Period = 250,
         **options: Any,
     ) -> None:
         super().__init__(
-            value_network,
-            loss_function=loss_function,
-            tau=tau,
-            target_update_interval=target_update_interval,
-            **options,
+            value_network, tau=tau, target_update_interval=target_update_interval, **options
         )
         if "action_value" not in value_network.out_keys:
             raise UsageError("DQN needs a network that writes 'action_value', as \"q-value\" has")

@@ -38,8 +38,8 @@ class IQLLoss(OffPolicyLoss):
         qvalue_network: nn.Module | list[Module],
         value_network: Module,
         *,
-        expectile: Annotated[float, Interval(gt=0, lt=1)] = 0.5,
-        temperature: NotNegative = 1.0,
+        expectile: Annotated[float, Interval(gt=0, lt=1)] = 0.7,
+        temperature: NotNegative = 3.0,
         **options: Any,
     ) -> None:
         critics = as_ensemble(qvalue_network)

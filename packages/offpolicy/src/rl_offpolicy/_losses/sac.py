@@ -114,10 +114,6 @@ class SACLoss(OffPolicyLoss):
             target_entropy = float((bounds.radius.log().clamp(max=0) - 1).sum())
         self.target_entropy, self.policy_delay = target_entropy, policy_delay
 
-    def warm_start_state(self) -> dict[str, Tensor]:
-        """A trained policy would be undone by the first temperature."""
-        return {"log_alpha": self.log_alpha} if self.log_alpha.requires_grad else {}
-
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
         critics = self.qvalue_network
         if self._of_choices:

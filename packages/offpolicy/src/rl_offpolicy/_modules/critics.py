@@ -92,6 +92,9 @@ class QList(nn.Module):
         super().__init__()
         self.members, self.size = nn.ModuleList(members), len(members)
         self.in_keys = list(dict.fromkeys(key for member in members for key in member.in_keys))
+        self.out_keys: list[NestedKey] = ["state_action_value"]
+
+    forward = QEnsemble.forward
 
     def encode(self, td: TensorDictBase) -> TensorDictBase:
         return td.select(*self.in_keys, strict=False).exclude("action")

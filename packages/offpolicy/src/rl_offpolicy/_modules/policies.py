@@ -1,7 +1,7 @@
 """Policies that explore, sized from an env's specs. Their networks are what the losses take."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 import rl_core.nn
 from rl_core import Composite, Spec, UsageError, checked, distributed
-from rl_core.batch import team_view
-from rl_core.nn import Encoder, ObservationEncoder, TeamNetworks
+from rl_core.nn import Encoder, TeamNetworks, update_statistics
 from rl_offpolicy._modules.blueprint import Blueprint
 from rl_offpolicy._modules.networks import (
     DeterministicActor,
@@ -62,6 +61,8 @@ class Explorer(nn.Module):
         "sigma",
     )
     frames: Tensor
+    starts: Tensor | None
+    """The `frames` at which the random phase and epsilon last began, unless both began at 0."""
     in_keys: list[NestedKey]
     out_keys: list[NestedKey]
 
@@ -109,22 +110,23 @@ class Explorer(nn.Module):
                 share_params=share_params,
                 agent_id=agent_id,
             )
-        self._normalize, self._offline = normalize_observations, False
+        self._offline = False
         self.init_random_frames = init_random_frames
         self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("starts", None)
+        self.register_load_state_dict_pre_hook(_expect_starts)
 
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Move exploration on by the steps of `batch`, and add them to the normalisers."""
         self.frames += frames_of(batch)
-        if not self._normalize:
-            return
-        steps: dict[nn.Module, TensorDictBase] = dict.fromkeys(self.modules(), batch)
-        for networks in (x for x in self.children() if isinstance(x, TeamNetworks)):
-            for team, network in networks.items():
-                steps |= dict.fromkeys(network.modules(), team_view(batch, team, list(networks)))
-        for module, own in steps.items():
-            if isinstance(module, ObservationEncoder):
-                module.update_statistics(own)
+        update_statistics(batch, *self.children())
+
+    def restart(self, options: Collection[str]) -> None:
+        """Begin exploring anew, as far as a run that starts from these weights asks for that."""
+        asked = [name in options for name in ("init_random_frames", "eps_init")]
+        if any(asked):
+            before = torch.zeros(2, dtype=torch.int64) if self.starts is None else self.starts.cpu()
+            self.starts = self.frames.cpu().where(torch.tensor(asked), before).to(self.frames)
 
     def _for_each_team(self, make: Callable[[Blueprint], nn.Module]) -> Any:
         networks = {team: make(blueprint) for team, blueprint in self._blueprints.items()}
@@ -143,7 +145,15 @@ class Explorer(nn.Module):
         return exploring() and not self._offline
 
     def _warming_up(self) -> Tensor:
-        return self.frames < self.init_random_frames
+        return self._frames_since(0) < self.init_random_frames
+
+    def _frames_since(self, start: int) -> Tensor:
+        starts = getattr(self, "starts", None)
+        return self.frames if starts is None else self.frames - starts[start]
+
+
+def _expect_starts(module: Explorer, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+    module.starts = module.frames.new_zeros(2) if f"{prefix}starts" in state else None
 
 
 class QValuePolicy(Explorer):
@@ -152,7 +162,7 @@ class QValuePolicy(Explorer):
     Args:
         observation_spec: The env's; the network reads its entry `observation`.
         action_spec: The env's, which must be one choice.
-        eps_init: Epsilon at first.
+        eps_init: Epsilon at first. With `init_from`, epsilon goes on unless this is given.
         eps_end: Epsilon in the end. Keep it above 0, or the values of unused choices go stale.
         annealing_num_steps: Over how many frames it falls, in a straight line. A tenth of the run
             is usual; take more where rewards are rare.
@@ -160,8 +170,8 @@ class QValuePolicy(Explorer):
             That learns faster where many choices are about as good.
         num_atoms: Learn each choice's distribution over so many returns, in place of its mean, as
             the loss "distributional-dqn" does.
-        v_min: The lowest of those returns.
-        v_max: The highest. The two must span all the discounted sums of rewards that can come.
+        v_min: The lowest of those returns, at first. The loss widens the range where it must.
+        v_max: The highest, at first.
         memory: "gru" gives each agent a state, and the learner then replays sequences.
         state_size: The size of that state.
         mixer: For QMIX, what makes a team's value of its agents': "qmix", or a class like
@@ -216,7 +226,7 @@ class QValuePolicy(Explorer):
     @property
     def epsilon(self) -> Tensor:
         """The present chance of a random choice."""
-        done = (self.frames / self.annealing_num_steps).clamp(max=1)
+        done = (self._frames_since(1) / self.annealing_num_steps).clamp(max=1)
         return (self.eps_init + done * (self.eps_end - self.eps_init)).where(~self._warming_up(), 1)
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:

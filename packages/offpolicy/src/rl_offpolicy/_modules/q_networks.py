@@ -49,7 +49,8 @@ class QNetwork(Head):
     ) -> None:
         super().__init__(encoder, network, "action_value")
         self.waits = waits
-        self.register_buffer("support", support, persistent=False)
+        self.register_buffer("support", support)
+        self.register_load_state_dict_pre_hook(_keep_support_unless_saved)
         self.in_keys += ["acted"] * waits
         self.out_keys += [LOGITS] * (support is not None)
 
@@ -73,6 +74,14 @@ class QNetwork(Head):
         if support is None:
             return {"action_value": outputs.squeeze(-1)}
         return {"action_value": (outputs.softmax(-1) * support).sum(-1), LOGITS: outputs}
+
+
+def _keep_support_unless_saved(
+    network: QNetwork, state: dict[str, Any], prefix: str, *_: object
+) -> None:
+    """Weights that were saved with a fixed support do not have it."""
+    if network.support is not None:
+        state.setdefault(f"{prefix}support", network.support)
 
 
 class RecurrentQNetwork(QNetwork):

@@ -1,6 +1,5 @@
 """Datasets for offline learning: buffers that runs leave, and Minari's."""
 
-import logging
 import os
 import re
 import zlib
@@ -23,17 +22,19 @@ from rl_core import (
     convert,
     find_file,
     import_extra,
+    refuse,
 )
 from rl_offpolicy._replay import buffer_file
 from rl_offpolicy._replay.buffer import ReplayBuffer
 from rl_offpolicy._replay.rows import REWARD, TERMINATED, Key, name, to_columns
 
-log = logging.getLogger("rl_offpolicy")
 FILE = "buffer.safetensors"
 
 
-def load_dataset(dataset: str | os.PathLike[str], buffer: ReplayBuffer) -> None:
+def load_dataset(dataset: str | os.PathLike[str], buffer: ReplayBuffer) -> Any:
     """Fill an empty buffer with all of a dataset's steps. Nothing is downloaded.
+
+    A Minari dataset's entries of text are left out, and its action space is returned.
 
     Args:
         dataset: A saved buffer, a run that saved one, or a local Minari dataset's id or folder.
@@ -44,8 +45,9 @@ def load_dataset(dataset: str | os.PathLike[str], buffer: ReplayBuffer) -> None:
     path = find_file(dataset) or Path(dataset).expanduser()
     path = path / FILE if (path / FILE).is_file() else path
     folders = [x for x in (path / "data", path) if (x / "metadata.json").is_file()]
+    action_space = None
     if folders or (not path.exists() and re.fullmatch(r"\w[\w/-]*-v\d+", str(dataset))):
-        _load_minari(folders[0] if folders else str(dataset), buffer)
+        action_space = _load_minari(folders[0] if folders else str(dataset), buffer)
     elif path.is_dir():
         raise UsageError(
             f"{path} holds neither {FILE} nor a Minari dataset. A run leaves its buffer there if "
@@ -56,9 +58,10 @@ def load_dataset(dataset: str | os.PathLike[str], buffer: ReplayBuffer) -> None:
         buffer.load_state_dict(buffer_file.read(path) | {"sampler": {}})
     if not len(buffer):
         raise UsageError(f"the dataset {dataset} has no steps")
+    return action_space
 
 
-def _load_minari(source: Path | str, buffer: ReplayBuffer) -> None:
+def _load_minari(source: Path | str, buffer: ReplayBuffer) -> Any:
     minari = import_extra("minari", "'minari[hdf5]'")
     try:
         opener = minari.MinariDataset if isinstance(source, Path) else minari.load_dataset
@@ -80,6 +83,7 @@ def _load_minari(source: Path | str, buffer: ReplayBuffer) -> None:
                 f"To fetch one, run: minari download {source}"
             ) from error
         raise UsageError(f"cannot read the Minari dataset {source}: {error}") from error
+    return dataset.action_space
 
 
 def _episode(dataset: Any, episode: Any, number: int) -> TensorDict:
@@ -121,17 +125,23 @@ def _episode(dataset: Any, episode: Any, number: int) -> TensorDict:
 def _tensors(space: Any, values: Any, name: str, steps: int) -> Any:
     """Values of a Gymnasium space as our envs give them: float32, and choices counted from 0."""
     if hasattr(space, "spaces"):
-        keys = space.spaces if isinstance(space.spaces, dict) else range(len(space.spaces))
+        keys: Any = space.spaces if isinstance(space.spaces, dict) else range(len(space.spaces))
+        # One that the env has, and so the policy reads, is then found to be missing.
+        keys = [key for key in keys if hasattr(space[key], "spaces") or _is_numbers(values[key])]
         return {str(k): _tensors(space[k], values[k], f"{name}.{k}", steps) for k in keys}
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf":
+    if not _is_numbers(values):
         raise UsageError(f"the dataset has a space that is not of numbers: {space}")
+    array = np.asarray(values)
     spec: Spec | None = _choices(space)
     if spec is None:
         dtype = torch.float32 if array.dtype.kind == "f" else getattr(torch, array.dtype.name)
         spec = Unbounded(space.shape, dtype=torch.int64 if hasattr(space, "n") else dtype)
     start = getattr(space, "start", None)
     return convert.to_tensor(array, spec, f"the dataset's {name}", batch=(steps,), start=start)
+
+
+def _is_numbers(values: Any) -> bool:
+    return np.asarray(values).dtype.kind in "biuf"
 
 
 def _choices(space: Any) -> Categorical | None:
@@ -170,7 +180,7 @@ def check_dataset(
             rooted = actions if isinstance(actions, Composite) else Composite(action=actions)
             specs |= {key: spec.unbatched(dims) for key, spec in rooted.leaves()}
     specs = {key: spec for key, spec in specs.items() if outcomes or key[0] != "next"}
-    checksum = outside = 0
+    checksum = 0
     for rows in chunks(buffer):
         columns = to_columns(rows)
         for key, spec in specs.items():
@@ -185,21 +195,30 @@ def check_dataset(
                 raise UsageError(f"the dataset's {name(key)} {fault}")
             raw = columns[key].cpu().view(-1).view(torch.uint8)
             checksum = zlib.crc32(raw.numpy().data, checksum)
-        if isinstance(bounds := specs.get(("action",)), Bounded):
-            action, slack = (
-                columns["action",].to(bounds.low.device),
-                (bounds.high - bounds.low) / 1000,
-            )
-            beyond = (action < bounds.low - slack) | (action > bounds.high + slack)
-            outside += int(beyond.reshape(len(rows), -1).any(1).sum())
-    if outside:  # some recordings hold actions as they were before the env clipped them
-        log.warning(
-            "%d of the dataset's %d actions lie outside the env's bounds, where the policy cannot "
-            "follow; is it from another env, or without its wrappers?",
-            outside,
-            len(buffer),
-        )
     return checksum
+
+
+def bounds_to_clip_to(buffer: ReplayBuffer, actions: Spec, recorded_in: Any) -> Bounded | None:
+    """One action's spec, if some lie outside it, as they did before the env clipped them.
+
+    That is known only of a dataset that says it was `recorded_in` the same action space.
+    """
+    if not isinstance(actions, Bounded):
+        return None
+    low, high, outside = actions.low.cpu(), actions.high.cpu(), 0
+    slack = ((high - low) / 1000).nan_to_num(posinf=0)
+    for rows in chunks(buffer):
+        action = rows["action"].cpu()
+        beyond = (action - action.clamp(low, high)).abs() > slack
+        outside += int(beyond.reshape(len(rows), -1).any(1).sum())
+    theirs = [getattr(recorded_in, name, np.nan) for name in ("low", "high")]
+    if outside and not all(map(np.allclose, theirs, (low.numpy(), high.numpy()))):
+        refuse(
+            f"{outside:,} of the dataset's {len(buffer):,} actions lie outside the env's bounds, "
+            "where the policy cannot follow; clip them if the env did, or give it the wrappers "
+            "that it was recorded with"
+        )
+    return actions if outside else None
 
 
 def _fault(values: Tensor | None, spec: Spec) -> str | None:

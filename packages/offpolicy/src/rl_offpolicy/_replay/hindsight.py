@@ -1,7 +1,6 @@
 """Hindsight experience replay."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from rl_core import Env, UsageError, checked, optional
 from rl_offpolicy._replay.buffer import ReplayBuffer
+from rl_offpolicy._replay.goal_rules import GoalRules, extra_reward
 from rl_offpolicy._replay.rows import (
     DONE,
     REWARD,
@@ -24,18 +24,17 @@ from rl_offpolicy._replay.rows import (
 )
 from rl_offpolicy._replay.samplers import SliceSampler
 
-log = logging.getLogger("rl_offpolicy")
 GOAL: Key = ("observation", "desired_goal")
 NEXT_GOAL: Key = ("next", *GOAL)
 ACHIEVED: Key = ("next", "observation", "achieved_goal")
 _ALL_THE_WAY = 10**9
-_CHECKED_ROWS = 10_000
 
 
 class HindsightReplayBuffer(ReplayBuffer):
     """Samples steps as if their goal had been one that their episode did achieve.
 
-    Andrychowicz et al. 2017, arXiv:1707.01495. The stored rows stay as they were.
+    Andrychowicz et al. 2017, arXiv:1707.01495. The stored rows stay as they were. Whatever a
+    step paid beyond the reward of its goal, it also pays with the new one.
 
     Args:
         env: Its observation has `achieved_goal` and `desired_goal`, and it gives the new rewards.
@@ -69,17 +68,23 @@ class HindsightReplayBuffer(ReplayBuffer):
         self._env.score_goals(env.observation_spec.unbatched(len(env.batch_size)).zero(0))
         super().__init__(**options)
         self.n_sampled_goal, self.goal_selection_strategy = n_sampled_goal, goal_selection_strategy
-        self._to_check = _CHECKED_ROWS
+        self._rules = GoalRules()
 
     def extend(self, data: TensorDictBase | Sequence[TensorDictBase]) -> Tensor:
+        if len(self) and isinstance(data, TensorDictBase):  # a stored run keeps to its entries
+            new = {*to_columns(data.select(("next", "info"), strict=False))} - {
+                *self.storage.layout
+            }
+            data = data.exclude(*new) if new else data
         slots = super().extend(data)
-        if self._to_check > 0 and len(slots):
-            self._to_check -= len(slots)
-            steps = self._following(slots)
-            if fault := self._wrong_reward(steps) or self._unexplained_ending(steps):
-                self._to_check = 0
-                log.warning("%s", fault)
+        self._study(slots)
         return slots
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._rules = GoalRules()
+        for slots in torch.arange(len(self)).split(4096):
+            self._study(slots)
 
     def sample(
         self, batch_size: int | None = None, *, n_steps: int = 1, gamma: float | None = None
@@ -125,16 +130,20 @@ class HindsightReplayBuffer(ReplayBuffer):
 
     def _outcomes(self, steps: Columns, goals: Tensor) -> Columns:
         """The entries of `next` that differ with these goals."""
-        scores = self._score(steps | {NEXT_GOAL: goals})
-        changes = {NEXT_GOAL: goals, REWARD: scores["reward"]}
-        if "terminated" not in scores:
+        relabelled = steps | {NEXT_GOAL: goals}
+        scores = self._score(relabelled)
+        reward = scores["reward"].to(steps[REWARD])
+        if self._rules.has_extras:
+            reward = reward + extra_reward(steps[REWARD], self._score(steps)["reward"])
+        changes = {NEXT_GOAL: goals, REWARD: reward}
+        if "terminated" not in scores and not self._rules.ends_at_goal:
             return changes
         ended = steps[TERMINATED].clone()
         # An ending that was not the old goal's doing, such as a crash, stays.
         if len(last := ended.flatten().nonzero().flatten()):
-            reached = self._score({key: x[last] for key, x in steps.items()})["terminated"]
-            ended[last] = ~reached.to(ended)
-        changes[TERMINATED] = terminated = ended | scores["terminated"].to(ended)
+            endings = {key: x[last] for key, x in steps.items()}
+            ended[last] = ~self._reached(endings, self._score(endings)).to(ended)
+        changes[TERMINATED] = terminated = ended | self._reached(relabelled, scores).to(ended)
         changes[DONE] = steps[DONE] | terminated
         if TRUNCATED in steps:
             changes[TRUNCATED] = steps[TRUNCATED] | (steps[DONE] & ~terminated)
@@ -152,25 +161,16 @@ class HindsightReplayBuffer(ReplayBuffer):
         read = {key[1:]: x for key, x in steps.items() if key[1] in ("observation", "info")}
         return self._env.score_goals(to_tensordict(read, len(steps[REWARD])))
 
-    def _wrong_reward(self, steps: Columns) -> str | None:
-        given, scored = steps[REWARD].cpu(), self._score(steps)["reward"].cpu()
-        if not (differs := ~given.isclose(scored.to(given), rtol=1e-3, atol=1e-3)).any():
-            return None
-        return (
-            f"the env gave a reward of {given[differs][0]:.4g} where its compute_reward gives "
-            f"{scored[differs][0]:.4g} for the same goal. Steps with a new goal get only the "
-            "latter. If it reads info, name the entries in env.info_keys."
-        )
+    def _reached(self, steps: Columns, scores: TensorDictBase) -> Tensor:
+        """Where the env does not say, a goal is reached if it scores as the achieved one would."""
+        if "terminated" in scores:
+            return scores["terminated"]
+        return scores["reward"] == self._score(steps | {NEXT_GOAL: steps[ACHIEVED]})["reward"]
 
-    def _unexplained_ending(self, steps: Columns) -> str | None:
-        """Whether an episode ended in a step that paid as reaching the goal does."""
-        if not (ended := steps[TERMINATED].cpu()).any():
-            return None
-        reached = self._score(steps | {NEXT_GOAL: steps[ACHIEVED]})
-        paid = steps[REWARD].cpu() == reached["reward"].cpu()
-        if "terminated" in reached or not (ended & paid).any():
-            return None
-        return (
-            "reaching the goal seems to end this env's episodes, but steps with a new goal will go "
-            "on past it. Give the env a method compute_terminated, like its compute_reward."
-        )
+    def _study(self, slots: Tensor) -> None:
+        if len(slots):
+            steps = self._following(slots)
+            scores = self._score(steps)
+            self._rules.add_rewards(steps[REWARD], scores["reward"])
+            if "terminated" not in scores:
+                self._rules.add_endings(self._reached(steps, scores).cpu(), steps[TERMINATED].cpu())
