@@ -174,10 +174,7 @@ def test_a_mask_is_kept_to_in_every_form(way, form):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("case", ["late", "dict", "binary"])
-def test_a_mask_is_kept_to_or_named_but_never_ignored(way, case, caplog):
-    from rl_marl._envs.pettingzoo_team import _warn_of_unused_mask
-
-    _warn_of_unused_mask.cache_clear()
+def test_a_mask_is_kept_to_or_refused_but_never_ignored(way, case):
     actions, mask = {
         "late": (spaces.Discrete(9), np.arange(9) == 4),
         "dict": (spaces.Dict(go=spaces.Discrete(9), force=GRID), {"go": np.arange(9) == 4}),
@@ -185,9 +182,8 @@ def test_a_mask_is_kept_to_or_named_but_never_ignored(way, case, caplog):
     }[case]
     play = functools.partial(played, way, actions=actions, info={"action_mask": mask}, steps=4)
     play(action_mask=False)
-    assert not caplog.text
-    play()
-    assert caplog.text.count("action mask that is not kept to") == 1
+    with pytest.raises(UsageError, match=r"an action mask.*set env\.action_mask"):
+        play()
     if case == "binary":
         with pytest.raises(UsageError, match=r"masks need Discrete|cannot be kept to"):
             play(action_mask=True)
@@ -213,8 +209,8 @@ def test_a_loaded_policy_takes_what_training_took(team):
         return policy({"red": inputs})["red"]["action"][1].tolist()
 
     for mask in MASKS.values():
-        assert act(np.array([2.0, 1.0])[::-1], mask) == [1, 2]
-    assert act([[1], [2]], ([1, 0], [0, 1, 0])) == [0, 1]
+        assert act(np.array([2.0, 1.0])[::-1], mask) == [6, 2]
+    assert act([[1], [2]], ([1, 0], [0, 1, 0])) == [5, 1]
     with pytest.raises(UsageError, match=r"observation' holds 0\.25"):
         act([0.25, 0.75], MASKS["flat"])
 
@@ -250,13 +246,6 @@ def test_a_reused_array_is_read_before_it_is_overwritten():
     steps = rollout(env, 4, break_when_any_done=False)
     assert steps["observation"][..., 0].tolist() == [[0, 1, 2, 0], [1, 2, 1, 2]]
     assert steps["next", "observation"][..., 0].tolist() == [[1, 2, 3, 1], [2, 3, 2, 3]]
-
-
-def test_a_last_observation_that_gymnasium_overwrites_is_named(caplog):
-    env = GymWrapper(gymnasium.vector.SyncVectorEnv([Reuses], autoreset_mode="SameStep"))
-    env.set_seed(0)
-    rollout(env, 6, break_when_any_done=False)
-    assert "a reset overwrites an episode's last observation" in caplog.text
 
 
 class Eats(GymCounter):

@@ -183,14 +183,3 @@ def test_mistakes_are_named(id, options, message):
     with pytest.raises(UsageError) as error:
         GymEnv(id, **options)
     assert message in str(error.value)
-
-
-@pytest.mark.parametrize(("limit", "warnings"), [(5, 0), (7, 0), (9, 1)])
-def test_a_limit_that_the_envs_own_cuts_short_is_warned_of(limit, warnings, caplog):
-    env = GymEnv(
-        lambda: gymnasium.make("Pendulum-v1", max_episode_steps=7),
-        num_envs=2,
-        max_episode_steps=limit,
-    )
-    assert rollout(env, 99).shape == (2, min(limit, 7))
-    assert caplog.text.count("has a TimeLimit of its own, of 7 steps") == warnings

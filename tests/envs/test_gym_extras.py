@@ -103,11 +103,6 @@ def test_a_wrong_wrapper_is_named(wrapper, message):
         GymEnv("CartPole-v1", wrappers=[wrapper])
 
 
-def test_a_normalising_wrapper_points_to_the_one_that_is_saved(caplog):
-    GymEnv("CartPole-v1", wrappers=["NormalizeObservation"])
-    assert "module.normalize_observations" in caplog.text
-
-
 @pytest.mark.parametrize("id", ["HalfCheetah-v5", "ALE/Pong-v5"])
 def test_a_batch_of_real_simulators_gives_what_a_single_one_does(id):
     env = GymEnv(id, num_envs=2)

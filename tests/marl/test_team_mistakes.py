@@ -49,7 +49,7 @@ def test_a_teams_agents_in_another_order():
             use()
 
 
-def test_a_mixer_of_ones_own_takes_options_and_the_state_or_is_said_to_be_idle(caplog):
+def test_a_mixer_of_ones_own_takes_options_and_the_state_and_may_not_be_idle(caplog):
     def train(loss, mixer):
         changes = {"frames": 16, "loss": {"name": loss}, "module": {"mixer": mixer}}
         return rl_train.train(merged(TEAM_RECIPES["vdn"], changes), quiet=True)
@@ -60,8 +60,8 @@ def test_a_mixer_of_ones_own_takes_options_and_the_state_or_is_said_to_be_idle(c
     assert not caplog.records
     with pytest.raises(UsageError, match=r"cannot make the mixer: .*'factor'"):
         train("qmix", Scaled)
-    train("vdn", {"name": Scaled, "factor": 3})
-    assert "has a mixer_network, which this loss neither uses" in caplog.text
+    with pytest.raises(UsageError, match="has a mixer_network, which this loss neither uses"):
+        train("vdn", {"name": Scaled, "factor": 3})
 
 
 def test_a_report_says_that_no_update_was_taken():

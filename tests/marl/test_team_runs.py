@@ -236,7 +236,7 @@ def test_a_loaded_policy_plays_a_pettingzoo_loop_as_it_plays_ours(memory):
     env, state = Skirmish(), None
     observations, _ = env.reset(seed=0)
     while env.agents:
-        seen = {x: observations[x] - 10 if x == "blue" else observations[x] for x in env.agents}
+        seen = {x: observations[x] for x in env.agents}
         actions, state = policy(seen, state) if memory else (policy(seen), None)
         observations, *_ = env.step(actions)
     assert_close(env.received, ours.pettingzoo_env.received)

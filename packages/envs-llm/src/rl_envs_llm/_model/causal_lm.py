@@ -178,8 +178,7 @@ class CausalLM(nn.Module):
         return self
 
     def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self.model.eval()
+        self.training = mode  # the model stays in eval mode
         return self
 
     def export(self, path: Source) -> None:

@@ -1,7 +1,11 @@
 """Action masks, from the three places where Gymnasium envs keep them."""
 
+import contextlib
+import copy
 import functools
+import inspect
 import logging
+import marshal
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -13,13 +17,20 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from tensordict import NestedKey
 
-from rl_core import Composite, UsageError, convert
+from rl_core import Composite, UsageError, convert, refuse
+from rl_envs._gym.copies import Copies
+from rl_envs._gym.layers import insert_under, layers, layers_by_copy
+from rl_envs._gym.outcomes import reset_result
 from rl_envs._gym.spaces import codec, entry_of, row_of
 
 log = logging.getLogger("rl_envs")
+_MOST_STEPS = 1000
 
 
 def has_choices(space: spaces.Space[Any]) -> bool:
+    """Whether the action is Discrete or MultiDiscrete, or has a part that is."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return any(map(has_choices, space.values() if isinstance(space, spaces.Dict) else space))
     return isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
 
 
@@ -37,17 +48,73 @@ def in_method(env: Any) -> bool:
     return hasattr(vector, "envs") and in_method(vector.envs[0])
 
 
-def warn_of_unused_mask() -> None:
-    log.warning(
-        "the env gives an action mask that is not kept to; set action_mask to true to keep to it "
-        "(for Discrete or MultiDiscrete actions, also in a Dict or Tuple), or to false to ignore it"
-    )
+def in_info(env: Any) -> bool:
+    """Whether an env or a vector env gives a mask in its info, which it is reset to find out.
+
+    One that may give it only later is played at random for a while.
+    """
+    if "action_mask" in reset_result(env.reset())[1]:
+        return True
+    with contextlib.suppress(Exception):  # training will meet the same, and report it
+        actions = copy.deepcopy(env.action_space)
+        actions.seed(0)
+        for _ in range(_MOST_STEPS if may_be_in_info(env) else 0):
+            _, _, terminated, truncated, info = env.step(actions.sample())
+            if "action_mask" not in info and (np.any(terminated) or np.any(truncated)):
+                _, info = env.reset()
+            if "action_mask" in info:
+                return True
+    return False
+
+
+def may_be_in_info(env: Any) -> bool:
+    """Whether the code of any of its layers has the key, in a method or a function beside it.
+
+    Stepping a simulator can be slow or have effects, so one that never names a mask is left alone.
+    """
+    found = layers_by_copy(env)[0] if isinstance(env, gymnasium.vector.VectorEnv) else layers(env)
+    kinds = {x for layer in found for x in type(layer).__mro__} - {Copies}
+    methods = [x for kind in kinds for x in vars(kind).values() if inspect.isfunction(x)]
+    called = [x.__globals__.get(name) for x in methods for name in x.__code__.co_names]
+    functions = [*methods, *filter(inspect.isfunction, called)]
+    return any(b"action_mask" in marshal.dumps(x.__code__) for x in functions)
+
+
+def keep_hidden_mask(env: gymnasium.Env[Any, Any]) -> None:
+    """Where a wrapper takes the mask out of the observation, put it into the info."""
+    if not in_observation(env.observation_space):
+        wrappers = list(layers(env))[:-1]
+        for wrapper in [x for x in wrappers if in_observation(x.env.observation_space)][:1]:
+            insert_under(wrapper, _MaskInInfo)
+
+
+class _MaskInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def reset(self, **options: Any) -> Any:
+        observation, info = reset_result(self.env.reset(**options))
+        return observation, {**info, "action_mask": observation["action_mask"]}
+
+    def step(self, action: Any) -> Any:
+        observation, *outcome, info = self.env.step(action)
+        return observation, *outcome, {**info, "action_mask": observation["action_mask"]}
+
+
+def refuse_unkept_mask(actions: spaces.Space[Any]) -> None:
+    if has_choices(actions):
+        refuse(
+            "the env has given an action mask, which it did not when it was tried out; set "
+            "env.action_mask to true to keep to it, or to false to ignore it"
+        )
+    else:
+        refuse(
+            f"the env gives an action mask, which actions in {actions} cannot keep to; make them "
+            "Discrete or MultiDiscrete, or set env.action_mask = false"
+        )
 
 
 class ActionMasks:
-    """The latest mask of each row of a vector env."""
+    """The latest mask of each row of a vector env. `seen` says that it is known to give one."""
 
-    def __init__(self, env: Any, batch: torch.Size) -> None:
+    def __init__(self, env: Any, batch: torch.Size, *, seen: bool) -> None:
         space = env.single_action_space
         self._converter = convert.ActionMasks(codec(space, torch.Size()).spec)
         if self._converter.spec is None:
@@ -58,7 +125,7 @@ class ActionMasks:
         """An array of rows for each part of the action that is a choice."""
         self._in_observation = in_observation(env.single_observation_space)
         self._in_method = in_method(env)
-        self._unseen = not (self._in_observation or self._in_method)
+        self._unseen = not (seen or self._in_observation or self._in_method)
 
     def update(
         self,
@@ -79,7 +146,10 @@ class ActionMasks:
             elif hasattr(env.unwrapped, "action_masks"):
                 info = {"action_mask": env.unwrapped.action_masks()}
             if self._unseen and "action_mask" not in info:
-                log.warning("action_mask is true, but the env gave none at its first reset")
+                log.warning(
+                    "action_mask is true, but the env gave none at its first reset; any action is "
+                    "allowed until it does"
+                )
             masks = [_row_of_info(info, "action_mask", index) for index in indices]
         self._unseen = False
         for allowed, new in zip(self.allowed, self._convert(masks, len(masks)), strict=True):

@@ -1,26 +1,31 @@
 """A Gymnasium env or vector env, behind the env protocol."""
 
-import functools
-import logging
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.utils import EzPickle
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.spaces import Dict, Tuple
+from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
 from rl_core import Composite, Env, UsageError, checked
-from rl_envs._gym import action_masks, goals, infos, outcomes, simulators
+from rl_envs._gym import (
+    action_masks,
+    autoreset,
+    copying,
+    goals,
+    infos,
+    outcomes,
+    simulators,
+    statistics,
+)
 from rl_envs._gym.copies import Copies
-from rl_envs._gym.spaces import codec, entry_of, is_unbatched, row_of, unbatched
+from rl_envs._gym.spaces import codec, entry_of
 
-log = logging.getLogger("rl_envs")
 _DISABLED, _SAME_STEP = AutoresetMode.DISABLED, AutoresetMode.SAME_STEP  # slow to look up
 _MASKED_OBSERVATION = {"observation", "action_mask"}
 
@@ -37,18 +42,19 @@ class GymWrapper(Env):
     - same-step: the row has already restarted, and a partial reset returns its new observation.
     - disabled: a partial reset restarts the marked rows.
 
+    A vector env that declares no mode is played at random until an episode ends, to see which.
+
     Args:
         env: The env.
-        action_mask: Whether to give an `action_mask`. By default, if the action is Discrete or
-            MultiDiscrete, and the env has that key in a Dict observation or has a method
-            `action_masks()`. True also looks in the info, and masks Dict and Tuple actions.
+        action_mask: Whether to give an `action_mask`. By default, if the env has that key in its
+            info or its Dict observation, or has a method `action_masks()`.
         info_keys: Entries of `info` to carry under `next.info`, such as "is_success". Each is one
             number, whose mean at episodes' ends is logged.
     """
 
     info_keys: Sequence[str] = ()
-    _clips_rewards = False
-    _final: Any = None
+    _keys_of_goals: Sequence[str] = ()  # those among them that only `compute_reward` asks for
+    _clips_rewards = _keeps_raw_rewards = _mode_is_a_guess = False
 
     @checked
     def __init__(
@@ -58,12 +64,18 @@ class GymWrapper(Env):
         action_mask: bool | None = None,
         info_keys: Sequence[str] = (),
     ) -> None:
-        self.info_keys = tuple(info_keys)
         batched = isinstance(env, VectorEnv)
         self.gym_env = vector = env if isinstance(env, VectorEnv) else Copies([env])
         self.batch_size = torch.Size([vector.num_envs] if batched else [])
-        self._mode = AutoresetMode(vector.metadata.get("autoreset_mode", "NextStep"))
+        self._keys_of_goals = [x for x in goals.info_keys(vector) if x not in info_keys]
+        self.info_keys = (*info_keys, *self._keys_of_goals)
+        declared = autoreset.declared_mode(vector)
+        self._mode = declared or autoreset.observed_mode(vector)
         self.autoreset = self._mode is AutoresetMode.NEXT_STEP
+        self._mode_is_a_guess = self.autoreset and not declared
+        if self._mode is _SAME_STEP:
+            autoreset.protect_final_observations(vector)
+        self._keeps_raw_rewards = simulators.keep_raw_rewards(vector)
         self._read_spaces(action_mask)
         masks = {"action_mask": self._masks.spec} if self._masks else {}
         self.observation_spec = Composite(
@@ -81,24 +93,34 @@ class GymWrapper(Env):
     def _read_spaces(self, action_mask: bool | None) -> None:
         vector, batch = self.gym_env, self.batch_size
         space: Any = vector.single_observation_space
-        self._watch_for_mask = action_mask is None
-        if action_mask is None:
+        actions = vector.single_action_space
+        # The policy sees the mask of an action in parts, as well as keeping to it.
+        leaves_observation = action_mask or not isinstance(actions, Dict | Tuple)
+        self._watch_for_mask = by_default = action_mask is None
+        if by_default:
             offered = action_masks.in_observation(space) or action_masks.in_method(vector)
-            action_mask = offered and action_masks.has_choices(vector.single_action_space)
-            if action_mask:
-                self._watch_for_mask = False
-            elif offered or hasattr(vector.unwrapped, "action_masks"):
+            offered = (
+                offered or hasattr(vector.unwrapped, "action_masks") or self._has_mask_in_info()
+            )
+            action_mask = offered and action_masks.has_choices(actions)
+            if offered and not action_mask:
                 self._note_unused_mask()
-        self._masks = action_masks.ActionMasks(vector, batch) if action_mask else None
-        self._unwrap = bool(
-            action_mask and action_masks.in_observation(space) and {*space} == _MASKED_OBSERVATION
-        )
+        self._masks = None
+        if action_mask:
+            self._masks = action_masks.ActionMasks(vector, batch, seen=by_default)
+        is_pair = action_masks.in_observation(space) and {*space} == _MASKED_OBSERVATION
+        self._unwrap = bool(action_mask and leaves_observation and is_pair)
         self._observations = codec(space["observation"] if self._unwrap else space, batch)
         self._actions = codec(vector.single_action_space, batch)
 
+    def _has_mask_in_info(self) -> bool:
+        for copy in getattr(self.gym_env.unwrapped, "envs", ()):
+            action_masks.keep_hidden_mask(copy)
+        return action_masks.may_be_in_info(self.gym_env) and action_masks.in_info(self.gym_env)
+
     def _note_unused_mask(self) -> None:
         if self._watch_for_mask:
-            action_masks.warn_of_unused_mask()
+            action_masks.refuse_unkept_mask(self.gym_env.single_action_space)
         self._watch_for_mask = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -179,6 +201,11 @@ class GymWrapper(Env):
         reward, terminated, truncated, done = outcomes.columns(
             reward, terminated, truncated, column
         )
+        if self._mode_is_a_guess:
+            autoreset.check_next_step(self.gym_env, info, reward.flatten()[self._ended])
+        if self._keeps_raw_rewards:
+            raw = infos.column(info, statistics.RAW_REWARD, done.size)
+            outcome["raw_reward"] = np.nan_to_num(raw).reshape(column)  # a filler step has none
         if self._clips_rewards:
             outcome["raw_reward"], reward = reward, reward.clip(-1, 1)
         outcome["reward"] = reward
@@ -187,7 +214,8 @@ class GymWrapper(Env):
         outcome["done"] = done
         self._ended = done.flatten()
         for key in self.info_keys:
-            outcome["info", key] = infos.column(info, key, done.size).reshape(column)
+            read = infos.column_if_numbers if key in self._keys_of_goals else infos.column
+            outcome["info", key] = read(info, key, done.size).reshape(column)
         restarted = self._mode is _SAME_STEP and self._ended.any()
         if self._masks:
             self._masks.update(self.gym_env, observation, info)
@@ -195,32 +223,12 @@ class GymWrapper(Env):
             outcome |= self._masks.entries(unmasked=self._ended if restarted else None)
         elif "action_mask" in info:
             self._note_unused_mask()
-        return self._own(self._with_final(info) if restarted else observation), outcome
+        if restarted:
+            observation = autoreset.with_final(self.gym_env, observation, info, self._ended)
+        return self._own(observation), outcome
 
     def _own(self, observation: Any) -> Any:
         return entry_of(observation, "observation") if self._unwrap else observation
-
-    def _with_final(self, info: dict[str, Any]) -> Any:
-        """The latest observations, with the last of the old episode in each row that ended."""
-        if "final_obs" not in info:
-            raise UsageError(
-                f"{self.gym_env} restarts rows in the same step, but its info has no 'final_obs'"
-            )
-        space, final = self.gym_env.single_observation_space, info["final_obs"]
-        if is_unbatched(final):
-            self._watch_for_reuse(final[self._ended.argmax()])
-        return unbatched(
-            [
-                row_of(space, final if ended else self._latest, index)
-                for index, ended in enumerate(self._ended)
-            ]
-        )
-
-    def _watch_for_reuse(self, final: Any) -> None:
-        """Gymnasium keeps `final_obs` without copying it, and then resets the env."""
-        if final is self._final and isinstance(final, np.ndarray | dict):
-            _warn_of_reuse(str(self.gym_env))
-        self._final = final
 
     def set_attr(self, name: str, value: object) -> None:
         """Set an attribute in each copy, on the outermost wrapper that has it or on the env."""
@@ -245,23 +253,27 @@ class GymWrapper(Env):
     def state_dict(self) -> dict[str, Any]:
         """The simulator, pickled; empty where that would fail or lose its state."""
         vector: Any = self.gym_env.unwrapped
-        # EzPickle keeps only the constructor's arguments, and would restart without a word.
-        lossy = (EzPickle, AsyncVectorEnv)
-        if any(isinstance(env.unwrapped, lossy) for env in getattr(vector, "envs", [vector])):
-            return {}
         makers = vars(vector).pop("env_fns", None)  # closures, and no longer needed
         try:
-            state = {"pickle": _pickled((self.gym_env, self._latest, self._ended, self._seed))}
+            state: dict[str, Any] = {
+                "pickle": copying.pickled((self.gym_env, self._latest, self._ended, self._seed))
+            }
         except Exception:  # whatever the user's env holds may refuse in its own way
             return {}
         finally:
             if makers is not None:
                 vector.env_fns = makers
+        state |= {"raw_rewards": self._keeps_raw_rewards, "keys_of_goals": self._keys_of_goals}
         return state | ({"masks": [x.tolist() for x in self._masks.allowed]} if self._masks else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        lacks_masks = self._masks and not state.keys() & {"masks", "allowed"}
+        if lacks_masks or [*self._keys_of_goals] != state.get("keys_of_goals", []):
+            raise ValueError("it lacks an action mask or an entry of info that is now read")
         loaded = pickle.loads(state["pickle"])
+        copying.pickled(loaded)  # an earlier release saved simulators that had lost their state
         self.close()
+        self._keeps_raw_rewards = state.get("raw_rewards", False)
         self.gym_env, self._latest, self._ended, self._seed = loaded
         if self._masks:
             stored = state.get("masks") or [state["allowed"]]  # as version 0.1.0 wrote it
@@ -269,19 +281,3 @@ class GymWrapper(Env):
 
     def close(self) -> None:
         self.gym_env.close()
-
-
-def _pickled(value: object) -> bytes:
-    try:
-        return pickle.dumps(value)
-    except (pickle.PicklingError, AttributeError):  # a lambda or a local class has no name to go by
-        return cloudpickle.dumps(value)
-
-
-@functools.cache
-def _warn_of_reuse(env: str) -> None:
-    log.warning(
-        "the copies in %s reuse their observation's array, so in same-step mode a reset overwrites "
-        "an episode's last observation; return a new array, or take another autoreset_mode",
-        env,
-    )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rl_core import Unbounded, convert
+from rl_core import Unbounded, UsageError, convert
 
 UNMERGED = "unmerged infos"
 """The key under which `Copies` gives each copy's info as it was."""
@@ -42,3 +42,11 @@ def _merged(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.float32]
 
 def _given(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.bool_]:
     return np.reshape(info.get(f"_{key}", [True] * rows), (rows, 1))
+
+
+def column_if_numbers(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.float32]:
+    """The same, for an entry that the user did not ask for, and which may be anything."""
+    try:
+        return column(info, key, rows)
+    except UsageError:
+        return np.full((rows, 1), np.nan, np.float32)

@@ -1,11 +1,10 @@
 """From a Gymnasium id to an env, with the mistakes on the way named."""
 
 import contextlib
-import copy
+import dataclasses
 import functools
 import importlib
 import importlib.util
-import logging
 import re
 import typing
 from collections.abc import Callable, Sequence
@@ -34,15 +33,15 @@ from rl_core import (
     did_you_mean,
     import_extra,
 )
-from rl_envs._gym.action_masks import has_choices, in_method, in_observation
+from rl_envs._gym.action_masks import has_choices, in_info, in_method, keep_hidden_mask
 from rl_envs._gym.adapter import GymWrapper
 from rl_envs._gym.copies import Copies
-from rl_envs._gym.outcomes import reset_result
+from rl_envs._gym.copying import Copier
+from rl_envs._gym.layers import drop_inner_time_limits
 from rl_envs._gym.processes import in_processes
 from rl_envs._gym.spaces import codec
 from rl_envs._gym.wrappers import Wrapper, find_wrapper
 
-log = logging.getLogger("rl_envs")
 _LIBRARIES = ("gymnasium_robotics", "highway_env", "minatar")  # whose names on PyPI we know
 Source = str | Callable[..., gymnasium.Env[Any, Any]] | gymnasium.Env[Any, Any]
 _MAKE_OPTIONS = ("max_episode_steps", "disable_env_checker")
@@ -65,10 +64,8 @@ class GymEnv(GymWrapper):
             turn ("sync").
         wrappers: Gymnasium wrappers for each copy, innermost first. Each is a name in
             `gymnasium.wrappers`, a `file.py:Class`, or a table of such a `name` and its options.
-        action_mask: Whether to give an `action_mask`. By default, if the action is Discrete or
-            MultiDiscrete, and the env has that key in its first info or its Dict observation, or
-            has a method `action_masks()`. True also takes later ones, and masks Dict and Tuple
-            actions.
+        action_mask: Whether to give an `action_mask`. By default, if the env has that key in its
+            info or its Dict observation, or has a method `action_masks()`.
         info_keys: Entries of `info` to carry under `next.info`, such as "is_success". Each is one
             number, whose mean at episodes' ends is logged.
         render_mode: "rgb_array" makes `render` work.
@@ -98,17 +95,14 @@ class GymEnv(GymWrapper):
             native = isinstance(env, VectorEnv) and not isinstance(env, Copies | AsyncVectorEnv)
             chosen = native and vectorization_mode is None and spec.entry_point is not None
             actions = env.single_action_space if isinstance(env, VectorEnv) else env.action_space
-            has_method = False
+            self._mask_in_info: bool | None = None if native else False
             if chosen or (action_mask is None and has_choices(actions) and not native):
-                observations, in_info, has_method = _probe(make)
-                if action_mask is None and in_info and has_choices(actions):
-                    action_mask = True
-                if chosen and (action_mask or observations != env.single_observation_space):
+                observations, self._mask_in_info, has_method = _probe(make)
+                masked = self._mask_in_info or has_method if action_mask is None else action_mask
+                if chosen and (masked or observations != env.single_observation_space):
                     env.close()
                     env, chosen = make(num_envs, "sync"), False
             super().__init__(env, action_mask=action_mask, info_keys=info_keys)
-            if has_method:
-                self._note_unused_mask()
         except UsageError:
             raise
         except Exception as error:  # envs refuse a wrong option in every way
@@ -116,6 +110,9 @@ class GymEnv(GymWrapper):
                 f"cannot make the env {id!r}: {type(error).__name__}: {error}"
             ) from error
         self._make_copies = functools.partial(make, num_envs, "sync") if chosen else None
+
+    def _has_mask_in_info(self) -> bool:
+        return super()._has_mask_in_info() if self._mask_in_info is None else self._mask_in_info
 
     def _take_over_clipping(self, spec: EnvSpec, kwargs: dict[str, Any]) -> None:
         """Atari's vector form clips rewards. We do it, to keep the score as `raw_reward`."""
@@ -139,9 +136,7 @@ def _probe(make: Callable[..., Any]) -> tuple[Any, bool, bool]:
     No real row is reset for this.
     """
     with contextlib.closing(make(None, None)) as env:
-        if in_observation(env.unwrapped.observation_space) > in_observation(env.observation_space):
-            log.warning("a wrapper hides the observation's action_mask, so it is not kept to")
-        return env.observation_space, "action_mask" in reset_result(env.reset())[1], in_method(env)
+        return env.observation_space, in_info(env), in_method(env)
 
 
 def _is_atari(spec: EnvSpec) -> bool:
@@ -150,7 +145,8 @@ def _is_atari(spec: EnvSpec) -> bool:
 
 def _find(id: Source) -> EnvSpec:
     if isinstance(id, gymnasium.Env):
-        return EnvSpec(type(id.unwrapped).__name__, entry_point=lambda: copy.deepcopy(id))  # type: ignore[arg-type]
+        copy: Any = Copier(id).copy
+        return EnvSpec(type(id.unwrapped).__name__, entry_point=copy)
     if callable(id):
         return EnvSpec(re.sub(r"\W", "", getattr(id, "__name__", "Env")), entry_point=id)
     if not isinstance(id, str):
@@ -205,7 +201,11 @@ def _make(
         mode = None if unlike or _not_taken(spec, kwargs) else "vector_entry_point"
     native = mode == "vector_entry_point" and num_envs is not None
     if entry_point := spec.vector_entry_point if native else spec.entry_point:
-        kwargs = _checked_options(spec.id, _options(entry_point), kwargs)
+        options = _options(entry_point)
+        kwargs = _checked_options(spec.id, options, kwargs)
+        if (limit := kwargs.get("max_episode_steps")) and "max_episode_steps" in options:
+            # `gymnasium.make` keeps this one for itself, and the env would go by its own.
+            spec = dataclasses.replace(spec, kwargs={**spec.kwargs, "max_episode_steps": limit})
     one = functools.partial(_one, spec, wrappers, kwargs)
     if num_envs is None:
         return one()
@@ -226,28 +226,11 @@ def _one(
     spec: EnvSpec, wrappers: list[Callable[[Any], Any]], kwargs: dict[str, Any]
 ) -> gymnasium.Env[Any, Any]:
     env = gymnasium.make(spec, **convert.copy_options(kwargs))
-    if limit := kwargs.get("max_episode_steps"):
-        _check_inner_limits(env, limit)
-    return functools.reduce(lambda env, wrap: wrap(env), wrappers, env)
-
-
-def _check_inner_limits(env: gymnasium.Env[Any, Any], limit: int) -> None:
-    """An instance, or a function that calls `gymnasium.make`, comes with a limit of its own."""
-    while isinstance(env, gymnasium.Wrapper):
-        env = env.env
-        spec = env.spec if isinstance(env, gymnasium.wrappers.TimeLimit) else None
-        if spec is not None and (spec.max_episode_steps or limit) < limit:
-            _warn_of_inner_limit(spec.id, spec.max_episode_steps)
-
-
-@functools.cache  # once, and not for each copy
-def _warn_of_inner_limit(name: str, steps: int) -> None:
-    log.warning(
-        "max_episode_steps has no effect, since %s has a TimeLimit of its own, of %d steps; "
-        "change that where the env is made",
-        name,
-        steps,
-    )
+    if kwargs.get("max_episode_steps"):
+        drop_inner_time_limits(env)
+    env = functools.reduce(lambda env, wrap: wrap(env), wrappers, env)
+    keep_hidden_mask(env)
+    return env
 
 
 def _vector_form(spec: EnvSpec, kwargs: dict[str, Any], num_envs: int) -> VectorEnv[Any, Any, Any]:
@@ -293,7 +276,11 @@ def _checked_options(id: str, options: Options, kwargs: dict[str, Any]) -> dict[
                 raise UsageError(f"{id} has no option {name!r}. {hint}")
         if "render_mode" in kwargs and "render_mode" not in options:
             raise UsageError(f"{id} takes no render_mode, so it cannot render")
-    kwargs = dict(kwargs)
+    kwargs = {
+        k: None if k in options and options[k].means_none(x) else x for k, x in kwargs.items()
+    }
+    if kwargs.get("max_episode_steps") == "none":
+        kwargs["max_episode_steps"] = None
     if kwargs.get("max_episode_steps") is not None:
         kwargs["max_episode_steps"] = _step_limit(max_episode_steps=kwargs["max_episode_steps"])
     for name, value in kwargs.items():  # TOML has only lists

@@ -8,6 +8,13 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
 
 from rl_core import UsageError, convert, optional
+from rl_envs._gym import statistics
+from rl_envs._gym.layers import layers_by_copy
+
+_OF_STATISTICS: dict[str, Callable[..., Any]] = {
+    "rl_statistics": statistics.read,
+    "rl_load_statistics": statistics.load,
+}
 
 
 def set_attr(vector: VectorEnv[Any, Any, Any], name: str, value: object) -> None:
@@ -20,6 +27,8 @@ def set_attr(vector: VectorEnv[Any, Any, Any], name: str, value: object) -> None
 
 def env_method(vector: VectorEnv[Any, Any, Any], name: str, /, **call: Any) -> list[Any]:
     """`call` has the method's `args` and `kwargs`."""
+    if name in _OF_STATISTICS and not isinstance(vector.unwrapped, AsyncVectorEnv):
+        return [_OF_STATISTICS[name](own, *call["args"]) for own in layers_by_copy(vector)]
     if processes := _in_processes(vector, name):
         return list(processes.call(name, *call["args"], **call["kwargs"]))
     results = []
@@ -27,6 +36,15 @@ def env_method(vector: VectorEnv[Any, Any, Any], name: str, /, **call: Any) -> l
         own = convert.copy_options(call)
         results += owner.env_method(name, *own["args"], **own["kwargs"])
     return results
+
+
+def keep_raw_rewards(vector: VectorEnv[Any, Any, Any]) -> bool:
+    """Whether a wrapper normalises the rewards. If so, they are now also in `info` as they were."""
+    inner, flag = vector.unwrapped, "keeps_raw_rewards"
+    if isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", flag)):
+        return inner.get_attr(flag)[0]
+    kept = [statistics.keep_raw_rewards(own) for own in layers_by_copy(vector)]
+    return all(kept)
 
 
 def first_method(vector: VectorEnv[Any, Any, Any], name: str) -> Callable[..., Any] | None:

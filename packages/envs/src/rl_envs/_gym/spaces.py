@@ -136,7 +136,9 @@ class _Choices(Codec):
         self.start = np.asarray(space.start, np.int64)
         self.shape = (*batch, *space.shape)
         self.gym_shape = (batch.numel(), *space.shape)
-        self._lay_out(Categorical(self.counts.tolist(), space.shape), batch)
+        self._lay_out(
+            Categorical(self.counts.tolist(), space.shape, start=self.start.tolist()), batch
+        )
 
     @functools.cached_property
     def _plain(self) -> range:

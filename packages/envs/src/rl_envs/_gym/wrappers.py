@@ -1,7 +1,6 @@
 """Gymnasium's wrappers, named in a recipe."""
 
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,12 +9,7 @@ from gymnasium import wrappers
 import rl_core
 from rl_core import Options, UsageError, convert, did_you_mean
 
-log = logging.getLogger("rl_envs")
 Wrapper = str | Mapping[str, Any] | Callable[..., Any]
-_OURS_INSTEAD = {
-    "NormalizeObservation": "module.normalize_observations = true",
-    "NormalizeReward": 'learner.reward_scale = "running"',
-}
 
 
 def find_wrapper(wrapper: Wrapper) -> Callable[[Any], Any]:
@@ -39,8 +33,6 @@ def find_wrapper(wrapper: Wrapper) -> Callable[[Any], Any]:
         )
     if name == "Autoreset":
         raise UsageError("the wrapper Autoreset would hide restarts; episodes restart without it")
-    if name in _OURS_INSTEAD:
-        _warn_once(name)
     known = Options(target)
     for key in options:
         if key not in known and not known.open:
@@ -53,12 +45,3 @@ def find_wrapper(wrapper: Wrapper) -> Callable[[Any], Any]:
 
 def _wrap(wrapper: Callable[..., Any], options: Mapping[str, Any], env: Any) -> Any:
     return wrapper(env, **convert.copy_options(options))
-
-
-@functools.cache
-def _warn_once(name: str) -> None:
-    log.warning(
-        "%s keeps statistics that evaluation and a loaded policy will not have; use %s",
-        name,
-        _OURS_INSTEAD[name],
-    )

@@ -222,5 +222,6 @@ class CatFrames(_OfObservations):
             return Bounded(joined(leaf.low), joined(leaf.high), size, dtype=leaf.dtype)
         if isinstance(leaf, Categorical):
             counts = torch.as_tensor(leaf.n, device=leaf.device).expand(leaf.shape)
-            return Categorical(joined(counts).expand(size), dtype=leaf.dtype)
+            start = None if leaf.start is None else joined(leaf.start)
+            return Categorical(joined(counts).expand(size), dtype=leaf.dtype, start=start)
         return Unbounded(size, dtype=leaf.dtype, device=leaf.device)

@@ -1,6 +1,7 @@
 """Gymnasium envs whose spaces are a tuple with a part for each agent."""
 
 import inspect
+import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -9,11 +10,13 @@ import numpy as np
 from annotated_types import Interval
 
 import rl_core
-from rl_core import UsageError, checked, convert, import_extra, optional
+from rl_core import Options, UsageError, checked, convert, import_extra, optional
 from rl_marl._envs.pettingzoo import PettingZooWrapper
 from rl_marl._envs.teams import GroupMap
 
 _LIBRARIES = {"Foraging-": "lbforaging", "rware-": "rware"}  # which register ids on import
+# These libraries report their own time limit as a termination, from which nothing bootstraps.
+_OWN_LIMITS = {"lbforaging": "_max_episode_steps", "rware": "max_steps"}
 
 
 class GymTeamEnv(PettingZooWrapper):
@@ -71,17 +74,39 @@ def _make(id: str | Callable[..., Any], limit: int | None, options: dict[str, An
     gymnasium = import_extra("gymnasium", "gymnasium")
     try:
         if not isinstance(id, str) or ".py:" in id:
-            env = (rl_core.load("env", id) if isinstance(id, str) else id)(**options)
-            return env if limit is None else gymnasium.wrappers.TimeLimit(env, limit)
+            make = rl_core.load("env", id) if isinstance(id, str) else id
+            if limit and "max_episode_steps" in Options(make):
+                options["max_episode_steps"] = limit
+            return _with_time_limit(make(**options), limit)
         for library in (x for start, x in _LIBRARIES.items() if id.startswith(start)):
             import_extra(library, library)
-        return gymnasium.make(id, limit, disable_env_checker=True, **options)
+        return _with_time_limit(gymnasium.make(id, disable_env_checker=True, **options), limit)
     except (gymnasium.error.Error, ModuleNotFoundError) as error:
         raise UsageError(f"cannot make the env {id!r}: {error}") from error
     except TypeError as error:
         if "unexpected keyword" not in str(error):
             raise
         raise UsageError(f"cannot make the env {id!r}: {error}") from error
+
+
+def _with_time_limit(env: Any, limit: int | None) -> Any:
+    """The env with `limit`, if there is one, in place of any of its own."""
+    from gymnasium import Wrapper
+    from gymnasium.wrappers import TimeLimit
+
+    packages = {kind.__module__.partition(".")[0] for kind in type(env.unwrapped).__mro__}
+    for name in (_OWN_LIMITS[x] for x in packages & _OWN_LIMITS.keys()):
+        limit = limit or getattr(env.unwrapped, name)
+        setattr(env.unwrapped, name, math.inf)
+    if not limit:
+        return env
+    env = TimeLimit(env, limit)
+    layer: Any = env
+    while isinstance(layer, Wrapper):
+        while isinstance(layer.env, TimeLimit):
+            layer.env = layer.env.env
+        layer = layer.env
+    return env
 
 
 class _ByAgent:

@@ -7,7 +7,7 @@ import itertools
 import logging
 import pkgutil
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -35,6 +35,7 @@ from rl_marl._envs.teams import GroupMap, teams
 from rl_marl._envs.turns import Turns
 
 _REWARD = Unbounded((), dtype=torch.float32)
+_YES = torch.tensor(True)
 _FLAG = Unbounded((), dtype=torch.bool)
 
 
@@ -52,9 +53,8 @@ class PettingZooWrapper(Env):
             are a team.
         return_state: Give the env's global state as `state`, if it has one. True gives only a
             state that has a `state_space`.
-        action_mask: Whether to give an `action_mask`. By default, to teams with Discrete or
-            MultiDiscrete actions, if the env has that key in its first infos or in their Dict
-            observations. True also takes later ones, and masks Dict and Tuple actions.
+        action_mask: Whether to give an `action_mask`. By default, if the env has that key in its
+            first infos or in the agents' Dict observations. True also takes later ones.
         info_keys: Entries of each agent's info to carry under its team's `info`. Each is one
             number, whose mean at the agents' last steps is logged.
     """
@@ -131,9 +131,13 @@ class PettingZooWrapper(Env):
         )
         terminated, truncated = map(self._flagged, ends, ("termination", "truncation"))
         self._finished = (self._finished | terminated | truncated) & set(env.agents)
-        self._latest = self._observe(observations, infos)
-        following, alive = self._latest.copy(), self._alive()
+        alive = self._alive()
         left = acting - alive
+        cut = (left & truncated) - terminated
+        self._latest = self._observe(observations, infos, cut)
+        if cut and not any(self._latest.get((x, "acted"), _YES).any() for x in self._teams):
+            self._latest = self._observe(observations, infos, cut, masked=alive)  # it emptied them
+        following = self._latest.copy()
         if (strangers := rewards.keys() - self._known) and acting - rewards.keys():
             raise UsageError(
                 f"the env's rewards have the key {strangers.pop()!r}, which is not in its "
@@ -141,7 +145,6 @@ class PettingZooWrapper(Env):
             )
         if any(np.any(rewards.get(agent, 0)) for agent in self._known - acting):
             _warn_of_lost_reward()
-        cut = (left & truncated) - terminated
         for name, team in self._teams.items():
             rows = [rewards.get(x, 0.0) if x in acting else 0.0 for x in team.agents]
             reward = convert.to_array(rows, _REWARD, f"the env's {name}.reward", batch=(len(rows),))
@@ -164,13 +167,22 @@ class PettingZooWrapper(Env):
         values = convert.to_array(rows, _FLAG, f"the env's {name}", batch=(len(rows),))
         return set(itertools.compress(agents, values))
 
-    def _observe(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> TensorDictBase:
+    def _observe(
+        self,
+        observations: Mapping[Any, Any],
+        infos: Mapping[Any, Any],
+        cut: Set[Any] = frozenset(),
+        masked: Set[Any] | None = None,
+    ) -> TensorDictBase:
+        """An agent whose time has just run out is valued as if it went on, under its mask."""
         alive = self._alive()
         if strangers := alive - self._known:
             raise UsageError(f"the env's agent {strangers.pop()!r} is not in its possible_agents")
         env = self.pettingzoo_env
-        moving = alive & {env.agent_selection} if isinstance(env, Turns) else alive
-        entries = {k: x.observe(observations, infos, alive, moving) for k, x in self._teams.items()}
+        seen = alive | (cut & observations.keys())
+        moving = alive & {env.agent_selection} if isinstance(env, Turns) else seen
+        agents = alive, moving, seen if masked is None else masked
+        entries = {k: x.observe(observations, infos, *agents) for k, x in self._teams.items()}
         if self._state:
             entries["state"] = self._state.from_rows(
                 [self.pettingzoo_env.state()], "the env's state"
@@ -231,9 +243,8 @@ class PettingZooEnv(PettingZooWrapper):
             are a team.
         return_state: Give the env's global state as `state`, if it has one. True gives only a
             state that has a `state_space`.
-        action_mask: Whether to give an `action_mask`. By default, to teams with Discrete or
-            MultiDiscrete actions, if the env has that key in its first infos or in their Dict
-            observations. True also takes later ones, and masks Dict and Tuple actions.
+        action_mask: Whether to give an `action_mask`. By default, if the env has that key in its
+            first infos or in the agents' Dict observations. True also takes later ones.
         info_keys: Entries of each agent's info to carry under its team's `info`. Each is one
             number, whose mean at the agents' last steps is logged.
         render_mode: "rgb_array" makes `render` work.
@@ -263,6 +274,7 @@ class PettingZooEnv(PettingZooWrapper):
             if name not in options and not options.open:
                 known = {*options, *Options(PettingZooEnv), "num_envs"} - {name}
                 raise UsageError(f"{id} has no option {name!r}. {did_you_mean(name, known)}")
+        kwargs |= {k: None for k, x in kwargs.items() if k in options and options[k].means_none(x)}
         if getattr(raw, "__module__", "").partition(".")[0] in ("mpe2", "pettingzoo"):
             check_counts(registered | kwargs)
         super().__init__(

@@ -1,18 +1,14 @@
 """One team of a PettingZoo env: from dicts by agent to tensors with an agent axis, and back."""
 
 import copy
-import functools
-import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 
 import rl_core
-from rl_core import Bounded, Categorical, Composite, UsageError, convert
-
-log = logging.getLogger("rl_marl")
+from rl_core import Bounded, Composite, UsageError, convert, refuse
 
 
 class Team:
@@ -59,7 +55,7 @@ class Team:
         self._watch_for_mask = action_mask is None
         if action_mask is None:
             offered = self._wrapped or masks_in_info
-            action_mask = offered and isinstance(self._actions.spec, Categorical)
+            action_mask = offered and convert.ActionMasks(self._actions.row_spec).spec is not None
         self._masks = convert.ActionMasks(self._actions.row_spec) if action_mask else None
         if self._masks and self._masks.spec is not None:
             entries["action_mask"] = self._masks.spec.batched(*size)
@@ -74,7 +70,8 @@ class Team:
         observations: Mapping[Any, Any],
         infos: Mapping[Any, Any],
         alive: set[Any],
-        moving: set[Any],
+        moving: Set[Any],
+        masked: Set[Any],
     ) -> TensorDictBase:
         absent = [index for index, agent in enumerate(self.agents) if agent not in observations]
         for index in absent:
@@ -87,13 +84,17 @@ class Team:
         td = TensorDict(observation=observation, mask=self.flags(alive), batch_size=[len(rows)])
         if absent:
             td["observation"][absent] = 0
-        masks = [self._mask(x, observations, infos) if x in alive else None for x in self.agents]
+        masks = [self._mask(x, observations, infos) if x in masked else None for x in self.agents]
         if self._masks:
             name = f"the env's {self.name}.action_mask"
             if (allowed := self._masks.to_array(masks, name, batch=(len(rows),))) is not None:
                 td["action_mask"] = allowed
         elif self._watch_for_mask and any(mask is not None for mask in masks):
-            _warn_of_unused_mask(self.name)
+            refuse(
+                f"the env gives the team {self.name!r} an action mask that it did not give at its "
+                "first reset, or for actions that are no choices; set env.action_mask to true to "
+                "keep to it, or to false to ignore it"
+            )
         if self._waits:
             td["acted"] = self.flags(moving) & _allows_any(td)
         return td
@@ -131,16 +132,6 @@ def _allows_any(td: TensorDictBase) -> Any:
 def mask_in_info(infos: Mapping[Any, Any], agent: Any) -> Any:
     info = infos.get(agent)
     return info.get("action_mask") if isinstance(info, Mapping) else None
-
-
-@functools.cache
-def _warn_of_unused_mask(team: str) -> None:
-    log.warning(
-        "the env gives the team %r an action mask that is not kept to; set action_mask to true to "
-        "keep to it (for Discrete or MultiDiscrete actions, also in a Dict or Tuple), or to false "
-        "to ignore it",
-        team,
-    )
 
 
 def converter(space: Any, batch: torch.Size) -> Any:

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from rl_core import Composite, UsageError, checked
 from rl_core import nn as parts
-from rl_core.batch import real_steps
 from rl_marl._modules.critics import Attention, Centralized, NormalizedCritic, WithState
 from rl_marl._networks.mlp_and_conv import MultiAgentMLP
 
@@ -145,14 +144,7 @@ class MultiAgentActorCritic(nn.Module):
 
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Add the real observations of `batch` to the normalisers, if there are any."""
-        real = real_steps(batch)
-        encoders: dict[parts.ObservationEncoder, Any] = {}
-        for team, actor in self.actor_network.items():
-            own = _encoders(actor)
-            encoders |= dict.fromkeys(own, batch[team] if real is None else batch[team][real])
-            encoders |= {x: batch for x in _encoders(self.critic_network[team]) if x not in own}
-        for encoder, steps in encoders.items():
-            encoder.update_statistics(steps)
+        parts.update_statistics(batch, *self.children())
 
     def _each_agent(self, inputs: int, outputs: int, size: int) -> nn.Module:
         network = _AnyNumber if self._shares else MultiAgentMLP
@@ -175,10 +167,6 @@ class _AnyNumber(MultiAgentMLP):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.net(*inputs)
-
-
-def _encoders(network: nn.Module) -> list[parts.ObservationEncoder]:
-    return [x for x in network.modules() if isinstance(x, parts.ObservationEncoder)]
 
 
 @functools.cache
