@@ -33,7 +33,7 @@ RECIPES = {
         "module": {"hidden": [40, 40], "normalize_observations": True},
         "loss": {"name": "ppo-kl"},
         # Fillers leave one rank with 60 steps or fewer, and the other with more.
-        "learner": {"minibatch_size": 20, "target_kl": 2e-4, "reward_scale": "running"},
+        "learner": {"minibatch_size": 20, "target_kl": 6e-4, "reward_scale": "running"},
     },
     "rmsprop": TINY | {"optimizer": {"name": "torch.optim:RMSprop"}},
     "compiled": TINY | {"compile": True, "learner": {"minibatch_size": 20}},

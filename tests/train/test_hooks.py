@@ -95,7 +95,7 @@ def test_a_changed_batch_is_what_is_learnt_from_and_returns_stay_raw(recipe, cha
 @pytest.mark.parametrize(
     "when", ["rl_run_start", "rl_batch_collected", "rl_iteration_end", "rl_run_end"]
 )
-def test_an_error_reaches_the_caller_from_hooks_and_is_logged_from_a_table(when, caplog):
+def test_an_error_in_a_hook_stops_the_run_unless_that_is_a_logger(when, caplog):
     faulty = hook(**{when: lambda: 1 / 0})
     with pytest.raises(ZeroDivisionError):
         rl_train.train(TINY, out="run", hooks=[faulty])
@@ -103,8 +103,21 @@ def test_an_error_reaches_the_caller_from_hooks_and_is_logged_from_a_table(when,
         assert not Path("run").exists()
     else:
         assert int(checkpoints("run")[-1].name) == rows("run")[-1]["frames"]
-    assert rl_train.train({**TINY, "watcher": faulty}).frames >= 256
-    assert caplog.text.count(f"{when} of Mine failed and is now off") == 1
+    for table in ["watcher", *["logger"] * (when == "rl_batch_collected")]:
+        with pytest.raises(ZeroDivisionError):
+            rl_train.train({**TINY, table: faulty})
+    if when != "rl_batch_collected":  # which may change what is learnt
+        assert rl_train.train({**TINY, "logger": faulty}).frames >= 256
+        assert caplog.text.count(f"{when} of Mine failed and is now off") == 1
+
+
+def test_a_typo_in_a_recipes_reward_shaping_fails_the_command(cli):
+    Path("shaping.py").write_text(
+        "class Bonus:\n def rl_batch_collected(self, batch):\n  batch['next', 'rewad'] += 1\n"
+    )
+    Path("r.toml").write_text('[env]\nid = "CartPole-v1"\n[bonus]\nname = "shaping.py:Bonus"\n')
+    with pytest.raises(KeyError, match="rewad"):
+        cli("train", "r.toml", "--set", "frames=64", "--out", "run")
 
 
 @pytest.mark.parametrize(

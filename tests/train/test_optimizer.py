@@ -15,7 +15,7 @@ from rl_train import Adam, TorchOptimizer
 def losses(network, x):
     out = network(x)
     return TensorDict(
-        loss_a=out.square().mean(), loss_b=out.mean(), other=out.sum(), count=1.0 * len(x)
+        loss_a=out.square().mean(), loss_b=out.mean(), other=out.detach().sum(), count=1.0 * len(x)
     )
 
 

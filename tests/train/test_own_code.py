@@ -122,34 +122,37 @@ def test_a_mistake_is_named_and_leaves_the_folder_free(changes, message):
     assert not Path("run").exists()
 
 
-def test_swapping_a_component_drops_its_options_and_a_second_a2c_update_is_warned_of(caplog):
+def test_swapping_a_component_drops_the_options_that_the_new_one_lacks():
     run = rl_train.train("cartpole-ppo", overrides={"loss.name": "a2c", "frames": 2000})
     assert run.recipe["loss"]["normalize_advantage"]
-    assert caplog.text.count("A2CLoss is right only for the policy that acted") == 1
+    assert "clip_epsilon" not in run.recipe["loss"]
+
+
+def test_a_loss_that_is_right_for_one_update_is_refused_a_second():
+    class Once(ClipPPOLoss):
+        one_update = True
+
+    with pytest.raises(UsageError, match="Once is right only for the policy that acted"):
+        rl_train.train({**TINY, "loss": Once})
+    learner = {"epochs": 1, "minibatch_size": None}
+    assert rl_train.train({**TINY, "loss": Once, "learner": learner}).metrics["updates"] == 1
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_a_term_that_trains_nothing_is_warned_of_once(compile, graphs, caplog):
-    detached, misnamed = f"loss_detached_{compile}", f"penalty_{compile}"
-
+@pytest.mark.parametrize(("name", "fault"), [("loss_extra", "no"), ("penalty", "a")])
+def test_a_term_that_trains_nothing_is_refused(compile, name, fault, graphs):
     class Mistaken(ClipPPOLoss):
         def forward(self, td):
-            out = super().forward(td)
-            out[detached] = out["loss_critic"].detach()
-            out[misnamed] = sum(x.square().sum() for x in self.parameters())
-            return out
+            penalty = sum(x.square().sum() for x in self.parameters())
+            return super().forward(td).set(name, penalty.detach() if fault == "no" else penalty)
 
-    rl_train.train({**TINY, "loss": {"name": Mistaken}, "compile": compile})
-    assert [x.split(",")[0] for x in caplog.messages] == [
-        f"the loss's {detached!r} has no gradient",
-        f"the loss's {misnamed!r} has a gradient",
-    ]
-    assert ("the update" in graphs) is compile
+    with pytest.raises(UsageError, match=f"the loss's {name!r} has {fault} gradient"):
+        rl_train.train({**TINY, "loss": {"name": Mistaken}, "compile": compile})
 
 
-def test_imitating_the_policys_own_rewarded_actions_is_warned_of_once(caplog):
-    rl_train.train({**TINY, "loss": {"name": "sft"}})
-    assert caplog.text.count("sft ignores this batch's rewards") == 1
+def test_imitating_the_policys_own_rewarded_actions_is_refused():
+    with pytest.raises(UsageError, match="sft would ignore the rewards"):
+        rl_train.train({**TINY, "loss": {"name": "sft"}})
 
 
 def test_ctrl_c_saves_a_run_whose_envs_are_processes():

@@ -216,7 +216,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(limit, fault):
 @pytest.mark.parametrize("eval_frames", [None, 64])
 def test_the_last_few_and_the_best_are_kept(eval_frames):
     changes = {"frames": 1500, "checkpoint_frames": 1, "eval_frames": eval_frames}
-    rl_train.train(RECIPE, out="run", overrides={**changes, "learner.learning_rate": 3})
+    rl_train.train(RECIPE, out="run", overrides={**changes, "learner.learning_rate": 1})
     log, key = rows(Path("run")), "eval/return_mean" if eval_frames else "return_mean"
     top = max(row.get(key, 0) for row in log)
     kept = {

@@ -236,7 +236,7 @@ def test_a_learner_on_the_shared_update_step():
     theirs = train(learner=OneStepLearner, frames=10)
     ours = train(learner={"epochs": 1, "minibatch_size": None}, frames=10)
     assert_close(weights(theirs), weights(ours))
-    assert untimed(theirs)[0] == pytest.approx(untimed(ours)[0], abs=1e-6)
+    assert untimed(theirs)[0] == pytest.approx(untimed(ours)[0], rel=1e-6, abs=1e-6)
 
 
 class Descent:

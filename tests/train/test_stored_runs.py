@@ -6,9 +6,11 @@ answered, and `a-batch-later.safetensors` is where that release took the weights
 
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
+import tomli_w
 import torch
 from runs import rows
 from safetensors.torch import load_file
@@ -16,6 +18,8 @@ from thorough import THOROUGH
 from torch.testing import assert_close
 
 import rl_train
+from rl_core import UsageError
+from rl_objectives import KLPENPPOLoss
 
 STORED = sorted((Path(__file__).parent / "stored_runs").iterdir())
 WARNINGS = {
@@ -46,6 +50,8 @@ def test_its_policy_answers_as_it_did(run, cli, request):
     if not THOROUGH:
         request.getfixturevalue("no_charts")
     expected = tensors(json.loads((run / "expected.json").read_text()))
+    if run.name == "format-1-teams":  # its release counted from 0, and the simulator from 10
+        expected["observations"]["blue"]["observation"] += 10
     policy = rl_train.load_policy(run)
     if "logits" in expected:
         assert_close(policy.model(expected["tokens"]).logits, expected["logits"])
@@ -93,3 +99,33 @@ def test_a_stored_sweep_goes_on_and_repeats_nothing():
     ranked = rl_train.sweep(recipe, "sweep", grid=grid, episodes=3, quiet=True)
     assert [x["score"] for x in ranked] == pytest.approx([79 / 3, 26 / 3])
     assert before == {x: x.stat().st_mtime_ns for x in before}
+    grid["learner.learning_rate"].append(0.01)
+    rl_train.sweep(recipe, "sweep", grid=grid, episodes=3, quiet=True)
+    losses = [tomllib.loads(x.read_text())["loss"] for x in Path("sweep").glob("*/recipe.toml")]
+    assert [x["loss_critic_type"] for x in losses] == ["smooth_l1"] * 3
+
+
+def test_a_stored_run_goes_on_with_what_a_new_one_is_refused_for(caplog):
+    run = shutil.copytree(Path(__file__).with_name("stored_runs") / "format-1", Path("stored"))
+
+    class Idle(KLPENPPOLoss):
+        def forward(self, td):
+            return super().forward(td).set("loss_idle", torch.ones(()))
+
+    shutil.rmtree(run / "checkpoints")  # so that its loss may change
+    assert rl_train.resume(run, overrides={"loss.name": Idle}).frames
+    assert caplog.text.count("'loss_idle' has no gradient") == 1
+    with pytest.raises(UsageError, match="'loss_idle' has no gradient"):
+        rl_train.train(run / "recipe.toml", overrides={"loss.name": Idle})
+
+
+def test_the_word_none_in_a_stored_recipe_means_what_it_did():
+    run = shutil.copytree(Path(__file__).with_name("stored_runs") / "format-1", Path("stored"))
+    recipe = tomllib.loads((run / "recipe.toml").read_text())
+    recipe["noted"] = {"name": "noting.py:Noted", "noise": "none"}
+    (run / "recipe.toml").write_text(tomli_w.dumps(recipe))
+    Path("noting.py").write_text(
+        "class Noted:\n def __init__(self, noise): self.noise = noise\n def rl_run_start(self): ..."
+    )
+    with rl_train.Trainer.resume(run) as old, rl_train.Trainer(recipe) as new:
+        assert [x.run.components["noted"].noise for x in (old, new)] == [None, "none"]

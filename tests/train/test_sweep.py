@@ -262,3 +262,17 @@ def test_values_are_read_as_set_reads_them():
     values = [0.001, "none", "x,]y", [1, [2, 3]], {"name": "a,b", "n": 1}, True, "env.py:Maze"]
     assert parse_choices(text) == ("a.b", values)
     assert parse_range("a.b=-1:.5") == ("a.b", (-1, 0.5))
+
+
+def test_one_job_takes_no_more_threads_than_it_was_allowed():
+    Path("counting.py").write_text(
+        "import torch\nclass Threads:\n def rl_batch_collected(self, run):\n"
+        "  run.log('threads', torch.get_num_threads())\n"
+    )
+    recipe = {"frames": 8, "compile": False, "env": {"id": "CartPole-v1"}}
+    Path("r.toml").write_text(tomli_w.dumps(recipe | {"count": {"name": "counting.py:Threads"}}))
+    command = [sys.executable, "-m", "rl_core", "sweep", "r.toml", "--out", "out", "--jobs", "1"]
+    subprocess.run(
+        [*command, "--episodes", "1"], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True
+    )
+    assert {row["threads"] for row in rows(Path("out/r,seed=0"))} == {1}

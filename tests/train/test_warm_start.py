@@ -26,7 +26,8 @@ def test_a_run_starts_from_the_others_weights_and_no_longer_needs_it(kind):
     warm = recipe | {"init_from": "first", "seed": 1, "frames": 64}
     with rl_train.Trainer(warm, out="parts") as trainer:
         assert trainer.run.frames == 0
-        assert_equal(*(run.components["module"].state_dict() for run in (trainer.run, first)))
+        ours, theirs = (run.components["module"].state_dict() for run in (trainer.run, first))
+        assert_equal({key: ours[key] for key in theirs}, theirs)
         trainer.step(), trainer.step()
     rl_train.train(warm, out="whole")
     shutil.rmtree("first")

@@ -11,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.fx import GraphModule
 
@@ -75,6 +75,17 @@ def tensor_traits(tensor: Tensor) -> tuple[object, ...]:
         tensor.requires_grad,
         has_gradient_hooks(tensor),
     )
+
+
+def own_layers(layer: nn.Module) -> dict[str, nn.Module]:
+    """`named_children`, with one that stands twice under both its names."""
+    return {name: child for name, child in layer._modules.items() if child is not None}
+
+
+def own_tensors(layer: nn.Module) -> dict[str, tuple[Tensor | None, bool]]:
+    """Its own parameters and buffers, those that are None too, each with whether it is saved."""
+    tensors = {**layer._parameters, **layer._buffers}
+    return {name: (x, name not in layer._non_persistent_buffers_set) for name, x in tensors.items()}
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

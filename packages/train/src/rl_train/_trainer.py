@@ -11,9 +11,18 @@ from typing import Any, NoReturn, Self
 
 from tensordict import TensorDictBase
 
-from rl_core import NonFiniteError, UsageError, WriteError, distributed, optional, printable
+from rl_core import (
+    NonFiniteError,
+    UsageError,
+    WriteError,
+    distributed,
+    eval_mode,
+    optional,
+    printable,
+)
 from rl_train._collect.infos import FinalInfos
 from rl_train._launcher import command
+from rl_train._learn.normalizers import update_normalizers
 from rl_train._processes import torchrun
 from rl_train._recipe.reading import Recipe
 from rl_train._runs import opening, randomness
@@ -234,7 +243,9 @@ class Trainer:
         run, parts = self.run, self.run.components
         start, progress = time.perf_counter(), run.frames / self._settings.frames
         scheduled = self._scheduler.apply(progress)
-        batch = next(self._batches)
+        self._checkpointer.growth.check()
+        with eval_mode(parts["module"]):  # here too, for a collector of the user's
+            batch = next(self._batches)
         collected = time.perf_counter()
         self._follow_chdir()
 
@@ -246,9 +257,7 @@ class Trainer:
         self._infos.add(batch)
         batch = self._hooks.pass_batch(run, batch)
         learnt = parts["learner"].update(batch, progress)
-        if update_statistics := optional.Module(parts["module"]).update_statistics:
-            update_statistics(batch)
-            distributed.broadcast(parts["module"].buffers())  # for those that pool no ranks
+        update_normalizers(parts, batch)
         updated = time.perf_counter()
         collector = optional.Collector(parts["collector"])
         of_collector = mean_over_ranks(collector.metrics)

@@ -10,7 +10,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor
 
 import rl_core
-from rl_core import Env, Module, UsageError, check_memory, checked, optional
+from rl_core import Env, Module, UsageError, check_memory, checked, eval_mode, optional
 from rl_core.batch import to_device
 from rl_train._collect.arrays import collect_arrays
 from rl_train._collect.checks import check_later_step, check_step
@@ -46,7 +46,7 @@ class Collector:
 
     Args:
         env: An env with one batch axis.
-        module: The policy.
+        module: The policy, which acts in eval mode.
         steps: How many steps of each env make a batch.
         device: Where the module is, and the batches will be.
         compile: Act through a compiled graph; in a tensor env, with several steps to a call.
@@ -89,7 +89,8 @@ class Collector:
 
     def __iter__(self) -> Iterator[TensorDictBase]:
         while True:
-            with torch.no_grad(), set_interaction_type(InteractionType.RANDOM):
+            random = set_interaction_type(InteractionType.RANDOM)
+            with torch.no_grad(), eval_mode(self.module), random:
                 if self._policy is not None:
                     self._policy.start_batch(self.module)
                 batch = self._collect()

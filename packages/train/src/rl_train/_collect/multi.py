@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar
 
+import cloudpickle
 import torch
 from annotated_types import Interval
 from tensordict import TensorDictBase
@@ -17,6 +19,14 @@ from rl_train._processes.flat import Shapes, nest, walk
 from rl_train._processes.hosted_env import Description, Hosted, reach
 from rl_train._processes.pool import TIMEOUT, Count, StartMethod, Timeout, Workers
 from rl_train._processes.shared_memory import Layout, Shared
+
+_Numbers = list[dict[str, float]]
+"""Each layer's attributes that are numbers, which a hook or a schedule may have changed."""
+
+
+def _numbers_of(layer: nn.Module) -> dict[str, float]:
+    numbers = {name: x for name, x in vars(layer).items() if isinstance(x, int | float)}
+    return {name: x for name, x in numbers.items() if name != "training" and name[0] != "_"}
 
 
 class _HostedCollector(Hosted):
@@ -31,9 +41,16 @@ class _HostedCollector(Hosted):
     def attach_weights(self, shared: Shared) -> None:
         self.weights = shared.tensors
 
-    def collect(self, slot: int, extra_state: dict[str, Any]) -> tuple[Layout, Shapes] | None:
+    def replace_module(self, pickled: bytes) -> None:
+        self.module = self.collector.module = pickle.loads(pickled)
+
+    def collect(
+        self, slot: int, extra_state: dict[str, Any], numbers: _Numbers
+    ) -> tuple[Layout, Shapes] | None:
         """The first time, this returns the batch's form and waits for memory to put it in."""
         self.module.load_state_dict(self.weights | extra_state, strict=False)  # less lazy ones
+        for layer, own in zip(self.module.modules(), numbers, strict=False):
+            vars(layer).update(own)
         self.slot, (self.leaves, shapes) = slot, walk(next(self.batches))
         if not self.slots:
             return {key: (x.shape, x.dtype) for key, x in self.leaves.items()}, shapes
@@ -67,7 +84,8 @@ class _WorkerCollector:
     Args:
         make_env: Makes one worker's env, with one batch axis. In a recipe, each worker thus has
             `env.num_envs` envs.
-        module: The policy. Workers act with a copy on the CPU, which is given its `state_dict`.
+        module: The policy. Workers act with a copy on the CPU, which is given its `state_dict`
+            and the attributes that are numbers.
         num_workers: How many processes.
         steps: How many steps of each env make a batch.
         worker_timeout: The seconds to wait for one batch.
@@ -95,6 +113,7 @@ class _WorkerCollector:
         self._workers = Workers([host] * num_workers, worker_timeout, mp_start_method)
         self._env: Description = self._workers.call("describe")[0]
         self._weights: dict[int, Shared] = {}
+        self._layers = [list(module.modules())] * num_workers  # what each worker has a copy of
         self._batches: Shared | None = None
 
     def set_seed(self, seed: int) -> None:
@@ -130,13 +149,20 @@ class _WorkerCollector:
     def _start(self, index: int, slot: int, state: Mapping[str, Any]) -> None:
         """Only an idle worker's memory is written to, so none sees half an update."""
         tensors = {key: x for key, x in state.items() if isinstance(x, Tensor)}
-        if index not in self._weights or self._weights[index].layout.keys() != tensors.keys():
-            self._weights[index] = Shared({k: (x.shape, x.dtype) for k, x in tensors.items()})
+        layout = {key: (x.shape, x.dtype) for key, x in tensors.items()}
+        layers = list(self.module.modules())
+        is_stale = index in self._weights and self._weights[index].layout != layout
+        if is_stale or layers != self._layers[index]:
+            self._layers[index], copied = layers, copy.deepcopy(self.module).cpu()
+            self._workers.send(index, "replace_module", cloudpickle.dumps(copied))
+            self._workers.receive(index)
+        if is_stale or index not in self._weights:
+            self._weights[index] = Shared(layout)
             self._workers.share(index, "attach_weights", self._weights[index])
         for key, place in self._weights[index].tensors.items():
             place.copy_(tensors[key])
         extra_state = {key: x for key, x in state.items() if key not in tensors}
-        self._workers.send(index, "collect", slot, extra_state)
+        self._workers.send(index, "collect", slot, extra_state, [*map(_numbers_of, layers)])
 
     def _finish(self, index: int, slot: int) -> None:
         if form := self._workers.receive(index):

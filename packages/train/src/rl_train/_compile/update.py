@@ -15,7 +15,7 @@ from rl_train._compile.function import Compiled, agree, rehearse, warn_of_eager
 from rl_train._compile.state import State, Untraceable
 from rl_train._learn.adam import Adam
 from rl_train._learn.device_guard import Report
-from rl_train._learn.optimizer import GuardedOptimizer, is_stock, loss_terms, with_gradient
+from rl_train._learn.optimizer import GuardedOptimizer, is_stock, loss_terms
 from rl_train._runs.randomness import random_state
 
 
@@ -143,7 +143,7 @@ class CompiledUpdate:
         assert isinstance(self._optimizer, GuardedOptimizer)
         with torch.enable_grad():
             out = self.loss(static.build(tensors))
-            live = with_gradient(loss_terms(out), out)
+            live = self._optimizer._with_gradient(loss_terms(out), out)
             trained = {i: x for i, x in enumerate(self._optimizer.parameters) if x.requires_grad}
             grads = torch.autograd.grad(live, list(trained.values()), allow_unused=True)
         entries: Any = out.items(True, True)

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from rl_core import Spec, UsageError, convert, did_you_mean
-from rl_train._deploy.entries import Path, at, batch_axes, put
+from rl_train._deploy.entries import (
+    Path,
+    as_the_simulator_counts,
+    at,
+    batch_axes,
+    first_choice,
+    put,
+)
 
 GroupMap = Mapping[str, Sequence[str]]
 
@@ -63,6 +70,7 @@ class ByAgent:
             filler = torch.full(
                 (*self._batch, *spec.shape), path[1] == "action_mask", dtype=spec.dtype
             )
+            filler = as_the_simulator_counts(filler, spec)
             each = [rows.get(index, filler) for index in range(self._sizes[path[0]])]
             put(self.by_team, path, torch.stack([x.cpu() for x in each], len(self._batch)))
 
@@ -106,5 +114,7 @@ class ByAgent:
             else:
                 value = at(entries, path)
                 self._batch, self.tensors = batch_axes(value, spec, name), isinstance(value, Tensor)
-                read[path] = convert.to_tensor(value, spec, name, batch=self._batch)
+                start = first_choice(spec)
+                tensor = convert.to_tensor(value, spec, name, batch=self._batch, start=start)
+                read[path] = as_the_simulator_counts(tensor, spec)
         return read

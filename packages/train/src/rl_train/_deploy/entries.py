@@ -45,3 +45,14 @@ def put(tree: dict[str, Any], path: Path, value: object) -> None:
     for key in path[:-1]:
         tree = tree.setdefault(key, {})
     tree[path[-1]] = value
+
+
+def first_choice(spec: Spec) -> Any:
+    """What the simulator calls a categorical spec's 0; None if that is 0 too."""
+    start = getattr(spec, "start", None)
+    return None if start is None else start.cpu()
+
+
+def as_the_simulator_counts(value: torch.Tensor, spec: Spec) -> torch.Tensor:
+    start = getattr(spec, "start", None)
+    return value if start is None else value + start.to(value)

@@ -17,7 +17,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 
 import rl_core
-from rl_core import UsageError, checked, optional
+from rl_core import UsageError, checked, eval_mode, optional
 from rl_core.batch import to_device
 from rl_train._collect.collector import act
 from rl_train._collect.infos import FinalInfos
@@ -26,9 +26,10 @@ from rl_train._collect.returns import frame_mask
 from rl_train._collect.sides import Scoreboard
 from rl_train._deploy.fit import misfit
 from rl_train._deploy.record import Recording
-from rl_train._deploy.trained import trained
+from rl_train._deploy.trained import Trained, trained
 from rl_train._deploy.video import recording
 from rl_train._recipe.build import Builder
+from rl_train._runs import env_statistics
 from rl_train._runs.randomness import derive_seed, own_randomness, seed_globals
 from rl_train._runs.run_folder import RunPath
 
@@ -73,14 +74,14 @@ def evaluate(
         overrides: Options of the env to play in, such as `{"env.level": 3}`, or the module's
             options for sampling. Also the objects that the folder could not record.
     """
-    with trained(run, checkpoint, device, overrides, evaluating=True) as builder:
+    with trained(run, checkpoint, device, overrides, evaluating=True) as loaded:
         options: dict[str, Any] = {"seed": seed, "max_steps": max_steps, "stochastic": stochastic}
         if opponent is not None:  # it is found from here, and not from where the run was made
             name = os.fspath(opponent)
             options["opponent"] = name if name in ("random", "none") else os.path.abspath(name)  # noqa: PTH100
         if video is not None:
-            _film(builder, Path(video).expanduser(), options)
-        evaluator = Evaluator(builder, episodes=episodes, samples=samples, **options)
+            _film(loaded, Path(video).expanduser(), options)
+        evaluator = _evaluator(loaded, episodes=episodes, samples=samples, **options)
         with contextlib.closing(evaluator):
             if record is None:
                 return evaluator()
@@ -91,13 +92,17 @@ def evaluate(
 
 
 class Evaluator:
-    """Plays the same episodes at each call, in an env of its own, and disturbs nothing."""
+    """Plays the same episodes at each call, in an env of its own, and disturbs nothing.
+
+    That env's wrappers are given what `statistics` says of those in training.
+    """
 
     recording: Recording | None = None
 
     def __init__(
         self,
         builder: Builder,
+        statistics: Callable[[], Mapping[str, torch.Tensor]],
         *,
         episodes: int | None,
         seed: int,
@@ -107,7 +112,7 @@ class Evaluator:
         opponent: str | None = None,
         **changes: dict[str, Any],
     ) -> None:
-        self.module, self.device = builder["module"], builder.device
+        self.module, self.device, self._statistics = builder["module"], builder.device, statistics
         self.episodes, self.max_steps = episodes or EPISODES, max_steps
         self._asked = {"episodes": episodes, "samples": samples, "max_steps": max_steps}
         self.seed = derive_seed(seed, "evaluation")
@@ -125,28 +130,28 @@ class Evaluator:
                 fault := misfit(self.module, builder["env"], self.env, self.device)
             ):
                 raise UsageError(f"the policy does not fit the env of evaluation: {fault}")
+            env_statistics.fix(self.env, statistics())
             name = opponent or builder.plan.settings.eval_opponent or "none"
             self._opponent = None if name == "none" else self._load_opponent(name, builder)
             on_failure.pop_all()
 
     def __call__(self, watch: Callable[[], object] = lambda: None) -> dict[str, float]:
-        modes = {part: part.training for part in self.module.modules()}
-        self.module.eval()
-        try:
-            with own_randomness(self.device), set_interaction_type(self._acting):
-                seed_globals(self.seed)
-                self.env.set_seed(self.seed)
-                own = optional.Env(self.env).evaluate
-                if own and (result := own(self.module, **self._asked)) is not None:
-                    return dict(result)
-                if self._asked["samples"]:
-                    raise UsageError("samples are for pass@k, which needs the env 'prompts'")
-                if self._opponent is not None:
-                    return self._against(self._opponent, watch) | self._infos.means()
-                return self._board.summarise(self._play(watch)) | self._infos.means()
-        finally:
-            for part, training in modes.items():
-                part.training = training
+        with (
+            eval_mode(self.module),
+            own_randomness(self.device),
+            set_interaction_type(self._acting),
+        ):
+            seed_globals(self.seed)
+            self.env.set_seed(self.seed)
+            env_statistics.fix(self.env, self._statistics())
+            own = optional.Env(self.env).evaluate
+            if own and (result := own(self.module, **self._asked)) is not None:
+                return dict(result)
+            if self._asked["samples"]:
+                raise UsageError("samples are for pass@k, which needs the env 'prompts'")
+            if self._opponent is not None:
+                return self._against(self._opponent, watch) | self._infos.means()
+            return self._board.summarise(self._play(watch)) | self._infos.means()
 
     def _against(self, opponent: Policy, watch: Callable[[], object]) -> dict[str, float]:
         """Each side that is not frozen plays `episodes`, with the opponent on all the others."""
@@ -217,7 +222,7 @@ class Evaluator:
             folder = rl_core.find_file(name)
         if folder is None:
             raise UsageError(f'the opponent must be "random" or a run, and there is none at {name}')
-        with trained(folder, "last", str(self.device), None) as theirs:
+        with trained(folder, "last", str(self.device), None) as (theirs, _, _):
             if fault := misfit(theirs["module"], theirs["env"], self.env, self.device):
                 raise UsageError(f"the opponent {name} does not fit this env: {fault}")
             return Opponent(theirs["module"], self.env, self.device)
@@ -230,12 +235,16 @@ def _table(builder: Builder) -> str:
     return "eval_env" if "eval_env" in builder.plan.parts else "env"
 
 
-def _film(builder: Builder, path: Path, options: Mapping[str, Any]) -> None:
-    part = builder.plan.parts[_table(builder)]
+def _evaluator(loaded: Trained, **options: Any) -> Evaluator:
+    return Evaluator(loaded.builder, lambda: loaded.carried, **options)
+
+
+def _film(loaded: Trained, path: Path, options: Mapping[str, Any]) -> None:
+    part = loaded.builder.plan.parts[_table(loaded.builder)]
     if optional.Env(part.target).render is None:
         raise UsageError(f"the env {part.label!r} has no render method, so it cannot be filmed")
     changes: dict[str, Any] = {"render_mode": "rgb_array"} if "render_mode" in part.options else {}
-    evaluator = Evaluator(builder, episodes=1, **options, **changes)
+    evaluator = _evaluator(loaded, episodes=1, **options, **changes)
     env = evaluator.env
     with contextlib.closing(evaluator), recording(path, optional.Env(env).render_fps) as add:
         evaluator(lambda: add(env.render()))

@@ -41,8 +41,8 @@ def export(
     onnx = path.suffix == ".onnx"
     if onnx:
         import_extra("onnxscript", "onnxscript")
-    with trained(run, checkpoint, "cpu", overrides) as builder:
-        write = optional.Module(builder["module"]).export
+    with trained(run, checkpoint, "cpu", overrides) as loaded:
+        write = optional.Module(loaded.builder["module"]).export
         if write is None and not onnx and path.suffix != ".pt2":
             raise UsageError(
                 f"torch reads programs from .pt2 files; try --out {path.stem}.pt2, or "
@@ -56,7 +56,7 @@ def export(
             raise UsageError(f"cannot write {path}: {error.strerror}") from error
         with atomic_write(path) as draft:
             if write is None:
-                (_write_onnx if onnx else _write_program)(frozen(policy_of(builder)), draft)
+                (_write_onnx if onnx else _write_program)(frozen(policy_of(loaded)), draft)
             else:
                 write(draft)
     return path

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl_core import Composite, Env, optional
+from rl_core import Composite, Env, eval_mode, optional
 from rl_train._collect.collector import act
 
 
@@ -25,7 +25,7 @@ def misfit(module: Any, trained_in: Env, env: Env, device: torch.device) -> str 
     home = next(spec.device for _, spec in env.observation_spec.leaves())
     td["is_init"] = torch.ones(*td.shape, 1, dtype=torch.bool, device=home)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), eval_mode(module):
             act(module, td, device)
     except (ValueError, RuntimeError) as error:
         return f"a team of another size needs shared weights and no agent ids ({error})"

@@ -8,14 +8,23 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
-from torch import nn
+from torch import Tensor, nn
 
 from rl_core import Bounded, Composite, Env, Spec, UsageError, convert, optional
 from rl_train._deploy.agents import ByAgent, GroupMap, is_by_agent
-from rl_train._deploy.entries import Path, at, batch_axes, put
+from rl_train._deploy.critic import trained_critic
+from rl_train._deploy.entries import (
+    Path,
+    as_the_simulator_counts,
+    at,
+    batch_axes,
+    first_choice,
+    put,
+)
 from rl_train._deploy.fit import misfit
-from rl_train._deploy.trained import trained
-from rl_train._recipe.build import Builder
+from rl_train._deploy.trained import Trained, trained
+from rl_train._recipe.critics import module_critic
+from rl_train._runs.env_statistics import POLICY
 from rl_train._runs.run_folder import RunPath
 
 
@@ -29,7 +38,8 @@ class TrainedPolicy(nn.Module):
     agents, and then gives one.
 
     Inputs are checked and converted as an env's are, so a mask may have any form that trains.
-    Choices count from 0 on both sides.
+    Choices are numbered as the simulator numbers them. If a wrapper normalised the observations in
+    training, the policy now does that itself.
 
     A recurrent policy also takes its `state`, which is None or zeros when an episode starts, and
     returns the action and the next state.
@@ -39,6 +49,8 @@ class TrainedPolicy(nn.Module):
     _observed: Mapping[Path, Spec] = MappingProxyType({})
     _group_map: GroupMap = MappingProxyType({})
     _team_states: Mapping[str, Path] = MappingProxyType({})
+
+    _normalized: Mapping[Path, Tensor] = MappingProxyType({})
 
     def __init__(self, module: Any, env: Env) -> None:
         super().__init__()
@@ -86,13 +98,14 @@ class TrainedPolicy(nn.Module):
         With a Q-function, it is that of the policy's deterministic action. With teams it is a
         dict of each agent's, and `observation` must have what the critics read, such as `state`.
         """
-        declared = optional.Module(self.module)
-        networks = (declared.critic_network, declared.value_network, declared.qvalue_network)
-        critic = next((x for x in networks if x is not None), None)
-        if critic is None:
-            raise UsageError("this policy has no critic, and so no value")
+        critic = self.critic if hasattr(self, "critic") else module_critic(self.module)
+        if critic is None or isinstance(critic, str):
+            raise UsageError(critic or "this policy has no critic, and so no value")
         critics: Any = critic if isinstance(critic, Mapping | nn.ModuleDict) else {(): critic}
-        keys = [_path(key) for each in critics.values() for key in each.in_keys]
+        members: list[Any] = [
+            y for x in critics.values() for y in (x if isinstance(x, nn.ModuleList) else [x])
+        ]
+        keys = [_path(key) for each in members for key in each.in_keys]
         inputs = self.inputs | self._specs_of([*keys, *((x, *y) for x in critics for y in keys)])
         agents = self._by_agent(observation, inputs)
         td, tensors = self._run(agents.by_team if agents else observation, state, inputs)
@@ -169,6 +182,7 @@ class TrainedPolicy(nn.Module):
                 action = action.clamp(spec.low.to(action), spec.high.to(action))
             if action.is_floating_point() and not spec.dtype.is_floating_point:
                 action = action.round().to(spec.dtype)
+            action = as_the_simulator_counts(action, spec)
             put(actions, path, action if tensors else action.numpy(force=True)[()])
         return actions["action"] if list(actions) == ["action"] else actions
 
@@ -195,14 +209,21 @@ class TrainedPolicy(nn.Module):
         teams = {team: TensorDict({}, (*batch, n)) for team, n in self._team_sizes.items()}
         td = TensorDict(teams, batch)
         for path, value in values.items():
-            tensor = convert.to_tensor(value, inputs[path], repr(".".join(path)), batch=batch)
-            td.set(path, tensor.to(device))
+            spec, name = inputs[path], repr(".".join(path))
+            tensor = convert.to_tensor(value, spec, name, batch=batch, start=first_choice(spec))
+            td.set(path, self._normalize(path, tensor.to(device)))
         for path in unsaid:  # all of a team's agents are there
             td.set(path, torch.ones(*td[path[0]].shape, 1, dtype=torch.bool, device=device))
         for path in self._masks:
             for key, mask in self._read_mask(given, path, td[path[0]].shape if path[1:] else batch):
                 td.set(key, mask.to(device))
         return td, isinstance(at(given, first), torch.Tensor)
+
+    def _normalize(self, path: Path, observation: Tensor) -> Tensor:
+        if path not in self._normalized:
+            return observation
+        mean, scale, low, high = self._normalized[path].to(observation.device)
+        return ((observation - mean) * scale).clamp(low, high)
 
     def _read_mask(
         self, given: Any, path: Path, batch: tuple[int, ...]
@@ -219,7 +240,7 @@ class TrainedPolicy(nn.Module):
         """A random input."""
         entries: dict[str, Any] = {}
         for path, spec in self.inputs.items():
-            put(entries, path, spec.rand(batch).cpu())
+            put(entries, path, as_the_simulator_counts(spec.rand(batch).cpu(), spec))
         return entries["observation"] if list(entries) == ["observation"] else entries
 
 
@@ -228,6 +249,8 @@ def _path(key: Any) -> Path:
 
 
 def _value_of(critic: Any, td: TensorDictBase) -> torch.Tensor:
+    if isinstance(critic, nn.ModuleList):
+        return torch.stack([_value_of(each, td.copy()) for each in critic]).amin(0)
     td = critic(td)
     if "action_value" in critic.out_keys:
         return td["action_value"].gather(-1, td["action"].long().unsqueeze(-1)).squeeze(-1)
@@ -260,21 +283,29 @@ def load_policy(
         overrides: The objects that the folder could not record, such as `{"env.id": make}`. Also
             options of the env to play in, such as `{"env.n_agents": 6}`.
     """
-    with trained(run, checkpoint, device, overrides) as builder:
-        if optional.Module(builder["module"]).export:
-            return builder["module"]
-        return frozen(policy_of(builder))
+    with trained(run, checkpoint, device, overrides) as loaded:
+        if optional.Module(loaded.builder["module"]).export:
+            return loaded.builder["module"]
+        policy = policy_of(loaded)
+        critic = trained_critic(loaded)
+        if critic is not module_critic(policy.module):
+            policy.critic = critic
+        return frozen(policy)
 
 
-def policy_of(builder: Builder) -> TrainedPolicy:
+def policy_of(loaded: Trained) -> TrainedPolicy:
     """For the env of training, or for `eval_env` if that was asked for."""
-    module = builder["module"]
+    builder, module = loaded.builder, loaded.builder["module"]
     if "eval_env" not in builder.plan.parts:
-        return TrainedPolicy(module, builder["env"])
-    with contextlib.closing(builder.make("eval_env", num_envs=1, evaluation=True)) as env:
-        if fault := misfit(module, builder["env"], env, builder.device):
-            raise UsageError(f"the policy does not fit that env: {fault}")
-        return TrainedPolicy(module, env)
+        policy = TrainedPolicy(module, builder["env"])
+    else:
+        with contextlib.closing(builder.make("eval_env", num_envs=1, evaluation=True)) as env:
+            if fault := misfit(module, builder["env"], env, builder.device):
+                raise UsageError(f"the policy does not fit that env: {fault}")
+            policy = TrainedPolicy(module, env)
+    saved = {path: loaded.carried.get(POLICY + ".".join(path)) for path in policy._observed}
+    policy._normalized = {path: x for path, x in saved.items() if x is not None}
+    return policy
 
 
 def frozen(policy: TrainedPolicy) -> TrainedPolicy:

@@ -4,9 +4,9 @@ import contextlib
 import copy
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from rl_core import UsageError, optional
 from rl_train._recipe import objects, tree
@@ -19,6 +19,16 @@ from rl_train._runs.run import Run, objects_of
 from rl_train._runs.run_folder import RunPath
 
 
+class Trained(NamedTuple):
+    """A run as one of its checkpoints left it."""
+
+    builder: Builder
+    """Its module holds the checkpoint's weights."""
+    setup: Mapping[str, Any]
+    carried: Mapping[str, Tensor]
+    """What was learnt besides those weights."""
+
+
 @contextlib.contextmanager
 def trained(
     run: RunPath,
@@ -27,8 +37,8 @@ def trained(
     overrides: Mapping[str, Any] | None,
     *,
     evaluating: bool = False,
-) -> Iterator[Builder]:
-    """A builder whose module holds a checkpoint's weights. Nothing is unpickled.
+) -> Iterator[Trained]:
+    """Build a run's env and module, and load a checkpoint. Nothing is unpickled.
 
     The module is sized by the env that it was trained in. The overrides of `env` therefore go to
     `eval_env`, which is planned if there are any, or when `evaluating`.
@@ -65,22 +75,25 @@ def trained(
             if key.partition(".")[2] not in changeable:
                 raise UsageError(f"{key} cannot change: the weights were trained with its value")
         builder.built["env"] = builder.make("env", num_envs=1, evaluation=True)
-        module = builder["module"].eval()
+        module = builder["module"]
 
-        def load() -> dict[str, Any] | None:
+        def load() -> Trained:
             chosen = checkpoints.for_weights(home, checkpoint)
-            setup = chosen.summary("setup")
+            setup = chosen.summary("setup") or {}
+            builder.growth.repeat(setup.get("layers", {}))
             chosen.load_weights(module)
-            return setup
+            return Trained(builder, setup, chosen.load_carried())
 
-        if setup := checkpoints.reading(home, load):
+        loaded = checkpoints.reading(home, load)
+        module.eval()
+        if setup := loaded.setup:
             origin.note_modules(tree.names(stored.recipe))
             Changes.since(setup, stored.recipe).warn_of_differences(provenance.record(origin))
             warn_of_other_bounds(setup, builder["env"])
             for option, value in setup.get("scheduled", {}).items():
                 if f"module.{option}" not in edits:
                     setattr(module, option, value)
-        yield builder
+        yield loaded
 
 
 def _edits(overrides: Mapping[str, Any]) -> dict[str, Any]:

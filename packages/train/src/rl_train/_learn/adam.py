@@ -76,6 +76,14 @@ class Adam(GuardedOptimizer):
         one_group = [(list(range(len(state["parameters"]))), dict[str, Any]())]
         vars(self).update({"_groups": one_group, "_in_step": set(), **state})  # 0.1.0 had neither
 
+    def _add_group(self, weights: list[nn.Parameter], options: dict[str, Any]) -> None:
+        options = Options(_group).check(options, owner="a group of Adam's")
+        if self._groups[-1][1] != options:
+            self._groups.append(([], options))
+        self._groups[-1][0].extend(range(len(self._steps), len(self.parameters)))
+        self._steps = torch.cat([self._steps, self._steps.new_zeros(len(weights))])
+        self._step_of = self._steps.unbind()
+
     def _apply(self, grads: dict[int, Tensor], divisor: float, factor: float) -> None:
         self._step_on(grads, self._steps.new_full((), divisor), None, factor)
 
@@ -169,20 +177,27 @@ class Adam(GuardedOptimizer):
                 weight.copy_(weight * kept - sizes[i] * mean / spread)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self._steps, "moments": self._moments}
+        first = len(self.parameters) - self._late
+        moments = {i: x for i, x in self._moments.items() if i < first}
+        late = {k: (self._steps[i], self._moments.get(i)) for k, i in self._late_places().items()}
+        return {"steps": self._steps[:first], "moments": moments, "late": late}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if len(state["steps"]) != len(self._steps):
+        if len(state["steps"]) != (first := len(self.parameters) - self._late):
             raise ValueError(
                 f"the optimiser's saved state is of {len(state['steps'])} parameters, "
-                f"and {len(self._steps)} are trained now"
+                f"and {first} are trained now"
             )
-        self._steps.copy_(state["steps"])
-        self._moments = {}
-        for i, saved in state["moments"].items():
-            weight = self.parameters[i]
-            mean, square = (placed_like(x, weight).to(weight, copy=True) for x in saved)
-            self._moments[i] = mean, square
+        late = self._rejoin(state.get("late", {}))
+        self._steps[:first].copy_(state["steps"])
+        moments, self._moments = dict(state["moments"]), {}
+        for i, (steps, own) in late.items():
+            self._steps[i], moments[i] = steps, own
+        for i, saved in moments.items():
+            if saved is not None:
+                weight = self.parameters[i]
+                mean, square = (placed_like(x, weight).to(weight, copy=True) for x in saved)
+                self._moments[i] = mean, square
 
 
 def _group(*, lr: _Rate, betas: tuple[_Decay, _Decay], eps: _Eps, weight_decay: _Rate) -> None:

@@ -1,6 +1,5 @@
 """The on-policy learner."""
 
-import logging
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
@@ -16,17 +15,18 @@ from rl_core import (
     UsageError,
     checked,
     distributed,
+    eval_mode,
     optional,
     parameter_groups,
+    refuse,
 )
 from rl_core.batch import team_view
 from rl_train._collect.sides import Team
 from rl_train._learn.adam import Adam
+from rl_train._learn.critic_fit import critic_step
 from rl_train._learn.minibatches import Minibatches
 from rl_train._learn.reward_scale import ReturnScaler
 from rl_train._learn.torch_optimizer import TorchOptimizer, is_torch_optimizer
-
-log = logging.getLogger("rl_train")
 
 
 class OnPolicyLearner:
@@ -34,7 +34,8 @@ class OnPolicyLearner:
 
     Args:
         loss: The loss; or one for each team, by name.
-        estimator: Adds the advantages; one for all teams, or one for each.
+        estimator: Adds the advantages; one for all teams, or one for each. If the loss does not
+            train its critic, the learner does.
         epochs: How many passes to make over a batch. More learns from fewer frames, until `kl` and
             `clip_fraction` show that the policy has moved too far from the one that acted.
         minibatch_size: The most steps in one update; none takes the whole batch. Smaller ones give
@@ -46,11 +47,13 @@ class OnPolicyLearner:
             `{ critic_network = { lr = 3e-3 } }`.
         target_kl: Leave a batch once a minibatch's `kl` is over 1.5 times this.
         reward_scale: Multiplies the rewards that are learnt from; reported returns stay raw.
-            "running" divides by the running deviation of the discounted return, and clips to ±10.
+            "running" divides by the running deviation of the discounted return.
         make_optimizer: Makes an optimiser from parameters and a learning rate. One of
             `torch.optim` is wrapped in a `TorchOptimizer`.
         compile: Run each update as a compiled graph.
     """
+
+    _critic_steps: Mapping[Team, UpdateStep] = {}  # where the loss does not train the critic
 
     @checked
     def __init__(
@@ -91,10 +94,13 @@ class OnPolicyLearner:
                 self.optimizers[team],
                 team=team,
                 micro_batch_size=micro_batch_size,
+                param_groups=param_groups,
                 compile=compile,
             )
+            options: Any = {"team": team, "micro_batch_size": micro_batch_size}
+            if fit := critic_step(each, self.estimators[team], learning_rate, **options):
+                self._critic_steps = {**self._critic_steps, team: fit}
         self._scalers = {team: ReturnScaler() for team in self.losses}
-        self._warned = False
 
     @staticmethod
     def planned_updates(recipe: Mapping[str, Any]) -> float:
@@ -116,14 +122,16 @@ class OnPolicyLearner:
         """Learn from `batch`, which is left as it was, and return the minibatches' mean metrics."""
         if self.learning_rate != self._rate:  # a hook has changed it
             self._rate = self.learning_rate
-            for step in self._steps.values():
+            for step in (*self._steps.values(), *self._critic_steps.values()):
                 step.set_learning_rate(self._rate)
         metrics: dict[str, float] = {}
         for team, step in self._steps.items():
             step.optimizer, step.micro_batch_size = self.optimizers[team], self.micro_batch_size
             data = team_view(batch, team, list(self.losses))
             self._scale_rewards(team, data)
-            data = self.estimators[team](data)
+            with eval_mode(self.estimators[team]):
+                data = self.estimators[team](data)
+            metrics |= self._fit_critic(team, data, progress)
             optional.Loss(self.losses[team]).before_batch(data)
             minibatches = self._minibatches(team, data)
             veto = self._moved_too_far if self.target_kl else None
@@ -139,18 +147,16 @@ class OnPolicyLearner:
     def state_dict(self) -> dict[Team, Any]:
         """The optimisers' and reward scalers' state. The losses and networks keep their own."""
         return {
-            team: {
-                "optimizer": optional.Part(self.optimizers[team]).state_dict(),
-                "scaler": scaler.state_dict(),
-            }
+            team: {"scaler": scaler.state_dict()}
+            | {name: x.state_dict() for name, x in self._optimizers_of(team).items()}
             for team, scaler in self._scalers.items()
         }
 
     def load_state_dict(self, state: dict[Team, Any]) -> None:
         for team, scaler in self._scalers.items():
-            load = optional.Part(self.optimizers[team]).load_state_dict
-            if load and state[team]["optimizer"]:
-                load(state[team]["optimizer"])
+            for name, optimizer in self._optimizers_of(team).items():
+                if optimizer.load_state_dict and state[team].get(name):
+                    optimizer.load_state_dict(state[team][name])
             scaler.load_state_dict(state[team]["scaler"])
 
     def warm_start_state(self) -> dict[str, torch.Tensor]:
@@ -162,16 +168,29 @@ class OnPolicyLearner:
             if self.reward_scale == "running"
         }
 
+    def _optimizers_of(self, team: Team) -> dict[str, optional.Part]:
+        own = {"optimizer": optional.Part(self.optimizers[team])}
+        if step := self._critic_steps.get(team):
+            own["critic_optimizer"] = optional.Part(step.optimizer)
+        return own
+
     def _scale_rewards(self, team: Team, data: TensorDictBase) -> None:
         scale = self.reward_scale
         if isinstance(scale, str):
             scale = self._scalers[team].update(
                 data, optional.Estimator(self.estimators[team]).gamma
             )
-            # The first reward after a long drought would otherwise be hundreds of deviations.
-            data["next", "reward"] = (data["next", "reward"] * scale).clamp(-10, 10)
-        elif scale != 1:
+        if scale != 1:
             data["next", "reward"] = data["next", "reward"] * scale
+
+    def _fit_critic(self, team: Team, data: TensorDictBase, progress: float) -> dict[str, float]:
+        if (step := self._critic_steps.get(team)) is None:
+            return {}
+        minibatches = Minibatches(data, self._steps[team].minibatch_unit, self.minibatch_size)
+        minibatches.count = max(distributed.all_gather(minibatches.count))
+        for indices in minibatches.passes(self.epochs, at_once=False):
+            step.descend(minibatches.data, indices, progress)
+        return {key: x for key, x in step.end_batch().items() if key.endswith("loss_critic")}
 
     def _minibatches(self, team: Team, data: TensorDictBase) -> Minibatches:
         loss = optional.Loss(self.losses[team])
@@ -182,17 +201,11 @@ class OnPolicyLearner:
         minibatches.count = max(distributed.all_gather(minibatches.count))
         if minibatches.count and self._steps[team].compiles:
             minibatches.fix_shapes()
-        if (
-            loss.one_update
-            and (updates := minibatches.count * self.epochs) > 1
-            and not self._warned
-        ):
-            self._warned = True
-            log.warning(
-                "%s is right only for the policy that acted, but takes %d updates on a batch; "
-                'set learner.epochs = 1 and learner.minibatch_size = "none"',
-                type(self.losses[team]).__name__,
-                updates,
+        if loss.one_update and (updates := minibatches.count * self.epochs) > 1:
+            refuse(
+                f"{type(self.losses[team]).__name__} is right only for the policy that acted, but "
+                f"would take {updates} updates on a batch; set learner.epochs = 1 and "
+                'learner.minibatch_size = "none"'
             )
         return minibatches
 

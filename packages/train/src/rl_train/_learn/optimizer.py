@@ -1,23 +1,21 @@
 """What every optimiser does around its own rule: all-reduce, the guard, clipping and a schedule."""
 
-import functools
-import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from annotated_types import Interval
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rl_core import UsageError, distributed
+from rl_core import Loss, UsageError, distributed, networks_in, parameter_groups, refuse
 from rl_core.distributed import local_part
 from rl_train._learn.device_guard import DeviceGuard, Metrics, bad_terms, non_finite
 from rl_train._torch import norms
 
-log = logging.getLogger("rl_train")
 MaxNorm = Annotated[float, Interval(gt=0)] | None
 Warmup = Annotated[float, Interval(ge=0, lt=1)]
 Schedule = Literal["constant", "linear", "cosine"]
@@ -26,6 +24,32 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
+
+
+class _Followed(NamedTuple):
+    """A loss, with the weights of it that an optimiser holds or was not meant to."""
+
+    loss: Loss
+    param_groups: Mapping[str, Any] | None
+    known: set[nn.Parameter]
+
+    def grouped(self, weights: list[nn.Parameter]) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+        """These weights in their groups, each with its options."""
+        if not self.param_groups:
+            yield from [(weights, {})] if weights else ()
+            return
+        frozen = [x.requires_grad_() for x in weights if not x.requires_grad]  # or they have none
+        groups = parameter_groups(self.loss, self.param_groups)
+        for weight in frozen:
+            weight.requires_grad_(False)
+        for group in groups:
+            inside = {*group.pop("params")}
+            if members := [x for x in weights if x in inside]:
+                yield members, group
+
+
+def _sharded_places(weights: list[nn.Parameter]) -> frozenset[int]:
+    return frozenset(index for index, x in enumerate(weights) if distributed.is_sharded(x))
 
 
 class GuardedOptimizer(ABC):
@@ -39,6 +63,8 @@ class GuardedOptimizer(ABC):
     warmup_ratio = 0.0
     _device_guard: DeviceGuard | None = None
     _sharded = frozenset[int]()
+    _followed: Sequence["_Followed"] = ()
+    _late = 0  # how many of `parameters` have joined since it was made, at their end
 
     def __init__(
         self, parameters: Iterable[nn.Parameter], max_grad_norm: MaxNorm, schedule: Schedule, /
@@ -53,13 +79,62 @@ class GuardedOptimizer(ABC):
         self._pending: list[tuple[float | Tensor, dict[str, Tensor]]] = []  # counts and terms
         self._unit: float | Tensor = 0.0  # the first of those counts that is not 0
         self._in_step: set[int] = set()  # the parameters that are known to be equal on all ranks
-        self._sharded = frozenset(
-            i for i, p in enumerate(self.parameters) if distributed.is_sharded(p)
-        )
+        self._sharded = _sharded_places(self.parameters)
 
     @abstractmethod
     def _apply(self, grads: dict[int, Tensor], divisor: float, factor: float) -> None:
         """Step on `grads / divisor`, keyed as `parameters` is, at `factor` times the rates."""
+
+    @abstractmethod
+    def _add_group(self, weights: list[nn.Parameter], options: dict[str, Any]) -> None:
+        """Make room for weights that are now the last of `parameters`."""
+
+    def follow(self, loss: Loss, param_groups: Mapping[str, Any] | None = None) -> bool:
+        """Take up the weights of `loss` that were thawed or added since the last call, if any."""
+        trainable = [x for x in loss.parameters() if x.requires_grad]
+        followed = next((x for x in self._followed if x.loss is loss), None)
+        if followed is None:  # any that it lacks now were left out on purpose
+            self._followed = [*self._followed, _Followed(loss, param_groups, {*trainable})]
+            return False
+        new = [x for x in trainable if x not in followed.known]
+        if new:
+            self._take_up(new, followed)
+        return bool(new)
+
+    def _take_up(self, weights: list[nn.Parameter], followed: "_Followed") -> None:
+        followed.known.update(weights)
+        held = {*self.parameters}
+        for members, options in followed.grouped([x for x in weights if x not in held]):
+            self.parameters += members
+            self._late += len(members)
+            self._add_group(members, options)
+        self._sharded = _sharded_places(self.parameters)
+
+    def _late_places(self) -> dict[str, int]:
+        """The places in `parameters` of those that have joined and are still there, by name."""
+        first = len(self.parameters) - self._late
+        places = {x: index for index, x in enumerate(self.parameters) if index >= first}
+        named = self._named_weights() if places else {}
+        return dict(
+            sorted(
+                ((k, places[x]) for k, (x, _) in named.items() if x in places), key=itemgetter(1)
+            )
+        )
+
+    def _rejoin(self, states: Mapping[str, Any]) -> dict[int, Any]:
+        """Take up the weights that `_late_places` had named. Returns their states by place."""
+        named = self._named_weights() if states else {}
+        for weight, followed in (named[name] for name in states if name in named):
+            self._take_up([weight], followed)
+        places = {x: index for index, x in enumerate(self.parameters)}
+        return {places[named[name][0]]: x for name, x in states.items() if name in named}
+
+    def _named_weights(self) -> dict[str, tuple[nn.Parameter, "_Followed"]]:
+        return {
+            f"{number}.{name}": (weight, followed)
+            for number, followed in enumerate(self._followed)
+            for name, weight in networks_in(followed.loss).named_parameters()
+        }
 
     def _apply_if(self, go: Tensor, grads: dict[int, Tensor], scale: Tensor, factor: float) -> None:
         """Step on `grads * scale`, if `go`. A rule that cannot decide on the device waits here."""
@@ -74,10 +149,40 @@ class GuardedOptimizer(ABC):
 
     def backward(self, losses: TensorDictBase) -> None:
         terms = loss_terms(losses)
-        live = with_gradient(terms, losses)
+        live = self._with_gradient(terms, losses)
         if (weight := self._admit(terms, losses)) is not None:
             seed = weight if isinstance(weight, Tensor) else torch.full_like(live[0], weight)
             torch.autograd.backward(live, [seed] * len(live))
+
+    def _with_gradient(self, terms: dict[str, Tensor], losses: TensorDictBase) -> list[Tensor]:
+        """The terms to descend. An entry that was surely meant to train, and cannot, is refused."""
+        live = [x for x in terms.values() if x.requires_grad]
+        if not live:
+            raise UsageError(
+                f"the loss gave no loss_* entry with a gradient; it gave {sorted(losses.keys())}"
+            )
+        entries: Any = losses.items()
+        for key, x in entries:
+            if not isinstance(x, Tensor) or x.requires_grad == (key in terms) or key == "count":
+                continue
+            if x.grad_fn is not None and x.grad_fn.name().startswith("Foreach"):
+                continue  # arithmetic on a whole TensorDict gives every entry a gradient
+            if x.requires_grad:
+                refuse(
+                    f"the loss's {key!r} has a gradient, but only loss_* entries are minimised; "
+                    "rename it if it is a loss, or detach it if it is a metric"
+                )
+            elif type(x) is Tensor and not self._has_frozen_weights() and x.any():  # no tracer's
+                refuse(
+                    f"the loss's {key!r} has no gradient, so it trains nothing; compute it from "
+                    "the networks' present outputs, or rename it if it is a metric"
+                )
+        return live
+
+    def _has_frozen_weights(self) -> bool:
+        """Whether any but a target network's are frozen, or might be."""
+        named = self._named_weights().items()
+        return not named or any(not x.requires_grad and "target" not in k for k, (x, _) in named)
 
     def _add_gradients(self, losses: TensorDictBase, grads: dict[int, Tensor]) -> None:
         """`backward`, where a compiled graph has already found the gradients."""
@@ -226,29 +331,6 @@ class GuardedOptimizer(ABC):
 def loss_terms(losses: TensorDictBase) -> dict[str, Tensor]:
     entries: Any = losses.items()
     return {key: x.sum() if x.ndim else x for key, x in entries if key.startswith("loss_")}
-
-
-def with_gradient(terms: dict[str, Tensor], losses: TensorDictBase) -> list[Tensor]:
-    live = [x for x in terms.values() if x.requires_grad]
-    if not live:
-        raise UsageError(
-            f"the loss gave no loss_* entry with a gradient; it gave {sorted(losses.keys())}"
-        )
-    entries: Any = losses.items()
-    for key, x in entries:
-        if isinstance(x, Tensor) and x.requires_grad != (key in terms) and key != "count":
-            _warn_of_idle_entry(key)
-    return live
-
-
-@functools.cache  # once for each name, with no state that compiling would have to follow
-def _warn_of_idle_entry(key: str) -> None:
-    if key.startswith("loss_"):
-        fault = "no gradient, so it trains nothing; its inputs are stored, detached or frozen"
-    else:
-        fault = "a gradient, but only loss_* entries are minimised; rename it, or detach it"
-    if not distributed.rank():
-        log.warning("the loss's %r has %s", key, fault)
 
 
 def is_stock(optimizer: object, kind: type, *methods: str) -> bool:

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rl_core import UsageError, checked, did_you_mean
 from rl_train._learn.optimizer import GuardedOptimizer, MaxNorm, Schedule, Warmup
 from rl_train._processes.sharded import placed_like
+
+_OWN_RATE = "has_own_rate"  # torch fills in each group's rate, and an own one may equal the default
 
 
 class TorchOptimizer(GuardedOptimizer):
@@ -49,16 +51,34 @@ class TorchOptimizer(GuardedOptimizer):
         super().__init__((x for group in groups for x in group["params"]), max_grad_norm, schedule)
         self.optimizer, self.warmup_ratio = optimizer, warmup_ratio
         self._frozen = [x for group in groups for x in group["params"] if not x.requires_grad]
+        self._own_rates = {  # the places of the groups that `learning_rate` does not reach
+            index
+            for index, group in enumerate(groups)
+            if group.pop(_OWN_RATE, group["lr"] != optimizer.defaults["lr"])
+        }
         self._as_built = [{key: x[key] for key in optimizer.defaults} for x in groups]
 
     @property
     def learning_rate(self) -> float:
-        """The first group's, before the schedule."""
-        return float(self.optimizer.param_groups[0]["lr"])
+        """That of the groups which have no rate of their own, before the schedule."""
+        return float([*self._without_own_rate(), self.optimizer.defaults][0]["lr"])
 
     @learning_rate.setter
     def learning_rate(self, rate: float) -> None:
-        self.optimizer.param_groups[0]["lr"] = rate
+        for options in (*self._without_own_rate(), self.optimizer.defaults):
+            options["lr"] = rate
+
+    def _without_own_rate(self) -> list[dict[str, Any]]:
+        groups = self.optimizer.param_groups
+        return [group for index, group in enumerate(groups) if index not in self._own_rates]
+
+    def _add_group(self, weights: list[nn.Parameter], options: dict[str, Any]) -> None:
+        thawed, groups = {*weights}, self.optimizer.param_groups
+        self._frozen = [x for x in self._frozen if x not in thawed]
+        held = {x for group in groups for x in group["params"]}
+        if others := [x for x in weights if x not in held]:
+            self._own_rates |= {len(groups)} if "lr" in options else set()
+            self.optimizer.add_param_group({"lr": self.learning_rate, **options, "params": others})
 
     def _apply(self, grads: dict[int, Tensor], divisor: float, factor: float) -> None:
         sharded = {i: grad for i, grad in grads.items() if i in self._sharded}
@@ -82,17 +102,29 @@ class TorchOptimizer(GuardedOptimizer):
                 group["lr"] = rate
 
     def state_dict(self) -> dict[str, Any]:
-        return {"torch": self.optimizer.state_dict(), "as_built": self._as_built}
+        saved = self.optimizer.state_dict()
+        groups = saved["param_groups"][: len(self._as_built)]
+        first = sum(len(group["params"]) for group in groups)
+        states = {index: x for index, x in saved["state"].items() if index < first}
+        late = {k: self.optimizer.state[self.parameters[i]] for k, i in self._late_places().items()}
+        saved = {"state": states, "param_groups": groups}
+        return {"torch": saved, "as_built": self._as_built, "late": late}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(copy.deepcopy(state["torch"]))
+        saved, late = copy.deepcopy((state["torch"], self._rejoin(state.get("late", {}))))
+        held = (x for group in self.optimizer.param_groups for x in group["params"])
+        places = {x: index for index, x in enumerate(held)}
+        saved["state"] |= {places[self.parameters[i]]: x for i, x in late.items() if x}
+        saved["param_groups"] += self.optimizer.state_dict()["param_groups"][len(self._as_built) :]
+        self.optimizer.load_state_dict(saved)
         for weight, own in self.optimizer.state.items() if self._sharded else ():
             alike = [key for key, x in own.items() if getattr(x, "shape", None) == weight.shape]
             own.update({key: placed_like(own[key], weight) for key in alike})
         # torch restores the settings too, but one that the user has changed since must hold.
-        groups = zip(self.optimizer.param_groups, self._as_built, state["as_built"], strict=True)
-        for group, now, before in groups:
+        settings = zip(self._as_built, state["as_built"], strict=True)
+        for group, (now, before) in zip(self.optimizer.param_groups, settings, strict=False):
             group.update({key: x for key, x in now.items() if x != before.get(key)})
+        self.learning_rate = self.learning_rate  # for the groups that have joined
         if self._as_built != state["as_built"]:
             _check_can_step(self.optimizer)
 
@@ -122,8 +154,9 @@ def build_torch_optimizer(
     **options: Any,
 ) -> torch.optim.Optimizer:
     """torch keeps a group's misspelt option without a word, and refuses others in several ways."""
+    marked = [{**x, _OWN_RATE: "lr" in x} if isinstance(x, dict) else x for x in parameters]
     try:
-        optimizer = kind(parameters, rate, **options)
+        optimizer = kind(marked, rate, **options)
     except (ValueError, RuntimeError) as error:
         raise UsageError(f"cannot make the optimizer: {error}") from error
     for key in (key for group in parameters if isinstance(group, dict) for key in group):

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from rl_core import UsageError
+from rl_core import UsageError, convert
 from rl_train._processes.channel import Channel
 from rl_train._runs.randomness import seed_globals
 
@@ -37,7 +37,9 @@ def serve(
     seed_globals(seed)
     channel, target = Channel(end), None
     try:
-        target = (pickle.loads(make) if isinstance(make, bytes) else make)()
+        maker = pickle.loads(make) if isinstance(make, bytes) else make
+        convert.reseed_generators(maker, seed)
+        target = maker()
         channel.send((True, None))
         while (request := channel.receive()) is not None:
             method, arguments = request

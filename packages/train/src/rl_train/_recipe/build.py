@@ -20,6 +20,7 @@ from rl_core import (
     UsageError,
     did_you_mean,
     distributed,
+    networks_in,
     optional,
 )
 from rl_train._learn.torch_optimizer import (
@@ -29,6 +30,9 @@ from rl_train._learn.torch_optimizer import (
 )
 from rl_train._processes import torchrun
 from rl_train._processes.parallel_env import ParallelEnv
+from rl_train._recipe.by_hand import named_parts
+from rl_train._recipe.critics import share_critic
+from rl_train._recipe.growth import Growth
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.part import Part
 from rl_train._recipe.plan import Plan
@@ -48,6 +52,7 @@ class Builder:
         self.built: dict[str, Any] = {}
         self.fill_module: Callable[[nn.Module], None] | None = None
         """Gives the module its first weights, before anything is built on it."""
+        self.growth = Growth(plan.origin)
         self._borrowed: set[str] = set()  # built by hand, and so the user's to close
         self._settings = {
             "seed": plan.settings.seed,
@@ -64,6 +69,8 @@ class Builder:
     def __getitem__(self, table: str) -> Any:
         if table not in self.built:
             part = self.plan.parts[table]
+            if table == "loss" and "module" in self.plan.parts:
+                self["module"]  # which a loss that was built by hand does not ask for
             if part.built:
                 self._borrowed.add(table)
             if part.built and table == "env":
@@ -72,6 +79,11 @@ class Builder:
                 self.built[table] = (
                     part.target if part.built and table not in TABLES else self.make(table)
                 )
+            if table == "estimator" and not part.built and "loss" in self.plan.parts:
+                share_critic(self["loss"], self.built[table], self["module"])
+            if table in ("module", "loss"):
+                for name, each in named_parts({table: self.built[table]}):
+                    self.growth.note(name, networks_in(each))
             if table == "module" and self.fill_module:
                 self.fill_module(self.built[table])
         return self.built[table]

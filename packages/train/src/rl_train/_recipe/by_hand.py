@@ -1,6 +1,5 @@
 """Parts that were built by hand, and the parts that those hold."""
 
-import logging
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -8,8 +7,6 @@ from torch import nn
 
 from rl_core import UsageError, optional
 from rl_train._recipe import objects
-
-log = logging.getLogger("rl_train")
 
 
 def is_built(name: object) -> bool:
@@ -57,6 +54,15 @@ def by_team(component: Any) -> list[Any]:
     return list(component.values()) if isinstance(component, Mapping) else [component]
 
 
+def named_parts(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Where a table has a part for each team, they are named "table/team"."""
+    for table, component in components.items():
+        if type(component) is dict:
+            yield from ((f"{table}/{team}", part) for team, part in component.items())
+        else:
+            yield table, component
+
+
 def refuse_strangers(components: Mapping[str, Any], by_hand: Collection[str]) -> None:
     """A part on other networks would use those, while the run acts with and saves its module."""
 
@@ -72,15 +78,3 @@ def refuse_strangers(components: Mapping[str, Any], by_hand: Collection[str]) ->
                 'module that it was built on as "module"'
             )
         known |= weights(table)
-
-
-def warn_of_idle_networks(components: Mapping[str, Any]) -> None:
-    """Of one that the module provides, such as a mixer, and that the loss does not take."""
-    module, losses = components["module"], by_team(components.get("loss"))
-    trained = {x for loss in losses if isinstance(loss, nn.Module) for x in loss.parameters()}
-    # Cloning leaves the critics alone on purpose, for a later run.
-    for name in {*optional.Module(module).provides} - {"qvalue_network", "value_network"}:
-        network = getattr(module, name, None)
-        weights = {*network.parameters()} if isinstance(network, nn.Module) else set()
-        if weights and trained and trained.isdisjoint(weights):
-            log.warning("the module has a %s, which this loss neither uses nor trains", name)

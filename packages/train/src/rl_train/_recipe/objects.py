@@ -3,7 +3,7 @@
 A class or function that can be imported is recorded as "module:Name" where a name is taken, and
 as `{ python = "module:Name" }` elsewhere. Anything else leaves `{ python_object = "what it was" }`,
 and must be passed again to reopen the run. A tuple that no annotation would restore is
-`{ python_tuple = [...] }`.
+`{ python_tuple = [...] }`, and None there is `{ python = "None" }`.
 """
 
 import datetime
@@ -169,12 +169,15 @@ def _describe(value: object) -> str:
     return f"an instance of {type(value).__name__}"
 
 
-def mark_tuples(value: Any) -> Any:
+def mark_literals(value: Any) -> Any:
+    """With the tuples and the Nones marked, which TOML would give back as lists and text."""
+    if value is None:
+        return {_IMPORT: "None"}
     if type(value) is dict:
-        return {key: mark_tuples(item) for key, item in value.items()}
+        return {key: mark_literals(item) for key, item in value.items()}
     if type(value) not in (list, tuple):
         return value
-    items = [mark_tuples(item) for item in value]
+    items = [mark_literals(item) for item in value]
     return {_TUPLE: items} if type(value) is tuple else items
 
 
@@ -182,6 +185,8 @@ def imported(value: Any, load: Callable[[str], object]) -> Any:
     """`value` with its tuples, and what each `{ python = "module:Name" }` names."""
     if type(value) is dict and list(value) == [_TUPLE] and type(value[_TUPLE]) is list:
         return tuple(imported(value[_TUPLE], load))
+    if type(value) is dict and list(value) == [_IMPORT] and value[_IMPORT] == "None":
+        return None
     if type(value) is dict and list(value) == [_IMPORT] and ":" in str(value[_IMPORT]):
         return load(value[_IMPORT])
     if type(value) is dict:

@@ -29,6 +29,8 @@ class Origin:
     script: str | None = None
     first_release: bool = False
     """Whether the run was started by version 0.1.0, which filled more parameters by name."""
+    any_none_is_null: bool = False
+    """Whether "none" stands for None even in an option of no declared type, as in run format 1."""
     script_names: list[tuple[object, str]] = field(default_factory=list)
     """The script's classes and functions, so that copies in another process keep their names."""
     _known_before: Collection[str] = ()

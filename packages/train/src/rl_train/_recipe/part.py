@@ -10,7 +10,8 @@ from torch import nn
 
 from rl_core import Options
 from rl_train._recipe.by_hand import is_built
-from rl_train._recipe.objects import ByName, mark_tuples
+from rl_train._recipe.objects import ByName, mark_literals
+from rl_train._recipe.origin import Origin
 
 
 @dataclass
@@ -57,8 +58,8 @@ class Part:
             annotation = self.options[key].annotation if key in self.options else Any
             if _takes_name(annotation) and callable(value):
                 table[key] = ByName(value)
-            elif annotation is Any and not _has_parts(value):  # nothing would make a tuple again
-                table[key] = mark_tuples(value)
+            elif annotation is Any and not _has_parts(value):  # no annotation restores these
+                table[key] = mark_literals(value)
             else:
                 table[key] = _resolved(value, for_reopening)
         return table | {
@@ -69,12 +70,24 @@ class Part:
 def hidden_options(part: Part, wanted: Mapping[str, Any]) -> list[str]:
     """Those that its base class takes, with another default, and that a user's subclass hides."""
     kinds = part.target.__mro__ if isinstance(part.target, type) else ()
-    base = next((x for x in kinds if x.__module__.startswith("rl_")), None)
+    base = next((x for x in kinds if _is_ours(x)), None)
     if base is None or base is part.target:
         return []
     inherited = Options(base)
     hidden = (key for key in wanted if key in inherited and key not in part.options)
     return [key for key in hidden if inherited[key].default != wanted[key]]
+
+
+def former_defaults(part: Part, origin: Origin) -> dict[str, Any]:
+    """Those that it had when the run or the sweep began. A user's subclass may have its own."""
+    found: dict[str, Any] = {}
+    for kind in reversed(part.target.__mro__) if isinstance(part.target, type) else ():
+        found |= origin.sources.defaults_of(kind)
+    return {key: x for key, x in found.items() if key in part.options and _is_ours(part.target)}
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("rl_")
 
 
 def _has_parts(value: object) -> bool:

@@ -14,7 +14,7 @@ from rl_train._recipe import objects, schedules
 from rl_train._recipe.auto_compile import repays_compiling
 from rl_train._recipe.by_hand import is_built, with_held_parts
 from rl_train._recipe.origin import Origin
-from rl_train._recipe.part import Part, hidden_options, takes_factory, takes_tables
+from rl_train._recipe.part import Part, former_defaults, hidden_options, takes_factory, takes_tables
 from rl_train._recipe.settings import DEFAULT_NUM_ENVS, Arrangement, Settings
 from rl_train._recipe.tables import DEFAULT_NAMES, ENVS, ROOTS, options_of, served_keys
 from rl_train._recipe.teams import TABLES, Role, RoleSettings, own_settings, with_fitting_module
@@ -41,7 +41,7 @@ class Plan:
         self._given = {key: dict(x) for key, x in recipe.items() if isinstance(x, Mapping)}
         self._defaults: dict[str, dict[str, Any]] = {}
         self._fallbacks: dict[str, dict[str, Any]] = {}
-        self._check = ValueChecker()
+        self._check = ValueChecker(self.origin.any_none_is_null)
         self.parts: dict[str, Part] = {}
         self.resolver = Resolver(
             [*DEFAULT_NAMES, *self._given], fill_defaults=self.origin.first_release
@@ -118,6 +118,15 @@ class Plan:
     def differences(self) -> Mapping[str, Any]:
         """The table `[eval_env]`, as it was given."""
         return self._given.get("eval_env", {})
+
+    def also(self, table: str) -> "Plan":
+        """The plan of some tables, with one more."""
+        return Plan(self._recipe, self.origin, (*self._only, table))
+
+    def given(self, table: str, team: str | None = None) -> list[str]:
+        """The options that the recipe itself sets in a table, or for one team in it."""
+        own = self.teams[team].given.get(table, {}) if team in self.teams else {}
+        return [*own] if "name" in own else [*self._given.get(table, {}), *own]
 
     def _role(self, team: str, given: Any) -> Role:
         label = f"teams.{team}"
@@ -218,7 +227,7 @@ class Plan:
         target = self._load(kind, name, label)
         part = Part(name, target, options_of(kind, target, built=is_built(name)), deferred=deferred)
         owner = f"the {kind} {part.label!r}" + ", which is built already," * part.built
-        values = self._defaults_for(part, label, defaults)
+        values = former_defaults(part, self.origin) | self._defaults_for(part, label, defaults)
         values |= {key: value for key, value in given.items() if key != "name"}
         served = served_keys(label, target)
         if isinstance(served, Options):

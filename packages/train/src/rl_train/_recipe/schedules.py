@@ -90,8 +90,6 @@ def _refuse_unreachable(table: str, option: str, parts: Mapping[str, Part]) -> N
         if table == "optimizer":
             hint = "The learning rate has optimizer.schedule, or schedule.learner.learning_rate."
         raise UsageError(f"{key}: no table [{table}] of this recipe can be scheduled. {hint}")
-    if table == "module" and "make_env" in parts["collector"].needs:
-        raise UsageError(f"{key} would not reach the collector's workers, which get only weights")
     optimizer = parts["optimizer"].options_in_effect() if "optimizer" in parts else {}
     if key == "schedule.learner.learning_rate" and (
         optimizer.get("schedule", "constant") != "constant" or optimizer.get("warmup_ratio")

@@ -6,8 +6,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import nn
 
-from rl_core import optional
-from rl_core.nn import TeamNetworks
+from rl_core.nn import RunningMoments, TeamNetworks, update_statistics
 
 
 class TeamModules(nn.Module):
@@ -21,6 +20,8 @@ class TeamModules(nn.Module):
         self.out_keys = [key for x in modules.values() for key in x.out_keys]
         for team in frozen:
             modules[team].requires_grad_(False)
+            for moments in (x for x in modules[team].modules() if isinstance(x, RunningMoments)):
+                moments.frozen = True
 
     def __getattr__(self, name: str) -> Any:
         """Networks such as `actor_network`, of the teams that have them."""
@@ -36,6 +37,4 @@ class TeamModules(nn.Module):
         return td
 
     def update_statistics(self, batch: TensorDictBase) -> None:
-        for team, module in self.teams.items():
-            if team not in self.frozen and (update := optional.Module(module).update_statistics):
-                update(batch)
+        update_statistics(batch, *(x for team, x in self.teams.items() if team not in self.frozen))

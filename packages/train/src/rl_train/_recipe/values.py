@@ -23,7 +23,8 @@ _OUR_NAMES = {
 class ValueChecker:
     """Checks one table after another, and remembers the first key that none was found for."""
 
-    def __init__(self) -> None:
+    def __init__(self, any_none_is_null: bool = False) -> None:
+        self._any_none_is_null = any_none_is_null
         self._stray: tuple[str, str, str, Options] | None = None
 
     def __call__(
@@ -45,7 +46,8 @@ class ValueChecker:
                     f"{label}.{key} must be a number. A function of the progress goes in "
                     f"schedule.{label}.{key}."
                 )
-            nullable = annotation is Any or type(None) in typing.get_args(annotation)
+            nullable = type(None) in typing.get_args(annotation)
+            nullable |= annotation is Any and self._any_none_is_null
             known[key] = _unspell(value, deep=annotation is Any) if nullable else value
         return options.check(known, owner=owner, prefix=f"{label}." if label else "")
 

@@ -19,6 +19,7 @@ from rl_train._runs.checkpoints import (
     MANIFEST,
     NEW,
     PIECES_FORMAT,
+    PLAIN_FORMAT,
     SHARDED_FORMAT,
     STATE,
     WEIGHTS,
@@ -124,7 +125,7 @@ def save(
             for file, write in writers.items():
                 write(draft / file)
             sums = {shard: x for shard, x in staged.items() if belongs(shard, writers)}
-            version = SHARDED_FORMAT if sums else run_folder.FORMAT
+            version = SHARDED_FORMAT if sums else PLAIN_FORMAT
             for folder in {Path(shard).parent for shard in sums}:
                 (home / _STAGED / folder).rename(draft / folder)
             shutil.rmtree(home / _STAGED, ignore_errors=True)

@@ -17,7 +17,7 @@ from rl_core import UsageError, WriteError, distributed
 from rl_train._collect.returns import Returns
 from rl_train._processes import rank_states
 from rl_train._processes.sharded import has_shards
-from rl_train._recipe.settings import Settings
+from rl_train._recipe.build import Builder
 from rl_train._runs import (
     checkpoint_writing,
     checkpoints,
@@ -26,11 +26,12 @@ from rl_train._runs import (
     randomness,
     run_folder,
     shards,
-    warm_start,
     weights,
 )
 from rl_train._runs.env_changes import EnvChanges
+from rl_train._runs.env_statistics import EnvStatistics
 from rl_train._runs.goal import Goal
+from rl_train._runs.learnt import Learnt
 from rl_train._runs.metrics import MetricsLog
 from rl_train._runs.run import Run
 from rl_train._runs.scheduler import Scheduler
@@ -50,20 +51,22 @@ class Checkpointer:
     def __init__(
         self,
         run: Run,
-        settings: Settings,
-        device: torch.device,
+        builder: Builder,
         envs: EnvChanges,
+        statistics: EnvStatistics,
         hooks: Mapping[str, object],
         setup: dict[str, Any],
         scheduler: Scheduler,
     ) -> None:
-        self.run, self.settings, self.device, self.envs = run, settings, device, envs
+        settings = builder.plan.settings
+        self.run, self.settings, self.device, self.envs = run, settings, builder.device, envs
+        self.growth, self._statistics = builder.growth, statistics
         self.returns, self.goal = Returns(run.components["env"]), Goal(settings)
-        self._first_values = warm_start.first_values(run.components)
         self.module, self._directory = run.components["module"], run._home
         self.setup = setup  # the recipe and the files' digests, for each checkpoint to note
         self._scheduler = scheduler
         self._parts = {**run.components, **{f"hooks/{name}": x for name, x in hooks.items()}}
+        self.learnt = Learnt(self._parts)
         self._parts["run/goal"] = self.goal
         self.score: float | None = None
         """The evaluation return of the present weights, if they were evaluated."""
@@ -137,9 +140,10 @@ class Checkpointer:
         distributed.on_rank_zero(lambda: self._write(None, score=None, keep=0, **options))
 
     def _write(self, state: dict[str, Any] | None, **options: Any) -> None:
-        carried = warm_start.to_carry(self.run.components, self._first_values)
+        carried = self.learnt.tensors() | self._statistics.for_checkpoint()
         place = self._directory, self.run.frames, self.module
-        setup = self.setup | {"scheduled": self._scheduler.module_values()}
+        changes = {"scheduled": self._scheduler.module_values(), "layers": self.growth.describe()}
+        setup = self.setup | changes
         checkpoint_writing.save(*place, state, setup=setup, carried=carried, **options)
 
     def _stage(self, of_state: Mapping[str, torch.Tensor]) -> dict[str, int]:
@@ -170,6 +174,8 @@ class Checkpointer:
             return len(states)
 
         count = distributed.on_rank_zero(load)
+        layers = distributed.on_rank_zero(lambda: checkpoint.noted("layers"))
+        self.growth.repeat(layers, freezing=True)
         component_state.load_on_all_ranks(
             self.module, lambda: checkpoint.load_weights(self.module, unpickle=True)
         )
@@ -190,6 +196,7 @@ class Checkpointer:
             if not distributed.rank():
                 log.warning("%s, so its episodes start afresh%s", cause, self.envs.describe_loss())
             randomness.seed_envs(run.components, self.settings.seed, f"env after {run.frames}")
+            self._statistics.load(distributed.on_rank_zero(checkpoint.load_carried))
         randomness.set_random_state(state["random"], self.device)
         if count != ranks:
             randomness.seed_globals(randomness.rank_seed(self.settings.seed, f"after {run.frames}"))

@@ -18,8 +18,9 @@ from rl_train._runs import pieces, run_folder, shards, weights
 
 log = logging.getLogger("rl_train")
 MANIFEST, WEIGHTS, STATE = "checkpoint.json", "weights.safetensors", "state.pt"
-CARRIED = "carried.safetensors"  # what a run that starts from the weights takes with them
+CARRIED = "carried.safetensors"  # what was learnt besides the weights
 NEW = ".new"  # the suffix of one that is about to replace another
+PLAIN_FORMAT = 1
 SHARDED_FORMAT = 2  # beside either file, a folder of its name may hold sharded tensors
 PIECES_FORMAT = 3  # its state may also name files in the folder of pieces
 _ATTEMPTS = 100  # at reading a checkpoint that its run may be about to drop
@@ -52,7 +53,8 @@ class Checkpoint:
         shared = self.manifest().get("pieces", {}) if STATE in files else {}
         shared = {f"../{pieces.FOLDER}/{file}": x for file, x in shared.items()}
         sums |= shared
-        for file in [*files, *(x for x in sums if belongs(x, files)), *shared]:
+        beside = [CARRIED] if WEIGHTS in files and CARRIED in sums else []
+        for file in [*files, *beside, *(x for x in sums if belongs(x, files)), *shared]:
             try:
                 if crc32(self.path / file) != sums.get(file):
                     raise Damaged(f"{file} has changed")
@@ -65,6 +67,10 @@ class Checkpoint:
             return self.manifest().get(key)
         except Damaged:
             return None
+
+    def noted(self, key: str) -> dict[str, Any]:
+        """A table of its setup, which is empty where there was nothing to note."""
+        return (self.summary("setup") or {}).get(key, {})
 
     @property
     def evaluated(self) -> bool | None:
@@ -87,9 +93,9 @@ class Checkpoint:
             ) from error
 
     def load_carried(self) -> dict[str, Tensor]:
+        """It is verified along with the weights."""
         if CARRIED not in self.manifest().get("crc32", {}):
             return {}
-        self.verify(CARRIED)
         return safetensors.torch.load_file(self.path / CARRIED)
 
     def load_state(self) -> dict[str, Any]:

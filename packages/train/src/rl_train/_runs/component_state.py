@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from rl_core import distributed, optional
 from rl_core.distributed import local_part
 from rl_train._processes.sharded import has_shards
+from rl_train._recipe.by_hand import named_parts
 
 log = logging.getLogger("rl_train")
 
@@ -97,17 +98,9 @@ def load_on_all_ranks(module: nn.Module, load: Callable[[], object]) -> None:
         module.load_state_dict(state)
 
 
-def each_part(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """All but the module. Where a table has one for each team, they are named "table/team"."""
-    for table, component in components.items():
-        if type(component) is dict:
-            yield from each_part({f"{table}/{team}": x for team, x in component.items()})
-        elif table != "module":
-            yield table, component
-
-
 def _stateful(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    return ((name, x) for name, x in each_part(components) if optional.Part(x).load_state_dict)
+    parts = ((name, x) for name, x in named_parts(components) if name != "module")
+    return ((name, x) for name, x in parts if optional.Part(x).load_state_dict)
 
 
 def _places(state: Mapping[str, Any]) -> set[tuple[int, int]]:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomli_w
 from torch import nn
@@ -17,7 +17,9 @@ from rl_train._deploy.evaluate import Evaluator
 from rl_train._deploy.fit import reseated
 from rl_train._recipe import objects, schedules, tree
 from rl_train._recipe.build import Builder, building
-from rl_train._recipe.by_hand import by_team, refuse_strangers, warn_of_idle_networks
+from rl_train._recipe.by_hand import by_team, named_parts, refuse_strangers
+from rl_train._recipe.critics import is_critic_untrained, own_critic
+from rl_train._recipe.idle import refuse_idle_parts
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.reading import Recipe, read
 from rl_train._recipe.sizes import refuse_large_updates
@@ -32,6 +34,7 @@ from rl_train._runs.changes import (
 )
 from rl_train._runs.checkpointer import Checkpointer
 from rl_train._runs.env_changes import EnvChanges
+from rl_train._runs.env_statistics import EnvStatistics
 from rl_train._runs.metrics import MetricsLog
 from rl_train._runs.randomness import derive_seed, seed_envs, seed_globals
 from rl_train._runs.run import Run, objects_of
@@ -40,6 +43,7 @@ from rl_train._runs.scheduler import Scheduler
 from rl_train._runs.warm_start import WarmStart, is_warm
 
 log = logging.getLogger("rl_train")
+_HOOKS = ("rl_run_start", "rl_batch_collected", "rl_iteration_end", "rl_run_end")
 
 
 @dataclass
@@ -53,6 +57,15 @@ class Opened:
     checkpointer: Checkpointer
     scheduler: Scheduler
     metrics_log: MetricsLog
+
+
+class _Built(NamedTuple):
+    """What a run has besides its recipe's components."""
+
+    hooks: Hooks
+    evaluator: Evaluator | None
+    statistics: EnvStatistics
+    warm_start: WarmStart | None
 
 
 def start(
@@ -73,7 +86,7 @@ def start(
     recorded, given = builder.plan.record(for_reopening=True)
     if len(set(distributed.all_gather(tomli_w.dumps(recorded)))) > 1:
         raise UsageError("the ranks were given different recipes")
-    caller, evaluator, warm_start = _build(stack, builder, hooks, None)
+    built = _build(stack, builder, hooks, None)
 
     stored = Stored(recorded, {**_provenance(origin, recorded), "hooks": _essential(hooks)})
     if teams := optional.Env(builder["env"]).group_map:
@@ -91,8 +104,9 @@ def start(
         stack.enter_context(run_folder.locked(absolute))
     run = Run(folder, complete, builder.built, _objects=given, _hooks=hooks, _home=absolute)
     scheduler = Scheduler(builder.plan.schedules, run)
-    checkpointer = _checkpointer(run, builder, stored, scheduler, warm_start)
-    return Opened(run, builder, caller, evaluator, checkpointer, scheduler, MetricsLog(absolute))
+    checkpointer = _checkpointer(run, builder, stored, scheduler, built, at_start=True)
+    metrics_log = MetricsLog(absolute)
+    return Opened(run, builder, built.hooks, built.evaluator, checkpointer, scheduler, metrics_log)
 
 
 def reopen(
@@ -134,14 +148,14 @@ def reopen(
     for name in tree.names(changes.before) - tree.names(recorded):
         origin.sources.files.pop(name, None)
     first_weights = checkpoints.Checkpoint(absolute / run_folder.CHECKPOINTS / run_folder.INIT)
-    caller, evaluator, warm_start = _build(stack, builder, hooks, checkpoint and first_weights)
+    built = _build(stack, builder, hooks, checkpoint and first_weights)
 
     now = Stored(
         recorded, stored.info | _provenance(origin, recorded) | {"hooks": _essential(hooks)}
     )
     run = Run(directory, complete, builder.built, _objects=given, _hooks=hooks, _home=absolute)
     scheduler = Scheduler(builder.plan.schedules, run)
-    checkpointer = _checkpointer(run, builder, now, scheduler, None if checkpoint else warm_start)
+    checkpointer = _checkpointer(run, builder, now, scheduler, built, at_start=not checkpoint)
     rows = 0
     if checkpoint:
         checkpoint = checkpoints.Checkpoint(absolute / checkpoint.path.relative_to(directory))
@@ -156,7 +170,7 @@ def reopen(
             distributed.on_rank_zero(lambda: checkpoint.note_setup(setup))
     distributed.on_rank_zero(lambda: run_folder.update(absolute, stored, now))
     metrics_log = MetricsLog(absolute, rows, run.frames)
-    return Opened(run, builder, caller, evaluator, checkpointer, scheduler, metrics_log)
+    return Opened(run, builder, built.hooks, built.evaluator, checkpointer, scheduler, metrics_log)
 
 
 def _provenance(origin: Origin, recorded: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,9 +183,9 @@ def _build(
     builder: Builder,
     hooks: Sequence[object],
     first_weights: checkpoints.Checkpoint | None,
-) -> tuple[Hooks, Evaluator | None, WarmStart | None]:
+) -> _Built:
     plan, settings = builder.plan, builder.plan.settings
-    warm_start = WarmStart(plan, lambda: builder["env"], first_weights) if is_warm(plan) else None
+    warm_start = WarmStart(builder, first_weights) if is_warm(plan) else None
     builder.fill_module = warm_start.load_weights if warm_start else None
     seed_globals(settings.seed)
     by_hand = [table for table, part in plan.parts.items() if part.built and table != "eval_env"]
@@ -179,38 +193,70 @@ def _build(
         builder[table]
     refuse_large_updates(builder)
     refuse_strangers(builder.built, by_hand)
-    warn_of_idle_networks(builder.built)
+    listeners = _listeners(builder, hooks)
+    with plan.origin.sources.in_use():
+        refuse_idle_parts(builder, [*hooks, *listeners.values()])
+        statistics = EnvStatistics(builder)
     if distributed.world_size() > 1:  # all start from the same weights, and then draw differently
         networks = [x for table in ("module", "loss") for x in by_team(builder.built.get(table))]
         weights = (x for each in networks if isinstance(each, nn.Module) for x in each.parameters())
         distributed.broadcast(x for x in dict.fromkeys(weights) if not is_lazy(x))  # targets too
         seed_globals(derive_seed(settings.seed, f"rank {builder.rank}"))
     seed_envs(builder.built, settings.seed, "env")
-    caller = Hooks(*(builder[table] for table in plan.listeners), strict=hooks, rank=builder.rank)
-    if builder.rank or not (
-        settings.eval_frames or settings.eval_opponent or "eval_env" in plan.parts
-    ):
-        return caller, None, warm_start
+    loggers = [listeners.pop("logger")] if "logger" in listeners else []
+    caller = Hooks(*listeners.values(), strict=hooks, loggers=loggers, rank=builder.rank)
+    evaluator = None if builder.rank else _evaluator(stack, builder, statistics)
+    return _Built(caller, evaluator, statistics, warm_start)
+
+
+def _listeners(builder: Builder, hooks: Sequence[object]) -> dict[str, object]:
+    """The components that have a hook's method, whether or not another component uses them."""
+    return {
+        name: part
+        for name, part in named_parts(builder.built)
+        if name in builder.plan.listeners or any(hasattr(type(part), x) for x in _HOOKS)
+        if not any(part is hook for hook in hooks)
+    }
+
+
+def _evaluator(
+    stack: contextlib.ExitStack, builder: Builder, statistics: EnvStatistics
+) -> Evaluator | None:
+    settings = builder.plan.settings
+    if not (settings.eval_frames or settings.eval_opponent or "eval_env" in builder.plan.parts):
+        return None
     # Not the episodes of `evaluate`, which would flatter the checkpoint that these pick as best.
     seed = derive_seed(settings.seed, "periodic evaluation")
-    evaluator = Evaluator(builder, episodes=settings.eval_episodes, seed=seed)
+    evaluator = Evaluator(builder, statistics.read, episodes=settings.eval_episodes, seed=seed)
     if settings.eval_frames is None:  # it was made only to show a mistake now
         evaluator.close()
-        return caller, None, warm_start
-    return caller, stack.enter_context(contextlib.closing(evaluator)), warm_start
+        return None
+    return stack.enter_context(contextlib.closing(evaluator))
 
 
 def _checkpointer(
-    run: Run, builder: Builder, stored: Stored, scheduler: Scheduler, warm_start: WarmStart | None
+    run: Run,
+    builder: Builder,
+    stored: Stored,
+    scheduler: Scheduler,
+    built: _Built,
+    *,
+    at_start: bool,
 ) -> Checkpointer:
     """A warm start is finished here, once the parts' own first values have been noted."""
-    run._envs, settings = EnvChanges(builder), builder.plan.settings
+    run._envs = EnvChanges(builder)
     setup = setup_of(stored) | {"action_bounds": action_bounds(builder["env"])}
+    losses = named_parts({"loss": builder.built.get("loss")})
+    critics = {name: x for name, loss in losses if (x := own_critic(loss, builder["module"]))}
+    untrained = is_critic_untrained(builder.built) and not built.warm_start
+    setup["critics"] = {"of_losses": critics, "untrained": untrained}
     checkpointer = Checkpointer(
-        run, settings, builder.device, run._envs, _named(run._hooks), setup, scheduler
+        run, builder, run._envs, built.statistics, _named(run._hooks), setup, scheduler
     )
-    if warm_start:
-        warm_start.carry_over(run.components)
+    if built.warm_start:
+        built.warm_start.grow_losses()
+    if built.warm_start and at_start:
+        built.warm_start.carry_over(checkpointer.learnt, built.statistics)
         checkpointer.save_weights(run_folder.INIT)  # a resumed run builds its reference from these
     return checkpointer
 

@@ -16,6 +16,15 @@ from rl_train._recipe.origin import Origin
 
 log = logging.getLogger("rl_train")
 _BLOCK, _BLOCKS, _MOST_FILES = 2**20, 64, 256
+# A recipe does not record an option that is new, or that a user's subclass passes on or hides.
+FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {
+    "rl_objectives.ActorCriticLoss": {"loss_critic_type": "smooth_l1"},
+    "rl_offpolicy.OffPolicyLoss": {"loss_function": "smooth_l1"},
+    "rl_offpolicy.DQNLoss": {"loss_function": "l2"},
+    "rl_offpolicy.DDPGLoss": {"loss_function": "l2"},
+    "rl_offpolicy.DistributionalDQNLoss": {"widen": False},
+    "rl_offpolicy.IQLLoss": {"expectile": 0.5, "temperature": 1.0},
+}
 
 
 def record(origin: Origin) -> dict[str, Any]:
@@ -45,6 +54,7 @@ def record(origin: Origin) -> dict[str, Any]:
         "modules": modules,
         "plugins": dict(sorted(sources.plugins.items())),
         "remembered": sources.remembered,
+        "defaults": sources.defaults,
     }
 
 
@@ -109,8 +119,11 @@ def _origin_of(directory: Path, info: Mapping[str, Any]) -> Origin:
     sources = Sources(
         plugins={**_plugins_at_the_time(info), **info.get("plugins", {})},
         remembered=dict(info.get("remembered", {})),
+        defaults=dict(info.get("defaults", FORMAT_1_DEFAULTS)),
     )
     origin = Origin(sources, script=info.get("script"), first_release="script" not in info)
+    if info["format"] == 1:
+        origin.any_none_is_null, sources.tolerated = True, set()
     if origin.first_release:  # for a component that must be built as that version built it
         sources.remembered["begun by 0.1.0"] = True
     folders = [*map(Path, info.get("import_path", []))]

@@ -20,7 +20,7 @@ from rl_core import UsageError, atomic_write
 from rl_train._recipe.files import read as read_recipe
 from rl_train._runs.metrics import METRICS, read_metrics
 
-FORMAT = 1
+FORMAT = 2
 INFO, RECIPE, CHECKPOINTS = "run.json", "recipe.toml", "checkpoints"
 INIT = "init"  # among the checkpoints, a copy of the weights that `init_from` gave
 _MAX_RECIPE_BYTES = 2**30  # one from Python may hold all its prompts

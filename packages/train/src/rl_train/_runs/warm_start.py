@@ -1,24 +1,23 @@
 """`init_from`: starting from another run's weights, as a whole or team by team."""
 
+import contextlib
 import dataclasses
 import functools
-import logging
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from rl_core import Env, UsageError, distributed, find_file, optional
+from rl_core import Env, UsageError, distributed, find_file, optional, remember
 from rl_train._deploy.fit import reseated
+from rl_train._recipe.build import Builder
 from rl_train._recipe.plan import Plan
 from rl_train._recipe.team_modules import TeamModules
 from rl_train._runs import checkpoints, component_state, run_folder
-
-log = logging.getLogger("rl_train")
-_FIRST = "first/"
+from rl_train._runs.env_statistics import EnvStatistics
+from rl_train._runs.learnt import Learnt
 
 
 def is_warm(plan: Plan) -> bool:
@@ -29,17 +28,15 @@ class WarmStart:
     """Loads the module before any other part is built, so that targets and references copy it.
 
     Args:
-        plan: Of a recipe that has `init_from`, at its top or for a team.
-        env: Gives the env that the module is for.
+        builder: Of a recipe that has `init_from`, at its top or for a team.
         own_copy: The run's copy of those weights, if it is being resumed.
     """
 
-    def __init__(
-        self, plan: Plan, env: Callable[[], Env], own_copy: checkpoints.Checkpoint | None
-    ) -> None:
-        self._plan, self._env, self._own_copy = plan, env, own_copy
+    def __init__(self, builder: Builder, own_copy: checkpoints.Checkpoint | None) -> None:
+        self._builder, self._plan, self._own_copy = builder, builder.plan, own_copy
+        self._layers: dict[str, Any] = {}  # how the other run's networks had grown
         self._carried: dict[str | None, tuple[str, dict[str, Tensor]]] = {}  # by team
-        for table, part in plan.parts.items():
+        for table, part in self._plan.parts.items():
             if part.built and table in ("loss", "learner", "collector"):
                 raise UsageError(
                     f"init_from cannot reach the copies of the networks that a {table} built by "
@@ -49,8 +46,9 @@ class WarmStart:
     def load_weights(self, module: nn.Module) -> None:
         by_team = module.teams if isinstance(module, TeamModules) else {None: module}
         try:
-            if self._own_copy:
-                load = functools.partial(_load, self._own_copy, module, dict)
+            if own_copy := self._own_copy:
+                self._grow(lambda: own_copy)
+                load = functools.partial(_load, own_copy, module, dict)
                 component_state.load_on_all_ranks(module, load)
                 return
             for team, own in by_team.items():
@@ -58,27 +56,36 @@ class WarmStart:
         except UsageError as error:
             raise UsageError(f"init_from: {' '.join(str(error).split())}") from error
 
-    @torch.no_grad()
-    def carry_over(self, components: Mapping[str, Any]) -> None:
-        """Take what else was learnt, unless this recipe gives that another first value."""
+    def grow_losses(self) -> None:
+        """Give them the layers that the other run's had gained, where they are built alike."""
+        with contextlib.suppress(UsageError):
+            self._builder.growth.repeat({k: x for k, x in self._layers.items() if k != "module"})
+
+    def carry_over(self, learnt: Learnt, statistics: EnvStatistics) -> None:
+        """Take what else was learnt."""
         for team, (name, saved) in distributed.on_rank_zero(lambda: self._carried).items():
-            for key, tensor in _carried(components).items():
-                if team is not None and team not in re.split("[./]", key)[1:-1]:
-                    continue
-                if key not in saved and not distributed.rank():
-                    log.warning("%s has no %s to go on from, so that starts afresh", name, key)
-                elif key in saved and torch.equal(saved[_FIRST + key], tensor.cpu()):
-                    tensor.copy_(saved[key])
+            learnt.take(saved, name, functools.partial(_is_of_team, team))
+            try:
+                statistics.load(saved)
+            except UsageError as error:
+                raise UsageError(f"init_from: {error}") from error
+
+    def _grow(self, find: Callable[[], checkpoints.Checkpoint]) -> None:
+        self._layers = distributed.on_rank_zero(lambda: find().noted("layers"))
+        self._builder.growth.repeat(self._layers)
 
     def _load_from_source(self, team: str | None, module: nn.Module) -> None:
         role = self._plan.teams.get(team or "")
         settings = role if role and role.init_from else self._plan.settings
         if (name := settings.init_from) is None:
             return
-        env = self._env()
+        env = self._builder["env"]
         source, other_module = distributed.on_rank_zero(lambda: self._find(name, team, env))
         which = "last" if settings.init_checkpoint is None else settings.init_checkpoint
         choose = functools.partial(_of_team, team, module)
+        if team is None:
+            find = functools.partial(checkpoints.for_weights, source, which)
+            self._grow(lambda: checkpoints.reading(source, find))
 
         def load() -> None:
             checkpoint = checkpoints.for_weights(source, which)
@@ -90,6 +97,10 @@ class WarmStart:
                 raise
 
         component_state.load_on_all_ranks(module, lambda: checkpoints.reading(source, load))
+        if (restart := optional.Module(module).restart) and not (role and role.frozen):
+            # A run that is stopped before its first checkpoint comes here with its defaults filled.
+            with self._plan.origin.sources.in_use():
+                restart(remember(f"module options of {team}", self._plan.given("module", team)))
 
     def _find(self, name: str, team: str | None, env: Env) -> tuple[Path, str | None]:
         """The run, and how its module's name differs. That alone is no fault: a subclass fits."""
@@ -129,11 +140,15 @@ def _load(checkpoint: checkpoints.Checkpoint, module: nn.Module, choose: Any) ->
     """Returns what the checkpoint has to carry over."""
     try:
         checkpoint.verify(checkpoints.WEIGHTS)
-        carried = checkpoint.load_carried()
     except checkpoints.Damaged as error:
         raise UsageError(f"{checkpoint.path} is damaged: {error}") from error
+    carried = checkpoint.load_carried()
     checkpoint.load_weights(module, choose=choose)
     return carried
+
+
+def _is_of_team(team: str | None, key: str) -> bool:
+    return team is None or team in re.split("[./]", key)[1:-1]
 
 
 def _module_options(recipe: Mapping[str, Any], team: str | None) -> dict[str, Any]:
@@ -149,21 +164,3 @@ def _of_team(team: str | None, module: nn.Module, saved: dict[str, Any]) -> dict
     if team is not None and not any(f".{team}." in f".{key}" for key in saved):
         raise UsageError(f"that run has no team {team!r}")
     return state if team is None else {key: value for key, value in state.items() if key in own}
-
-
-def first_values(components: Mapping[str, Any]) -> dict[str, Tensor]:
-    """What a later run may carry over, as it is when the parts have just been built."""
-    return {_FIRST + key: x.detach().cpu().clone() for key, x in _carried(components).items()}
-
-
-def to_carry(components: Mapping[str, Any], first: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    now = {key: x.detach().cpu().clone() for key, x in _carried(components).items()}
-    return {**first, **{key: x for key, x in now.items() if _FIRST + key in first}}
-
-
-def _carried(components: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {
-        f"{name}.{key}": tensor
-        for name, part in component_state.each_part(components)
-        for key, tensor in optional.Part(part).warm_start_state().items()
-    }

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from rl_core import UsageError
+from rl_train._recipe.reading import Read, read
 from rl_train._recipe.tree import flat
-from rl_train._runs import run_folder
+from rl_train._runs import provenance, run_folder
 
-FILE, FORMAT = "sweep.json", 1
+FILE, FORMAT = "sweep.json", 2
+_ONCE_SHIPPED = ("loss.loss_function", "loss.loss_critic_type")  # in the recipes of format 1's time
 
 
 class Ledger:
@@ -22,12 +24,22 @@ class Ledger:
             if self._file.exists():
                 saved = json.loads(self._file.read_bytes())
             run_folder.refuse_newer(self._file, saved["format"], FORMAT)
+            self._format: int = saved["format"]
             self._fixed: dict[str, dict[str, Any]] = dict(saved["fixed"])
             self._trials: dict[str, list[dict[str, Any]]] = dict(saved["trials"])
         except UsageError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UsageError(f"{self._file} is damaged: {error!r}") from error
+
+    def as_begun(self, recipe: Read) -> Read:
+        """A sweep's later runs get the defaults of its earlier ones, so that they compare."""
+        if self._format == FORMAT:
+            return recipe
+        before, now = self._fixed.get(recipe.name, {}), flat(recipe.tables)
+        recipe = read(recipe, {x: before[x] for x in _ONCE_SHIPPED if x in before and x not in now})
+        recipe.origin.sources.defaults = provenance.FORMAT_1_DEFAULTS
+        return recipe
 
     def fix(self, name: str, values: Mapping[str, Any]) -> None:
         """Note what the runs of the recipe `name` share. Once there is one, that cannot change."""
@@ -50,5 +62,5 @@ class Ledger:
         return self._trials.setdefault(name, [])
 
     def save(self) -> None:
-        saved = {"format": FORMAT, "fixed": self._fixed, "trials": self._trials}
+        saved = {"format": self._format, "fixed": self._fixed, "trials": self._trials}
         run_folder.write_whole(self._file, json.dumps(saved, indent=2) + "\n")

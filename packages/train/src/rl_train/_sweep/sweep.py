@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+import torch
 from annotated_types import Interval
 
 from rl_core import UsageError, checked
@@ -80,6 +81,7 @@ def sweep(
     _refuse_this_process()
     directory, overrides = Path(out).expanduser(), overrides or {}
     bases = [read(x, {}) for x in (recipe if type(recipe) in (list, tuple) else [recipe])]
+    bases = [*map(Ledger(directory).as_begun, bases)]
     grid, ranges = {key: _values(key, x) for key, x in (grid or {}).items()}, ranges or {}
     _refuse_clashes(bases, grid, ranges, trials, overrides)
     count = trials or len(bases) * math.prod(map(len, grid.values()))
@@ -100,7 +102,7 @@ def sweep(
         ledger.save()
         count = max(count, len(ledger.trials(bases[0].name))) if search else count
         display = Display(count * seeds, quiet=quiet)
-        threads = max(cores // jobs, 1)
+        threads = min(max(cores // jobs, 1), torch.get_num_threads())
         runner = Runner(directory, seeds, metric, episodes, hooks, jobs, threads, search, display)
         with deferred_signals() as signals, display.bars:
             runner.run(search.trials(count, ledger) if search else iter(listed), signals)
