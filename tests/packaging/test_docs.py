@@ -17,7 +17,7 @@ from pathlib import Path
 from thorough import THOROUGH
 
 ROOT = Path(__file__).parents[2]
-PAGES = ("README.md", "CONTRIBUTING.md", "docs/**/*.md", "packages/*/README.md")
+PAGES = ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**/*.md", "packages/*/README.md")
 
 
 def shorter(page, command):

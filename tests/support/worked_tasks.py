@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+from runs import TINY
 
 GAMMA = 0.99
 
@@ -150,3 +151,43 @@ class TeamTasks(ParallelEnv):
         outcome = self.env.move(float(np.mean([throttle(x) for x in actions.values()])))
         self.agents = [] if any(outcome[2:4]) else self.agents
         return tuple(dict.fromkeys(self.possible_agents, x) for x in outcome)
+
+
+class Sign(gymnasium.Env):
+    """One step, which pays 100 for saying if the observation is above 1,000."""
+
+    observation_space, action_space = spaces.Box(0, 2000, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.above = self.np_random.integers(2)
+        return np.float32([999 + 2 * self.above]), {}
+
+    def step(self, action):
+        return np.float32([1000]), 100.0 * (action == self.above), True, False, {}
+
+
+QUICK = {
+    **TINY,
+    "frames": 1000,
+    "learner": {"learning_rate": 0.02},
+    "loss": {"normalize_advantage": True},
+}
+"""A recipe that solves `Sign`, given observations near 0."""
+
+
+class Throttle(gymnasium.Env):
+    """One step, which pays the throttle, and one time in `rarity` costs 3 * `rarity` times that."""
+
+    observation_space = action_space = gymnasium.spaces.Box(0, 1, (1,))
+
+    def __init__(self, rarity=10):
+        self.rarity, self.steps = rarity, 0
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        cost = 3 * self.rarity * (self.steps % self.rarity == 0)
+        return np.ones(1, np.float32), float(action[0]) * (1 - cost), True, False, {}

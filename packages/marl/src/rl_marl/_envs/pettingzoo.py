@@ -134,9 +134,10 @@ class PettingZooWrapper(Env):
         alive = self._alive()
         left = acting - alive
         cut = (left & truncated) - terminated
-        self._latest = self._observe(observations, infos, cut)
+        self._latest = self._observe(observations, infos, cut=cut)
         if cut and not any(self._latest.get((x, "acted"), _YES).any() for x in self._teams):
-            self._latest = self._observe(observations, infos, cut, masked=alive)  # it emptied them
+            # The env has emptied its masks, as many do at an episode's end.
+            self._latest = self._observe(observations, infos, cut=cut, masked=alive)
         following = self._latest.copy()
         if (strangers := rewards.keys() - self._known) and acting - rewards.keys():
             raise UsageError(
@@ -171,6 +172,7 @@ class PettingZooWrapper(Env):
         self,
         observations: Mapping[Any, Any],
         infos: Mapping[Any, Any],
+        *,
         cut: Set[Any] = frozenset(),
         masked: Set[Any] | None = None,
     ) -> TensorDictBase:
