@@ -54,16 +54,16 @@ def test_a_plain_option_with_a_default_is_never_filled(install, cli):
 @pytest.mark.parametrize(
     ("bound", "status"),
     [
-        (">=0.1,<0.1.1", "ok"),
-        ("==0.1.0", "ok"),
-        ("~=0.0.3", "ok"),
-        ("==0.0.*", "ok"),
+        (">=0.1", "ok"),
+        (">=0.1,<99", "ok"),
+        (">=0.1,<0.1.1", "incompatible"),
+        ("==0.0.*", "incompatible"),
         ("~=99.0", "incompatible"),
         ("==99.*", "incompatible"),
         (">99,<100", "incompatible"),
     ],
 )
-def test_only_a_core_that_is_too_old_switches_a_plugin_off(install, cli, bound, status):
+def test_a_core_outside_its_bounds_switches_a_plugin_off(install, cli, bound, status):
     install("mine", "@hookimpl\ndef rl_components(): return []", requires=f"rl-core{bound}")
     plugins = json.loads(cli("list-plugins", "--json").out)
     assert [x["status"] for x in plugins if x["name"] == "mine"] == [status]

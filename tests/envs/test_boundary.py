@@ -1,7 +1,6 @@
 """What an env hands us is converted without loss or refused, however the env is run."""
 
 import contextlib
-import copy
 import functools
 import multiprocessing
 import pickle
@@ -19,6 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from runs import TINY
 from scripted import Scripted, ScriptedTeam
+from tensordict import TensorDict
 from toys import GymCounter
 
 import rl_core
@@ -320,14 +320,13 @@ def test_a_spawned_copy_finds_the_users_files(monkeypatch):
         assert rollout(env, 1)["next", "reward"].item() == 6
 
 
-@pytest.mark.parametrize("rows", [None, 2])
-def test_an_env_that_the_release_pickled_goes_on(rows):
-    stored = Path(__file__).with_name("stored_envs") / f"0.1.0-masked-{rows}.pickle"
-    env, td = pickle.loads(stored.read_bytes())
-    marks = torch.zeros(*env.batch_size, 1, dtype=torch.bool)
-    assert (env.reset(td.set("_reset", marks))["action_mask"] == td["action_mask"]).all()
-    steps = rollout(copy.deepcopy(env), 9, break_when_any_done=False)
-    assert torch.equal(steps["action_mask"], steps["observation"].unsqueeze(-1) != torch.arange(4))
+def test_a_masked_envs_state_from_the_first_release_goes_on():
+    stored = Path(__file__).with_name("stored_states") / "0.1.0-taxi.pickle"
+    state, observations, masks = pickle.loads(stored.read_bytes())
+    env = GymEnv("Taxi-v4", num_envs=2)
+    env.load_state_dict(state)
+    now = env.reset(TensorDict(_reset=torch.zeros(2, 1, dtype=torch.bool), batch_size=[2]))
+    assert (now["observation"].tolist(), now["action_mask"].tolist()) == (observations, masks)
 
 
 def test_a_vector_form_that_takes_no_time_limit(monkeypatch):

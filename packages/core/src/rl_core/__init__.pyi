@@ -14,7 +14,6 @@ from ._modes import eval_mode as eval_mode
 from ._modes import networks_in as networks_in
 from ._plugins.hooks import Component as Component
 from ._plugins.hooks import hookimpl as hookimpl
-from ._plugins.old_paths import keep_old_paths as keep_old_paths
 from ._plugins.options import Options as Options
 from ._plugins.options import checked as checked
 from ._plugins.registry import list_plugins as list_plugins

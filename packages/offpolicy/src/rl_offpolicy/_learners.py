@@ -71,7 +71,6 @@ class _ReplayLearner:
     """
 
     recipe_defaults = REPLAY_DEFAULTS
-    sequence_length: int | None = None  # with this default, a pickle of version 0.1.0 works
 
     @checked
     def __init__(
@@ -130,13 +129,6 @@ class _ReplayLearner:
         self._device = trained[0].device
         self._warned = False
         self._seen = 0  # masked steps too, so that every rank takes the same optimiser steps
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_steps" not in state:  # it was pickled by version 0.1.0
-            self.learning_rate = self._rate = 0.0  # the optimiser has its own, until this changes
-            self._losses, self.micro_batch_size = {(): state["loss"]}, None
-            self._steps = {(): UpdateStep(state["loss"], state["optimizer"])}
 
     @property
     def optimizer(self) -> Optimizer:

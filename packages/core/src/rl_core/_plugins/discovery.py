@@ -17,9 +17,7 @@ from typing import Any, Literal
 
 import pluggy
 from packaging.requirements import Requirement
-from packaging.specifiers import Specifier
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from rl_core._errors import did_you_mean
 from rl_core._plugins.hooks import PROJECT, Component, Specs
@@ -101,7 +99,6 @@ def _load(name: str, version: str, dist: importlib.metadata.Distribution) -> Plu
 
 
 def _incompatibility(dist: importlib.metadata.Distribution) -> str | None:
-    """Only a core that is too old counts: what is public keeps working in every later one."""
     for text in dist.requires or ():
         if not canonicalize_name(text[:7]).startswith("rl-core"):
             continue
@@ -109,18 +106,9 @@ def _incompatibility(dist: importlib.metadata.Distribution) -> str | None:
         applies = wanted.marker is None or wanted.marker.evaluate({"extra": ""})
         if canonicalize_name(wanted.name) == "rl-core" and applies:
             core = importlib.metadata.version("rl-core")
-            floors = [x for x in wanted.specifier if x.operator in (">", ">=", "~=", "==")]
-            if not all(_at_least(x).contains(core, prereleases=True) for x in floors):
+            if not wanted.specifier.contains(core, prereleases=True):
                 return f"it needs rl-core{wanted.specifier}, and {core} is installed"
     return None
-
-
-def _at_least(bound: Specifier) -> Specifier:
-    return (
-        bound
-        if bound.operator == ">"
-        else Specifier(f">={Version(bound.version.removesuffix('.*')).public}")
-    )
 
 
 def _check(components: tuple[Component, ...], packages: set[str]) -> None:

@@ -128,6 +128,3 @@ class RecurrentActor(Actor):
     def _features(self, td: TensorDictBase) -> Tensor:
         in_time = td.ndim > 1 and "is_init" in td
         return self.encoder.unroll(td) if in_time else self.encoder(td)
-
-
-_Memory, _RecurrentActor = Memory, RecurrentActor  # as pickles from version 0.1.0 name them

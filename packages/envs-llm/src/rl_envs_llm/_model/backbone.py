@@ -64,9 +64,6 @@ class Backbone:
         self.tokens_computed = 0
         self.sharing: dict[str, Sharing | None] = {}  # what the probe has found to be exact
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"sharing": {}, "_head_is_last": False, **state})  # 0.1.0 had neither
-
     @property
     def device(self) -> torch.device:
         return self.head.weight.device

@@ -72,11 +72,7 @@ class CausalLM(nn.Module):
     traceable = False  # which tokens are shared, and so every shape, depends on the batch
     # What an estimator asks for: the collector has stored the values, and time follows the rows.
     value_network, time_dim = None, 1
-    top_k: int | None = None  # with these defaults, a pickle of version 0.1.0 works
-    top_p = 1.0
-    token_budget: int | None = None
     _stepping: tuple[object, Decoder] | None = None  # for `forward`, with the weights' version
-    save_merged = True
     _gaps: dict[str, float] | None = None  # a collector's, for the next `get_dist` to fill
     _warned_of_gap = False
 

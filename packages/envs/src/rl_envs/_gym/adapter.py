@@ -1,6 +1,5 @@
 """A Gymnasium env or vector env, behind the env protocol."""
 
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from rl_envs._gym import (
     copying,
     goals,
     infos,
+    migrations,
     outcomes,
     simulators,
     statistics,
@@ -122,13 +122,6 @@ class GymWrapper(Env):
         if self._watch_for_mask:
             action_masks.refuse_unkept_mask(self.gym_env.single_action_space)
         self._watch_for_mask = False
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_watch_for_mask" not in state:  # pickled by version 0.1.0, whose converters differ
-            self._read_spaces(state["_masks"] is not None)
-            if self._masks:
-                self._masks.allowed = [state["_masks"].allowed]
 
     def set_seed(self, seed: int) -> None:
         self._seed = seed
@@ -267,17 +260,18 @@ class GymWrapper(Env):
         return state | ({"masks": [x.tolist() for x in self._masks.allowed]} if self._masks else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        lacks_masks = self._masks and not state.keys() & {"masks", "allowed"}
-        if lacks_masks or [*self._keys_of_goals] != state.get("keys_of_goals", []):
+        state = migrations.migrate(state)
+        if (self._masks and "masks" not in state) or [*self._keys_of_goals] != state[
+            "keys_of_goals"
+        ]:
             raise ValueError("it lacks an action mask or an entry of info that is now read")
-        loaded = pickle.loads(state["pickle"])
+        loaded = migrations.unpickle_simulator(state["pickle"])
         copying.pickled(loaded)  # an earlier release saved simulators that had lost their state
         self.close()
-        self._keeps_raw_rewards = state.get("raw_rewards", False)
+        self._keeps_raw_rewards = state["raw_rewards"]
         self.gym_env, self._latest, self._ended, self._seed = loaded
         if self._masks:
-            stored = state.get("masks") or [state["allowed"]]  # as version 0.1.0 wrote it
-            self._masks.allowed = [np.array(x, bool) for x in stored]
+            self._masks.allowed = [np.array(x, bool) for x in state["masks"]]
 
     def close(self) -> None:
         self.gym_env.close()

@@ -24,8 +24,6 @@ class Team:
         takes_turns: Whether the env is turn-based.
     """
 
-    _waits = False  # with this default, a pickle of version 0.1.0 works
-
     def __init__(
         self,
         name: str,

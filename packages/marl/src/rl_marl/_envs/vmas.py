@@ -118,13 +118,6 @@ class VmasEnv(Env):
         )
         self._latest: TensorDictBase | None = None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_randomness" not in state:  # pickled by version 0.1.0
-            self._device = self.vmas_env.device
-            self.set_seed(0)
-            self._randomness.on_host = state["_random_state"]
-
     def set_seed(self, seed: int) -> None:
         self._randomness = Randomness(seed, self._device)
 

@@ -129,11 +129,6 @@ class MultiAgentActorCritic(nn.Module):
 
         self.in_keys, self.out_keys = self.actor_network.in_keys, self.actor_network.out_keys
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if not isinstance(self.actor_network, parts.TeamNetworks):  # pickled by version 0.1.0
-            self.actor_network = parts.TeamNetworks(dict(self.actor_network))
-
     @staticmethod
     def traceable(options: Mapping[str, Any]) -> bool:
         """A graph has a copy of the GRU for each step, and takes minutes to compile."""
@@ -178,6 +173,3 @@ def _warn_of_a_large_state(*shapes: torch.Size) -> None:
             '{ name = "resize", w = 84, h = 84, in_keys = ["state"] }',
             list(largest),
         )
-
-
-_Centralized = Centralized  # as pickles from version 0.1.0 name it

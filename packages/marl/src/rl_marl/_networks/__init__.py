@@ -1,8 +1,1 @@
 """Networks over tensors that have an agent axis."""
-
-import lazy_loader
-
-# Pickles from version 0.1.0 look for these classes here.
-__getattr__, _, _ = lazy_loader.attach(
-    __name__, submod_attrs={"mlp_and_conv": ["MultiAgentConvNet", "MultiAgentMLP"]}
-)

@@ -232,8 +232,6 @@ class GroupRelativeEstimator(Keyed):
         keys: Other keys for the entries, as `set_keys` takes them.
     """
 
-    leave_one_out = False  # with this default, a pickle of version 0.1.0 works
-
     @checked
     def __init__(
         self, *, divide_by_std: bool = True, leave_one_out: bool = False, keys: KeyMap | None = None

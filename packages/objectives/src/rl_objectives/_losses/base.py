@@ -82,8 +82,6 @@ class PolicyLoss(Keyed):
 
     extra_keys: ClassVar[Sequence[NestedKey]] = ()
     """Other entries that a subclass reads, which the learner would otherwise leave out."""
-    kl_to_ref_coeff: float | None = None  # with these defaults, a pickle of version 0.1.0 works
-    use_bias_correction_kl = _actor_skips = False
     _weighs_by_ratio = True
 
     @checked
@@ -265,7 +263,7 @@ class ActorCriticLoss(PolicyLoss):
             rewarding the move.
     """
 
-    _scales_values = False  # with this default, a pickle of version 0.1.0 works
+    _scales_values = False  # whether its critic normalises its targets
 
     @checked
     def __init__(

@@ -35,8 +35,6 @@ class DistributionalDQNLoss(DQNLoss):
         "q-value", annealing_num_steps=10_000, eps_end=0.05, num_atoms=51
     )
 
-    widen = False
-
     @checked
     def __init__(
         self, value_network: Module, *, double_dqn: bool = True, widen: bool = True, **options: Any

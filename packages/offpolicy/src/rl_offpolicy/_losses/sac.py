@@ -75,7 +75,6 @@ class SACLoss(OffPolicyLoss):
 
     recipe_defaults = recipe_defaults("stochastic-actor-critic")
     log_alpha: Tensor
-    _of_choices = False  # with this default, a pickle of version 0.1.0 works
 
     @checked
     def __init__(

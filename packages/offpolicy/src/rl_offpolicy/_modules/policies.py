@@ -148,8 +148,7 @@ class Explorer(nn.Module):
         return self._frames_since(0) < self.init_random_frames
 
     def _frames_since(self, start: int) -> Tensor:
-        starts = getattr(self, "starts", None)
-        return self.frames if starts is None else self.frames - starts[start]
+        return self.frames if self.starts is None else self.frames - self.starts[start]
 
 
 def _expect_starts(module: Explorer, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:

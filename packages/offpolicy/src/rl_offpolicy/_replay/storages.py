@@ -101,12 +101,6 @@ class LazyTensorStorage(Storage):
         self._observed: list[Key] = []  # whose columns, and those of `next`, hold frames' slots
         self._pools: dict[Key, FramePool] = {}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_columns" in state:  # it was pickled by version 0.1.0
-            blocks = Blocks(state.pop("_columns"))
-            state |= {"compact": False, "_blocks": blocks, "_observed": [], "_pools": {}}
-        vars(self).update(state)
-
     def allocate(self, layout: Layout) -> None:
         self._planned = layout
         self._observed = [

@@ -11,7 +11,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 
 from rl_core import Bounded, Composite, Env, Spec, UsageError, convert, optional
-from rl_train._deploy.agents import ByAgent, GroupMap, is_by_agent
+from rl_train._deploy.agents import ByAgent, is_by_agent
 from rl_train._deploy.critic import trained_critic
 from rl_train._deploy.entries import (
     Path,
@@ -45,11 +45,7 @@ class TrainedPolicy(nn.Module):
     returns the action and the next state.
     """
 
-    _masks: Mapping[Path, convert.ActionMasks] = MappingProxyType({})  # for those of version 0.1.0
-    _observed: Mapping[Path, Spec] = MappingProxyType({})
-    _group_map: GroupMap = MappingProxyType({})
     _team_states: Mapping[str, Path] = MappingProxyType({})
-
     _normalized: Mapping[Path, Tensor] = MappingProxyType({})
 
     def __init__(self, module: Any, env: Env) -> None:
@@ -64,7 +60,7 @@ class TrainedPolicy(nn.Module):
         rooted = actions if isinstance(actions, Composite) else Composite(action=actions)
         self.outputs = dict(rooted.leaves())
         teams = [(team,) if team else () for team in env.groups]
-        self._masks = {}
+        self._masks: dict[Path, convert.ActionMasks] = {}
         for team in teams:
             path = (*team, "action_mask")
             if (*team, "action") in {key[: len(path)] for key in self.outputs}:

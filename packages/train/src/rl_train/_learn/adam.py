@@ -72,10 +72,6 @@ class Adam(GuardedOptimizer):
         self._steps = torch.zeros(len(self.parameters), device=self.parameters[0].device)
         self._step_of = self._steps.unbind()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        one_group = [(list(range(len(state["parameters"]))), dict[str, Any]())]
-        vars(self).update({"_groups": one_group, "_in_step": set(), **state})  # 0.1.0 had neither
-
     def _add_group(self, weights: list[nn.Parameter], options: dict[str, Any]) -> None:
         options = Options(_group).check(options, owner="a group of Adam's")
         if self._groups[-1][1] != options:

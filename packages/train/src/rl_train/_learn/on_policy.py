@@ -110,14 +110,6 @@ class OnPolicyLearner:
         size = min(learner.get("minibatch_size") or batch, batch)
         return recipe["frames"] * learner.get("epochs", 1) / size
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "_steps" not in state:  # it was pickled by version 0.1.0
-            self.learning_rate = self._rate = 0.0  # the optimiser has its own, until this changes
-            self._steps = {
-                x: UpdateStep(self.losses[x], self.optimizers[x], team=x) for x in self.losses
-            }
-
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
         """Learn from `batch`, which is left as it was, and return the minibatches' mean metrics."""
         if self.learning_rate != self._rate:  # a hook has changed it
