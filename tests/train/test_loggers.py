@@ -1,5 +1,6 @@
 """The trackers, through their real libraries, on local files."""
 
+import contextlib
 import json
 import math
 import random
@@ -110,6 +111,40 @@ def test_mlflow_gets_the_recipe_and_every_row_under_one_id(tmp_path):
         history = client.get_metric_history(run.info.run_id, key.replace("@", "_at_"))
         expected = [(row["frames"], row[key]) for row in rows("run") if key in row]
         assert sorted((x.step, x.value) for x in history) == expected
+
+
+def logged_frames(uri):
+    import mlflow
+
+    run_id = Path("run/mlflow.id").read_text().strip()
+    return sorted(x.step for x in mlflow.MlflowClient(uri).get_metric_history(run_id, "updates"))
+
+
+def test_rows_that_mlflow_did_not_take_are_sent_again(tmp_path, monkeypatch, caplog):
+    import mlflow
+
+    send, faults = mlflow.MlflowClient.log_batch, [ConnectionError("reset")]
+
+    def unreliable(client, run_id, metrics=(), **others):
+        if metrics and faults:
+            raise faults.pop()
+        return send(client, run_id, metrics, **others)
+
+    monkeypatch.setattr(mlflow.MlflowClient, "log_batch", unreliable)
+    monkeypatch.setattr("rl_train._loggers.mlflow._SEND_SECONDS", 0)
+    uri = f"sqlite:///{tmp_path}/runs.db"
+    rl_train.train(TINY | {"logger": {"name": "mlflow", "tracking_uri": uri}}, out="run")
+    assert logged_frames(uri) == [row["frames"] for row in rows("run")]
+    assert not faults
+
+
+def test_mlflows_default_store_is_found_from_another_folder(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.getuid")  # as on Windows
+    rl_train.train(TINY | {"logger": {"name": "mlflow"}}, out="run")
+    Path("elsewhere").mkdir()
+    with contextlib.chdir("elsewhere"):
+        rl_train.resume("../run", frames=400)
+    assert logged_frames(f"sqlite:///{tmp_path}/mlflow.db") == [x["frames"] for x in rows("run")]
 
 
 def test_a_tracker_that_cannot_start_stops_the_run_before_it_trains():

@@ -276,3 +276,9 @@ def test_one_job_takes_no_more_threads_than_it_was_allowed():
         [*command, "--episodes", "1"], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True
     )
     assert {row["threads"] for row in rows(Path("out/r,seed=0"))} == {1}
+
+
+def test_a_system_that_cannot_say_which_cores_are_ours_can_sweep(monkeypatch, no_charts):
+    monkeypatch.delattr(os, "sched_getaffinity")
+    (result,) = rl_train.sweep(LEVEL, "out", overrides={"env.level": 2}, episodes=1, quiet=True)
+    assert result["score"] == 6

@@ -1,9 +1,11 @@
 """Logging to MLflow."""
 
+import logging
 import os
 import re
 import tempfile
 import time
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,9 @@ from rl_core import Run, hookimpl, import_extra
 from rl_train._loggers.tracker import starting, tracker_id
 from rl_train._recipe.tree import flat
 
-_SEND_SECONDS = 5
+log = logging.getLogger("rl_train")
+_SEND_SECONDS, _RETRY_SECONDS = 5, 60
+_SQLITE = "sqlite:///"
 
 
 class MLflow:
@@ -41,14 +45,15 @@ class MLflow:
         self._name, self._tags = run_name, dict(tags or {})
         self._id: str | None = None
         self._waiting: list[Any] = []
-        self._sent = time.monotonic()
+        self._next_send = time.monotonic() + _SEND_SECONDS
 
     @hookimpl
     def rl_run_start(self, run: Run) -> None:
         # The runs of a sweep would all create a new database's tables at once, and corrupt it.
-        lock = filelock.FileLock(Path(tempfile.gettempdir(), f"rl-core-mlflow-{os.getuid()}.lock"))
+        user = zlib.crc32(os.fsencode(os.path.expanduser("~")))  # noqa: PTH111
+        lock = filelock.FileLock(Path(tempfile.gettempdir(), f"rl-core-mlflow-{user}.lock"))
         with starting("MLflow"), lock:
-            self._client = client = self._mlflow.MlflowClient(self._uri)
+            self._client = client = self._mlflow.MlflowClient(self._store(run))
             run_id = tracker_id(run, "mlflow.id", lambda: self._create(run))
             logged = client.get_run(run_id).data.params
             client.update_run(run_id, status="RUNNING")
@@ -72,8 +77,12 @@ class MLflow:
             for key, value in metrics.items()
             if key != "frames"
         ]
-        if time.monotonic() >= self._sent + _SEND_SECONDS:
-            self._send()
+        if time.monotonic() >= self._next_send:
+            try:
+                self._send()
+            except Exception as error:  # its stores and transports each have errors of their own
+                log.warning("cannot reach MLflow, so its rows are kept to be sent later: %s", error)
+                self._next_send = time.monotonic() + _RETRY_SECONDS
 
     @hookimpl
     def rl_run_end(self, run: Run) -> None:
@@ -93,10 +102,18 @@ class MLflow:
         name = self._name or run.directory.resolve().name
         return client.create_run(experiment, tags=self._tags, run_name=name).info.run_id
 
+    def _store(self, run: Run) -> str:
+        """The tracking URI. A database file is found again, wherever the run is resumed from."""
+        uri: str = self._uri or self._mlflow.get_tracking_uri()
+        if not uri.startswith(_SQLITE):
+            return uri
+        here = os.path.abspath(uri.removeprefix(_SQLITE))  # noqa: PTH100
+        first = tracker_id(run, "mlflow.store", lambda: here)
+        return _SQLITE + (first if Path(first).exists() else here)
+
     def _send(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        self._client.log_batch(self._id, metrics=waiting)
-        self._sent = time.monotonic()
+        self._client.log_batch(self._id, metrics=self._waiting)
+        self._waiting, self._next_send = [], time.monotonic() + _SEND_SECONDS
 
 
 def _legal(name: str) -> str:

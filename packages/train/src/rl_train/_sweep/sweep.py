@@ -91,7 +91,9 @@ def sweep(
     if ranges:
         search = Search(listed[0], ranges, grid, metric, minimize)
     tables = [search.example] if search else [_planned(trial) for trial in listed]
-    cores = len(os.sched_getaffinity(0))
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     jobs = min(jobs or min(_jobs_that_fit(x, cores) for x in tables), count * seeds)
 
     with contextlib.ExitStack() as stack:
