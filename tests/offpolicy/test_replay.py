@@ -1,4 +1,5 @@
 import collections
+import errno
 import itertools
 import tracemalloc
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from offpolicy_buffers import STORAGES, buffer, contents, numbered, steps
 from tensordict import TensorDict
 
+from rl_core import WriteError
 from rl_offpolicy import (
     LazyMemmapStorage,
     LazyTensorStorage,
@@ -93,6 +95,16 @@ def test_parts_that_cannot_work_are_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             make()
+
+
+def test_a_memmap_takes_its_room_at_once_so_that_a_full_disk_is_an_error(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.posix_fallocate", full, raising=False)
+    replay = ReplayBuffer(storage=LazyMemmapStorage(100, scratch_dir="scratch"))
+    with pytest.raises(WriteError, match="in scratch: No space left on device"):
+        replay.extend(TensorDict(observation=torch.ones(1, 3), batch_size=[1]))
 
 
 def test_a_memmap_may_be_larger_than_memory_and_leaves_no_file(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
@@ -228,6 +229,8 @@ class LazyMemmapStorage(LazyTensorStorage):
         try:
             with tempfile.TemporaryFile(dir=self.scratch_dir) as file:
                 file.truncate(size)
+                if hasattr(os, "posix_fallocate"):  # or a write to a full disk would be a SIGBUS
+                    os.posix_fallocate(file.fileno(), 0, size)
                 memory = mmap.mmap(file.fileno(), size)
         except OSError as error:
             raise WriteError(
