@@ -157,10 +157,14 @@ class TensorEnv(Env):
             "state": list(self._leaves),
             "ages": self._ages,
             "started": self._started,
+            "task": {name: x for name, x in vars(self.task).items() if _is_data(x)},
             **streams,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, value in state.get("task", {}).items():  # its methods may have changed them
+            vars(self.task).setdefault(name, None)
+            self.set_attr(name, value)
         leaves = (x.to(self.device) for x in state["state"])
         self.state = _map(lambda _: next(leaves), self._example)
         self._keys, self._counts, self._ages = (
@@ -344,3 +348,11 @@ def _advice(error: Exception) -> str:
     if "must only return Tensors" in text:
         return "every part of the state must be a tensor, such as torch.tensor(0)"
     return f"{type(error).__name__}: {text}"
+
+
+def _is_data(value: object) -> bool:
+    """Whether it is a number, text, array or tensor, or a list, tuple or dict of plain values."""
+    if type(value) in (list, tuple, dict):
+        items: Any = value.values() if isinstance(value, dict) else value
+        return all(not isinstance(item, Tensor) and _is_data(item) for item in items)
+    return isinstance(value, int | float | str | np.number | np.ndarray | Tensor | None)

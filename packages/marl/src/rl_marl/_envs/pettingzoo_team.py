@@ -118,7 +118,7 @@ class Team:
         each = iterate(self._batched_actions, self._actions.to_gym(action))
         return dict(zip(self.agents, each, strict=True))
 
-    def flags(self, agents: set[Any]) -> torch.Tensor:
+    def flags(self, agents: Set[Any]) -> torch.Tensor:
         return torch.tensor([[agent in agents] for agent in self.agents])
 
 

@@ -39,21 +39,24 @@ class Unpicklable(Exception):
 
 
 def for_resuming(directory: Path) -> Checkpoint | None:
-    """The newest whole checkpoint. Newer ones are renamed, since the run will pass them again."""
+    """The newest whole checkpoint."""
     _take_up_replacements(directory / run_folder.CHECKPOINTS)
-    every = listed(directory)
-    candidates = [x for x in every if not x.summary("weights_only")]
+    candidates = [x for x in listed(directory) if not x.summary("weights_only")]
     chosen = next(whole(candidates, WEIGHTS, STATE), None)
     if candidates and chosen is None:
         raise UsageError(
             f"every checkpoint in {directory} is damaged; to start the run again, move "
             f"{directory / run_folder.CHECKPOINTS} away"
         )
-    for newer in every[: every.index(chosen) if chosen else None]:
+    return chosen
+
+
+def set_aside_later(directory: Path, frames: int | None) -> None:
+    """Rename the checkpoints after a resumed one, or all, since the run will pass them again."""
+    for newer in (x for x in listed(directory) if frames is None or x.frames > frames):
         aside = newer.path.with_suffix(".skipped")
         shutil.rmtree(aside, ignore_errors=True)
         newer.path.rename(aside)
-    return chosen
 
 
 def stored_pieces(directory: Path) -> dict[str, int]:
@@ -98,7 +101,7 @@ def save(
     name: str | None = None,
     named: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write a checkpoint, and only then drop those that are neither among the last nor the best.
+    """Write a checkpoint, and then drop those that are neither among the last nor a task's best.
 
     One that is already there for these frames is left, unless `replace` is set. After a
     `WriteError`, the earlier ones are as they were. One with a `name` is apart from all others.
@@ -143,7 +146,9 @@ def save(
         raise WriteError(f"cannot write a checkpoint in {home}: {reason}") from error
     if state is not None:
         every = listed(directory)
-        for old in set(every[keep:]) - set(by_score(every)[:1]):
+        tasks = {x.task for x in every}
+        best = {x for task in tasks for x in by_score(every, task)[:1]}
+        for old in set(every[keep:]) - best:
             _discard(old.path)
         _drop_unused_pieces(directory)
 

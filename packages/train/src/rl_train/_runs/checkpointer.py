@@ -33,6 +33,7 @@ from rl_train._runs.env_statistics import EnvStatistics
 from rl_train._runs.goal import Goal
 from rl_train._runs.learnt import Learnt
 from rl_train._runs.metrics import MetricsLog
+from rl_train._runs.option_changes import OptionChanges
 from rl_train._runs.run import Run
 from rl_train._runs.scheduler import Scheduler
 
@@ -64,7 +65,7 @@ class Checkpointer:
         self.returns, self.goal = Returns(run.components["env"]), Goal(settings)
         self.module, self._directory = run.components["module"], run._home
         self.setup = setup  # the recipe and the files' digests, for each checkpoint to note
-        self._scheduler = scheduler
+        self._scheduler, self._options = scheduler, OptionChanges(builder)
         self._parts = {**run.components, **{f"hooks/{name}": x for name, x in hooks.items()}}
         self.learnt = Learnt(self._parts)
         self._parts["run/goal"] = self.goal
@@ -96,7 +97,7 @@ class Checkpointer:
     def _is_due(self, before: int, seconds: float) -> bool:
         due = seconds >= self._next_save
         if self.score is not None:
-            best = checkpoints.best_evaluation(self._directory)
+            best = checkpoints.best_evaluation(self._directory, checkpoints.task_of(self.setup))
             due = due or best is None or self.score > best
         return due or passed(self.settings.checkpoint_frames, before, self.run.frames)
 
@@ -107,6 +108,7 @@ class Checkpointer:
             "metrics": dict(run.metrics),
             "returns": self.returns.state_dict(),
             "envs": self.envs.state_dict(),
+            "options": self._options.state_dict(),
             "random": randomness.random_state(self.device),
             "components": component_state.gather(self._parts),
         }
@@ -181,9 +183,7 @@ class Checkpointer:
         )
         state = rank_states.scatter(states if count == ranks else states[:1] * ranks)
         state = checkpoint.with_shards(state, self.module)
-        self.score = distributed.on_rank_zero(
-            lambda: None if checkpoint.evaluated is False else checkpoint.summary("score")
-        )
+        self.score = distributed.on_rank_zero(lambda: self._evaluation_of(checkpoint))
         run.frames, run.metrics = checkpoint.frames, state["metrics"]
         self._next_save += run.metrics.get("seconds", 0)
         if count != ranks:
@@ -197,7 +197,15 @@ class Checkpointer:
                 log.warning("%s, so its episodes start afresh%s", cause, self.envs.describe_loss())
             randomness.seed_envs(run.components, self.settings.seed, f"env after {run.frames}")
             self._statistics.load(distributed.on_rank_zero(checkpoint.load_carried))
+        self._options.restore(state.get("options", {}), changed)
         randomness.set_random_state(state["random"], self.device)
         if count != ranks:
             randomness.seed_globals(randomness.rank_seed(self.settings.seed, f"after {run.frames}"))
         return state["rows"]
+
+    def _evaluation_of(self, checkpoint: checkpoints.Checkpoint) -> float | None:
+        """Its score, if that was an evaluation in the present task."""
+        same_task = checkpoint.task in (None, checkpoints.task_of(self.setup))
+        return (
+            checkpoint.summary("score") if same_task and checkpoint.evaluated is not False else None
+        )

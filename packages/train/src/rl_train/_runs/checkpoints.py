@@ -3,8 +3,9 @@
 import json
 import logging
 import os
+import tomllib
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_core import UsageError, did_you_mean, distributed
+from rl_train._recipe import tree
 from rl_train._runs import pieces, run_folder, shards, weights
 
 log = logging.getLogger("rl_train")
@@ -24,6 +26,7 @@ PLAIN_FORMAT = 1
 SHARDED_FORMAT = 2  # beside either file, a folder of its name may hold sharded tensors
 PIECES_FORMAT = 3  # its state may also name files in the folder of pieces
 _ATTEMPTS = 100  # at reading a checkpoint that its run may be about to drop
+_ARRANGEMENT = ("num_envs", "num_workers", "vectorization_mode")  # these leave a task as it is
 _T = TypeVar("_T")
 
 
@@ -77,6 +80,12 @@ class Checkpoint:
         """Whether its score is an evaluation's or training's. Version 0.1.0 did not say."""
         return (self.summary("setup") or {}).get("evaluated")
 
+    @property
+    def task(self) -> str | None:
+        """What its score was earned in; None if it does not say."""
+        setup = self.summary("setup")
+        return task_of(setup) if setup else None
+
     def note_setup(self, setup: dict[str, Any]) -> None:
         """For one that version 0.1.0 took, which did not say how it was trained."""
         text = json.dumps(self.manifest() | {"setup": setup})
@@ -126,16 +135,27 @@ def listed(directory: Path) -> list[Checkpoint]:
     return sorted(map(Checkpoint, folders), key=lambda x: x.frames, reverse=True)
 
 
-def by_score(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    scores = {x: score for x in checkpoints if (score := x.summary("score")) is not None}
+def task_of(setup: Mapping[str, Any]) -> str:
+    """The options and files of a run's envs, as text. Only scores in the same task compare."""
+    recipe = tomllib.loads(setup["recipe"])
+    options = tree.flat({x: recipe[x] for x in ("env", "eval_env", "eval_opponent") if x in recipe})
+    task = {key: x for key, x in options.items() if key.partition(".")[2] not in _ARRANGEMENT}
+    files = {name: setup["digests"].get(name) for name in tree.names(task)}
+    return json.dumps([task, files], sort_keys=True, default=str)
+
+
+def by_score(checkpoints: list[Checkpoint], task: str | None) -> list[Checkpoint]:
+    """Those that have a score in this task, best first."""
+    of_task = (x for x in checkpoints if x.task == task)
+    scores = {x: score for x in of_task if (score := x.summary("score")) is not None}
     kinds = {None, *[x.evaluated for x in scores][:1]}  # only scores like the newest one compare
     alike = [x for x in scores if x.evaluated in kinds]
     return sorted(alike, key=scores.__getitem__, reverse=True)  # newest among equals
 
 
-def best_evaluation(directory: Path) -> float | None:
+def best_evaluation(directory: Path, task: str) -> float | None:
     evaluated = [x for x in listed(directory) if x.evaluated is not False]
-    return next((x.summary("score") for x in by_score(evaluated)), None)
+    return next((x.summary("score") for x in by_score(evaluated, task)), None)
 
 
 def whole(candidates: list[Checkpoint], *files: str) -> Iterator[Checkpoint]:
@@ -176,7 +196,8 @@ def named(directory: Path, which: str | int) -> list[Checkpoint]:
     every = listed(directory)
     if not every:
         raise UsageError(f"{directory} has no checkpoint yet; rl-core resume trains it")
-    choices = {"last": every, "best": by_score(every) or every}
+    task = next(filter(None, (x.task for x in every)), None)
+    choices = {"last": every, "best": by_score(every, task) or every}
     choices |= {str(x.frames): [x] for x in every}
     name = str(which).lstrip("0") or "0"
     if name not in choices:

@@ -166,9 +166,15 @@ def reopen(
         with changes.blamed_for_a_misfit(), origin.sources.in_use():
             rows = checkpointer.restore(checkpoint, restart, changes.values)
         warn_of_other_bounds(setup, builder["env"])
-        if not noted:
-            distributed.on_rank_zero(lambda: checkpoint.note_setup(setup))
-    distributed.on_rank_zero(lambda: run_folder.update(absolute, stored, now))
+
+    def update_folder() -> None:
+        checkpoint_writing.set_aside_later(absolute, checkpoint.frames if checkpoint else None)
+        for kept in checkpoints.listed(absolute):
+            if kept.summary("format") and not kept.summary("setup"):
+                kept.note_setup(setup)
+        run_folder.update(absolute, stored, now)
+
+    distributed.on_rank_zero(update_folder)
     metrics_log = MetricsLog(absolute, rows, run.frames)
     return Opened(run, builder, built.hooks, built.evaluator, checkpointer, scheduler, metrics_log)
 

@@ -1,0 +1,86 @@
+"""Going on with a run is the same as never having stopped, and a refusal changes nothing."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from levels import LEVEL
+from runs import TINY, assert_same_run, checkpoints, rows
+
+import rl_train
+from rl_core import Bounded, Categorical, NonFiniteError, UsageError
+from rl_envs import TensorTask
+
+
+class Halving:
+    def rl_iteration_end(self, run):
+        run.components["loss"].entropy_coeff /= 2
+        run.components["learner"].learning_rate *= 0.9
+        run.components["estimator"].gamma *= 0.99
+
+
+def test_options_that_a_hook_has_changed_stay_so():
+    recipe = {**TINY, "frames": 512, "halving": Halving}
+    whole = rl_train.train(recipe, out="whole")
+    rl_train.train(recipe | {"frames": 128}, out="parts")
+    rl_train.resume("parts", frames=256)
+    resumed = rl_train.resume("parts", frames=512)
+    assert resumed.components["loss"].entropy_coeff == 0.01 / 2 ** len(rows(whole))
+    assert_same_run(whole, resumed)
+
+
+def test_a_value_that_is_given_on_resuming_replaces_a_hooks():
+    first = rl_train.train({**TINY, "halving": Halving}, out="run")
+    with rl_train.Trainer.resume("run", overrides={"loss.entropy_coeff": 0.5}) as trainer:
+        assert trainer.run.components["loss"].entropy_coeff == 0.5
+        gammas = [run.components["estimator"].gamma for run in (first, trainer.run)]
+        assert gammas[0] == gammas[1] < 0.99
+
+
+class Climb(TensorTask):
+    observation_spec, action_spec, max_episode_steps = Bounded(0, 1, 1), Categorical(2), 2
+
+    def __init__(self):
+        self.level = 1.0
+
+    def harder(self):
+        self.level += 1
+
+    def reset(self, rng):
+        return torch.zeros(1)
+
+    def step(self, state, action, rng):
+        return state, state + self.level, state > 0
+
+
+def test_what_a_method_has_changed_in_a_tensor_env_is_kept():
+    with rl_train.Trainer({**TINY, "env": {"name": "tensor", "id": Climb}}, out="run") as trainer:
+        trainer.run.env_method("harder")
+        assert trainer.step()["return_mean"] == 4
+    assert rl_train.resume("run", frames=512).metrics["return_mean"] == 4
+
+
+class Spoiling:
+    def rl_batch_collected(self, run, batch):
+        if run.frames > 100:
+            batch["next", "reward"][:] = torch.nan
+
+
+def test_a_refused_resume_leaves_the_weights_that_were_rescued_from_a_nan():
+    with pytest.raises(NonFiniteError):
+        rl_train.train({**TINY, "checkpoint_frames": 100, "spoiling": Spoiling}, out="run")
+    before = sorted(Path("run").rglob("*"))
+    with pytest.raises(UsageError, match="cannot change seed"):
+        rl_train.resume("run", overrides={"seed": 5})
+    assert sorted(Path("run").rglob("*")) == before
+
+
+@pytest.mark.parametrize("eval_frames", [None, 12])
+def test_the_best_checkpoint_is_the_best_in_the_present_env(eval_frames):
+    settings = {"eval_frames": eval_frames, "checkpoint_frames": 1, "keep_checkpoints": 1}
+    easy = rl_train.train(LEVEL | settings, overrides={"env.level": 9, "frames": 48}, out="run")
+    rl_train.resume("run", frames=96, overrides={"env.level": 1})
+    best = rl_train.load_policy("run", checkpoint="best").state_dict()
+    later = [int(x.name) for x in checkpoints("run") if int(x.name) > easy.frames]
+    torch.testing.assert_close(best, rl_train.load_policy("run", checkpoint=later[-1]).state_dict())
+    assert len(checkpoints("run")) == len(later) + 1  # the easier env's best is kept too
