@@ -33,6 +33,23 @@ class OwnNormalizer(gymnasium.ObservationWrapper):
         return (x - self.mean) / np.sqrt(self.var + 1e-8)
 
 
+class InStep(gymnasium.Wrapper):
+    """The same, with no `observation` method for Gymnasium to call."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.mean, self.var, self.count = np.zeros(1), np.ones(1), 0
+        self.observation_space = spaces.Box(-np.inf, np.inf, (1,))
+
+    def reset(self, **options):
+        x, info = self.env.reset(**options)
+        return OwnNormalizer.observation(self, x), info
+
+    def step(self, action):
+        x, *outcome = self.env.step(action)
+        return OwnNormalizer.observation(self, x), *outcome
+
+
 def as_cleanrl_does():
     env = wrappers.NormalizeObservation(Sign())
     env = wrappers.TransformObservation(env, lambda x: np.clip(x, -10, 10), env.observation_space)
@@ -45,6 +62,7 @@ NORMALIZED = {
     "as a class": {"env": {"id": Sign, "wrappers": [wrappers.NormalizeObservation]}},
     "in a function": {"env": {"id": as_cleanrl_does}},
     "one's own": {"env": {"id": Sign, "wrappers": [OwnNormalizer]}},
+    "in step": {"env": {"id": Sign, "wrappers": [InStep]}},
     "async": {"env": {"id": as_cleanrl_does, "vectorization_mode": "async", "num_envs": 2}},
     "env workers": {"env": BY_NAME | {"num_workers": 2}},
     "collector workers": {"env": BY_NAME, "collector": {"name": "sync", "steps": 16}},
@@ -109,6 +127,41 @@ class Drifting(gymnasium.ObservationWrapper):
         return x - self.seen / 1000
 
 
+class ByTheLargest(gymnasium.ObservationWrapper):
+    def observation(self, x):
+        self.largest = np.maximum(getattr(self, "largest", 1), x)
+        return x / self.largest
+
+    def reset(self, **options):
+        self.episodes = getattr(self, "episodes", 0) + 1
+        return super().reset(**options)
+
+
+class Uncentred(OwnNormalizer):
+    def observation(self, x):
+        super().observation(x)
+        return x / np.sqrt(self.var + 1e-8)
+
+
+class Cushioned(OwnNormalizer):
+    def observation(self, x):
+        super().observation(x)
+        return (x - self.mean) / (np.sqrt(self.var) + 0.1)
+
+
+class Watching(OwnNormalizer):
+    def observation(self, x):
+        super().observation(x)
+        return x
+
+
+class FromTheStart(gymnasium.ObservationWrapper):
+    def observation(self, x):
+        if self.env.get_wrapper_attr("_elapsed_steps") == 0:
+            self.first = x
+        return x - self.first
+
+
 class Jitter(gymnasium.ObservationWrapper):
     def observation(self, x):
         self.latest = x + np.random.normal(size=1)
@@ -124,6 +177,9 @@ def squashed(env):
     [
         ([Drifting], "Drifting adapts to the observations that it has seen"),
         (["NormalizeObservation", squashed], "in a way that a loaded policy could not repeat"),
+        ([ByTheLargest], "adapts to the observations that it has seen"),
+        ([Uncentred], "Uncentred does not normalise as a loaded policy would"),
+        ([Cushioned], "Cushioned does not normalise as a loaded policy would"),
         (["NormalizeObservation"] * 2, "more than one wrapper normalises"),
     ],
 )
@@ -133,5 +189,7 @@ def test_statistics_that_could_not_be_handed_on_are_refused(outer, message, tmp_
     assert not (tmp_path / "run").exists()
 
 
-def test_a_wrapper_that_is_only_random_is_not_taken_for_one():
-    assert rl_train.train({**TINY, "env": {"id": Sign, "wrappers": [Jitter]}}).frames
+@pytest.mark.parametrize("wrapper", [Jitter, Watching, FromTheStart])
+def test_a_wrapper_whose_output_owes_nothing_to_earlier_episodes_is_let_be(wrapper):
+    env = {"id": Sign, "max_episode_steps": 9, "wrappers": [wrapper]}
+    assert rl_train.train({**TINY, "env": env}).frames

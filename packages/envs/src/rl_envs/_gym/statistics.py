@@ -5,20 +5,22 @@ Such a wrapper has a `mean`, a `var` and a `count`, itself or in an attribute, a
 """
 
 import contextlib
-import copy
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import VectorWrapper
 
+from rl_envs._gym import probing
 from rl_envs._gym.layers import insert_under
 
 RAW_REWARD = "unnormalized reward"
 """The entry of `info` that has the reward from before a wrapper normalised it."""
 _MOMENTS = ("mean", "var", "count")
-_SAMPLES = 100
+_PROBED = weakref.WeakKeyDictionary[Any, dict[Any, Any]]()  # by wrapper, what each probe found
+_T = TypeVar("_T")
 
 
 def read(layers: Sequence[Any]) -> dict[str, Any]:
@@ -28,10 +30,16 @@ def read(layers: Sequence[Any]) -> dict[str, Any]:
         if f"{kind}.mean" in found:
             found["fault"] = f"more than one wrapper normalises the env's {kind}"
         found |= {f"{kind}.{name}": np.array(getattr(moments, name)) for name in _MOMENTS}
-        if isinstance(epsilon := getattr(wrapper, "epsilon", None), float):
-            found[f"{kind}.epsilon"] = np.array(epsilon)
-    known = [wrapper for _, wrapper, _ in _normalizers(layers)]
-    for wrapper in (x for x in layers if x not in known and _adapts(x)):
+        found[f"{kind}.epsilon"] = np.array(_epsilon(wrapper))
+    for wrapper, name, moments in _with_moments(layers):
+        if _formula(wrapper, name, moments) == "other":
+            found["fault"] = (
+                f"the wrapper {type(wrapper).__name__} does not normalise as a loaded policy "
+                "would, by (observation - mean) / sqrt(var + epsilon)"
+            )
+    known = [wrapper for wrapper, _, _ in _with_moments(layers)]
+    others = (x for x in layers if isinstance(x, gymnasium.ObservationWrapper) and x not in known)
+    for wrapper in (x for x in others if _probed(x, probing.adapts)):
         found["fault"] = (
             f"the wrapper {type(wrapper).__name__} adapts to the observations that it has seen, "
             "but has no `mean`, `var` and `count` for evaluation and a loaded policy to take over"
@@ -70,47 +78,44 @@ def _with_raw_reward(*outcome: Any) -> tuple[Any, ...]:
 
 def _normalizers(layers: Sequence[Any]) -> Iterator[tuple[str, Any, Any]]:
     """What each normalises, the wrapper, and the object that has the moments."""
+    for wrapper, name, moments in _with_moments(layers):
+        if name == "return_rms":
+            yield "reward", wrapper, moments
+        elif _formula(wrapper, name, moments) == "standardized":
+            yield "observation", wrapper, moments
+
+
+def _with_moments(layers: Sequence[Any]) -> Iterator[tuple[Any, str, Any]]:
     for wrapper in (x for x in layers if isinstance(x, gymnasium.Wrapper | VectorWrapper)):
-        space = getattr(wrapper, "single_observation_space", None) or wrapper.observation_space
         for name, value in {"": wrapper, **vars(wrapper)}.items():
-            own = getattr(value, "__dict__", {})
-            if name == "env" or not all(key in own for key in _MOMENTS):
-                continue
-            if name == "return_rms":
-                yield "reward", wrapper, value
-            elif _changes_observations(wrapper) and space.shape is not None:
-                yield "observation", wrapper, value
+            if name != "env" and all(key in getattr(value, "__dict__", {}) for key in _MOMENTS):
+                yield wrapper, name, value
 
 
-def _changes_observations(wrapper: Any) -> bool:
+def _formula(wrapper: Any, name: str, moments: Any) -> probing.Formula:
+    """What a wrapper does to observations with these moments. A user's own is tried out."""
+    space = getattr(wrapper, "single_observation_space", None) or wrapper.observation_space
     kinds = (gymnasium.ObservationWrapper, gymnasium.vector.VectorObservationWrapper)
-    return isinstance(wrapper, kinds) or "obs_rms" in vars(wrapper)
+    declared = isinstance(wrapper, kinds) or name == "obs_rms"
+    if name == "return_rms" or space.shape is None:
+        return "unchanged"
+    if not (declared or np.shape(moments.mean) == space.shape):
+        return "unchanged"
+    return _probed(wrapper, probing.formula, name, _epsilon(wrapper)) or "standardized"
 
 
-def _adapts(wrapper: Any) -> bool:
-    """Whether it is a user's, and its output depends on what it saw long ago, in other episodes.
+def _epsilon(wrapper: Any) -> float:
+    epsilon = getattr(wrapper, "epsilon", None)
+    return epsilon if isinstance(epsilon, float) else 1e-8
 
-    Copies of it are shown different first observations and then the same ones. One that is merely
-    random also differs from a copy that was shown the same first ones.
-    """
-    kind = type(wrapper)
-    if not isinstance(wrapper, gymnasium.ObservationWrapper) or kind.__module__.startswith(
-        "gymnasium."
-    ):
-        return False
-    if kind.reset is not gymnasium.ObservationWrapper.reset:  # it may forget there
-        return False
-    with contextlib.suppress(Exception):  # it may need the simulator's state, or refuse a copy
-        space = copy.deepcopy(wrapper.env.observation_space)
-        space.seed(0)
-        samples = [space.sample() for _ in range(_SAMPLES)]
 
-        def output_after(earlier: Sequence[Any]) -> Any:
-            other = copy.deepcopy(wrapper, {id(wrapper.env): wrapper.env})
-            outputs = [other.observation(copy.deepcopy(x)) for x in (*earlier, *samples)]
-            return gymnasium.spaces.flatten(wrapper.observation_space, outputs[-1])
-
-        first, again = output_after(samples), output_after(samples)
-        others = [output_after([x] * _SAMPLES) for x in samples[:2]]
-        return np.array_equal(first, again) and not np.allclose(others, first, 1e-3, 1e-3)
-    return False
+def _probed(wrapper: Any, probe: Callable[..., _T], *arguments: object) -> _T | None:
+    """A probe's result for a user's wrapper of one env, or None if there is none to be had."""
+    if isinstance(wrapper, VectorWrapper) or type(wrapper).__module__.startswith("gymnasium."):
+        return None
+    results, key = _PROBED.setdefault(wrapper, {}), (probe, *arguments)
+    if key not in results:
+        results[key] = None
+        with contextlib.suppress(Exception):  # it may need the simulator's state, or refuse a copy
+            results[key] = probe(wrapper, *arguments)
+    return results[key]
