@@ -1,10 +1,13 @@
 """Hindsight replay pays and ends episodes as the env would have, had the goal been its own."""
 
+import contextlib
+
 import goal_envs
+import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium import wrappers
+from gymnasium import spaces, wrappers
 from torch.testing import assert_close
 
 import rl_core
@@ -44,6 +47,7 @@ class InStep(Costly):
 
 def replayed(id, **options):
     env = GymEnv(id, num_envs=2, **options)
+    env.set_seed(0)
     replay = HindsightReplayBuffer(env, storage=LazyTensorStorage(999))
     replay.extend(rl_core.rollout(env, 100, break_when_any_done=False))
     again = HindsightReplayBuffer(env, storage=LazyTensorStorage(999))
@@ -90,3 +94,48 @@ def test_hindsight_refuses_a_bonus_that_compute_reward_lacks():
 
     with pytest.raises(UsageError, match="depends on the goal in a way that its compute_reward"):
         replayed(Bonus)
+
+
+class Walk(gymnasium.Env):
+    """On a line, to a goal that ends the episode. It pays `extra` besides that goal's reward."""
+
+    place = spaces.Box(-9, 9, (1,))
+    observation_space = spaces.Dict(achieved_goal=place, desired_goal=place)
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, extra):
+        self.extra = extra
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.goal = 0, self.np_random.choice([-3, -2, 2, 3])
+        return self.observe(), {}
+
+    def observe(self):
+        return {"achieved_goal": np.float32([self.x]), "desired_goal": np.float32([self.goal])}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1) - 1.0
+
+    def step(self, action):
+        self.x += action - 1
+        reward = (self.x == self.goal) - 1 + self.extra(self.x, self.goal, action)
+        return self.observe(), reward, self.x == self.goal, abs(self.x) == 5, {}
+
+
+@pytest.mark.parametrize(
+    ("extra", "is_of_goal"),
+    [
+        (lambda x, goal, action: -0.1 * abs(x - goal), True),
+        (lambda x, goal, action: (x == goal) - 0.5 * (action != 1), True),
+        (lambda x, goal, action: -0.5 * (action != 1), False),
+        (lambda x, goal, action: -9.0 * (abs(x) == 5), False),
+        (lambda x, goal, action: np.random.normal(), False),
+    ],
+    ids=["shaping", "a bonus and a cost", "a cost", "a cliff", "noise"],
+)
+def test_only_an_extra_that_follows_the_goal_is_refused(extra, is_of_goal):
+    refused = pytest.raises(UsageError, match="depends on the goal")
+    with refused if is_of_goal else contextlib.nullcontext():
+        steps = replayed(Walk, extra=extra)
+        assert steps["reward"].std() > 0

@@ -171,6 +171,10 @@ class HindsightReplayBuffer(ReplayBuffer):
         if len(slots):
             steps = self._following(slots)
             scores = self._score(steps)
-            self._rules.add_rewards(steps[REWARD], scores["reward"])
+            keys = [key for key in self.storage.layout if key[0] == "action"][:1]
+            action = self.storage.read(slots, keys)[keys[0]] if keys else steps[REWARD] * 0
+            self._rules.add_rewards(
+                steps[REWARD], scores["reward"], action, steps[ACHIEVED], steps[NEXT_GOAL]
+            )
             if "terminated" not in scores:
                 self._rules.add_endings(self._reached(steps, scores).cpu(), steps[TERMINATED].cpu())
