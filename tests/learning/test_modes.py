@@ -7,6 +7,7 @@ import pytest
 import torch
 from runs import TINY, TINY_DQN, assert_same_run
 from tensordict import TensorDict
+from tensordict.nn.probabilistic import interaction_type
 from torch import nn
 from torch.testing import assert_close
 
@@ -102,6 +103,33 @@ def test_a_layer_that_its_author_put_in_eval_mode_stays_so(recipe):
     for norm in layers(run.components["module"], nn.BatchNorm1d):
         assert not norm.training
         assert norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("recipe", [TINY, TINY_DQN], ids=["ppo", "dqn"])
+def test_a_frozen_encoder_keeps_its_statistics(recipe):
+    frozen = {"module.encoder": lambda spec: Noisy(spec).requires_grad_(False)}
+    module = rl_train.train(recipe, overrides=frozen).components["module"]
+    assert {int(norm.num_batches_tracked) for norm in layers(module, nn.BatchNorm1d)} == {0}
+
+
+def test_a_layer_can_tell_collecting_from_evaluating():
+    met = set()
+
+    class Exploring(nn.Identity):
+        def forward(self, x):
+            met.add(self.training or interaction_type() == "random")
+            return x
+
+    with rl_train.Trainer(
+        TINY, overrides={"module.encoder": Exploring, "learner.epochs": 1}
+    ) as trainer:
+        met.clear()
+        next(iter(trainer.run.components["collector"]))
+        assert met == {True}
+    policy = rl_train.load_policy(rl_train.train(TINY, overrides={"module.encoder": Exploring}))
+    met.clear()
+    policy(np.zeros(4))
+    assert met == {False}
 
 
 def test_a_layer_with_a_train_method_of_its_own_hears_both_changes():

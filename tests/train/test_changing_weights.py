@@ -7,8 +7,10 @@ import pytest
 import torch
 from runs import TINY, TINY_DQN, assert_same_run
 from torch import nn
+from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
+import rl_objectives
 import rl_train
 from rl_core import UsageError
 
@@ -51,7 +53,17 @@ def moves(trainer):
     return changed.pop()
 
 
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(8, 4))
+
+    def forward(self, weight):
+        return weight + self.shift
+
+
 CHANGES = {
+    "parametrised": lambda x: parametrize.register_parametrization(x.layer, "weight", Shifted()),
     "thawed": lambda encoder: encoder.requires_grad_(True),
     "replaced": lambda encoder: setattr(encoder, "layer", nn.Linear(4, 8)),
     "wrapped": lambda encoder: setattr(encoder, "layer", Adapted(encoder.layer.requires_grad_())),
@@ -234,3 +246,24 @@ def test_a_hooks_rate_reaches_exactly_the_groups_with_none_of_their_own(optimize
         module.critic_network.network[0].weight, before.critic_network.network[0].weight
     )
     assert unmoved == ("lr" in critic)
+
+
+@RECIPES
+def test_a_weight_that_a_hook_takes_the_place_of_is_refused(recipe):
+    with rl_train.Trainer(recipe, overrides={"module.encoder": Encoder}) as trainer:
+        trainer.step()
+        prune.l1_unstructured(encoder_of(trainer.run).layer, "weight", 0.5)
+        with pytest.raises(UsageError, match=r"layer\.weight was replaced by a hook's result"):
+            trainer.step()
+
+
+def test_a_loss_may_make_a_helper_with_no_weights_when_it_first_needs_one():
+    class Lazy(rl_objectives.ClipPPOLoss):
+        def forward(self, td):
+            if not hasattr(self, "helper"):
+                self.helper = nn.Identity()
+                self.helper.device = torch.device("cpu")  # as TorchRL's estimators keep it
+            return super().forward(td)
+
+    rl_train.train({**TINY, "loss": Lazy}, out="run")
+    assert rl_train.resume("run", frames=400, overrides={"loss.name": Lazy}).frames >= 400

@@ -22,13 +22,14 @@ class LearningModes:
         networks, in_keys = networks_in(loss), optional.Loss(loss).in_keys
         on_policy = in_keys is None or not {"action_log_prob", "advantage"}.isdisjoint(in_keys)
         self._policies = list(_policies(networks)) if on_policy else []
-        frozen = [x for x in networks.children() if x.training and _is_frozen(x)]
-        self.in_eval_mode = [*self._policies, *frozen]
+        frozen = list(_frozen_networks(networks))
+        self.in_eval_mode = [*self._policies, *(x for x in frozen if x.training)]
         self.tracking = [
             layer
             for policy in self._policies
             for layer in policy.modules()
             if layer.training and _may_track_statistics(layer)
+            if not any(layer in network.modules() for network in frozen)
         ]
 
     @torch.no_grad()
@@ -49,8 +50,12 @@ def _policies(network: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if hasattr(type(child), "get_dist") else _policies(child)
 
 
-def _is_frozen(network: nn.Module) -> bool:
-    return {weight.requires_grad for weight in network.parameters()} == {False}
+def _frozen_networks(network: nn.Module) -> Iterator[nn.Module]:
+    """Those at any depth, such as a pretrained encoder, none of whose weights train."""
+    for child in network.children():
+        trains = {weight.requires_grad for weight in child.parameters()}
+        if False in trains:
+            yield from _frozen_networks(child) if True in trains else [child]
 
 
 def _may_track_statistics(layer: nn.Module) -> bool:

@@ -15,8 +15,9 @@ import ast
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
 
 from rl_core import UsageError, refuse
 from rl_train._recipe.layer_forms import Form, give_form, has_form, literals, tensor_forms
@@ -43,7 +44,7 @@ class Growth:
         self._origin = origin
         self._networks: dict[str, nn.Module] = {}
         self._built: dict[nn.Module, _AsBuilt] = {}
-        self._checked: list[nn.Module] = []
+        self._checked: list[tuple[nn.Module, int]] = []  # each layer, and its count of attributes
 
     def note(self, name: str, network: nn.Module) -> None:
         """Call this before anything changes the network, and for the module first."""
@@ -59,9 +60,11 @@ class Growth:
 
     def check(self) -> None:
         """Refuse a change that could not be made again, before a batch is trained with it."""
-        layers = [layer for network in self._networks.values() for layer in network.modules()]
+        every = (layer for network in self._networks.values() for layer in network.modules())
+        layers = [(layer, len(vars(layer))) for layer in every]
         if layers != self._checked:
             self._refuse_replaced_networks()
+            self._refuse_hooked_weights()
             self.describe(refusing=True)
             self._checked = layers
 
@@ -109,6 +112,7 @@ class Growth:
             if built and self._remakes_itself(built, name, child)
             else self._describe(child, f"{path}.{name}", seen)
             for name, child in own_layers(layer).items()
+            if not (built and self._is_helper_of_loss(built, name, child))
         }
         attributes = {name: text for name, text in literals(layer).items() if text}
         if built is None:
@@ -134,6 +138,21 @@ class Growth:
             return name in parent.lazy
         in_loss = parent.path in self._networks and not self._built[child].path.startswith("module")
         return in_loss and self._built[child].frozen and _is_frozen(child)
+
+    def _is_helper_of_loss(self, parent: _AsBuilt, name: str, child: nn.Module) -> bool:
+        """A loss may make a layer with no weights when it first needs one, as TorchRL's do."""
+        is_added = parent.path in self._networks.keys() - {"module"} and name not in parent.layers
+        new = (layer for layer in child.modules() if layer not in self._built)
+        return is_added and not any([*layer.parameters(recurse=False)] for layer in new)
+
+    def _refuse_hooked_weights(self) -> None:
+        """Pruning and its kin put a hook in a weight's place, and no data describes a hook."""
+        for layer, built in self._built.items():
+            for name in (x for x in built.tensors if isinstance(vars(layer).get(x), Tensor)):
+                refuse(
+                    f"{built.path}.{name} was replaced by a hook's result after the run was built, "
+                    "and could not be loaded again; use torch.nn.utils.parametrize"
+                )
 
     def _refuse_if_indescribable(self, layer: nn.Module, path: str) -> None:
         faults = [f"its {key!r} is no plain value" for key, x in literals(layer).items() if not x]
@@ -177,12 +196,15 @@ class Growth:
         children = {
             k: self._remake(x, f"{path}.{k}", places, made) for k, x in layer["layers"].items()
         }
+        parametrized = own_layers(children.get("parametrizations", nn.Module()))
+        for name, chain in parametrized.items():
+            _parametrize(network, name, chain)
         for name in own_layers(network):
             delattr(network, name)
         for name, child in children.items():
             setattr(network, name, child)
         for name, form in layer["tensors"].items():
-            if "class" in layer or not has_form(network, name, form):
+            if name not in parametrized and ("class" in layer or not has_form(network, name, form)):
                 give_form(network, name, form, device)
         return network
 
@@ -193,6 +215,15 @@ class Growth:
         layer = kind.__new__(kind)
         nn.Module.__init__(layer)
         return layer
+
+
+def _parametrize(layer: nn.Module, name: str, chain: nn.Module) -> None:
+    """Have torch compute this weight, and hand the old one on, since an optimiser may hold it."""
+    if not parametrize.is_parametrized(layer, name):
+        parametrize.register_parametrization(layer, name, nn.Identity())
+    original = getattr(layer.get_submodule(f"parametrizations.{name}"), "original", None)
+    if original is not None and hasattr(chain, "original"):
+        chain.original = original
 
 
 def _is_frozen(network: nn.Module) -> bool:
@@ -214,4 +245,5 @@ def _fits(network: nn.Module | None, layer: Description) -> bool:
     is_of_class = "class" not in layer or str(layer["class"]).endswith(
         f":{type(network).__qualname__}"
     )
-    return is_of_class and all(has_form(network, *x) for x in layer["tensors"].items())
+    own = {k: x for k, x in layer["tensors"].items() if not parametrize.is_parametrized(network, k)}
+    return is_of_class and all(has_form(network, name, form) for name, form in own.items())
