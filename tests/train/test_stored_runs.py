@@ -85,8 +85,11 @@ def test_a_new_run_takes_a_stored_ones_temperature():
         assert log_alpha == load_file(saved)["loss.log_alpha"] != 0
 
 
-def test_a_stored_sweep_goes_on_and_repeats_nothing():
-    shutil.copytree(Path(__file__).with_name("stored_sweeps") / "format-1", "sweep")
+@pytest.mark.parametrize(
+    ("name", "best", "distance"), [("format-1", 79 / 3, "smooth_l1"), ("format-2", 70 / 3, "l2")]
+)
+def test_a_stored_sweep_goes_on_with_its_defaults_and_repeats_nothing(name, best, distance):
+    shutil.copytree(Path(__file__).with_name("stored_sweeps") / name, "sweep")
     recipe = {
         "frames": 32,
         "compile": False,
@@ -97,12 +100,12 @@ def test_a_stored_sweep_goes_on_and_repeats_nothing():
     before = {x: x.stat().st_mtime_ns for x in Path("sweep").glob("run*/*")}
     grid = {"learner.learning_rate": [0.1, 0.001]}
     ranked = rl_train.sweep(recipe, "sweep", grid=grid, episodes=3, quiet=True)
-    assert [x["score"] for x in ranked] == pytest.approx([79 / 3, 26 / 3])
+    assert [x["score"] for x in ranked] == pytest.approx([best, 26 / 3])
     assert before == {x: x.stat().st_mtime_ns for x in before}
     grid["learner.learning_rate"].append(0.01)
     rl_train.sweep(recipe, "sweep", grid=grid, episodes=3, quiet=True)
     losses = [tomllib.loads(x.read_text())["loss"] for x in Path("sweep").glob("*/recipe.toml")]
-    assert [x["loss_critic_type"] for x in losses] == ["smooth_l1"] * 3
+    assert [x["loss_critic_type"] for x in losses] == [distance] * 3
 
 
 def test_a_stored_run_goes_on_with_what_a_new_one_is_refused_for(caplog):
