@@ -88,7 +88,8 @@ class Undeclared(VectorEnv):
 @pytest.mark.parametrize(
     "options", [{}, {"final": "final_observation"}, {"same_step": False}], ids=str
 )
-def test_a_vector_env_that_declares_no_mode_is_taken_as_it_behaves(options):
+def test_a_vector_env_that_declares_no_mode_is_taken_as_it_behaves(options, monkeypatch):
+    monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", "NextStep")  # as Atari's leaves it
     env = GymWrapper(Undeclared(**options))
     steps = rl_core.rollout(env, 12, break_when_any_done=False)
     assert {*steps["next", "observation"][steps["next", "done"]].tolist()} == {5}

@@ -253,6 +253,7 @@ def test_a_folder_that_is_not_ours_and_torchrun_are_refused(cli, monkeypatch):
     for file, message in (("sweep.json", "is damaged"), ("report.html", "is not a report")):
         Path("out", file).write_text("mine")
         assert message in cli(*COMMAND).err
+        Path("out", file).unlink()
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert "torchrun" in cli(*COMMAND).err
 

@@ -17,8 +17,13 @@ _MOST_STEPS = 10_000
 
 
 def declared_mode(vector: VectorEnv[Any, Any, Any]) -> AutoresetMode | None:
-    mode = vector.metadata.get("autoreset_mode")
-    return None if mode is None else AutoresetMode(mode)
+    """Gymnasium's and Atari's vector envs write theirs into a `metadata` that others share."""
+    if isinstance(own := getattr(vector.unwrapped, "autoreset_mode", None), AutoresetMode):
+        return own
+    given = vector.metadata.get("autoreset_mode")
+    mode = None if given is None else AutoresetMode(given)
+    may_be_anothers = vector.metadata is VectorEnv.metadata and mode is not AutoresetMode.DISABLED
+    return None if may_be_anothers else mode
 
 
 def observed_mode(vector: VectorEnv[Any, Any, Any]) -> AutoresetMode:

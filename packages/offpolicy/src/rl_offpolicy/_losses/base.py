@@ -69,7 +69,6 @@ class OffPolicyLoss(nn.Module):
     }
     extra_keys: ClassVar[Sequence[NestedKey]] = ()
     """Other entries to store, and to put in `steps.now` and `steps.next` if a batch has them."""
-    _pairs: Sequence[tuple[nn.Module, nn.Module, list[Any]]] = ()  # target, source and its layout
 
     @checked
     def __init__(
@@ -89,6 +88,7 @@ class OffPolicyLoss(nn.Module):
         self._inputs = [key for key in dict.fromkeys(keys) if key != "action"]
         self._weights: tuple[list[Tensor], list[Tensor]] = [], []  # targets, and their sources
         self._statistics: list[tuple[nn.Module, nn.Module, str]] = []
+        self._pairs: list[tuple[nn.Module, nn.Module, list[Any]]] = []  # target, source, its layout
         self._count_steps(0)
 
     @property
@@ -147,7 +147,7 @@ class OffPolicyLoss(nn.Module):
         if any(map(nn.parameter.is_lazy, source.parameters())):
             raise UsageError("a network still has lazy layers; call it once before making the loss")
         target = copy.deepcopy(source).requires_grad_(False).eval()
-        self._pairs = [*self._pairs, (target, source, _layout(source))]
+        self._pairs.append((target, source, _layout(source)))
         self._pair_tensors()
         return target
 

@@ -74,7 +74,7 @@ class GoalRules:
 
 
 def _rows(values: Tensor) -> NDArray[np.float64]:
-    return values.reshape(len(values), -1)[:, :_MOST_COLUMNS].double().numpy(force=True)
+    return values.reshape(len(values), -1)[:, :_MOST_COLUMNS].cpu().double().numpy(force=True)
 
 
 def _powers(values: NDArray[np.float64]) -> list[NDArray[np.float64]]:

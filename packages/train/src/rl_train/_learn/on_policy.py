@@ -53,8 +53,6 @@ class OnPolicyLearner:
         compile: Run each update as a compiled graph.
     """
 
-    _critic_steps: Mapping[Team, UpdateStep] = {}  # where the loss does not train the critic
-
     @checked
     def __init__(
         self,
@@ -82,6 +80,7 @@ class OnPolicyLearner:
         self.estimators: dict[Team, Estimator] = {}
         self.optimizers: dict[Team, Optimizer] = {}
         self._steps: dict[Team, UpdateStep] = {}
+        self._critic_steps: dict[Team, UpdateStep] = {}  # where the loss does not train the critic
         for team, each in self.losses.items():
             self.estimators[team] = (
                 estimator[str(team)] if isinstance(estimator, Mapping) else estimator
@@ -99,7 +98,7 @@ class OnPolicyLearner:
             )
             options: Any = {"team": team, "micro_batch_size": micro_batch_size}
             if fit := critic_step(each, self.estimators[team], learning_rate, **options):
-                self._critic_steps = {**self._critic_steps, team: fit}
+                self._critic_steps[team] = fit
         self._scalers = {team: ReturnScaler() for team in self.losses}
 
     @staticmethod
