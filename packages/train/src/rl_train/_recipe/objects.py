@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from rl_core import Options, UsageError
+from rl_train._recipe import secrets
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.settings import Settings
 from rl_train._recipe.tree import names, refuse_deep
@@ -118,7 +119,7 @@ class _NotRecordable(Exception):
 
 
 def record(recipe: Mapping[str, Any], origin: Origin) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The recipe as TOML can hold it, and the objects that were in it, by dotted key."""
+    """The recipe as TOML can hold it, and the objects and secrets that were in it, by key."""
     objects: dict[str, Any] = {}
 
     def entry(key: str, value: Any) -> Any:
@@ -130,9 +131,12 @@ def record(recipe: Mapping[str, Any], origin: Origin) -> tuple[dict[str, Any], d
         if not is_data(bare):
             objects[key] = bare
         try:
-            return _spelt(value, origin)
+            spelt = _spelt(value, origin)
         except _NotRecordable:
             return {_ABSENT: _describe(bare)}
+        if (public := secrets.hidden(key, spelt)) != spelt:
+            objects[key] = bare
+        return public
 
     return {key: entry(key, value) for key, value in recipe.items()}, objects
 
@@ -218,11 +222,16 @@ def refuse_absent(recipe: Mapping[str, Any], tables: Collection[str]) -> None:
         )
 
 
+def withheld(recipe: Mapping[str, Any]) -> set[str]:
+    """The dotted keys whose values a recorded recipe does not hold: objects and secrets."""
+    return {*dict(absent(dict(recipe))), *secrets.keys_with_variables(recipe)}
+
+
 def passed_again(
     recipe: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Of the overrides of a run that is reopened, the objects that it lacks; and the others."""
-    lacking = dict(absent(dict(recipe)))
+    lacking = withheld(recipe)
     named = {f"{k}.name" if f"{k}.name" in lacking else k: x for k, x in overrides.items()}
     again = {key: value for key, value in named.items() if key in lacking}
     return again, {key: value for key, value in named.items() if key not in lacking}

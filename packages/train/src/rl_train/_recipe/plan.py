@@ -15,6 +15,7 @@ from rl_train._recipe.auto_compile import repays_compiling
 from rl_train._recipe.by_hand import is_built, with_held_parts
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.part import Part, former_defaults, hidden_options, takes_factory, takes_tables
+from rl_train._recipe.secrets import Secrets
 from rl_train._recipe.settings import DEFAULT_NUM_ENVS, Arrangement, Settings
 from rl_train._recipe.tables import DEFAULT_NAMES, ENVS, ROOTS, options_of, served_keys
 from rl_train._recipe.teams import TABLES, Role, RoleSettings, own_settings, with_fitting_module
@@ -43,6 +44,7 @@ class Plan:
         self._fallbacks: dict[str, dict[str, Any]] = {}
         self._check = ValueChecker(self.origin.any_none_is_null)
         self.parts: dict[str, Part] = {}
+        self.secrets = Secrets()
         self.resolver = Resolver(
             [*DEFAULT_NAMES, *self._given], fill_defaults=self.origin.first_release
         )
@@ -112,7 +114,7 @@ class Plan:
             }
         if self._scheduled:
             tables["schedule"] = self._scheduled
-        return objects.record(settings | tables, self.origin)
+        return objects.record(self.secrets.with_variables(settings | tables), self.origin)
 
     @property
     def differences(self) -> Mapping[str, Any]:
@@ -199,6 +201,7 @@ class Plan:
         return {"name": DEFAULT_NAMES.get(kind), **set_by_parts}
 
     def _imported(self, table: str, values: dict[str, Any]) -> dict[str, Any]:
+        values = self.secrets.filled(table, values)
         return objects.imported(values, functools.partial(self.origin.load, table))
 
     def _inherited(self, name: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rl_core import Sources
-from rl_train._recipe import files, objects, schedules
+from rl_train._recipe import files, objects, schedules, secrets
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.tables import without_stale_options
 
@@ -34,4 +34,4 @@ def read(recipe: Recipe, changes: Mapping[str, Any]) -> Read:
         origin.sources.folders = list(dict.fromkeys([*origin.preferred, Path.cwd()]))
     tables = objects.override_as_typed(without_stale_options(recipe, changes), changes, origin)
     schedules.refuse_overridden(tables, changes)
-    return Read(name, tables, origin)
+    return Read(name, secrets.with_public_values(tables), origin)

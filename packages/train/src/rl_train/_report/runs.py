@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_core import UsageError
+from rl_train._recipe import secrets
 from rl_train._recipe.tree import flat
 from rl_train._runs import provenance, run_folder
 from rl_train._runs.metrics import SAMPLES, read_metrics
@@ -72,7 +73,7 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
 
 def read(folder: Path) -> Logged:
     stored = run_folder.read(folder)
-    recipe = flat(stored.recipe)
+    recipe = flat({key: secrets.hidden(key, value) for key, value in stored.recipe.items()})
     # The running script is often edited between seeds, if only to change the seed.
     digests = provenance.digests(stored.info).items()
     recipe |= {f"digest of {k}": x[:8] for k, x in digests if k != stored.info.get("script")}

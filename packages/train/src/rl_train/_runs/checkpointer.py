@@ -62,6 +62,7 @@ class Checkpointer:
         settings = builder.plan.settings
         self.run, self.settings, self.device, self.envs = run, settings, builder.device, envs
         self.growth, self._statistics = builder.growth, statistics
+        self._secrets = builder.plan.secrets
         self.returns, self.goal = Returns(run.components["env"]), Goal(settings)
         self.module, self._directory = run.components["module"], run._home
         self.setup = setup  # the recipe and the files' digests, for each checkpoint to note
@@ -112,6 +113,9 @@ class Checkpointer:
             "random": randomness.random_state(self.device),
             "components": component_state.gather(self._parts),
         }
+        for name in state["components"].keys() & {"env", "collector"}:
+            if self._secrets.are_in(state["components"][name]):  # a pickled simulator keeps its key
+                state["components"][name] = {}
         state, tensors = shards.taken_out(state) if self.sharded else (state, {})
         staged = self._stage(tensors)
         stored = distributed.on_rank_zero(lambda: checkpoint_writing.stored_pieces(self._directory))

@@ -14,7 +14,7 @@ import torch
 from annotated_types import Interval
 
 from rl_core import UsageError, checked
-from rl_train._recipe import objects
+from rl_train._recipe import objects, secrets
 from rl_train._recipe.reading import Read, read
 from rl_train._recipe.tree import flat
 from rl_train._report import groups
@@ -146,6 +146,8 @@ def _refuse_clashes(
     keys = [*grid, *ranges, *overrides]
     for key in (key for key in keys if keys.count(key) > 1):
         raise UsageError(f"{key} is given more than once, among --grid, --range and --set")
+    for key in (key for key in grid if any(secrets.is_secret(key, value) for value in grid[key])):
+        raise UsageError(f"{key} is a secret, and a grid's values become the names of folders")
     if "seed" in grid or "seed" in ranges:
         raise UsageError("give the number of seeds as --seeds, and the first as --set seed=N")
     if bool(ranges) != bool(trials):

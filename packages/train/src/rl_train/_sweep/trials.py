@@ -59,7 +59,7 @@ class Trial:
             recorded, given = Plan(tables, origin).record(for_reopening=True)
         finally:
             undo()
-        kept = [key for key, _ in objects.absent(recorded)]
+        kept = list(objects.withheld(recorded))
         kept += [
             key.removesuffix(".python")
             for key, x in flat(recorded).items()
