@@ -113,9 +113,9 @@ def test_a_sweep_and_mlflow_keep_it_too(no_charts):
 def test_a_report_hides_one_that_an_earlier_release_recorded(no_charts):
     run = Path(shutil.copytree(Path(__file__).with_name("stored_runs") / "format-1", "run"))
     recipe = tomllib.loads((run / "recipe.toml").read_text())
-    recipe["env"]["api_key"] = KEY
+    recipe["env"]["api_key"], other = KEY, shutil.copytree(run, "other")
     (run / "recipe.toml").write_text(tomli_w.dumps(recipe))
-    rl_train.report([run], "report.html")
+    rl_train.report([run, other], "report.html")
     assert leaks() == ["run/recipe.toml"]
 
 
