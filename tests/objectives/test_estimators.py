@@ -293,6 +293,17 @@ def test_the_group_estimator_sums_real_rewards_and_spreads_the_advantage():
     assert out["advantage"][..., 0].tolist() == [[-2, 0], [2, 2], [0, 0]]
 
 
+def test_the_estimators_work_without_numba():
+    code = """if True:
+        import sys
+        sys.modules["numba"] = None
+        import torch, rl_objectives.functional as f
+        x = torch.ones(2, 1)
+        assert f.td1_return_estimate(0.5, x, x, x < 0).tolist() == [[1.75], [1.5]]
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_numba_is_imported_on_first_use():
     code = """if True:
         import sys, torch, rl_objectives

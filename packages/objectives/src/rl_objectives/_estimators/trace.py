@@ -8,6 +8,7 @@ and x is the lambda-return.
 """
 
 import functools
+import importlib.util
 import math
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,7 @@ from rl_core import UsageError
 from rl_objectives._torch import runs_eagerly
 
 Rate = float | Tensor
+_HAS_NUMBA = importlib.util.find_spec("numba") is not None
 
 
 def trace(
@@ -49,7 +51,7 @@ def trace(
             dtype = torch.promote_types(dtype, x.dtype)
     work = torch.float64 if dtype == torch.float64 else torch.float32
     numbers = [_prepare(x, reward, work) for x in (gamma, lmbda, value, next_value, reward)]
-    run = _loop if runs_eagerly() and reward.is_cpu and reward.numel() > 0 else _scan
+    run = _loop if _HAS_NUMBA and runs_eagerly() and reward.is_cpu and reward.numel() > 0 else _scan
     out = run(numbers, done, terminated, mask, time_dim)
     return out if dtype is work or not dtype.is_floating_point else out.to(dtype)
 
