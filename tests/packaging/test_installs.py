@@ -105,9 +105,10 @@ package = importlib.import_module(sys.argv[1])
 assert package.__file__.startswith(sys.prefix)
 assert pathlib.Path(package.__file__).with_name("py.typed").exists()
 for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-    # Benchmarks import the plugins that they time, and kv_cache subclasses transformers' cache.
-    # Both are imported only on use, as the public names below show.
-    if "._rows." not in found.name and found.name != "rl_envs_llm._model.kv_cache":
+    # Benchmarks import the plugins that they time, and these two modules need an extra.
+    # All are imported only on use, as the public names below show.
+    of_extras = ("rl_envs_llm._model.kv_cache", "rl_objectives._estimators.trace_kernel")
+    if "._rows." not in found.name and found.name not in of_extras:
         importlib.import_module(found.name)
 for name in getattr(package, "__all__", []):
     getattr(package, name)
