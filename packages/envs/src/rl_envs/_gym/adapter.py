@@ -52,9 +52,7 @@ class GymWrapper(Env):
             number, whose mean at episodes' ends is logged.
     """
 
-    info_keys: Sequence[str] = ()
-    _keys_of_goals: Sequence[str] = ()  # those among them that only `compute_reward` asks for
-    _clips_rewards = _keeps_raw_rewards = _mode_is_a_guess = False
+    _clips_rewards = False
 
     @checked
     def __init__(
@@ -67,8 +65,9 @@ class GymWrapper(Env):
         batched = isinstance(env, VectorEnv)
         self.gym_env = vector = env if isinstance(env, VectorEnv) else Copies([env])
         self.batch_size = torch.Size([vector.num_envs] if batched else [])
+        # The entries of `info` that only `compute_reward` asks for.
         self._keys_of_goals = [x for x in goals.info_keys(vector) if x not in info_keys]
-        self.info_keys = (*info_keys, *self._keys_of_goals)
+        self.info_keys: Sequence[str] = (*info_keys, *self._keys_of_goals)
         declared = autoreset.declared_mode(vector)
         self._mode = declared or autoreset.observed_mode(vector)
         self.autoreset = self._mode is AutoresetMode.NEXT_STEP
@@ -261,9 +260,8 @@ class GymWrapper(Env):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = migrations.migrate(state)
-        if (self._masks and "masks" not in state) or [*self._keys_of_goals] != state[
-            "keys_of_goals"
-        ]:
+        lacks_masks = self._masks and "masks" not in state
+        if lacks_masks or state["keys_of_goals"] != self._keys_of_goals:
             raise ValueError("it lacks an action mask or an entry of info that is now read")
         loaded = migrations.unpickle_simulator(state["pickle"])
         copying.pickled(loaded)  # an earlier release saved simulators that had lost their state
