@@ -6,7 +6,7 @@ import os
 import tomllib
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from rl_core import UsageError, did_you_mean, distributed
 from rl_train._recipe import tree
+from rl_train._recipe.settings import Arrangement
 from rl_train._runs import pieces, run_folder, shards, weights
 
 log = logging.getLogger("rl_train")
@@ -26,7 +27,8 @@ PLAIN_FORMAT = 1
 SHARDED_FORMAT = 2  # beside either file, a folder of its name may hold sharded tensors
 PIECES_FORMAT = 3  # its state may also name files in the folder of pieces
 _ATTEMPTS = 100  # at reading a checkpoint that its run may be about to drop
-_ARRANGEMENT = ("num_envs", "num_workers", "vectorization_mode")  # these leave a task as it is
+# How an env's copies are run, which leaves its task as it is.
+_ARRANGEMENT = {x.name for x in fields(Arrangement)} - {"transforms"} | {"vectorization_mode"}
 _T = TypeVar("_T")
 
 
