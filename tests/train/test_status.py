@@ -4,7 +4,7 @@ from rl_train._training.status import Status
 
 
 def shown(total, *rows):
-    status = Status(total)
+    status = Status(total, {})
     for number, row in enumerate(rows, 1):
         clock = {"frames": 100 * number, "seconds": 2.0 * number, "frames_per_second": 999.0}
         status.add(clock | row)
@@ -44,3 +44,9 @@ def test_before_any_episode_and_with_no_rewards():
 def test_a_metrics_name_cannot_drive_the_terminal():
     line = shown(100, ended(1, 1.0, **{"info/\x1b[2J\n": 0.5}))[1]
     assert line.endswith("info/\\x1b[2J  0.5")
+
+
+def test_a_resumed_run_shows_its_latest_evaluation_at_once():
+    status = Status(1000, {"frames": 100, "eval/return_mean": 42.0})
+    status.add({"frames": 200, "seconds": 2.0, "frames_per_second": 100.0})
+    assert "evaluation 42" in status.lines()[1]

@@ -51,7 +51,7 @@ class PQNLoss(OffPolicyLoss):
             )
         self.value_network = value_network
         if any(isinstance(x, RecurrentQNetwork | BatchNorm) for x in self.modules()):
-            raise UsageError('PQN takes neither module.memory nor batch norm; "dqn" takes both')
+            raise UsageError('PQN takes neither module.memory nor batch norm; "dqn" takes either')
 
     @property
     def in_keys(self) -> list[NestedKey]:

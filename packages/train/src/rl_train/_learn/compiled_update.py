@@ -57,7 +57,7 @@ class CompiledUpdate:
         self._gradients = compiled(self._loss_and_gradients, "the loss")
         self._failure, self._warned = self._obstacle(), False
         self._tables: dict[int, Tensor] = {}  # by the size of a minibatch
-        self._unread: list[tuple[_Outcome, Tensor, float, bool]] = []
+        self._unread: list[tuple[_Outcome, list[Tensor], float, bool]] = []
         if self._failure is None:
             device = self._optimizer.parameters[0].device
             self._records = torch.zeros(_MOST_UPDATES, _MOST_SCALARS, device=device)
@@ -102,23 +102,25 @@ class CompiledUpdate:
 
     def _keep(self, outcome: _Outcome, records: Tensor, rate: float, vetoed: bool) -> None:
         """Like stretches are joined, so that no mean's rounding depends on how they were cut."""
-        for before, earlier, old_rate, ended in self._unread[-1:]:
+        stretch = []
+        for before, _, old_rate, ended in self._unread[-1:]:
             if (before[:2], old_rate, ended) == (outcome[:2], rate, False):
-                records = torch.cat([earlier, records])
-                self._unread.pop()
-        self._unread.append((outcome, records, rate, vetoed))
+                stretch = self._unread.pop()[1]
+        stretch.append(records)
+        self._unread.append((outcome, stretch, rate, vetoed))
 
     def latest(self) -> TensorDictBase:
         """The loss's output in the last update on all rows, still on the device."""
-        outcome, records, *_ = self._unread[-1]
-        return TensorDict(dict(zip(outcome.scalars, records[-1], strict=False)) | outcome.others)
+        outcome, stretch, *_ = self._unread[-1]
+        scalars = dict(zip(outcome.scalars, stretch[-1][-1], strict=False))
+        return TensorDict(scalars | outcome.others)
 
     def drain(self) -> list[tuple[Metrics, Metrics, int]]:
         """For each stretch of updates since the last call: the loss's mean metrics with their whole
         `count`, the optimiser's mean metrics, and how many steps that took."""
         unread, self._unread, reports = self._unread, [], []
-        for outcome, records, rate, vetoed in unread:
-            *columns, norms, _ = self._optimizer._guard.read(outcome.scalars, records).T
+        for outcome, stretch, rate, vetoed in unread:
+            *columns, norms, _ = self._optimizer._guard.read(outcome.scalars, torch.cat(stretch)).T
             scalars = dict(zip(outcome.scalars, columns, strict=True))
             for key in (key for key in outcome.idle if key in scalars and scalars[key].any()):
                 self._optimizer._refuse_idle_term(key)

@@ -18,12 +18,12 @@ _LINE_SECONDS, _LIVE_SECONDS = 5, 0.25
 
 
 @contextlib.contextmanager
-def progress(total: int, *, quiet: bool) -> Iterator[Report]:
-    """A function to call with each batch's metrics."""
+def progress(total: int, earlier: Mapping[str, float], *, quiet: bool) -> Iterator[Report]:
+    """A function to call with each batch's metrics. `earlier` are a resumed run's latest."""
     if quiet:
         yield lambda metrics: None
         return
-    with _showing_notices(), _display(total) as report:
+    with _showing_notices(), _display(total, earlier) as report:
         yield report
 
 
@@ -49,8 +49,8 @@ def _showing_notices() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _display(total: int) -> Iterator[Report]:
-    status, due = Status(total), 0.0
+def _display(total: int, earlier: Mapping[str, float]) -> Iterator[Report]:
+    status, due = Status(total, earlier), 0.0
     live = Live(console=Console(stderr=True), auto_refresh=False) if sys.stderr.isatty() else None
 
     def report(metrics: Mapping[str, float]) -> None:

@@ -29,9 +29,8 @@ _MOST_VITAL = 6
 class Status:
     """Three lines: how far the run is, how it scores, and how its updates go."""
 
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self._latest: Row = {}
+    def __init__(self, total: int, earlier: Row) -> None:
+        self._total, self._latest = total, earlier
         self._keys = ["episodes", "return_mean", "length_mean"]  # and then the first infos
         self._ring = np.full((2 * _MOST_BATCHES, len(self._keys) + _MOST_INFOS), np.nan)
         self._count = 0  # of the batches in which an episode ended

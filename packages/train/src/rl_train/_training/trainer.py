@@ -208,7 +208,7 @@ class Trainer:
                 self._checkpointer.envs.share()
                 silent = quiet or distributed.rank() > 0
                 self._report = self._stack.enter_context(
-                    progress(self._settings.frames, quiet=silent)
+                    progress(self._settings.frames, self.run.metrics, quiet=silent)
                 )
                 for notice in optional.Collector(self.run.components["collector"]).notices:
                     logging.getLogger("rl_train.progress").info("%s", notice)
