@@ -52,7 +52,7 @@ def test_a_vector_envs_last_info_is_the_old_episodes_in_every_mode(mode):
 def test_asking_for_infos_changes_nothing_else():
     rl_train.train(LEVEL, out="plain")
     rl_train.train(LEVEL, out="asked", overrides=KEYS)
-    asked = [{k: x for k, x in row.items() if "info/" not in k} for row in untimed("asked")]
+    asked = [{k: x for k, x in row.items() if "info" not in k} for row in untimed("asked")]
     assert asked == untimed("plain")
 
 
@@ -107,3 +107,26 @@ def test_a_key_that_never_comes_or_is_no_number_is_named(caplog):
         GymWrapper(gymnasium.make("CartPole-v1"), info_keys="time")
     with pytest.raises(UsageError, match=r"gives no 'tim'.*time"):
         rl_train.train(LEVEL, overrides=ARRANGEMENTS["tensor"] | {"env.info_keys": ["tim"]})
+
+
+@pytest.mark.parametrize("name", [x for x in ARRANGEMENTS if "compiled" not in x])
+def test_sums_are_over_whole_episodes_and_means_over_steps(name):
+    """Episodes of three steps span batches of two, and `time` counts 1, 2, 3."""
+    changes = {"env.info_keys": ["ti*", "is_s*"], "collector.steps": 2, "eval_frames": 24}
+    run = rl_train.train(LEVEL, overrides=ARRANGEMENTS[name] | changes | {"frames": 96})
+    ended = [row for row in rows(run) if row["episodes"]]
+    assert {row["info_sum/time"] for row in ended} == {6}
+    assert all(row["info_sum/is_success"] == row["info/is_success"] for row in ended)
+    assert {row["info_mean/time"] for row in rows(run)} == {1.5, 2, 2.5}
+    assert (run.metrics["eval/info_sum/time"], run.metrics["eval/info_mean/time"]) == (6, 2)
+
+
+def test_wildcards_match_numbers_alone():
+    env = GymEnv("Hopper-v5", num_envs=2, info_keys=["reward_*", "x_position"])
+    assert {*env.info_keys} == {"reward_forward", "reward_ctrl", "reward_survive", "x_position"}
+    changes = {"env.info_keys": ["reward_*"], "frames": 1, "learner.epochs": 1}
+    metrics = rl_train.train("Hopper-v5", overrides=changes).metrics
+    total = sum(x for key, x in metrics.items() if key.startswith("info_sum/"))
+    assert total == pytest.approx(metrics["return_mean"])
+    infos = [{"a": "text", "b": np.ones(2), "c": {"d": True}, "_e": 1}, {"f": np.ones(1)}]
+    assert rl_core.convert.match_info_keys(["*"], infos) == ("c.d", "f")

@@ -3,6 +3,7 @@ from rl_core import Component, hookimpl
 _BENCHMARKS = {
     "ppo": "Eager PPO end to end, against Stable-Baselines3.",
     "compiled": "Compiled PPO, SAC and DQN, against Stable-Baselines3.",
+    "robots": "Batched simulators, against rsl_rl and Gymnasium's vector env.",
     "estimators": "Value estimators, against TorchRL.",
     "losses": "On-policy losses, eager and compiled, against TorchRL.",
     "rollouts": "Rollouts in single, transformed, serial and parallel envs, against TorchRL.",

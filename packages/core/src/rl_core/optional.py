@@ -110,6 +110,9 @@ class Env(Part):
     pure: bool = False
     """Whether `step` and `reset` are torch operations alone, which never look at a tensor's values,
     and a partial reset of no row changes nothing. Acting and stepping then compile together."""
+    exclusive: bool = False
+    """Whether only one instance may be alive. Evaluation during training then plays in the env of
+    training, and workers are refused. Set it on the class."""
     render: Callable[[], NDArray[Any] | None] | None = None
     """Gives an RGB image of the first row."""
     render_fps: float = 30
@@ -121,7 +124,7 @@ class Env(Part):
     the action, and returns a dict of `mask` (if any) and the entries of `next`, by key."""
     info_keys: Sequence[str] = ()
     """The numbers that `step` writes under `next.info`, or each team's `info`. They are float32 in
-    the reward's shape, and NaN where there is none. Their means at episodes' ends are logged."""
+    the reward's shape, and NaN where there is none. They are logged."""
     raw_observation_spec: Composite | None = None
     """If it applies transforms, the spec of what those are given."""
     group_map: Mapping[str, Sequence[str]] = MappingProxyType({})
@@ -216,6 +219,9 @@ class Loss(Part):
     """How many episodes of each group it needs, to compare them."""
     kl_to_ref_coeff: float | None = None
     """If set, it reads `ref_log_prob`, which a collector that has a reference policy adds."""
+    reads_raw_observation: bool = False
+    """Whether a recipe's transforms must also keep the observation as it was before them, under
+    `raw_observation`. Set it on the class."""
 
     @staticmethod
     def tuned_defaults(spaces: Collection[str], recipe: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -265,6 +271,8 @@ class Collector(Part):
     """An env's `set_attr`, for the envs that it makes for itself."""
     env_method: Callable[..., list[Any]] | None = None
     """An env's `env_method`, for those envs too."""
+    reset: Callable[[], None] | None = None
+    """Starts new episodes with the next batch, as after an evaluation in an `exclusive` env."""
 
     def set_seed(self, seed: int) -> None:
         """Seed the envs that it makes for itself."""

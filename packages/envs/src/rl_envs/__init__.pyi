@@ -1,5 +1,8 @@
+from ._batched.env import BatchedEnv as BatchedEnv
 from ._gym.adapter import GymWrapper as GymWrapper
 from ._gym.make import GymEnv as GymEnv
+from ._mujoco.env import MujocoEnv as MujocoEnv
+from ._mujoco.task import MujocoTask as MujocoTask
 from ._tensor.env import TensorEnv as TensorEnv
 from ._tensor.task import TensorRandom as TensorRandom
 from ._tensor.task import TensorTask as TensorTask

@@ -36,6 +36,10 @@ def rl_components() -> list[Component]:
             example={"id": "Pendulum-v1", "num_envs": 2, "max_episode_steps": 9},
         ),
         Component(
+            "env", "batched", "rl_envs:BatchedEnv", "A simulator that steps batches, as Isaac Lab."
+        ),
+        Component("env", "mujoco", "rl_envs:MujocoEnv", "A task of your own on a MuJoCo model."),
+        Component(
             "env-finder", "gym", "rl_envs._gym.make:env_table", "Lets `train` take a Gymnasium id."
         ),
         *(

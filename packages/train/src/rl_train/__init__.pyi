@@ -11,6 +11,7 @@ from ._learn.torch_optimizer import TorchOptimizer as TorchOptimizer
 from ._processes.parallel_env import ParallelEnv as ParallelEnv
 from ._report.page import report as report
 from ._sweep.sweep import sweep as sweep
+from ._training.distill import DistillLoss as DistillLoss
 from ._training.trainer import Trainer as Trainer
 from ._training.trainer import resume as resume
 from ._training.trainer import train as train

@@ -31,6 +31,7 @@ _COMPONENTS = [
         "._collect.self_play:OpponentPool",
         "A uniform sample of the policy's past weights.",
     ),
+    ("loss", "distill", ":DistillLoss", "A student learns the actions of another run's policy."),
     ("learner", "on-policy", ":OnPolicyLearner", "Epochs of minibatches over each fresh batch."),
     ("optimizer", "adam", ":Adam", "Adam, with gradient clipping and a schedule."),
     (

@@ -10,7 +10,7 @@ CATALOGUE = {
     "bench": {"command": "bench"},
     "compile": {"adapter": "compiled"},
     "envs": {
-        "env": "gym tensor",
+        "env": "gym tensor batched mujoco",
         "task": "CartPole-v1 Pendulum-v1 Acrobot-v1 MountainCar-v0 MountainCarContinuous-v0",
         "transform": "step-counter reward-sum reward-clip frame-stack grayscale resize "
         "common-reward",
@@ -60,6 +60,7 @@ CATALOGUE = {
         "collector": "steps episodes sync async self-play",
         "opponents": "pool",
         "learner": "on-policy",
+        "loss": "distill",
         "optimizer": "adam",
         "adapter": "torch-optimizer compiled-update",
         "logger": "tensorboard wandb mlflow",

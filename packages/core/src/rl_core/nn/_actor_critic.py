@@ -1,5 +1,6 @@
 """A policy and a value function over TensorDicts."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -16,7 +17,7 @@ from rl_core._stock import is_unmodified
 from rl_core.nn import _layers
 from rl_core.nn._arrays import ArrayPolicy, array_policy
 from rl_core.nn._distributions import ActionDistribution, TanhNormal
-from rl_core.nn._encoder import STOCK_PARTS, ObservationEncoder
+from rl_core.nn._encoder import STOCK_PARTS, ObservationEncoder, selected
 from rl_core.nn._extractor import Encoder
 from rl_core.nn._heads import ActionHead
 from rl_core.nn._statistics import update_statistics
@@ -118,6 +119,10 @@ class ActorCritic(nn.Module):
     Args:
         observation_spec: The env's; the networks read its entry `observation`.
         action_spec: The env's.
+        actor_keys: The entries of a dict observation that the actor reads, by default all. A loaded
+            or exported policy takes only these. "!name" leaves one out.
+        critic_keys: The same for the critic, which may know what a real robot could not. If they
+            differ from the actor's, the critic shares no layer with it, and has no memory.
         encoder: A feature extractor of your own, which the actor and the critic share. It maps
             `[batch, *shape]` observations to `[batch, features]`.
         hidden: The layer sizes of the actor, and of the critic.
@@ -139,6 +144,8 @@ class ActorCritic(nn.Module):
         observation_spec: Composite,
         action_spec: Spec,
         *,
+        actor_keys: Sequence[str] | None = None,
+        critic_keys: Sequence[str] | None = None,
         encoder: Encoder | None = None,
         hidden: Sizes = (64, 64),
         critic_hidden: Sizes | None = None,
@@ -155,11 +162,16 @@ class ActorCritic(nn.Module):
             if key not in spec:
                 raise UsageError(f"this module needs one agent's {key!r}; the env has {[*spec]}")
         batch_dims = len(observation_spec.shape)
-        observations = ObservationEncoder(
-            observation_spec["observation"].unbatched(batch_dims),
-            normalize=normalize_observations,
-            encoder=encoder,
-        )
+        whole = observation_spec["observation"].unbatched(batch_dims)
+        seen, privileged = selected(whole, actor_keys), selected(whole, critic_keys)
+        critic_encoder = None
+        if _paths(seen) != _paths(privileged):
+            if shared:
+                raise UsageError("an actor and a critic that read different keys share no layers")
+            critic_encoder = ObservationEncoder(
+                privileged, normalize=normalize_observations, encoder=copy.deepcopy(encoder)
+            )
+        observations = ObservationEncoder(seen, normalize=normalize_observations, encoder=encoder)
         head = ActionHead(
             actions["action"].unbatched(batch_dims),
             distribution=distribution,
@@ -185,10 +197,11 @@ class ActorCritic(nn.Module):
         trunk, width, actor = self._add_memory(trunk, width)
         policy = mlp(width, *hidden, head.in_features, gain=0.01)
         head.init_bias(policy)
+        width = width if critic_encoder is None else critic_encoder.out_features
         value = mlp(width, *(hidden if critic_hidden is None else critic_hidden), 1, gain=1.0)
-        learnt = any(True for _ in trunk.parameters())
+        learnt = critic_encoder is None and any(True for _ in trunk.parameters())
         self.actor_network = actor(trunk, policy, head, value_head=value if learnt else None)
-        self.critic_network = Critic(trunk, value)
+        self.critic_network = Critic(critic_encoder or trunk, value)
         self.in_keys = self.actor_network.in_keys
         self.out_keys = self.actor_network.out_keys
         for name in ("get_dist", "build_dist_from_params"):
@@ -226,6 +239,10 @@ class ActorCritic(nn.Module):
     def update_statistics(self, batch: TensorDictBase) -> None:
         """Add the real observations of `batch` to the normaliser, if there is one."""
         update_statistics(batch, *self.children())
+
+
+def _paths(spec: Spec) -> list[tuple[str, ...]]:
+    return [path for path, _ in Composite(observation=spec).leaves()]
 
 
 class _Trunk(nn.Sequential):

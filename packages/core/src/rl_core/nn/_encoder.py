@@ -1,10 +1,13 @@
 """From an observation of any structure to one vector of floats."""
 
+from collections.abc import Sequence
+
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rl_core import distributed
+from rl_core._errors import UsageError, did_you_mean
 from rl_core._sources import refuse
 from rl_core._specs import Bounded, Categorical, Composite, Spec, Unbounded
 from rl_core.batch import real_steps
@@ -78,10 +81,11 @@ class ObservationEncoder(nn.Module):
             their shape, and are floats scaled as above; choices are indices.
         agent_ids: Add each agent's one-hot index, for a team of this size. The agents are the last
             batch axis, or vary fastest in a flat batch.
+        keys: The parts of a composite to read, by default all. "arm.speed" names a nested one,
+            and "!arm" leaves one out, if it is there.
     """
 
     is_normalizer = True
-    _extracts, agent_ids = False, 0  # on the class, for encoders that were pickled without them
 
     def __init__(
         self,
@@ -91,8 +95,11 @@ class ObservationEncoder(nn.Module):
         normalize: bool = False,
         encoder: Encoder | None = None,
         agent_ids: int = 0,
+        keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
+        spec = selected(spec, keys)
+        self._extracts, self.agent_ids = encoder is not None, agent_ids
         leaves = list(Composite({key: spec}).leaves())
         self.in_keys: list[NestedKey] = [path if len(path) > 1 else key for path, _ in leaves]
         parts: list[ImageFeatures | _Features] = [
@@ -106,11 +113,11 @@ class ObservationEncoder(nn.Module):
         vector = isinstance(spec, Bounded | Unbounded) and len(spec.shape) == 1
         self.is_vector = vector and spec.dtype is torch.float32 and encoder is None  # type: ignore[attr-defined]
         if encoder is not None:
-            self._extracts, self.extractor = True, make_extractor(encoder, spec)
+            self.extractor = make_extractor(encoder, spec)
             example = Composite({key: spec}).zero(2).to("cpu")
             self.out_features = output_size(self.extractor, self._prepare(example)[0])
         if agent_ids:
-            self.agent_ids, self.is_vector = agent_ids, False
+            self.is_vector = False
             self.out_features += agent_ids
 
     def forward(self, td: TensorDictBase) -> Tensor:
@@ -162,6 +169,31 @@ class ObservationEncoder(nn.Module):
                     # An entry that a team shares counts while any of its agents is there.
                     samples = samples[real.reshape(*samples.shape[:-1], -1).any(-1)]
                 part.moments.update(samples.reshape(-1, samples.shape[-1]))
+
+
+def selected(spec: Spec, keys: Sequence[str] | None) -> Spec:
+    """The parts of an observation that `ObservationEncoder` reads, given these `keys`."""
+    if keys is None:
+        return spec
+    paths = [path for path, _ in spec.leaves()] if isinstance(spec, Composite) else []
+    names = {path: {".".join(path[: end + 1]) for end in range(len(path))} for path in paths}
+    known = set[str]().union(*names.values())
+    unwanted = {key[1:] for key in keys if key.startswith("!")}
+    wanted = {key for key in keys if not key.startswith("!")}
+    for key in sorted(wanted - known):
+        hint = did_you_mean(key, known) if known else "It is not a dict."
+        raise UsageError(f"the observation has no entry {key!r} for a network to read. {hint}")
+    kept = [x for x in paths if names[x] & (wanted or known) and not names[x] & unwanted]
+    if not keys or (paths and not kept):
+        raise UsageError(f"the keys {list(keys)} leave a network nothing to read")
+    return _pruned(spec, kept)
+
+
+def _pruned(spec: Spec, paths: list[tuple[str, ...]]) -> Spec:
+    if not isinstance(spec, Composite):
+        return spec
+    inner = {key: [path[1:] for path in paths if path[0] == key] for key in spec}
+    return Composite({k: _pruned(spec[k], x) for k, x in inner.items() if x}, shape=spec.shape)
 
 
 def _width(spec: Spec) -> int:

@@ -48,8 +48,8 @@ class GymWrapper(Env):
         env: The env.
         action_mask: Whether to give an `action_mask`. By default, if the env has that key in its
             info or its Dict observation, or has a method `action_masks()`.
-        info_keys: Entries of `info` to carry under `next.info`, such as "is_success". Each is one
-            number, whose mean at episodes' ends is logged.
+        info_keys: Numbers in `info` to log and to carry under `next.info`, such as "is_success"
+            or "reward_*".
     """
 
     _clips_rewards = False
@@ -65,6 +65,7 @@ class GymWrapper(Env):
         batched = isinstance(env, VectorEnv)
         self.gym_env = vector = env if isinstance(env, VectorEnv) else Copies([env])
         self.batch_size = torch.Size([vector.num_envs] if batched else [])
+        info_keys = infos.matching_keys(info_keys, env)
         # The entries of `info` that only `compute_reward` asks for.
         self._keys_of_goals = [x for x in goals.info_keys(vector) if x not in info_keys]
         self.info_keys: Sequence[str] = (*info_keys, *self._keys_of_goals)

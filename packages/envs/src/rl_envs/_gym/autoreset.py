@@ -46,7 +46,8 @@ def check_next_step(vector: VectorEnv[Any, Any, Any], info: Mapping[str, Any], l
     if _final(info) is not None or np.any(lost):
         refuse(
             f"{vector} restarts a row in the step that ends its episode; set its "
-            'metadata["autoreset_mode"] to AutoresetMode.SAME_STEP, and give info["final_obs"]'
+            'metadata["autoreset_mode"] to AutoresetMode.SAME_STEP and give info["final_obs"], or '
+            'take the env "batched"'
         )
 
 
@@ -73,7 +74,8 @@ def with_final(
     """The latest observations, with the last of the old episode in each row that has ended."""
     if (final := _final(info)) is None:
         raise UsageError(
-            f"{vector} restarts rows in the same step, but its info has no 'final_obs'"
+            f"{vector} restarts rows in the same step, but its info has no 'final_obs'; "
+            'the env "batched" does without one'
         )
     space = vector.single_observation_space
     rows = [row_of(space, final if x else latest, index) for index, x in enumerate(ended)]

@@ -1,6 +1,8 @@
 """Reading numbers from the `info` of a vector env."""
 
-from collections.abc import Mapping
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,26 @@ from rl_core import Unbounded, UsageError, convert
 
 UNMERGED = "unmerged infos"
 """The key under which `Copies` gives each copy's info as it was."""
-_NUMBER = Unbounded(1, dtype=torch.float32)
+_NUMBER, _FLAG = Unbounded(1, dtype=torch.float32), Unbounded(1, dtype=torch.bool)
+_MOST_STEPS = 1000
+
+
+def matching_keys(keys: Sequence[str], env: Any) -> tuple[str, ...]:
+    """`keys`, with their wildcards matched in an episode of an env or a vector env."""
+    return convert.match_info_keys(keys, _at_random(env), getattr(env, "num_envs", 1))
+
+
+def _at_random(env: Any) -> Iterator[Mapping[str, Any]]:
+    """The infos of one episode, which is the same each time, so that workers agree on the keys."""
+    actions = copy.deepcopy(env.action_space)
+    actions.seed(0)
+    env.reset(seed=0)
+    with contextlib.suppress(Exception):  # a move may be illegal, for example
+        for _ in range(_MOST_STEPS):
+            _, _, terminated, truncated, info = env.step(actions.sample())
+            yield {**info, **info.get("final_info", {})}
+            if np.any(terminated) or np.any(truncated):
+                return
 
 
 def column(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.float32]:
@@ -41,7 +62,8 @@ def _merged(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.float32]
 
 
 def _given(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.bool_]:
-    return np.reshape(info.get(f"_{key}", [True] * rows), (rows, 1))
+    given = info.get(f"_{key}", np.ones(rows, bool))
+    return convert.to_array(given, _FLAG, f"the env's info '_{key}'", batch=(rows,))
 
 
 def column_if_numbers(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.float32]:

@@ -37,6 +37,7 @@ from rl_envs._gym.action_masks import has_choices, in_info, in_method, keep_hidd
 from rl_envs._gym.adapter import GymWrapper
 from rl_envs._gym.copies import Copies
 from rl_envs._gym.copying import Copier
+from rl_envs._gym.infos import matching_keys
 from rl_envs._gym.layers import drop_inner_time_limits
 from rl_envs._gym.processes import in_processes
 from rl_envs._gym.spaces import codec
@@ -47,6 +48,7 @@ Source = str | Callable[..., gymnasium.Env[Any, Any]] | gymnasium.Env[Any, Any]
 _MAKE_OPTIONS = ("max_episode_steps", "disable_env_checker")
 _PROCESS_BYTES = 5e6  # the least that a forked Python comes to hold of its own
 _FEW_ROWS = 256
+_IF_BATCHED = 'A simulator that steps many copies at once takes env.name = "batched".'
 
 
 class GymEnv(GymWrapper):
@@ -66,8 +68,8 @@ class GymEnv(GymWrapper):
             `gymnasium.wrappers`, a `file.py:Class`, or a table of such a `name` and its options.
         action_mask: Whether to give an `action_mask`. By default, if the env has that key in its
             info or its Dict observation, or has a method `action_masks()`.
-        info_keys: Entries of `info` to carry under `next.info`, such as "is_success". Each is one
-            number, whose mean at episodes' ends is logged.
+        info_keys: Numbers in `info` to log and to carry under `next.info`, such as "is_success"
+            or "reward_*".
         render_mode: "rgb_array" makes `render` work.
     """
 
@@ -91,6 +93,9 @@ class GymEnv(GymWrapper):
             if vectorization_mode == "vector_entry_point" and num_envs is not None:
                 self._take_over_clipping(spec, kwargs)
             make = functools.partial(_make, spec, [*map(find_wrapper, wrappers)], kwargs)
+            if "*" in "".join(info_keys):
+                with contextlib.closing(make(None, None)) as one:
+                    info_keys = matching_keys(info_keys, one)
             env = make(num_envs, vectorization_mode, info_keys)
             native = isinstance(env, VectorEnv) and not isinstance(env, Copies | AsyncVectorEnv)
             chosen = native and vectorization_mode is None and spec.entry_point is not None
@@ -106,8 +111,10 @@ class GymEnv(GymWrapper):
         except UsageError:
             raise
         except Exception as error:  # envs refuse a wrong option in every way
+            not_an_env = re.search("the gymnasium.Env class|must specify an .* space", str(error))
+            hint = f" {_IF_BATCHED}" if not_an_env else ""
             raise UsageError(
-                f"cannot make the env {id!r}: {type(error).__name__}: {error}"
+                f"cannot make the env {id!r}: {type(error).__name__}: {error}{hint}"
             ) from error
         self._make_copies = functools.partial(make, num_envs, "sync") if chosen else None
 
@@ -150,7 +157,15 @@ def _is_atari(spec: EnvSpec) -> bool:
     return str(spec.vector_entry_point).startswith("ale_py.")
 
 
+def _refuse_batched(env: object) -> None:
+    env = getattr(env, "unwrapped", env)
+    if getattr(env, "is_vector_env", False) or getattr(env, "num_envs", 1) != 1:
+        raise UsageError(f"{type(env).__name__} is not one Gymnasium env. {_IF_BATCHED}")
+
+
 def _find(id: Source) -> EnvSpec:
+    if not isinstance(id, type):
+        _refuse_batched(id)
     if isinstance(id, gymnasium.Env):
         copy: Any = Copier(id).copy
         return EnvSpec(type(id.unwrapped).__name__, entry_point=copy)
@@ -213,6 +228,8 @@ def _make(
     native = mode == "vector_entry_point" and num_envs is not None
     if entry_point := spec.vector_entry_point if native else spec.entry_point:
         options = _options(entry_point)
+        if "num_envs" in options and not native:
+            raise UsageError(f"{spec.id} takes num_envs itself. {_IF_BATCHED}")
         kwargs = _checked_options(spec.id, options, kwargs)
         if (limit := kwargs.get("max_episode_steps")) and "max_episode_steps" in options:
             # `gymnasium.make` keeps this one for itself, and the env would go by its own.
@@ -237,6 +254,7 @@ def _one(
     spec: EnvSpec, wrappers: list[Callable[[Any], Any]], kwargs: dict[str, Any]
 ) -> gymnasium.Env[Any, Any]:
     env = gymnasium.make(spec, **convert.copy_options(kwargs))
+    _refuse_batched(env)
     if kwargs.get("max_episode_steps"):
         drop_inner_time_limits(env)
     env = functools.reduce(lambda env, wrap: wrap(env), wrappers, env)

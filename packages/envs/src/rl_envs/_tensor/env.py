@@ -1,7 +1,6 @@
 """Many copies of a task, stepped together."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -11,19 +10,20 @@ from annotated_types import Interval
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-import rl_core
 from rl_core import (
     Bounded,
     Categorical,
     Composite,
     Env,
-    Options,
     Spec,
     UsageError,
     checked,
+    convert,
     did_you_mean,
     optional,
 )
+from rl_envs._specs import on_device
+from rl_envs._tasks import make_task
 from rl_envs._tensor.task import TensorRandom, TensorTask, scramble
 
 _NUMBERS = (bool, int, float)
@@ -41,8 +41,8 @@ class TensorEnv(Env):
             Python, also such a class, a function that makes a task, or a task to copy.
         num_envs: How many copies to step at once.
         max_episode_steps: The step at which an episode is truncated; by default, the task's.
-        info_keys: Entries of the task's `info` to carry under `next.info`. Their means at
-            episodes' ends are logged.
+        info_keys: Entries of the task's `info` to log and to carry under `next.info`. They may
+            have wildcards, as in "reward_*".
         device: Where the states are.
     """
 
@@ -66,7 +66,7 @@ class TensorEnv(Env):
         self.max_episode_steps = max_episode_steps or task.max_episode_steps
         self.batch_size = batch = torch.Size([num_envs])
         self._observation, self._action = (
-            _on(spec, self.device) for spec in (task.observation_spec, task.action_spec)
+            on_device(spec, self.device) for spec in (task.observation_spec, task.action_spec)
         )
         specs = {"observation": self._observation.batched(num_envs)}
         if task.action_mask is not None:
@@ -246,6 +246,8 @@ class TensorEnv(Env):
         try:
             first = self._for_each(lambda *x: self.task.reset(TensorRandom(*x)), *streams)
             self._example = _map(lambda x: x[0].clone(), first)
+            infos = map(self.task.info, [self._example])
+            self.info_keys = convert.match_info_keys(self.info_keys, infos)
             self.state = first
             state, action = (
                 _map(torch.clone, first),
@@ -267,36 +269,18 @@ class TensorEnv(Env):
 
 
 def _make_task(id: Any, options: dict[str, Any], device: torch.device) -> TensorTask:
-    maker = rl_core.load("task", id) if isinstance(id, str) else id
-    label = id if isinstance(id, str) else getattr(id, "__name__", type(id).__name__)
-    if isinstance(maker, TensorTask):
-        task = copy.deepcopy(maker)
-        if options:
-            raise UsageError(f"{label} is built already, and takes no {', '.join(options)}")
-    else:
-        task = maker(**Options(maker).check(options, owner=f"the task {label!r}"))
-    if not isinstance(task, TensorTask):
-        raise UsageError(
-            f'{label} is not a subclass of rl_envs.TensorTask; a Gymnasium env takes name = "gym"'
-        )
+    task = make_task(TensorTask, "task", id, options)
     for name in ("observation_spec", "action_spec"):
         if not isinstance(getattr(task, name, None), Spec):
-            raise UsageError(f"{label} needs an {name}, such as rl_core.Bounded(-1, 1, 3)")
+            raise UsageError(
+                f"{type(task).__name__} needs an {name}, such as rl_core.Bounded(-1, 1, 3)"
+            )
     for name in dir(task):
         if isinstance(
             value := vars(task).get(name, getattr(type(task), name, None)), Tensor | nn.Module
         ):
             setattr(task, name, value.to(device))
     return task
-
-
-def _on(spec: Any, device: torch.device) -> Any:
-    if isinstance(spec, Composite):
-        return Composite({key: _on(x, device) for key, x in spec.items()}, shape=spec.shape)
-    spec = copy.copy(spec)
-    vars(spec).update({k: x.to(device) for k, x in vars(spec).items() if isinstance(x, Tensor)})
-    spec.device = device
-    return spec
 
 
 def _mask_spec(action: Spec) -> Spec:

@@ -1,6 +1,7 @@
 """Transforms of observations: stacking them, and shrinking images."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any
 
 import torch
@@ -65,6 +66,11 @@ class _OfObservations(Transform):
 
     def reset(self, entries: Entries) -> Entries:
         return {key: self._apply(entries[key], shape) for key, shape in self._shapes.items()}
+
+    def only_for(self, keys: Collection[NestedKey]) -> Transform:
+        narrowed = copy.copy(self)
+        narrowed._shapes = {key: shape for key, shape in self._shapes.items() if key in keys}
+        return narrowed
 
     def _suits(self, leaf: Any, shape: torch.Size) -> bool:
         """`shape` is one observation's, here and below."""

@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
 from rl_core import Composite, Env, UsageError, array_stepper, check_memory, optional
+from rl_envs._batched.env import BatchedEnv
 from rl_envs._gym.make import GymEnv
 
 Entries = dict[NestedKey, Tensor]
@@ -40,6 +41,24 @@ class Transform:
         """What to write into `next`, given its entries and what this transform wrote last."""
         return self.reset(entries)
 
+    def only_for(self, keys: Collection[NestedKey]) -> "Transform":
+        """One that need write only these entries. A loaded policy then asks for no others."""
+        return self
+
+
+class _KeepRaw(Transform):
+    """Repeats the entry `observation` as `raw_observation`."""
+
+    def transform_spec(self, spec: Composite, groups: Sequence[Any]) -> Composite:
+        self._paths = [path for path, _ in spec.leaves() if path[0] == "observation"]
+        raw = {"raw_observation": spec["observation"]} if self._paths else {}
+        return Composite({**dict(spec.items()), **raw}, shape=spec.shape)
+
+    def reset(self, entries: Entries) -> Entries:
+        if self._paths == [("observation",)]:
+            return {"raw_observation": entries["observation"]}
+        return {("raw_observation", *path[1:]): entries[path] for path in self._paths}
+
 
 class TransformedEnv(Env):
     """Any env, with transforms applied to its output in order. Its specs describe the result.
@@ -49,12 +68,16 @@ class TransformedEnv(Env):
     Args:
         env: The env.
         transform: One transform, or a list.
+        keep_raw: Also give the observation as it was before them, under `raw_observation`.
     """
 
     info_keys: Sequence[str] = ()
 
-    def __init__(self, env: Env, transform: Transform | Sequence[Transform] = ()) -> None:
+    def __init__(
+        self, env: Env, transform: Transform | Sequence[Transform] = (), *, keep_raw: bool = False
+    ) -> None:
         given = transform if isinstance(transform, Sequence) else [transform]
+        given = [*[_KeepRaw()] * keep_raw, *given]
         self.transforms = [copy.copy(each) for each in given]  # each learns this env's specs
         for each in self.transforms:
             if not isinstance(each, Transform):
@@ -64,7 +87,7 @@ class TransformedEnv(Env):
         self.base_env: Any = env
         self.batch_size, self.groups, self.action_spec = env.batch_size, env.groups, env.action_spec
         self.autoreset = optional.Env(env).autoreset
-        self.pure = optional.Env(env).pure
+        self.pure, self.exclusive = optional.Env(env).pure, optional.Env(env).exclusive
         self.render_fps = optional.Env(env).render_fps
         self.info_keys = optional.Env(env).info_keys
         self.group_map = dict(optional.Env(env).group_map)
@@ -84,7 +107,7 @@ class TransformedEnv(Env):
     def _refuse_autoreset(env: Env, cutter: str) -> None:
         if isinstance(env, GymEnv) and env.autoreset:
             env._give_up_autoreset()
-        if optional.Env(env).autoreset:
+        if optional.Env(env).autoreset or isinstance(env, BatchedEnv):
             raise UsageError(
                 f"{cutter} cannot end the episodes of an env that restarts its own rows; for a "
                 'Gymnasium env, set max_episode_steps or vectorization_mode = "sync"'

@@ -18,6 +18,8 @@ def for_ppo(spaces: Collection[str], recipe: Mapping[str, Any]) -> dict[str, Any
     }
     if "micro_batch_size" in recipe.get("learner", {}):  # each would be standardised by itself
         del tables["loss"]["normalize_advantage"]
+    if "desired_kl" in recipe.get("learner", {}):  # which would undo the schedule
+        del tables["optimizer"]
     if "image" not in spaces:
         tables["loss"]["entropy_coeff"] = 0.0
         tables["learner"] |= {"epochs": 10, "learning_rate": 2e-3}

@@ -37,6 +37,8 @@ class Blueprint:
     agents: int
     """The size of the team; 0 in an env without teams."""
     waits: bool
+    actor_keys: Sequence[str] | None
+    critic_keys: Sequence[str] | None
     extractor: Encoder | None
     hidden: Sequence[int]
     critic_hidden: Sequence[int]
@@ -150,6 +152,7 @@ class Blueprint:
             normalize=self.normalize,
             encoder=self.extractor if for_policy else copy.deepcopy(self.extractor),
             agent_ids=self.agents * self.agent_id,
+            keys=self.actor_keys if for_policy else self.critic_keys,
         )
 
     def _team_encoder(self, user: str) -> TeamEncoder:

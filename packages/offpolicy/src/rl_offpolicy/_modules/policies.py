@@ -45,6 +45,9 @@ class Explorer(nn.Module):
         share_params: The agents of a team use the same weights.
         agent_id: Each agent of a team also sees its own index, so that agents which share weights
             can take different roles.
+        actor_keys: The entries of a dict observation that the policy reads, by default all. A
+            loaded or exported policy takes only these. "!name" leaves one out.
+        critic_keys: The same for the critics, which may know what a real robot could not.
         encoder: A feature extractor of your own, which maps `[batch, *shape]` observations to
             `[batch, features]`. The policy has it, and the critics have a copy of their own.
         hidden: The layer sizes of each network.
@@ -83,6 +86,8 @@ class Explorer(nn.Module):
         groups: Sequence[Any] | None = None,
         share_params: bool = True,
         agent_id: bool = False,
+        actor_keys: Sequence[str] | None = None,
+        critic_keys: Sequence[str] | None = None,
         encoder: Encoder | None = None,
         hidden: _Sizes = (256, 256),
         critic_hidden: _Sizes | None = None,
@@ -116,6 +121,8 @@ class Explorer(nn.Module):
                 None if state is None else state.unbatched(len(observation_spec.shape)),
                 agents=seen.shape[-1] if team else 0,
                 waits=bool(team) and "acted" in seen,
+                actor_keys=actor_keys,
+                critic_keys=critic_keys,
                 extractor=copy.deepcopy(encoder) if self._blueprints else encoder,
                 hidden=hidden,
                 critic_hidden=hidden if critic_hidden is None else critic_hidden,
@@ -222,6 +229,8 @@ class QValuePolicy(Explorer):
         self.annealing_num_steps = annealing_num_steps
         if v_min >= v_max:
             raise UsageError(f"v_min = {v_min} must be less than v_max = {v_max}")
+        if options.get("critic_keys") is not None and mixer is None:
+            raise UsageError("a Q-network is the policy itself, so it reads only actor_keys")
         support = torch.linspace(v_min, v_max, num_atoms) if num_atoms else None
         self.value_network = self._for_each_team(
             lambda x: x.q_network(memory, state_size, dueling, support, state_value)

@@ -104,6 +104,10 @@ class Collector:
             at_home = following["done"].device == self.device
             yield batch if at_home else to_device(batch, self.device).clear_device_()
 
+    def reset(self) -> None:
+        """Start new episodes with the next batch."""
+        self._td = None
+
     def state_dict(self) -> dict[str, Any]:
         """Where the episodes stand. It holds only together with the env's own state."""
         layout = None if self._storage is None else self._storage.data[:, 0].clone()
@@ -117,7 +121,7 @@ class Collector:
 
     def _collect(self) -> TensorDictBase:
         start = 0
-        if self._storage is None:  # the first step shows what there is to store
+        if self._storage is None or self._td is None:  # the first step shows what there is to store
             self._step(0)
             start = 1
         assert self._storage is not None

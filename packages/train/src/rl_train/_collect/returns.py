@@ -1,65 +1,66 @@
-"""The returns of episodes that span batches."""
+"""The metrics of what a run has collected."""
 
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from rl_core import Env, distributed
-from rl_core.batch import real_steps
+from rl_train._collect.episode_sums import EpisodeSums, frame_mask
+from rl_train._collect.infos import Infos
 from rl_train._collect.sides import Scoreboard
 
 
 class Returns:
-    """Sums rewards by `collector.traj_ids`, so batches may come from any worker in any order."""
+    """Follows the returns, the lengths and the infos of episodes from batch to batch."""
 
     def __init__(self, env: Env) -> None:
-        self._board = Scoreboard(env)
-        self._ids: NDArray[np.int64] = np.zeros(0, np.int64)
+        self._board, self._infos = Scoreboard(env), Infos(env)
         # For each open episode: the board's returns so far, and then its length.
         self.columns = self._board.width + 1
-        self._sums: NDArray[Any] = np.zeros((0, self.columns))
+        self._returns = EpisodeSums(self.columns)
+        # For each: the infos' sums so far, and then whether its first step is among them.
+        self._info_sums = EpisodeSums(len(self._infos.names) + 1)
 
     def add(self, batch: TensorDictBase) -> tuple[int, dict[str, float]]:
         """The frames of all ranks' batches, and the metrics of the episodes that ended in them."""
         real = frame_mask(batch)
-        if (
-            self._board.groups[0] == () and ("next", "reward") not in batch
-        ):  # as in supervised learning
+        if self._board.groups[0] == () and ("next", "reward") not in batch:  # it is supervised
             return sum(distributed.all_gather(int(real.sum()))), {}
-        done = batch["next", "done"].squeeze(-1).numpy(force=True)
-        ids, done_in_row = _episode_ids(batch, done)[real], done[real]
-        # Each stretch of steps with one id is summed, and then joined to its episode.
-        starts = np.flatnonzero(np.concatenate([ids[:1] == ids[:1], ids[1:] != ids[:-1]]))
-        steps = np.ones((len(ids), self.columns))
+        steps = np.ones((np.count_nonzero(real), self.columns))
         steps[:, :-1] = self._board.rewards(batch)[real]
-        every, place = np.unique(np.concatenate([self._ids, ids[starts]]), return_inverse=True)
-        sums, ended = np.zeros((len(every), self.columns)), np.zeros(len(every), bool)
-        np.add.at(sums, place, np.concatenate([self._sums, np.add.reduceat(steps, starts)]))
-        ended[every.searchsorted(ids[done_in_row])] = True
-        self._ids, self._sums = every[~ended], sums[~ended]
-        if ("collector", "traj_ids") not in batch:  # a row's last episode is its next first one
-            self._ids = self._ids % len(done)
-        frames, episodes = zip(*distributed.all_gather((len(steps), sums[ended])), strict=True)
-        return sum(frames), self._board.summarise(np.concatenate(episodes))
+        own = len(steps), self._returns.add(batch, real, steps)
+        frames, episodes = zip(*distributed.all_gather(own), strict=True)
+        metrics = self._board.summarise(np.concatenate(episodes))
+        if self._infos.names:
+            starts = batch["is_init"].numpy(force=True)
+            steps = np.concatenate([self._infos.add(batch), starts], -1)[real]
+            ended = self._info_sums.add(batch, real, steps)
+            self._infos.add_episodes(ended[ended[:, -1] > 0, :-1])
+            metrics |= self._infos.means(over_ranks=True)
+        return sum(frames), metrics
+
+    def clear(self) -> None:
+        """Forget the episodes that are open."""
+        self._returns.clear()
+        self._info_sums.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ids": self._ids.tolist(), "sums": self._sums.tolist()}
+        infos = {"names": self._infos.names, **self._info_sums.state_dict()}
+        return self._returns.state_dict() | {"infos": infos}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._ids = np.array(state["ids"], np.int64)
-        self._sums = np.array(state["sums"]).reshape(-1, self.columns)
+        self._returns.load_state_dict(state)
+        if state["infos"]["names"] == self._infos.names:
+            self._info_sums.load_state_dict(state["infos"])
 
 
-def frame_mask(batch: TensorDictBase) -> NDArray[np.bool_]:
-    """Which steps are frames, in the shape of the root flags without their last axis."""
-    shape, real = batch["next", "done"].shape[:-1], real_steps(batch)
-    return np.ones(shape, bool) if real is None else real.numpy(force=True)
-
-
-def _episode_ids(batch: TensorDictBase, done: NDArray[np.bool_]) -> NDArray[np.int64]:
-    ids = batch.get(("collector", "traj_ids"), None)
-    if ids is not None:
-        return np.broadcast_to(ids.numpy(force=True).reshape(len(done), -1), done.shape)
-    return (done.cumsum(1) - done) * len(done) + np.arange(len(done))[:, None]
+def action_deviations(batch: TensorDictBase, env: Env) -> dict[str, float]:
+    """The mean `scale` of a normal policy's actions, for one agent or for each team."""
+    scales = {team: batch.get((team, "scale") if team else "scale", None) for team in env.groups}
+    return {
+        f"{team}/action_std" if team else "action_std": float(scale.mean())
+        for team, scale in scales.items()
+        if isinstance(scale, Tensor) and scale.is_floating_point()
+    }

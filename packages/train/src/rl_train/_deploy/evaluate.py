@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -20,9 +21,9 @@ import rl_core
 from rl_core import UsageError, checked, eval_mode, optional
 from rl_core.batch import to_device
 from rl_train._collect.collector import act
-from rl_train._collect.infos import FinalInfos
+from rl_train._collect.episode_sums import frame_mask
+from rl_train._collect.infos import Infos
 from rl_train._collect.opponents import Opponent, Policy, seats_against, sides_of, take_seats
-from rl_train._collect.returns import frame_mask
 from rl_train._collect.sides import Scoreboard
 from rl_train._deploy.compiled_play import CompiledPlay
 from rl_train._deploy.fit import misfit
@@ -57,7 +58,7 @@ def evaluate(
 ) -> dict[str, float]:
     """Play a run's policy in its `eval_env`, on episodes that training did not see.
 
-    Returns `return_mean`, `return_std`, `episodes`, `length_mean`, and `info/KEY` for `info_keys`.
+    Returns `return_mean`, `return_std`, `episodes`, `length_mean`, and the metrics of `info_keys`.
 
     Args:
         run: A run's folder, or what `train` returned.
@@ -97,7 +98,8 @@ def evaluate(
 class Evaluator:
     """Plays the same episodes at each call, in an env of its own, and disturbs nothing.
 
-    That env's wrappers are given what `statistics` says of those in training.
+    That env's wrappers are given what `statistics` says of those in training. A simulator of
+    which there can be only one is `shared` with training, which must then take up its episodes.
     """
 
     recording: Recording | None = None
@@ -114,6 +116,7 @@ class Evaluator:
         stochastic: bool = False,
         opponent: str | None = None,
         compile: bool = False,
+        shared: bool = False,
         **changes: dict[str, Any],
     ) -> None:
         self.module, self.device, self._statistics = builder["module"], builder.device, statistics
@@ -121,11 +124,12 @@ class Evaluator:
         self._asked = {"episodes": episodes, "samples": samples, "max_steps": max_steps}
         self.seed = derive_seed(seed, "evaluation")
         self._acting = InteractionType.RANDOM if stochastic else InteractionType.DETERMINISTIC
-        table = _table(builder)
+        self.shared = shared
+        make = functools.partial(builder.make, _table(builder), evaluation=True, **changes)
         with own_randomness(self.device):
             rows = min(self.episodes, int(builder.plan.differences.get("num_envs", MAX_ENVS)))
-            self.env: Any = builder.make(table, num_envs=rows, evaluation=True, **changes)
-        self._infos, self._board = FinalInfos(self.env), Scoreboard(self.env)
+            self.env: Any = builder["env"] if shared else make(num_envs=rows)
+        self._infos, self._board = Infos(self.env), Scoreboard(self.env)
         self._warned = False
         self._frozen = [team for team, role in builder.plan.teams.items() if role.frozen]
         with contextlib.ExitStack() as on_failure, own_randomness(self.device):
@@ -195,6 +199,7 @@ class Evaluator:
         for played in range(0, self.episodes, rows):
             going = np.arange(rows) < self.episodes - played
             sums = np.zeros((rows, self._board.width + 1))
+            info_sums = np.zeros((rows, len(self._infos.names)))
             td: TensorDictBase = rl_core.reset(env)
             time, step = 0, None
             while time < self.max_steps and going.any():
@@ -214,13 +219,16 @@ class Evaluator:
                 rewards = self._board.rewards(steps).reshape(*done.shape, -1)
                 sums[:, :-1] += rewards.sum(1, where=counted[..., None])
                 sums[:, -1] += (frame_mask(steps).reshape(done.shape) & counted).sum(1)
-                self._infos.add(steps, counted.reshape(steps.batch_size))
+                if self._infos.names:
+                    added = self._infos.add(steps, counted.reshape(steps.batch_size))
+                    info_sums += added.reshape(*done.shape, -1).sum(1)
                 time += done.shape[1]
                 if self.recording:
                     self.recording.add(steps, played, going, time == self.max_steps)
                 going &= ~done.any(1)
             cut += going.sum()
             finished.append(sums[: self.episodes - played])
+            self._infos.add_episodes(info_sums[: self.episodes - played])
         if cut:
             log.warning(
                 "%d of %d episodes were cut after %d steps", cut, self.episodes, self.max_steps
@@ -241,7 +249,8 @@ class Evaluator:
             return Opponent(theirs["module"], self.env, self.device)
 
     def close(self) -> None:
-        self.env.close()
+        if not self.shared:
+            self.env.close()
 
 
 def _table(builder: Builder) -> str:

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 
 import rl_core
 from rl_core import Bounded, Composite, Env, UsageError, optional
-from rl_train._collect.returns import frame_mask
+from rl_train._collect.episode_sums import frame_mask
 
 _OUTCOMES = ("reward", "terminated", "truncated", "done", "info")
 

@@ -42,6 +42,8 @@ class _Stage(NamedTuple):
     writes: set[Path]
     remembers: set[Path]
     """What it reads of its own writing at the step before."""
+    given: dict[Any, Tensor]
+    """An example of its input."""
 
 
 class Transforms:
@@ -67,6 +69,8 @@ class Transforms:
         self._stages: dict[int, _Stage] = {}
         for index, stage in reversed(list(enumerate(stages))):
             if stage.writes & needed:
+                narrowed = stage.transform.only_for({*map(_key, needed)})
+                stage, _ = _tried(narrowed, stage.given)
                 if any(path[-1] == "reward" for path in stage.reads):
                     raise UsageError(
                         f"the transform {type(stage.transform).__name__} cannot be part of the "
@@ -132,11 +136,9 @@ class Transforms:
         entries |= self._outcomes(1, next(iter(entries.values())).device)
         stages = []
         for transform in transforms:
-            given = _Watched(entries)
-            before = _Watched(entries | transform.reset(given))
-            written = transform.reset(given) | transform.step(given, before)
-            stages.append(_Stage(transform, given.read, {*map(_path, written)}, before.read))
-            entries |= written
+            stage, written = _tried(transform, entries)
+            stages.append(stage)
+            entries = entries | written
         return stages
 
     def _outcomes(self, count: int, device: torch.device) -> dict[Any, Tensor]:
@@ -147,6 +149,14 @@ class Transforms:
             for team, shape in self._columns.items()
             for name, dtype in dtypes.items()
         }
+
+
+def _tried(transform: Any, entries: dict[Any, Tensor]) -> tuple[_Stage, dict[Any, Tensor]]:
+    """The stage of a transform, and what it writes."""
+    given = _Watched(entries)
+    before = _Watched(entries | transform.reset(given))
+    written = transform.reset(given) | transform.step(given, before)
+    return _Stage(transform, given.read, {*map(_path, written)}, before.read, entries), written
 
 
 def transformed_env(loaded: Trained) -> Any:

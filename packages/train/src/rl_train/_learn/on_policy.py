@@ -1,5 +1,6 @@
 """The on-policy learner."""
 
+import math
 from collections.abc import Callable, Mapping
 from operator import call
 from typing import Annotated, Any, Literal
@@ -23,6 +24,7 @@ from rl_core import (
 )
 from rl_core.batch import team_view
 from rl_train._learn.adam import Adam
+from rl_train._learn.adaptive_rate import AdaptiveRate
 from rl_train._learn.compiled_estimate import CompiledEstimate
 from rl_train._learn.critic_fit import critic_step
 from rl_train._learn.minibatches import Minibatches
@@ -49,6 +51,7 @@ class OnPolicyLearner:
         param_groups: Other settings of the optimiser for parts of the loss, by name, as in
             `{ critic_network = { lr = 3e-3 } }`.
         target_kl: Leave a batch once a minibatch's `kl` is over 1.5 times this.
+        desired_kl: Adapt the learning rate at each minibatch to keep `kl` near this, such as 0.01.
         reward_scale: Multiplies the rewards that are learnt from; reported returns stay raw.
             "running" divides by the running deviation of the discounted return.
         make_optimizer: Makes an optimiser from parameters and a learning rate. One of
@@ -68,13 +71,14 @@ class OnPolicyLearner:
         learning_rate: Annotated[float, Interval(ge=0, le=10)] = 1e-3,
         param_groups: dict[str, dict[str, Any]] | None = None,
         target_kl: Annotated[float, Interval(gt=0, le=100)] | None = None,
+        desired_kl: Annotated[float, Interval(gt=0, le=100)] | None = None,
         reward_scale: Annotated[float, Interval(gt=0, le=1e9)] | Literal["running"] = 1.0,
         make_optimizer: Callable[..., Optimizer | torch.optim.Optimizer] = Adam,
         compile: bool = False,
     ) -> None:
         self.epochs, self.minibatch_size = epochs, minibatch_size
         self.micro_batch_size = micro_batch_size
-        self.target_kl, self.reward_scale = target_kl, reward_scale
+        self.target_kl, self.desired_kl, self.reward_scale = target_kl, desired_kl, reward_scale
         self.learning_rate = self._rate = learning_rate
         self.loss, self.estimator = loss, estimator
         self.losses: dict[Team, Loss] = (
@@ -104,6 +108,8 @@ class OnPolicyLearner:
                 self._critic_steps[team] = fit
         self._estimates = {team: CompiledEstimate() if compile else call for team in self.losses}
         self._scalers = {team: ReturnScaler() for team in self.losses}
+        self._rates = {team: AdaptiveRate(x) for team, x in self.optimizers.items() if desired_kl}
+        self._adapting: AdaptiveRate | None = None  # that of the team which is learning
 
     @staticmethod
     def planned_updates(recipe: Mapping[str, Any]) -> float:
@@ -129,13 +135,16 @@ class OnPolicyLearner:
             metrics |= self._fit_critic(team, data, progress)
             optional.Loss(self.losses[team]).before_batch(data)
             minibatches = self._minibatches(team, data)
-            veto = self._moved_too_far if self.target_kl else None
+            self._start_adapting(team, minibatches.count * self.epochs)
+            veto = self._watch_kl if self.target_kl or self._adapting else None
             # Eagerly, each pass is a copy of the batch. Compiled, each call has checks to make.
             for indices in minibatches.passes(self.epochs, at_once=step.compiles):
                 if not step.descend(minibatches.data, indices, progress, veto=veto):
                     break
             if minibatches.count:
                 metrics |= step.end_batch()
+            if self._adapting and (key := f"{team or ''}/learning_rate".lstrip("/")) in metrics:
+                metrics[key] *= float(self._adapting.scale)
         return metrics
 
     def state_dict(self) -> dict[Team, Any]:
@@ -166,6 +175,8 @@ class OnPolicyLearner:
         own = {"optimizer": optional.Part(self.optimizers[team])}
         if step := self._critic_steps.get(team):
             own["critic_optimizer"] = optional.Part(step.optimizer)
+        if team in self._rates:
+            own["adaptive_rate"] = optional.Part(self._rates[team])
         return own
 
     def _scale_rewards(self, team: Team, data: TensorDictBase) -> None:
@@ -201,8 +212,24 @@ class OnPolicyLearner:
             )
         return minibatches
 
-    def _moved_too_far(self, metrics: Mapping[str, float]) -> bool:
+    def _start_adapting(self, team: Team, updates: int) -> None:
+        if self.desired_kl:
+            if updates == 1:
+                raise UsageError(
+                    "learner.desired_kl needs several updates on each batch, since the policy has "
+                    "not moved before the first; raise learner.epochs"
+                )
+            if team not in self._rates or self._rates[team].optimizer is not self.optimizers[team]:
+                self._rates[team] = AdaptiveRate(self.optimizers[team])  # a hook has changed them
+            self._rates[team].start_batch()
+        self._adapting = self._rates.get(team)
+
+    def _watch_kl(self, metrics: Mapping[str, float]) -> bool:
+        """Adapt the rate to a minibatch, and say whether the policy has moved too far for it."""
         kl = metrics.get("kl", metrics.get("kl_approx"))
         if kl is None:
-            raise UsageError("learner.target_kl needs a loss that reports kl, as the PPO losses do")
-        return kl > 1.5 * (self.target_kl or 0)
+            option = "target_kl" if self.target_kl else "desired_kl"
+            raise UsageError(f"learner.{option} needs a loss that reports kl, as the PPO losses do")
+        if self._adapting and self.desired_kl:
+            self._adapting.adapt(kl, self.desired_kl)
+        return kl > 1.5 * (self.target_kl or math.inf)

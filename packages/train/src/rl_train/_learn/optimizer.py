@@ -62,6 +62,8 @@ class GuardedOptimizer(ABC):
 
     learning_rate: float
     warmup_ratio = 0.0
+    rate_scale: Tensor | None = None
+    """Multiplies every rate. Unlike those, it may change between the steps of a compiled graph."""
     _sharded = frozenset[int]()
     _followed: Sequence["_Followed"] = ()
     _late = 0  # how many of `parameters` have joined since it was made, at their end
@@ -262,6 +264,8 @@ class GuardedOptimizer(ABC):
     ) -> None:
         """The gradient is `grads / divisor`. It has that `norm`, and is of `count` steps."""
         go, clipping = self._guard.judge(norm, terms, count, self.max_grad_norm)
+        if (scale := self.rate_scale) is not None:
+            factor = factor * (scale if torch.compiler.is_compiling() else float(scale))
         self._apply(grads, divisor * clipping, go, factor)
 
     def _norm(self, grads: dict[int, Tensor], on_host: bool) -> Number:

@@ -221,6 +221,10 @@ class Builder:
         if os.getpid() != self._process:  # a forked worker cannot use an accelerator
             self.device = self._settings["device"] = torch.device("cpu")
         plan = Arrangement(**{"num_envs": 1} | part.arrangement if part.built else part.arrangement)
+        loss = None if changes.get("evaluation") else self.plan.parts.get("loss")
+        raw = (
+            {"keep_raw": True} if loss and optional.Loss(loss.target).reads_raw_observation else {}
+        )
         changes = {k: x for k, x in changes.items() if k != "evaluation" or k in part.options}
         count = None if "num_envs" in part.options else changes.pop("num_envs", plan.num_envs)
         another: Callable[[], Env] = functools.partial(self._call, part, **changes)
@@ -235,7 +239,8 @@ class Builder:
             )
             raise UsageError(
                 f"the env {part.label!r} has no batch_size, so it is not an rl_core.Env. "
-                f"If it is a Gymnasium or PettingZoo env, {how}."
+                f"If it is a Gymnasium or PettingZoo env, {how}. A simulator that steps many "
+                'copies at once is the id of name = "batched".'
             )
         if count and len(env.batch_size) and "num_envs" in part.arrangement:
             raise UsageError(f"the env {part.label!r} batches itself and takes no env.num_envs")
@@ -243,7 +248,13 @@ class Builder:
             env = SerialEnv(count, [lambda: one, *[another] * (count - 1)])
         if not plan.transforms:
             return env
-        return self.plan.origin.load("adapter", "transformed")(env, self._inline(plan.transforms))
+        transformed = self.plan.origin.load("adapter", "transformed")
+        with contextlib.ExitStack() as on_failure:
+            if not part.built:
+                on_failure.callback(optional.Env(env).close)
+            env = transformed(env, self._inline(plan.transforms), **raw)
+            on_failure.pop_all()
+        return env
 
     def _call(self, part: CheckedTable, /, *args: Any, **changes: Any) -> Any:
         if part.built:

@@ -23,7 +23,7 @@ Curve = NDArray[np.float64]
 """Rows of `(frames, value, weight)`. A mean over episodes weighs as many as it is over."""
 EVALUATION = "evaluation.json"
 _MOST_POINTS, _DEEPEST = 1000, 4
-_OVER_EPISODES = re.compile(r"(?!eval/)([^/]+/)?((team_)?return_mean|length_mean|info/.+)")
+_OVER_EPISODES = re.compile(r"(?!eval/)([^/]+/)?((team_)?return_mean|length_mean|info(_sum)?/.+)")
 
 
 @dataclass

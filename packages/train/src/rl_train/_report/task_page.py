@@ -13,7 +13,9 @@ from rl_train._report.statistics import mean_and_interval, number
 _RETURNS = {"return_mean": "Return in training", "eval/return_mean": "Return in evaluation"}
 _LOSSES = {"loss_objective": "Loss in training", "eval/loss": "Loss in evaluation"}
 _RESULT = re.compile(r"(^|/)(info/|pass@)|[/_]return_mean$|(win|loss)_rate$|^eval/loss$")
-_EPISODES = re.compile(r"(^|/)(return_|length_|episodes$|draw_rate$)|^(eval|reward|log)/")
+_EPISODES = re.compile(
+    r"(^|/)(return_|length_|episodes$|draw_rate$|info_(sum|mean)/)|^(eval|reward|log)/"
+)
 _MOST_CHARTS, _MOST_COLUMNS = 200, 8
 
 

@@ -131,7 +131,7 @@ def upgrade_state(state: _Json, version: int, columns: int, trusted: bool) -> _J
         **{"options": {}, "pickles": []},
         **state,
         "envs": envs | {"attributes": attributes},
-        "returns": state["returns"] | {"sums": sums},
+        "returns": state["returns"] | {"sums": sums, "infos": {"names": None}},
     }
 
 

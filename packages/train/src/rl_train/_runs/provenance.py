@@ -1,5 +1,6 @@
 """The files, modules and plugins that a run used: recording them, and finding them again."""
 
+import contextlib
 import hashlib
 import itertools
 import logging
@@ -15,7 +16,7 @@ import rl_core
 from rl_core import Sources, UsageError, WriteError
 from rl_train._recipe.imports import outdated_source, root_folder
 from rl_train._recipe.origin import Origin
-from rl_train._runs import run_folder, trust
+from rl_train._runs import checkpoints, run_folder, trust
 from rl_train._runs.run_folder import Stored
 
 log = logging.getLogger("rl_train")
@@ -164,7 +165,7 @@ def _is_own(stored: Stored, origin: Origin) -> bool:
 
 
 def keep_results_of_runs(origin: Origin, directory: Path) -> None:
-    """Link the models and buffers that a run takes from other runs into its own folder.
+    """Link the models, buffers and policies that a run takes from other runs into its own folder.
 
     Resuming those runs replaces their results, on which this run's weights depend.
     """
@@ -177,7 +178,10 @@ def keep_results_of_runs(origin: Origin, directory: Path) -> None:
         try:
             shutil.rmtree(folder, ignore_errors=True)  # left by a kill
             folder.mkdir(parents=True)
-            for result in filter(_is_result, place.iterdir()) if is_run else [place]:
+            results = [*filter(_is_result, place.iterdir())] if is_run else [place]
+            if is_run:
+                _link_policy(place, folder)
+            for result in results:
                 if result.is_dir():
                     shutil.copytree(result, folder / result.name, copy_function=_link)
                 else:
@@ -185,6 +189,18 @@ def keep_results_of_runs(origin: Origin, directory: Path) -> None:
         except OSError as error:
             raise WriteError(f"cannot keep a copy of {place} in {home}: {error}") from error
         origin.sources.files[name] = folder if is_run else folder / place.name
+
+
+def _link_policy(run: Path, folder: Path) -> None:
+    """All that `load_policy` reads. The two texts are copied, since they may be edited in place."""
+    for name in (run_folder.INFO, run_folder.RECIPE):
+        shutil.copy2(run / name, folder / name)
+    for checkpoint in checkpoints.listed(run):
+        target = folder / checkpoint.path.relative_to(run)
+        target.mkdir(parents=True)
+        for name in (checkpoints.MANIFEST, checkpoints.WEIGHTS, checkpoints.CARRIED):
+            with contextlib.suppress(FileNotFoundError):  # its run may be going on
+                _link(checkpoint.path / name, target / name)
 
 
 def _is_result(place: Path) -> bool:

@@ -35,6 +35,7 @@ from rl_train._runs.metrics import MetricsLog
 from rl_train._runs.run import Run, objects_of
 from rl_train._runs.run_folder import RunPath, Stored
 from rl_train._training.checkpointer import Checkpointer
+from rl_train._training.evaluating import periodic_evaluator, refuse_second_simulator
 from rl_train._training.scheduler import Scheduler
 from rl_train._training.warm_start import WarmStart, is_warm
 
@@ -80,6 +81,7 @@ def start(
     builder = stack.enter_context(building(recipe, origin))
     if len(set(distributed.all_gather(tomli_w.dumps(builder.plan.record()[0])))) > 1:
         raise UsageError("the ranks were given different recipes")
+    refuse_second_simulator(builder)
     if tuning.undecided(builder.plan):
         first = WarmStart(builder, None).module_options() if is_warm(builder.plan) else None
         builder.plan = tuning.tuned(builder.plan, _env(builder), first)
@@ -138,6 +140,7 @@ def reopen(
     )
     schedules.refuse_overridden(recipe, edits)
     builder = stack.enter_context(building(recipe, origin))
+    refuse_second_simulator(builder)
     complete, _ = builder.plan.record()
     recorded, given = builder.plan.record(for_reopening=True)
     recorded = with_changes(stored.recipe, edits, recorded)
@@ -241,7 +244,7 @@ def _build(
     seed_envs(builder.built, settings.seed, "env")
     loggers = [listeners.pop("logger")] if "logger" in listeners else []
     caller = Hooks(*listeners.values(), strict=hooks, loggers=loggers, rank=builder.rank)
-    evaluator = None if builder.rank else _evaluator(stack, builder, statistics)
+    evaluator = None if builder.rank else periodic_evaluator(stack, builder, statistics)
     return _Built(caller, evaluator, statistics, warm_start)
 
 
@@ -266,22 +269,6 @@ def _listeners(builder: Builder, hooks: Sequence[object]) -> dict[str, object]:
         if name in builder.plan.listeners or any(hasattr(type(part), x) for x in _HOOKS)
         if not any(part is hook for hook in hooks)
     }
-
-
-def _evaluator(
-    stack: contextlib.ExitStack, builder: Builder, statistics: EnvStatistics
-) -> Evaluator | None:
-    settings = builder.plan.settings
-    if not (settings.eval_frames or settings.eval_opponent or "eval_env" in builder.plan.parts):
-        return None
-    # Not the episodes of `evaluate`, which would flatter the checkpoint that these pick as best.
-    seed = derive_seed(settings.seed, "periodic evaluation")
-    options: Any = {"episodes": settings.eval_episodes, "compile": builder.compiles}
-    evaluator = Evaluator(builder, statistics.read, seed=seed, **options)
-    if settings.eval_frames is None:  # it was made only to show a mistake now
-        evaluator.close()
-        return None
-    return stack.enter_context(contextlib.closing(evaluator))
 
 
 def _checkpointer(

@@ -18,10 +18,12 @@ _VITAL = {
     "kl": "kl",
     "clip_fraction": "clipped",
     "entropy": "entropy",
+    "action_std": "action std",
     "explained_variance": "explained variance",
     "pred_value": "Q",
     "loss_qvalue": "Q loss",
     "alpha": "alpha",
+    "loss_behavior": "imitation loss",
 }
 _MOST_VITAL = 6
 
@@ -99,7 +101,7 @@ class Status:
             f"{key.removesuffix(name)}{label} {_number(value)}"
             for name, label in _VITAL.items()
             for key, value in self._latest.items()
-            if re.fullmatch(rf"((?!eval/|info/)[^/]+/)?{name}", key)
+            if re.fullmatch(rf"((?!eval/|log/|info(_sum|_mean)?/)[^/]+/)?{name}", key)
         ]
         return parts[:_MOST_VITAL]
 

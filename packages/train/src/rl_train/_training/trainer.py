@@ -22,7 +22,8 @@ from rl_core import (
     optional,
     printable,
 )
-from rl_train._collect.infos import FinalInfos
+from rl_train._collect.infos import SimulatorLog
+from rl_train._collect.returns import action_deviations
 from rl_train._learn.normalizers import update_normalizers
 from rl_train._processes import randomness, torchrun
 from rl_train._recipe.reading import Recipe
@@ -31,6 +32,7 @@ from rl_train._runs.run import Run
 from rl_train._runs.run_folder import RunPath
 from rl_train._training import opening
 from rl_train._training.checkpointer import passed
+from rl_train._training.evaluating import evaluate_between_batches
 from rl_train._training.guards import deferred_signals, first_non_finite, raise_for
 from rl_train._training.opening import Opened
 from rl_train._training.progress import Report, progress
@@ -193,7 +195,9 @@ class Trainer:
         self.run, self._hooks, self._evaluator = opened.run, opened.hooks, opened.evaluator
         self._checkpointer, self._metrics_log = opened.checkpointer, opened.metrics_log
         self._settings, self._device = opened.builder.plan.settings, opened.builder.device
-        self._scheduler, self._infos = opened.scheduler, FinalInfos(opened.builder["env"])
+        self._scheduler, self._builder = opened.scheduler, opened.builder
+        of_collector = optional.Collector(opened.builder["collector"]).env_method
+        self._log = SimulatorLog(of_collector or optional.Env(opened.builder["env"]).env_method)
         self._sources = opened.builder.plan.origin.sources
         self.run._metrics_log = self._metrics_log
         self._generators = randomness.OwnGenerators(self._device)
@@ -248,19 +252,21 @@ class Trainer:
             if fault:
                 raise NonFiniteError(f"{fault} of rank {rank}" if faults[1:] else fault)
         frames, episodes = self._checkpointer.returns.add(batch)
-        self._infos.add(batch)
+        of_acting = self._log.read() | action_deviations(batch, parts["env"])
         batch = self._hooks.pass_batch(run, batch)
         learnt = parts["learner"].update(batch, progress)
         update_normalizers(parts, batch)
         updated = time.perf_counter()
         collector = optional.Collector(parts["collector"])
-        of_collector = mean_over_ranks(collector.metrics)
+        of_collector = mean_over_ranks({**of_acting, **collector.metrics})
 
         before, run.frames = run.frames, run.frames + frames
         self._metrics_log.add_samples(run.frames, collector.examples)
         scores: dict[str, float] = {}
         if passed(self._settings.eval_frames, before, run.frames):
-            scores = distributed.on_rank_zero(self._evaluator or dict)
+            evaluating = self._evaluator, self._builder, self._checkpointer.returns, run.frames
+            scores = distributed.on_rank_zero(lambda: evaluate_between_batches(*evaluating))
+            self._log.read()  # a shared simulator has also logged those episodes
         self._checkpointer.score = scores.get("return_mean")
         now = time.perf_counter()
         return {
@@ -268,7 +274,6 @@ class Trainer:
             "seconds": now - self._origin,
             "frames_per_second": frames / (updated - start),
             **episodes,
-            **self._infos.means(over_ranks=True),
             **{f"eval/{key}": value for key, value in scores.items()},
             **of_collector,
             **learnt,

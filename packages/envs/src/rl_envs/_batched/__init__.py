@@ -1,0 +1,1 @@
+"""Simulators that step all their copies in one call."""

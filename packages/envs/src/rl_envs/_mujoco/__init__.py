@@ -1,0 +1,1 @@
+"""Tasks on MuJoCo's batched simulation."""

@@ -1,0 +1,156 @@
+"""A task of one's own on MuJoCo's batch."""
+
+import collections
+import runpy
+from pathlib import Path
+
+import gymnasium
+import mujoco
+import numpy as np
+import pytest
+import torch
+from runs import assert_same_run, rows
+
+import rl_core
+import rl_train
+from rl_bench._rows.robots import HalfCheetah
+from rl_core import UsageError
+from rl_core.testing import check_env
+from rl_envs import MujocoEnv, MujocoTask
+
+QUADRUPED = Path(__file__).parents[2] / "examples/quadruped/quadruped.py"
+
+
+class Puck(MujocoTask):
+    """A mass on a rail, whose pushes come a step late."""
+
+    model = """<mujoco><option timestep="0.1"/><worldbody><body name="puck">
+        <joint name="x" type="slide" axis="1 0 0"/><geom size="0.1" mass="1"/>
+        </body></worldbody><actuator><motor joint="x" ctrlrange="-1 1"/></actuator></mujoco>"""
+    max_episode_steps = 7
+
+    def setup(self, sim):
+        self.speed = sim.qvel  # which looks into the simulation
+        self.late = collections.deque([np.zeros((sim.nsim, 1))])
+        self.both = np.zeros((sim.nsim, 2))
+        self.mass, self.before = self.both.T
+
+    def reset(self, sim, rows, rng):
+        self.mass[rows] = rng.uniform(1, 5, len(rows))
+        sim.expand("body_mass")[rows, 1] = self.mass[rows]
+        sim.qpos[rows] = rng.normal(size=(len(rows), 1))
+        self.late[0][rows] = self.before[rows] = 0
+
+    def act(self, sim, action, rng):
+        self.before[:] = sim.xpos[:, 1, 0]
+        self.late.append(action)
+        sim.ctrl[:] = self.late.popleft()
+
+    def observe(self, sim, rng):
+        return {"speed": self.speed, "both": self.both, "noise": rng.random(sim.nsim)}
+
+    def rewards(self, sim):
+        return {"alive": 1, "progress": sim.xpos[:, 1, 0] - self.before}
+
+    def terminated(self, sim):
+        return sim.qpos[:, 0] > 1
+
+
+RECIPE = {
+    "frames": 160,
+    "env": {"name": "mujoco", "id": Puck, "num_envs": 4},
+    "module": {"hidden": [8]},
+    "collector": {"steps": 5},
+    "optimizer": {"schedule": "constant"},
+}
+
+
+def play(env, steps, action=None):
+    env.set_seed(0)
+    torch.manual_seed(0)
+    policy = action and (lambda td: td.set("action", env.action_spec.zero() + action))
+    return rl_core.rollout(env, steps, policy, break_when_any_done=False)
+
+
+def test_it_keeps_the_protocol():
+    check_env(MujocoEnv(Puck, num_envs=3))
+    check_env(MujocoEnv(runpy.run_path(QUADRUPED)["Quadruped"], num_envs=2), steps=10)
+
+
+def test_halfcheetah_follows_gymnasiums():
+    env, theirs = MujocoEnv(HalfCheetah, num_envs=2), gymnasium.make("HalfCheetah-v5").unwrapped
+    td = rl_core.reset(env)
+    theirs.set_state(env.sim.qpos[1], env.sim.qvel[1])
+    for action in env.action_spec.rand(20):
+        step, td = rl_core.step_and_maybe_reset(env, td.set("action", action))
+        observation, reward, *_, info = theirs.step(action[1].numpy())
+        np.testing.assert_allclose(step["next", "observation"][1], observation, atol=1e-4)
+        assert step["next", "reward"][1].item() == pytest.approx(reward, abs=1e-4)
+        assert step["next", "info", "reward.ctrl"][1].item() == pytest.approx(info["reward_ctrl"])
+
+
+def test_each_copy_moves_by_its_own_mass_on_any_number_of_threads():
+    steps = play(MujocoEnv(Puck, num_envs=16, threads=1), 20, action=-3)
+    assert (steps == play(MujocoEnv(Puck, num_envs=16, threads=2), 20, action=-3)).all()
+    mass, pushed = steps["observation", "both"][..., :1], ~steps["is_init"]
+    gain = steps["next", "observation", "speed"] - steps["observation", "speed"]
+    torch.testing.assert_close(gain, -0.1 * pushed / mass)
+    assert len(mass.unique()) > 32
+
+
+def test_a_run_resumes_exactly_and_logs_each_term():
+    whole = rl_train.train(RECIPE)
+    assert_same_run(
+        whole, rl_train.resume(rl_train.train(RECIPE, overrides={"frames": 60}), frames=160)
+    )
+    for row in (row for row in rows(whole) if row["episodes"]):
+        assert row["info_sum/reward.alive"] == row["length_mean"]
+        total = row["info_sum/reward.alive"] + row["info_sum/reward.progress"]
+        assert row["return_mean"] == pytest.approx(total, abs=1e-5)
+
+
+def test_workers_step_it_too():
+    run = rl_train.train(RECIPE, overrides={"env.num_workers": 2, "eval_frames": 80})
+    assert run.metrics["eval/info_mean/reward.alive"] == 1
+    assert run.metrics["log/unstable"] == 0
+
+
+def test_a_task_that_hides_part_of_the_simulation_is_not_saved_stale():
+    env = MujocoEnv(Puck, num_envs=2)
+    assert env.state_dict()
+    env.task.views = [env.sim.qpos]
+    assert env.state_dict() == {}
+
+
+def test_a_copy_that_blows_up_is_truncated_and_counted():
+    class Unstable(Puck):
+        def act(self, sim, action, rng):
+            sim.qvel[0] = 1e12
+
+        def terminated(self, sim):
+            return False
+
+    mujoco.set_mju_user_warning(lambda text: None)
+    env = MujocoEnv(Unstable, num_envs=2)
+    steps = play(env, 3)
+    mujoco.set_mju_user_warning(None)
+    assert steps["next", "truncated"].sum(1).flatten().tolist() == [3, 0]
+    assert not steps["next", "reward"][0].any()
+    assert (steps["next", "observation"][0] == steps["observation"][0]).all()
+    assert env.rl_log() == {"unstable": 3}
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"model": "absent.xml"}, "no model at absent.xml"),
+        ({"model": "<mujoco><nonsense/></mujoco>"}, "cannot load the model"),
+        ({"keyframe": "home"}, "names what its model lacks.*home"),
+        ({"rewards": lambda self, sim: sim.qpos}, "must be a dict of terms"),
+        ({"rewards": lambda self, sim: {"x": sim.xpos}}, "reward.x has shape"),
+        ({"observe": lambda self, sim, rng: sim.qpos[0]}, "with 4 rows"),
+    ],
+)
+def test_mistakes_are_named(members, message):
+    with pytest.raises(UsageError, match=message):
+        MujocoEnv(type("Task", (Puck,), members), num_envs=4)
