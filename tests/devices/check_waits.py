@@ -56,6 +56,7 @@ EPOCHS, REPLAYS = {"learner": {"epochs": 3}}, {"learner": {"updates_per_frame": 
         ("redq, kept on the cpu", REPLAYS, {}),
         ("cql", REPLAYS, {}),
         ("continuous, normalised", EPOCHS, {TO_HOST: 1}),  # target_kl
+        ("batched, adaptive", EPOCHS, {TO_HOST: 1, READ: 1, TO_DEVICE: 1}),
         ("language, grpo, lora", EPOCHS, {TO_HOST: 1, READ: 1, QUEUED: 4}),
         ("a2c, rmsprop", EPOCHS, {READ: 1}),
         ("slices, in a list", REPLAYS, {TO_DEVICE: 1}),
@@ -87,6 +88,11 @@ def test_a_compiled_update(name, more, expected, graphs):
 )
 def test_a_step_of_the_envs(name, expected):
     assert_each_further("collector", prepare(name), {"collector": {"steps": 7}}, expected)
+
+
+def test_a_step_of_a_batched_simulator():
+    recipe = merged(prepare("batched, adaptive"), {"env": {"length": 99}})
+    assert_each_further("collector", recipe, {"collector": {"steps": 7}}, {READ: 2})
 
 
 def test_a_generated_token(monkeypatch):

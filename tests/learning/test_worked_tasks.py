@@ -222,4 +222,5 @@ def test_no_shipped_loss_is_left_out():
     plugins = (x for x in rl_core.list_plugins() if x.name.startswith("rl-"))
     shipped = {x.name for plugin in plugins for x in plugin.components if x.kind == "loss"}
     others = {"grpo", "cispo", "vdn", "qmix", "maddpg", "masac", "iql", "cql", "bc", "pqn", "sft"}
+    shipped -= {"distill"}  # it learns a teacher's actions, whatever the rewards
     assert shipped == {*WITH_CRITIC, *Q_LEARNING, *others}

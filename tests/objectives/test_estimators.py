@@ -381,3 +381,17 @@ def test_leaving_one_out_compares_with_the_mean_of_the_others():
     score, groups = torch.tensor([1.0, 2, 6, 5, 7]), torch.tensor([0, 0, 0, 1, 1])
     found = ours.group_relative_advantage(score, groups, divide_by_std=False, leave_one_out=True)
     assert found.tolist() == [1 - 4, 2 - 3.5, 6 - 1.5, -2, 2]
+
+
+def test_a_stock_critics_values_of_a_large_batch_are_those_of_each_step():
+    """Most next values are taken from the step after, which here differs in one entry at times."""
+    spec = Composite(observation=Composite(a=Unbounded(2), b=Categorical(3)))
+    critic = ActorCritic(spec, Unbounded(1), hidden=[4], activation="elu").critic_network
+    seen = spec.rand((100, 51))
+    batch, following = seen[:, :-1].clone(), seen[:, 1:].clone()
+    following["observation", "b"][::7, ::5] = 0
+    done = torch.zeros(100, 50, 1, dtype=torch.bool)
+    batch["next"] = following.copy().update({"reward": done.float(), "done": done})
+    rl_objectives.GAE(value_network=critic)(batch)
+    for ours, plain in ((batch, seen[:, :-1]), (batch["next"], following)):
+        torch.testing.assert_close(ours["state_value"], critic(plain.copy())["state_value"])

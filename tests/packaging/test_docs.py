@@ -4,6 +4,7 @@ A block whose first line is `# name.py` or `# name.toml` is saved under that nam
 the `rl-core` lines run, with training cut short, and so does the install of a local plugin.
 """
 
+import ctypes.util
 import io
 import re
 import runpy
@@ -24,7 +25,8 @@ def shorter(page, command):
     longer = THOROUGH or page.stem == "experiments"  # which asserts that its run has learnt
     frames = 4000 if longer and command == "train" else 1000
     cut = ["--set", f"frames={frames}"]
-    return {"train": cut, "sweep": [*cut, "--episodes", "2"]}.get(command, [])
+    few = ["--episodes", "2", "--max-steps", "20"] * (page.stem == "robots")
+    return {"train": cut, "sweep": [*cut, "--episodes", "2"], "eval": few}.get(command, [])
 
 
 def install_editable(folder, install, monkeypatch):
@@ -70,6 +72,9 @@ def test_examples_run_and_links_lead_somewhere(page, cli, install, monkeypatch):
             headings = re.findall(r"(?m)^#+ (.*)", file.read_text(encoding="utf-8"))
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
 
+    Path("examples").symlink_to(ROOT / "examples")
+    if page.stem == "robots" and not ctypes.util.find_library("EGL"):
+        text = text.replace("--video student.mp4", "")
     for name in set(re.findall(r'"(Qwen/[^"]+)"', text)):
         stand_in_for_a_chat_model(name)
     for language, code in re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text):

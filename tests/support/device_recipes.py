@@ -42,6 +42,30 @@ class InFloat64(Counter):
         return td.set(("next", "reward"), td["next", "reward"].double())
 
 
+class Batched:
+    """A simulator on the run's device, whose episodes last `length` steps."""
+
+    num_actions = 2
+
+    def __init__(self, num_envs, device, length=3):
+        self.time, self.length = torch.zeros(num_envs, 1, device=device), length
+
+    def reset(self):
+        return {"policy": self.time.zero_(), "critic": self.time + 1}, {}
+
+    def step(self, action):
+        over = self.time.add_(1) >= self.length
+        info = {"final_obs": {"policy": self.time.clone()}, "log": {"time": self.time.clone()}}
+        self.time.mul_(~over)
+        return (
+            {"policy": self.time, "critic": self.time + 1},
+            action.sum(1),
+            over & False,
+            over,
+            info,
+        )
+
+
 def token_sum(completion_ids):
     return sum(completion_ids)
 
@@ -71,6 +95,8 @@ def prepare(name):
         language_files()
     elif name in ("cql", "iql", "bc"):
         dataset()
+    elif name == "distill":
+        rl_train.train(merged(RECIPES["recurrent"], {"frames": 1}), out="teacher", quiet=True)
     return (RECIPES | TEAM_RECIPES)[name]
 
 
@@ -159,6 +185,14 @@ RECIPES = {
         {"env": {"name": "tensor", "id": "levels:LevelTask", "info_keys": ["time"]}},
         {"eval_env": {"level": 2.0}, "schedule": {"env.level": {"start": 1.0, "end": 9.0}}},
     ),
+    "batched, adaptive": merged(
+        _ON,
+        {
+            "env": {"name": "batched", "id": "device_recipes:Batched"},
+            "learner": {"desired_kl": 0.01},
+        },
+    ),
+    "distill": merged(_PPO, {"loss": {"name": "distill", "teacher": "teacher"}}),
     "env workers": merged(_PPO, _TENSOR, {"env": {"num_workers": 2}}),
     "sync": merged(_PPO, {"collector": {"name": "sync"}}),
     "async": merged(_PPO, {"collector": {"name": "async"}}),

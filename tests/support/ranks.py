@@ -36,8 +36,8 @@ RECIPES = {
         "learner": {"minibatch_size": 20, "target_kl": 6e-4, "reward_scale": "running"},
     },
     "rmsprop": TINY | {"optimizer": {"name": "torch.optim:RMSprop"}},
-    "compiled": TINY | {"compile": True, "learner": {"minibatch_size": 20}},
-    "eager": TINY | {"learner": {"minibatch_size": 20}},
+    "compiled": TINY | {"compile": True, "learner": {"minibatch_size": 20, "desired_kl": 3e-4}},
+    "eager": TINY | {"learner": {"minibatch_size": 20, "desired_kl": 3e-4}},
     "lazy": TINY | {"module": {"name": "ranks:lazy"}},
     "workers": TINY | {"collector": {"name": "sync", "steps": 8}},
     "teams": {

@@ -139,7 +139,10 @@ def test_returns_match_rsl_rls_with_the_same_settings():
 
     scores = SimpleNamespace(ours=[], theirs=[])
     for seed in range(seeds):
-        recipe = robots.recipe(envs, hidden) | {"frames": envs * robots.STEPS * batches}
+        recipe = robots.recipe(envs, hidden) | {
+            "frames": envs * robots.STEPS * batches,
+            "compile": True,
+        }
         scores.ours.append(score(rl_train.load_policy(rl_train.train(recipe, seed=seed))))
         torch.manual_seed(seed)
         runner = robots.rsl_rl_runner(Tracking(envs), hidden)

@@ -37,6 +37,7 @@ def recipe(envs: int, hidden: list[int]) -> Recipe:
             "hidden": hidden,
             "activation": "elu",
             "normalize_observations": False,
+            "ortho_init": False,
         },
         "collector": {"steps": STEPS},
         "loss": {"clip_value": True, "critic_coeff": 1.0, "entropy_coeff": 0.01},

@@ -136,6 +136,7 @@ class ActorCritic(nn.Module):
         distribution: For continuous actions: a normal, which the env clips to its bounds, or a
             tanh-normal, which stays inside them.
         log_std_init: The logarithm of continuous actions' first standard deviation.
+        ortho_init: If false, the MLPs' weights start as torch's layers draw them, which is smaller.
     """
 
     @checked
@@ -155,6 +156,7 @@ class ActorCritic(nn.Module):
         normalize_observations: bool = False,
         distribution: Literal["normal", "tanh-normal"] = "normal",
         log_std_init: Annotated[float, Interval(ge=-20, le=5)] = 0.0,
+        ortho_init: bool = True,
     ) -> None:
         super().__init__()
         actions = action_spec if isinstance(action_spec, Composite) else {"action": action_spec}
@@ -187,7 +189,7 @@ class ActorCritic(nn.Module):
                 activate_last_layer=activate,
                 norm_class=nn.LayerNorm if norm else None,
             )
-            return _layers.init_orthogonal(network, gain)
+            return _layers.init_orthogonal(network, gain) if ortho_init else network
 
         trunk: nn.Module = observations
         width = observations.out_features

@@ -4,13 +4,12 @@ from typing import Annotated, Any, NamedTuple
 
 import torch
 from annotated_types import Interval
-from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from tensordict import TensorDictBase
+from torch import Tensor
 
 from rl_core import Module, Policy, UsageError, checked, eval_mode
-from rl_core.nn import MLP, Critic, ObservationEncoder, is_unmodified
 from rl_objectives import _scoring
-from rl_objectives._estimators import functions
+from rl_objectives._estimators import functions, stock_critic
 from rl_objectives._reading import Keyed, KeyMap, blank_inputs, read, read_acted, read_mask
 from rl_objectives._torch import runs_eagerly
 
@@ -71,12 +70,19 @@ class _ValueEstimator(Keyed):
             present = (following[keys.mask] | (mask[..., None] & done & ~terminated))[..., 0]
         values: list[Tensor] = []
         before = None
+        by_rows = reward.is_cpu and runs_eagerly() and batch.ndim == 2
+        by_rows = (
+            by_rows and keys.value == "state_value" and stock_critic.is_stock(self.value_network)
+        )
         for td, real in ((batch, mask), (following, present)):
             if self.value_network is not None:
                 inputs = blank_inputs(td, self.value_network.in_keys, real)
-                value = None if before is None else self._shifted(before, values[0], inputs)
-                if value is None:
+                if not by_rows:
                     value = read(self.value_network(inputs), keys.value)
+                elif before is None:
+                    value = stock_critic.values(self.value_network, inputs)
+                else:
+                    value = stock_critic.next_values(self.value_network, before, values[0], inputs)
                 td.set(keys.value, value)
                 before = inputs
             elif keys.value not in td:
@@ -96,35 +102,8 @@ class _ValueEstimator(Keyed):
         )
         return batch.set(keys.advantage, advantage).set(keys.value_target, target)
 
-    def _shifted(
-        self, now: TensorDictBase, value: Tensor, following: TensorDictBase
-    ) -> Tensor | None:
-        """The next values, most of which are the values of the steps after; or None.
-
-        It is for a stock critic of vectors, whose value depends on its own step alone.
-        """
-        critic: Any = self.value_network
-        if not (value.is_cpu and runs_eagerly() and _is_stock(critic)) or now.ndim != 2:
-            return None
-        (key,) = critic.in_keys
-        seen, ahead = now[key].flatten(0, 1), following[key].flatten(0, 1)
-        rows = (seen.roll(-1, 0) != ahead).flatten(1).any(1).nonzero().squeeze(1)
-        others = critic(TensorDict({key: ahead[rows]}, rows.shape))["state_value"]
-        return value.flatten(0, 1).roll(-1, 0).index_copy_(0, rows, others).view_as(value)
-
     def _estimate(self, x: _Inputs, batch: TensorDictBase, **layout: Any) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
-
-
-def _is_stock(critic: Any) -> bool:
-    return (
-        is_unmodified(critic, Critic)
-        and is_unmodified(critic.encoder, ObservationEncoder)
-        and critic.encoder.is_vector
-        and all(
-            is_unmodified(x, MLP, nn.Linear, nn.Tanh, nn.ReLU) for x in critic.network.modules()
-        )
-    )
 
 
 def _against_value(target: Tensor, x: _Inputs, mask: Tensor | None) -> tuple[Tensor, Tensor]:

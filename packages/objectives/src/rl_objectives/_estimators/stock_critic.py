@@ -1,0 +1,50 @@
+"""Faster values of a batch on a CPU, for a critic whose value depends on its own step alone."""
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from rl_core.nn import MLP, Critic, ObservationEncoder, is_unmodified
+
+_LAYERS = (MLP, nn.Linear, nn.LayerNorm, nn.Tanh, nn.ReLU, nn.ELU, nn.GELU, nn.SiLU)
+_MOST_ROWS = 4096  # in one pass; for more, the system's fresh pages cost as much as the arithmetic
+
+
+def is_stock(critic: Any) -> bool:
+    """Whether it is an MLP on numbers, with no part of the user's."""
+    return (
+        is_unmodified(critic, Critic)
+        and is_unmodified(critic.encoder, ObservationEncoder)
+        and not critic.encoder.agent_ids
+        and all(type(x).__module__ == ObservationEncoder.__module__ for x in critic.encoder.parts)
+        and not hasattr(critic.encoder, "extractor")
+        and all(is_unmodified(x, *_LAYERS) for x in critic.network.modules())
+    )
+
+
+def values(critic: Any, steps: TensorDictBase) -> Tensor:
+    """Those of `[envs, time]` steps."""
+    return _in_passes(critic, _flat(critic, steps)).unflatten(0, steps.shape)
+
+
+def next_values(
+    critic: Any, now: TensorDictBase, value: Tensor, following: TensorDictBase
+) -> Tensor:
+    """Most are the `value` of the step after, and only the others are computed."""
+    seen, ahead = _flat(critic, now), _flat(critic, following)
+    differs = [(x.roll(-1, 0) != ahead[key]).reshape(len(x), -1).any(1) for key, x in seen.items()]
+    rows = torch.stack(differs).any(0).nonzero().squeeze(1)
+    others = _in_passes(critic, {key: x[rows] for key, x in ahead.items()})
+    return value.flatten(0, 1).roll(-1, 0).index_copy_(0, rows, others).view_as(value)
+
+
+def _flat(critic: Any, steps: TensorDictBase) -> dict[NestedKey, Tensor]:
+    return {key: steps[key].flatten(0, 1) for key in critic.in_keys}
+
+
+def _in_passes(critic: Any, rows: dict[NestedKey, Tensor]) -> Tensor:
+    passes = zip(*(x.split(_MOST_ROWS) for x in rows.values()), strict=True)
+    inputs = (TensorDict(dict(zip(rows, x, strict=True)), x[0].shape[:1]) for x in passes)
+    return torch.cat([critic(td)["state_value"] for td in inputs])
