@@ -37,8 +37,9 @@ def _none_alive():
         (Lab, {"final": "final_obs"}, True),
         (Lab, {"final": "final_observation"}, True),
         (Lab, {"final": "overwritten"}, False),
+        (Lab, {"final": "terminal_observation"}, True),
         (Legged, {}, False),
-        (Legged, {"final": "final_obs"}, True),
+        (Legged, {"final": "final_observation"}, True),
         (sb3, {}, True),
         (vector, {}, True),
     ],
@@ -118,13 +119,13 @@ def test_a_class_on_rsl_rls_vec_env_learns_and_its_policy_takes_no_privileged_gr
 
 def test_evaluation_shares_the_simulator_and_no_episode_is_miscounted():
     """All rows' episodes are cut by each evaluation, and must not join those that follow."""
-    changes = {"eval_frames": 32, "eval_episodes": 4, "env.info_keys": ["terms.*"]}
+    changes = {"eval_frames": 32, "eval_episodes": 1, "env.info_keys": ["terms.*"]}
     run = rl_train.train(RECIPE, overrides=changes, quiet=True)
     for row in rows(run):
         assert (row["episodes"], row["length_mean"]) == (6, (3 + 3 + 4 + 4 + 5 + 6) / 6)
         assert row["info_sum/terms.one"] == row["length_mean"]
         assert row["eval/length_mean"] == row["eval/info_sum/terms.one"] == 4.5
-        assert (row["log/Episode/rows"], row["log/level"]) == (1.5, 2)
+        assert (row["log/Episode/rows"], row["log/level"], row["eval/log/level"]) == (1.5, 2, 2)
     seeds = run.components["env"].simulator.seeds[1::2]  # those of training
     assert len(set(seeds)) == len(seeds) == 6
     assert rl_train.evaluate(run, episodes=2)["length_mean"] == 3.5
@@ -146,6 +147,35 @@ def test_runs_ranks_and_evaluation_get_seeds_of_their_own():
         seeds.add(env.simulator.given_seed)
         env.close()
     assert len(seeds) == 4
+
+
+def test_envpools_evaluation_follows_its_seed():
+    run = rl_train.train({"frames": 1, "env": {"name": "batched", "id": pool}})
+    scores = [rl_train.evaluate(run, episodes=20, seed=x)["return_mean"] for x in (0, 1, 0)]
+    assert scores[0] == scores[2] != scores[1]
+
+
+def test_random_first_ages_are_for_training_alone():
+    class Aged(Legged):
+        def __init__(self, num_envs):
+            super().__init__(num_envs)
+            self.episode_length_buf += 2
+
+    def first_ages(**options):
+        env = BatchedEnv(Aged, num_envs=16, **options)
+        rl_core.reset(env)
+        return env.simulator.episode_length_buf
+
+    assert not first_ages().any()
+    assert not first_ages(init_at_random_ep_len=True, evaluation=True).any()
+    assert len((ages := first_ages(init_at_random_ep_len=True)).unique()) > 4
+    assert (ages < 3 + torch.arange(16)).all()
+
+
+def test_a_simulator_that_is_built_keeps_its_count_and_stays_open():
+    run = rl_train.train(RECIPE | {"env": {"name": "batched", "id": Lab(3)}})
+    assert run.components["env"].batch_size == (3,)
+    assert Lab.alive
 
 
 def test_a_hook_reaches_the_simulator():
@@ -187,6 +217,9 @@ class Masked(One):
         ({"env.info_keys": ["speed*"]}, "matches no number in the info.*'time'"),
         ({"env.num_actions": 3}, "num_actions is 3, but the simulator takes"),
         ({"env.id": One}, "takes num_envs"),
+        ({"env.id": "Isaac-Ant-v0"}, "names a function that makes its simulator"),
+        ({"env.init_at_random_ep_len": True}, "needs the simulator's .*episode_length_buf"),
+        ({"env.id": Legged, "loss.name": "sac"}, "env.clip_actions"),
         ({"env.id": lambda num_envs: sb3(2)}, "has 2 copies, but num_envs is 4"),
         ({"env.id": lambda num_envs: VecNormalize(sb3(4))}, "statistics of VecNormalize"),
         ({"env.id": lambda num_envs: make_vec_env(Masked, 4)}, "action masks"),

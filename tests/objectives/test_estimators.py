@@ -393,5 +393,5 @@ def test_a_stock_critics_values_of_a_large_batch_are_those_of_each_step():
     done = torch.zeros(100, 50, 1, dtype=torch.bool)
     batch["next"] = following.copy().update({"reward": done.float(), "done": done})
     rl_objectives.GAE(value_network=critic)(batch)
-    for ours, plain in ((batch, seen[:, :-1]), (batch["next"], following)):
-        torch.testing.assert_close(ours["state_value"], critic(plain.copy())["state_value"])
+    for valued, plain in ((batch, seen[:, :-1]), (batch["next"], following)):
+        torch.testing.assert_close(valued["state_value"], critic(plain.copy())["state_value"])

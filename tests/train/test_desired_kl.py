@@ -90,7 +90,7 @@ def test_a_batch_of_ppo_gives_rsl_rls_weights():
     def simulator(num_envs):
         torch.manual_seed(1)
         made = Tracking(num_envs)
-        made.episode_length_buf += 90
+        made.max_episode_length = 10
         return made
 
     env = BatchedEnv(simulator, num_envs=16)

@@ -136,6 +136,37 @@ def test_a_run_goes_on_exactly_and_exports_once_its_teacher_is_gone(cli):
         rl_train.load_policy(whole).value({})
 
 
+class Groups(gymnasium.ObservationWrapper):
+    """As in Isaac Lab, where the group `teacher` has what the teacher knew as `policy`."""
+
+    def __init__(self):
+        super().__init__(Echo())
+        self.observation_space = spaces.Dict(now=Echo.number, teacher=Echo.number)
+
+    def observation(self, seen):
+        return {"now": seen["now"], "teacher": seen["before"]}
+
+
+def test_a_teacher_reads_its_entry_under_another_name():
+    policy = rl_train.load_policy(teacher(**{"module.actor_keys": ["now"]}))
+    with pytest.raises(UsageError, match='has a group "teacher", but the teacher was trained on'):
+        student(1, **{"env.id": lambda: Groups()})
+    student(
+        1,
+        [labels := Labels()],
+        **{"env.id": lambda: Groups(), "loss.teacher_keys": {"now": "teacher"}},
+    )
+    batch = labels.batches[0]
+    assert torch.equal(batch["teacher_action"], policy({"now": batch["observation", "teacher"]}))
+
+
+@pytest.mark.parametrize(("changes", "std"), [({}, 0.1), ({"module.log_std_init": -1}, 0.368)])
+def test_ppo_goes_on_from_a_student(changes, std):
+    teacher()
+    run = rl_train.train(**recipe(init_from=str(student(20).directory), **changes))
+    assert run.metrics["action_std"] == pytest.approx(std, abs=1e-3)
+
+
 def test_compiled_it_is_the_same(graphs):
     teacher()
     eager, compiled = student(60), student(60, compile=True)
@@ -159,6 +190,7 @@ def test_filler_steps_are_left_out():
     ("changes", "message"),
     [
         ({"loss.teacher": "absent"}, "must be a run, and there is none at absent"),
+        ({"loss.teacher_keys": {"soon": "now"}}, "teacher_keys has 'soon', but the teacher reads"),
         ({"loss.checkpoint": 7}, "has no checkpoint 7"),
         ({"env.id": "CartPole-v1"}, "does not fit this env: 'observation.before' was"),
         ({"env.actions": "choice"}, r"'action' was of shape \[2\] in its training"),

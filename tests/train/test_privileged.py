@@ -73,7 +73,7 @@ SPEC = Composite(a=Unbounded(1), b=Composite(c=Unbounded(2), d=Unbounded(4)))
 
 @pytest.mark.parametrize(
     ("keys", "width"),
-    [(None, 7), (["b"], 6), (["a", "b.d"], 5), (["!b.c", "!absent"], 5), (["b", "!b.d"], 2)],
+    [(None, 7), (["b"], 6), (["a", "b.d"], 5), (["!b.c", "!absent*"], 5), (["b", "!b.d"], 2)],
 )
 def test_keys_name_and_leave_out_entries(keys, width):
     assert ObservationEncoder(SPEC, keys=keys)(Composite(observation=SPEC).rand()).shape == (width,)
@@ -99,6 +99,7 @@ def test_each_network_gets_its_own_copy_of_a_users_encoder():
     ("changes", "message"),
     [
         ({"module.actor_keys": ["cu"]}, "no entry 'cu'.*Did you mean 'cue'"),
+        ({"module.actor_keys": ["!hiden"]}, "no entry 'hiden'.*Did you mean 'hidden'"),
         ({"module.actor_keys": []}, "nothing to read"),
         ({"module.actor_keys": ["cue", "!cue"]}, "nothing to read"),
         ({"env.id": "CartPole-v1"}, "not a dict"),

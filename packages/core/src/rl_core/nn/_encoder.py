@@ -1,5 +1,6 @@
 """From an observation of any structure to one vector of floats."""
 
+import fnmatch
 from collections.abc import Sequence
 
 import torch
@@ -82,7 +83,7 @@ class ObservationEncoder(nn.Module):
         agent_ids: Add each agent's one-hot index, for a team of this size. The agents are the last
             batch axis, or vary fastest in a flat batch.
         keys: The parts of a composite to read, by default all. "arm.speed" names a nested one,
-            and "!arm" leaves one out, if it is there.
+            "!arm" leaves one out, and one with a wildcard, such as "!critic*", need match none.
     """
 
     is_normalizer = True
@@ -178,12 +179,15 @@ def selected(spec: Spec, keys: Sequence[str] | None) -> Spec:
     paths = [path for path, _ in spec.leaves()] if isinstance(spec, Composite) else []
     names = {path: {".".join(path[: end + 1]) for end in range(len(path))} for path in paths}
     known = set[str]().union(*names.values())
-    unwanted = {key[1:] for key in keys if key.startswith("!")}
-    wanted = {key for key in keys if not key.startswith("!")}
-    for key in sorted(wanted - known):
-        hint = did_you_mean(key, known) if known else "It is not a dict."
-        raise UsageError(f"the observation has no entry {key!r} for a network to read. {hint}")
-    kept = [x for x in paths if names[x] & (wanted or known) and not names[x] & unwanted]
+    wanted, unwanted = set[str](), set[str]()
+    for key in keys:
+        found = fnmatch.filter(known, name := key.removeprefix("!"))
+        if not found and "*" not in name:
+            hint = did_you_mean(name, known) if known else "It is not a dict."
+            raise UsageError(f"the observation has no entry {name!r} for a network's keys. {hint}")
+        (wanted if name == key else unwanted).update(found)
+    wanted = known if all(key.startswith("!") for key in keys) else wanted
+    kept = [path for path in paths if names[path] & wanted and not names[path] & unwanted]
     if not keys or (paths and not kept):
         raise UsageError(f"the keys {list(keys)} leave a network nothing to read")
     return _pruned(spec, kept)

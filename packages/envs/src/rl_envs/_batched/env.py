@@ -31,6 +31,7 @@ from rl_envs._gym.spaces import OBSERVATION, codec, is_unbatched
 from rl_envs._specs import on_device, spec_of_rows
 
 _REWARD, _FLAG = Unbounded(1, dtype=torch.float32), Unbounded(1, dtype=torch.bool)
+_AGES = ("episode_length_buf", "max_episode_length")
 _MOST_TRIAL_STEPS, _MOST_TIME_OUTS = 1000, 20
 
 
@@ -43,20 +44,22 @@ class BatchedEnv(Env):
 
     Args:
         id: A class or function that makes the simulator, or its name as `file.py:make`. It is
-            called once, with `num_envs`, and with those of `seed`, `device`, `render_mode`,
+            called with `num_envs`, and with those of `seed`, `device`, `render_mode`,
             `num_actions` and `clip_actions` that it names. From Python, also the simulator itself.
         num_envs: How many copies it steps.
         num_actions: How many continuous actions it takes, if it does not say so itself.
         clip_actions: Keep each of those within this distance of 0. SAC and TD3 need such bounds.
         info_keys: Numbers in `info`, one for each row, to log and to carry under `next.info`, such
             as "success" or "reward_*". What is under `info["log"]` is logged in any case.
+        init_at_random_ep_len: Start training with a random `episode_length_buf`, as rsl_rl can, so
+            that the rows do not all time out together.
         render_mode: "rgb_array" asks its maker for a simulator that renders.
     """
 
     exclusive = True
     # By Isaac Lab's and rsl_rl's names, these groups hold what a real robot cannot sense.
     recipe_fallbacks: ClassVar[Mapping[str, Any]] = {
-        "module": {"actor_keys": ("!critic", "!privileged", "!teacher")}
+        "module": {"actor_keys": ("!critic*", "!privileged*", "!teacher*")}
     }
 
     @checked
@@ -68,6 +71,7 @@ class BatchedEnv(Env):
         num_actions: Annotated[int, Interval(ge=1, le=2**16)] | None = None,
         clip_actions: Annotated[float, Interval(gt=0)] | None = None,
         info_keys: Sequence[str] = (),
+        init_at_random_ep_len: bool = False,
         render_mode: str | None = None,
         device: torch.device | str = "cpu",
         seed: int = 0,
@@ -82,7 +86,7 @@ class BatchedEnv(Env):
         self._borrowed = self.simulator is id
         try:
             self._rows = rows = int(find(self.simulator, "num_envs") or num_envs)
-            if rows != num_envs and not evaluation:
+            if rows != num_envs and not (evaluation or self._borrowed):
                 raise UsageError(f"the simulator has {rows} copies, but num_envs is {num_envs}")
             self.batch_size = torch.Size([rows])
             self._interface = interface_of(self.simulator, seeded="seed" in given)
@@ -94,6 +98,9 @@ class BatchedEnv(Env):
             )
             self._read_specs(first)
             self.info_keys = self._match(info_keys)
+            self._staggers = init_at_random_ep_len and not evaluation
+            if self._staggers and any(find(self.simulator, name) is None for name in _AGES):
+                raise UsageError(f"init_at_random_ep_len needs the simulator's {_AGES}")
         except BaseException:
             self.close()
             raise
@@ -126,7 +133,7 @@ class BatchedEnv(Env):
 
         def trial() -> Iterator[Mapping[str, Any]]:
             for _ in range(_MOST_TRIAL_STEPS):
-                outcome = self._interface.step(self._for_simulator(self._action.zero()))
+                outcome = self._interface.step(self._idle())
                 info = outcome.info
                 yield from info.get(infos.UNMERGED, [{**info, **info.get("final_info", {})}])
                 if self._flags(outcome)["done"].any():
@@ -140,7 +147,10 @@ class BatchedEnv(Env):
 
     def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
         if td is None or "_reset" not in td or self._latest is None:
+            self._interface.end_episodes(self._idle)
             self._latest, self._seed = self._observe(self._interface.reset(self._seed)[0]), None
+            if self._staggers:
+                self._stagger()
             self._done = torch.zeros(self._rows, 1, dtype=torch.bool, device=self.device)
         elif td["_reset"] is not self._done and (td["_reset"] & ~self._done).any():
             raise UsageError("a batched simulator restarts a row only when its episode ends")
@@ -168,6 +178,15 @@ class BatchedEnv(Env):
             following["info", key] = torch.from_numpy(column).to(self.device)
         self._log.add(outcome.info.get("log"))
         return td.set("next", TensorDict(following, self.batch_size))
+
+    def _stagger(self) -> None:
+        """Only once, since later resets may be for an evaluation."""
+        ages, limit = (find(self.simulator, name) for name in _AGES)
+        ages[:] = (torch.rand(self._rows, device=ages.device) * limit).long()
+        self._staggers = False
+
+    def _idle(self) -> Any:
+        return self._for_simulator(self._action.zero())
 
     def _for_simulator(self, action: Any) -> Any:
         """A new one, since the simulator may keep it or write into it."""
@@ -263,6 +282,7 @@ class BatchedEnv(Env):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.simulator.load_state_dict(state["simulator"])
+        self._staggers = False
         self._latest, self._done = (state[key].to(self.device) for key in ("latest", "done"))
 
     def close(self) -> None:
@@ -274,6 +294,11 @@ def _make(
     id: Any, num_envs: int, options: dict[str, Any], offered: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The simulator, and those of `offered` that its maker took."""
+    if isinstance(id, str) and ":" not in id:
+        raise UsageError(
+            f'the id of a batched env names a function that makes its simulator, as "file.py:make" '
+            f"does, and not a task such as {id!r}"
+        )
     maker = rl_core.load("simulator", id) if isinstance(id, str) else id
     label = id if isinstance(id, str) else getattr(id, "__name__", type(id).__name__)
     if hasattr(maker, "step") and not isinstance(maker, type):

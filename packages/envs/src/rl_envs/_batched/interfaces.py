@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ from gymnasium.vector import AutoresetMode
 from rl_core import Options, UsageError
 from rl_envs._gym import infos, outcomes
 from rl_envs._gym.spaces import unbatched
+
+_FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 
 class Outcome(NamedTuple):
@@ -33,6 +35,10 @@ def layers(simulator: Any) -> Iterator[Any]:
         own = getattr(simulator, "__dict__", {})
         inner = (own.get(name) for name in ("venv", "env", "_env"))
         simulator = next((x for x in inner if hasattr(x, "step")), None)
+
+
+def _final(info: Mapping[str, Any]) -> Any:
+    return next((info[key] for key in _FINAL_KEYS if key in info), None)
 
 
 def find(simulator: Any, name: str) -> Any:
@@ -76,8 +82,10 @@ class GymStyle:
         observation, reward, terminated, truncated, info = outcomes.step(self.simulator, action)
         if self._time_outs_end_task:
             terminated = torch.as_tensor(terminated).logical_or(torch.as_tensor(truncated))
-        final = info.get("final_obs", info.get("final_observation"))
-        return Outcome(observation, reward, terminated, truncated, info, final)
+        return Outcome(observation, reward, terminated, truncated, info, _final(info))
+
+    def end_episodes(self, idle: Callable[[], Any]) -> None:
+        """What must come before `reset`. `idle` gives a batch of actions that are zero."""
 
     def _seed(self, seed: int | None) -> None:
         if seed is not None and callable(method := find(self.simulator, "seed")):
@@ -87,33 +95,39 @@ class GymStyle:
 class RslRlStyle(GymStyle):
     """rsl_rl's `VecEnv`: `get_observations`, and a `step` of four values with `time_outs`."""
 
-    _action: Any = None
+    _stepped = False
 
     def reset(self, seed: int | None) -> tuple[Any, Mapping[str, Any]]:
         self._seed(seed)
         if hasattr(self.simulator, "reset"):
             self.simulator.reset()
-        elif self._action is not None:
-            self._time_out()
         observation = self.simulator.get_observations()
         if isinstance(observation, tuple):
             raise UsageError("get_observations must return its groups alone, as from rsl_rl 3 on")
         return observation, {}
 
     def step(self, action: Any) -> Outcome:
-        self._action = action
-        observation, reward, done, extras = self.simulator.step(action)
+        self._stepped, result = True, self.simulator.step(action)
+        if len(result) != 4:
+            raise UsageError(
+                "a simulator with get_observations and num_actions must step as from rsl_rl 3 on, "
+                "and return (observations, rewards, dones, extras)"
+            )
+        observation, reward, done, extras = result
         done = torch.as_tensor(done).flatten() != 0
         timed_out = torch.as_tensor(extras.get("time_outs", False), device=done.device).flatten()
         truncated = done & (timed_out != 0)
-        final = extras.get("final_obs")
-        return Outcome(observation, reward, done & ~truncated, truncated, extras, final)
+        info = {**extras, "log": extras.get("episode", extras.get("log"))}
+        return Outcome(observation, reward, done & ~truncated, truncated, info, _final(extras))
 
-    def _time_out(self) -> None:
+    def end_episodes(self, idle: Callable[[], Any]) -> None:
         """The interface has no reset, but lets a runner say how old the episodes are."""
+        ages = torch.as_tensor(getattr(self.simulator, "episode_length_buf", 0))
+        if hasattr(self.simulator, "reset") or not (self._stepped or ages.any()):
+            return
         with contextlib.suppress(AttributeError):
             self.simulator.episode_length_buf[:] = self.simulator.max_episode_length
-            outcome = self.step(self._action * 0)
+            outcome = self.step(idle())
             if (outcome.terminated | outcome.truncated).all():
                 return
         raise UsageError(
@@ -139,7 +153,7 @@ class StableBaselinesStyle(GymStyle):
     def step(self, action: Any) -> Outcome:
         observation, reward, done, rows = self.simulator.step(action)
         truncated = done & np.array([row.get("TimeLimit.truncated", False) for row in rows], bool)
-        final = unbatched([row.get("terminal_observation") for row in rows])
+        final = unbatched([*map(_final, rows)])
         info = {infos.UNMERGED: rows}
         return Outcome(observation, reward, done & ~truncated, truncated, info, final)
 

@@ -24,7 +24,7 @@ def action_bounds(spec: Any) -> tuple[Tensor, Tensor]:
     ):
         raise UsageError(
             f"this algorithm needs one continuous action with finite bounds, each low below its "
-            f"high, not {spec}; "
+            f"high, not {spec}; a batched env takes env.clip_actions; "
             'for a choice among actions, take the loss "dqn" or "sac"'
         )
     return spec.low.float().cpu().clone(), spec.high.float().cpu().clone()

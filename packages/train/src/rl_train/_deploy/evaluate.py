@@ -22,7 +22,7 @@ from rl_core import UsageError, checked, eval_mode, optional
 from rl_core.batch import to_device
 from rl_train._collect.collector import act
 from rl_train._collect.episode_sums import frame_mask
-from rl_train._collect.infos import Infos
+from rl_train._collect.infos import Infos, SimulatorLog
 from rl_train._collect.opponents import Opponent, Policy, seats_against, sides_of, take_seats
 from rl_train._collect.sides import Scoreboard
 from rl_train._deploy.compiled_play import CompiledPlay
@@ -126,11 +126,16 @@ class Evaluator:
         self._acting = InteractionType.RANDOM if stochastic else InteractionType.DETERMINISTIC
         self.shared = shared
         make = functools.partial(builder.make, _table(builder), evaluation=True, **changes)
+        if optional.Env((part := builder.plan.parts[_table(builder)]).target).exclusive:
+            # Some simulators can be seeded only as they are made.
+            make = functools.partial(make, **{"seed": self.seed} if "seed" in part.needs else {})
         with own_randomness(self.device):
             rows = min(self.episodes, int(builder.plan.differences.get("num_envs", MAX_ENVS)))
             self.env: Any = builder["env"] if shared else make(num_envs=rows)
         self._infos, self._board = Infos(self.env), Scoreboard(self.env)
-        self._warned = False
+        self._log, self._warned = SimulatorLog(optional.Env(self.env).env_method), False
+        if shared:  # all its rows are stepped anyway, and they may differ, as in their terrain
+            self.episodes += -self.episodes % self.env.batch_size[0]
         self._frozen = [team for team, role in builder.plan.teams.items() if role.frozen]
         with contextlib.ExitStack() as on_failure, own_randomness(self.device):
             on_failure.callback(self.close)
@@ -159,7 +164,7 @@ class Evaluator:
                 raise UsageError("samples are for pass@k, which needs the env 'prompts'")
             if self._opponent is not None:
                 return self._against(self._opponent, watch) | self._infos.means()
-            return self._board.summarise(self._play(watch)) | self._infos.means()
+            return self._board.summarise(self._play(watch)) | self._infos.means() | self._log.read()
 
     def _against(self, opponent: Policy, watch: Callable[[], object]) -> dict[str, float]:
         """Each side that is not frozen plays `episodes`, with the opponent on all the others."""

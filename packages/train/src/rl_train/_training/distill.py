@@ -25,6 +25,8 @@ class DistillLoss(nn.Module):
         actor_network: The student.
         env: The env in which it acts.
         teacher: The folder of a run. The new run keeps a copy of what it needs of that.
+        teacher_keys: For each entry that the teacher reads under another name here, that name, as
+            in `{ policy = "teacher" }`.
         checkpoint: The teacher's: "last", "best", or the frames at which one was taken.
     """
 
@@ -38,13 +40,19 @@ class DistillLoss(nn.Module):
 
     @checked
     def __init__(
-        self, actor_network: Module, env: Env, *, teacher: str, checkpoint: str | int = "last"
+        self,
+        actor_network: Module,
+        env: Env,
+        *,
+        teacher: str,
+        teacher_keys: dict[str, str] | None = None,
+        checkpoint: str | int = "last",
     ) -> None:
         super().__init__()
         if not hasattr(actor_network, "get_dist"):
             raise UsageError('a student needs a distribution; take "actor-critic" or "recurrent"')
         self.actor_network: Any = actor_network
-        self.teacher = Teacher(teacher, checkpoint, env)
+        self.teacher = Teacher(teacher, checkpoint, env, teacher_keys)
         self.in_keys: list[NestedKey] = [*actor_network.in_keys, _TARGET, *MASK_KEYS]
 
     def before_batch(self, batch: TensorDictBase) -> None:

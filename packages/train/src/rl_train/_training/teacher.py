@@ -1,6 +1,7 @@
 """Another run's policy, which says what it would have done in each step of a batch."""
 
 import contextlib
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 from rl_core import Composite, Env, UsageError, find_file, optional
 from rl_core.batch import blank, real_steps, to_device
-from rl_train._deploy.entries import as_the_simulator_counts, at, first_choice, put
+from rl_train._deploy.entries import Path, as_the_simulator_counts, at, first_choice, put
 from rl_train._deploy.policy import frozen, policy_of
 from rl_train._deploy.trained import trained
 
@@ -23,7 +24,9 @@ class Teacher(nn.Module):
     would have had, had it been there.
     """
 
-    def __init__(self, run: str, checkpoint: str | int, env: Env) -> None:
+    def __init__(
+        self, run: str, checkpoint: str | int, env: Env, keys: Mapping[str, str] | None
+    ) -> None:
         super().__init__()
         if any(env.groups):
             raise UsageError('"distill" is for one agent, and this env has teams')
@@ -34,6 +37,7 @@ class Teacher(nn.Module):
                 raise UsageError(f'"distill" needs a policy as its teacher, and {run} is not one')
             self.policy = frozen(policy_of(loaded, transforms=True))
         self._root = _RAW if _RAW in env.observation_spec else "observation"
+        self._places = _places(self.policy.inputs, env, keys)
         self._check_fit(run, env)
         self._open: TensorDictBase | None = None  # the "id" and the "state" of each open episode
         self.eval()
@@ -55,17 +59,20 @@ class Teacher(nn.Module):
         specs = [*(observed or env.observation_spec).leaves(), *actions.leaves()]
         now = {path: _form(spec.unbatched(len(env.batch_size))) for path, spec in specs}
         for path, spec in (self.policy.inputs | self.policy.outputs).items():
-            if now.get(path) != _form(spec):
+            if (found := now.get(self._places.get(path, path), "missing")) != _form(spec):
                 raise UsageError(
                     f"the teacher {run} does not fit this env: {'.'.join(path)!r} was "
-                    f"{_form(spec)} in its training, and is {now.get(path, 'missing')}"
+                    f"{_form(spec)} in its training, and is {found}"
+                    + "; loss.teacher_keys gives it another entry"
+                    * (len(path) > 1)
                 )
 
     @torch.no_grad()
     def forward(self, batch: TensorDictBase) -> Any:
         inputs = TensorDict({}, batch.batch_size)
         for path, spec in self.policy.inputs.items():
-            entry = batch[(self._root, *path[1:]) if path[0] == "observation" else path]
+            place = self._places[path]
+            entry = batch[(self._root, *place[1:]) if place[0] == "observation" else place]
             inputs[path] = entry if (real := real_steps(batch)) is None else blank(entry, real)
             inputs[path] = as_the_simulator_counts(inputs[path], spec)
         if [*inputs.keys()] == ["observation"]:
@@ -104,6 +111,23 @@ class Teacher(nn.Module):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._open = TensorDict(state, state["id"].shape) if state else None
+
+
+def _places(inputs: Collection[Path], env: Env, keys: Mapping[str, str] | None) -> dict[Path, Path]:
+    """Where in the env's observation each of the teacher's inputs is."""
+    read = {path[1] for path in inputs if path[0] == "observation" and path[1:]}
+    for key in (key for key in keys or () if key not in read):
+        raise UsageError(f"teacher_keys has {key!r}, but the teacher reads {sorted(read)}")
+    offered = {path[:2] for path, _ in env.observation_spec.leaves()}
+    if keys is None and ("observation", "teacher") in offered and "teacher" not in read:
+        raise UsageError(
+            f'the env has a group "teacher", but the teacher was trained on {sorted(read)}; set '
+            'loss.teacher_keys = { NAME = "teacher" } to show it that group, or to {} not to'
+        )
+    renamed: dict[Path, Path] = {
+        ("observation", old): ("observation", new) for old, new in (keys or {}).items()
+    }
+    return {path: (*renamed.get(path[:2], path[:2]), *path[2:]) for path in inputs}
 
 
 def _form(spec: Any) -> str:

@@ -266,7 +266,6 @@ class Trainer:
         if passed(self._settings.eval_frames, before, run.frames):
             evaluating = self._evaluator, self._builder, self._checkpointer.returns, run.frames
             scores = distributed.on_rank_zero(lambda: evaluate_between_batches(*evaluating))
-            self._log.read()  # a shared simulator has also logged those episodes
         self._checkpointer.score = scores.get("return_mean")
         now = time.perf_counter()
         return {

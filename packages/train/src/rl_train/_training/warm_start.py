@@ -19,6 +19,8 @@ from rl_train._runs import checkpoints, component_state, run_folder
 from rl_train._runs.env_statistics import EnvStatistics
 from rl_train._runs.learnt import Learnt
 
+_DEVIATION = "log_std_init"  # if a recipe gives another, it replaces the deviation that was learnt
+
 
 def is_warm(plan: Plan) -> bool:
     return any(x.init_from is not None for x in (plan.settings, *plan.teams.values()))  # type: ignore[attr-defined]
@@ -108,7 +110,8 @@ class WarmStart:
         if (name := settings.init_from) is None:
             return
         env = self._builder["env"]
-        source, other_module = distributed.on_rank_zero(lambda: self._find(name, team, env))
+        source, differing = distributed.on_rank_zero(lambda: self._find(name, team, env))
+        other_module = differing.get("name")
         which = _which(settings)
         choose = functools.partial(_of_team, team, module)
         if team is None:
@@ -124,20 +127,29 @@ class WarmStart:
                     raise UsageError(f"{name} was trained with {other_module}") from error
                 raise
 
+        given = self._plan.given("module", team)
+        is_new = _DEVIATION in differing and _DEVIATION in given
+        deviations = {
+            k: x.clone()
+            for k, x in module.state_dict().items()
+            if is_new and k.endswith(".log_std")
+        }
         component_state.load_on_all_ranks(module, lambda: checkpoints.reading(source, load))
+        if deviations:
+            module.load_state_dict(deviations, strict=False)
         if (restart := optional.Module(module).restart) and not (role and role.frozen):
             # A run that is stopped before its first checkpoint comes here with its defaults filled.
             with self._plan.origin.sources.in_use():
-                restart(remember(f"module options of {team}", self._plan.given("module", team)))
+                restart(remember(f"module options of {team}", given))
 
     def _locate(self, name: str) -> Path | None:
         """The other run is not among this one's files, since it is not needed again."""
         with dataclasses.replace(self._plan.origin.sources, files={}).in_use():
             return find_file(name)
 
-    def _find(self, name: str, team: str | None, env: Env) -> tuple[Path, str | None]:
-        """The run, and how its module's name differs. That alone is no fault: a subclass fits."""
-        plan, renamed = self._plan, None
+    def _find(self, name: str, team: str | None, env: Env) -> tuple[Path, dict[str, str]]:
+        """The run, and the harmless differences of its module by key: a subclass fits, for one."""
+        plan, differing = self._plan, dict[str, str]()
         if (source := self._locate(name)) is None:
             raise UsageError(f"there is no run at {name}")
         stored = run_folder.read(source)
@@ -146,7 +158,8 @@ class WarmStart:
             raise UsageError(f"in {name}, {fault}")
         recipes = stored.recipe, plan.record()[0]
         parts = plan.parts | (plan.teams[team].parts if team in plan.teams else {})
-        ignored = {"name", *optional.Module(parts["module"].target).changeable_options}
+        changeable = optional.Module(parts["module"].target).changeable_options
+        ignored = {"name", _DEVIATION, "ortho_init", *changeable}
         if team in plan.teams and plan.teams[team].frozen:  # it is to explore as it did
             ignored = {"name"}
         for each in [team] if team else [None, *recipes[0].get("teams", ())]:
@@ -162,8 +175,8 @@ class WarmStart:
             if pairs.keys() - ignored:
                 named = (text for x, text in pairs.items() if x == "name" or x not in ignored)
                 raise UsageError(f"{name} was trained with {' and '.join(named)}")
-            renamed = renamed or pairs.get("name")
-        return source, renamed
+            differing = pairs | differing
+        return source, differing
 
 
 def _which(settings: Any) -> str | int:
