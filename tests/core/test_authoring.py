@@ -1,3 +1,4 @@
+import runpy
 from pathlib import Path
 
 import pytest
@@ -75,3 +76,18 @@ def test_the_catalogue_of_what_to_install_is_true():
             kinds = CATALOGUE[plugin.name.removeprefix("rl-")]
             listed = {(kind, name) for kind, names in kinds.items() for name in names.split()}
             assert listed == {(c.kind, c.name) for c in plugin.components if c.kind != "benchmark"}
+
+
+@pytest.mark.parametrize("kind", ["env", "module", "loss"])
+def test_a_new_plugin_for_teams_passes_its_checks_and_trains(kind, cli, install, monkeypatch):
+    name = f"my_{kind}"
+    assert cli("new-plugin", name, "--kind", kind, "--teams").status == 0
+    monkeypatch.syspath_prepend(Path(name, "src").resolve())
+    install(name, "", entry_points=f"[rl_core]\nplugin = {name}.plugin\n")
+    Path("site", f"{name}.py").unlink()
+    assert "1 ok, 1 loaded, 0 skipped, 0 failed" in cli("check-plugin", name).out
+    tests = runpy.run_path(f"{name}/tests/test_{kind}.py")
+    for test in (x for key, x in tests.items() if key.startswith("test_")):
+        test(*["runner"] * (kind == "loss"))
+    run = rl_train.train(name, overrides={"frames": 10_000 if kind == "env" else 1})
+    assert kind != "env" or run.metrics["all/return_mean"] > 0.5

@@ -46,9 +46,17 @@ def test_it_resumes_exactly_evaluates_and_exports(name, caplog):
     )
 
 
-@pytest.mark.parametrize("name", few(TEAM_RECIPES, "qmix, gru", "masac"))
+@pytest.mark.parametrize(
+    "name", few(TEAM_RECIPES, "qmix, gru", "masac", "qmix, sides across teams", "mappo, tensor")
+)
 def test_it_compiles(name, graphs, caplog, monkeypatch):
-    if name in ("independent td3", "independent sac", "masac"):  # so that draws keep their order
+    if name in (
+        "independent td3",
+        "independent sac",
+        "masac",
+        "masac, choices",
+        "maddpg, choices",
+    ):  # so that draws keep their order
         monkeypatch.setattr(OffPolicyLearner, "_can_sample_ahead", lambda self: False)
     recipe = TEAM_RECIPES[name] | {"frames": 32}
     rl_train.train(recipe, out="eager")
@@ -154,7 +162,10 @@ def test_a_frozen_team_may_be_of_another_algorithm():
         ),
         ({"module.critic": "attention"}, "needs centralized_critic and share_params"),
         ({"loss.name": "qmix", "learner": {}}, "one choice"),
-        ({"loss.name": "masac", "learner": {}}, "continuous action"),
+        ({"teams.red.init_team": "blue"}, "needs teams.red.init_from"),
+        ({"teams.red.learner.epochs": 2}, "teams.red.learner.*learning_rate"),
+        ({"env.sides": {"a": ["red_0"]}}, "sides must name 'red_1' once, not 0"),
+        ({"env.sides": {"a": ["red"]}}, "sides names no agent 'red'"),
     ],
 )
 def test_a_mistake_is_named(changes, message):

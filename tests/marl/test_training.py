@@ -43,7 +43,8 @@ def test_two_unlike_teams_both_learn(centralized, shared, state):
 def test_what_a_critic_sees(shared, sees):
     env = PettingZooWrapper(Skirmish(has_state=sees == "state"))
     specs = env.observation_spec, env.action_spec, env.groups
-    module = MultiAgentActorCritic(*specs, centralized_critic=sees != "own", share_params=shared)
+    options = {"centralized_critic": sees != "own", "share_params": shared, "critic_sees": "team"}
+    module = MultiAgentActorCritic(*specs, **options)
     td = env.observation_spec["red"].rand().exclude("mask").to_tensordict()
     td.batch_size = []
     td["state"] = torch.rand(2)

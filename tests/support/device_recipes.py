@@ -261,12 +261,16 @@ RECIPES = {
 }
 
 _SKIRMISH = {"env": {"name": "toy_teams:SavedSkirmish"}}
+_TWO_SIDES = {"red": ["red_0", "red_1", "red_2"], "blue": ["blue"]}
+_ACROSS = {"env": {"sides": {"red": ["red_0", "blue"], "blue": ["red_1", "red_2"]}}}
+_NO_STATE = {"env": {"has_state": False}}
 _GRU = {"module": {"memory": "gru", "state_size": 4}}
 
 
 def _team(loss, *changes):
     actions = "discrete" if loss in ("dqn", "distributional-dqn", "vdn", "qmix") else "continuous"
-    own = {"loss": {"name": loss}, "env": {"actions": actions}}
+    sides = {"sides": _TWO_SIDES} if loss in ("vdn", "qmix") else {}
+    own = {"loss": {"name": loss}, "env": {"actions": actions, **sides}}
     return merged(_OFF, _SKIRMISH, _AT_ONCE, own, *changes)
 
 
@@ -287,6 +291,23 @@ TEAM_RECIPES = {
     ),
     "vdn": _team("vdn", {"sampler": {"name": "prioritized"}}),
     "qmix, gru": _team("qmix", _GRU, _SEQUENCES, _NORMALISED),
+    "qmix, sides across teams": _team(
+        "qmix", _ACROSS, _NO_STATE, {"learner": {"n_steps": 2, "reward_scale": "running"}}
+    ),
+    "masac, choices": _team("masac", _NO_STATE, _NORMALISED, {"env": {"actions": "discrete"}}),
+    "maddpg, choices": _team("maddpg", _ACROSS, {"env": {"actions": "discrete"}}),
+    "mappo, tensor": merged(
+        _ON,
+        _NORMALISED,
+        {"env": {"name": "tensor-team", "id": "simple_tag_v4", "max_cycles": 3}},
+        {"env": {"return_state": False, "sides": {"all": ["adversary_0", "agent_0"]}}},
+        {"env": {"num_adversaries": 1}},
+    ),
+    "self-play, tensor": merged(
+        _ON,
+        {"env": {"name": "tensor-team", "id": "connect_four_v3"}},
+        {"collector": {"name": "self-play", "fixed_opponents": ["random"]}},
+    ),
     "maddpg": _team("maddpg", {"module": {"share_params": False}}),
     "masac": _team("masac"),
     "mappo, gru, attention": merged(

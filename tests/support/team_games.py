@@ -99,6 +99,94 @@ class Sacrifice(Game):
         return {"agent_1": 10.0 * self.died}, self.agents
 
 
+class Martyrs(Game):
+    """Each living agent is paid the team's reward: 1, or 1.5 if agent 0 has chosen to die."""
+
+    def play(self, actions):
+        if self.time == 1:
+            self.died = actions["agent_0"] == 1
+            return 0, ["agent_0"] * int(self.died)
+        return 1 + 0.5 * self.died, self.agents
+
+
+class Shirker(Martyrs):
+    """Each is paid for itself: 1 and 0.5, or the survivor 1.25. Dying costs the team 0.25."""
+
+    def play(self, actions):
+        if self.time == 1:
+            return super().play(actions)
+        return {"agent_1": 1.25} if self.died else {"agent_0": 1.0, "agent_1": 0.5}, self.agents
+
+
+class OneReward(gymnasium.Env):
+    """Three agents get one reward: 2 if agent 0 has the first two die in step 1, and else 1."""
+
+    observation_space = spaces.Tuple([spaces.Box(0, 9, (1,))] * 3)
+    action_space = spaces.Tuple([spaces.Discrete(2)] * 3)
+
+    def reset(self, seed=None, options=None):
+        self.died = None
+        return (np.zeros(1, np.float32),) * 3, {}
+
+    def step(self, action):
+        if self.died is None:
+            self.died = bool(action[0])
+            return (np.float32([1 + self.died]),) * 3, 0.0, [self.died] * 2 + [False], False, {}
+        return (np.float32([3]),) * 3, 1.0 + self.died, [not self.died] * 2 + [True], False, {}
+
+
+class TwoOnTwo(Game):
+    """The side whose choices add up to more wins 1 from the other."""
+
+    possible_agents = ("red_0", "red_1", "blue_0", "blue_1")
+
+    def play(self, actions):
+        signs = {agent: 1 if agent.startswith("red") else -1 for agent in actions}
+        lead = np.sign(sum(signs[agent] * action for agent, action in actions.items()))
+        return {agent: float(lead * sign) for agent, sign in signs.items()}, self.agents
+
+
+class Unlike(Game):
+    """The scout sees 3 numbers and has 2 choices. The runner sees 1, and has 3. It pays to both."""
+
+    possible_agents = ("scout", "runner")
+    payoffs = ((0, 1, 1), (0, 1, 3))
+
+    def observation_space(self, agent):
+        return spaces.Box(-9, 9, (3 if agent == "scout" else 1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(len(self.payoffs) if agent == "scout" else 3)
+
+    def see(self, agent):
+        return np.ones(self.observation_space(agent).shape, np.float32)
+
+    def play(self, actions):
+        return self.payoffs[actions["scout"]][actions["runner"]], self.agents
+
+
+class Tangled(Unlike):
+    """How an agent's choices rank depends on the other's."""
+
+    payoffs = ((8, 0, 2), (0, 3, -2), (2, -2, 3))
+
+
+class Whisper(Game):
+    """Each sees a bit, and is paid for choosing the other's."""
+
+    def start(self):
+        self.bits = {x: int(self.rng.integers(2)) for x in self.agents}
+
+    def see(self, agent):
+        return np.float32([2 * self.bits[agent] - 1])
+
+    def play(self, actions):
+        wanted = reversed(self.bits.values())
+        return {
+            x: float(actions[x] == bit) for x, bit in zip(self.agents, wanted, strict=True)
+        }, self.agents
+
+
 class Meet(Game):
     """Each is paid for a force near what the other sees, which only a joint critic can explain."""
 

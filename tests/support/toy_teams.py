@@ -74,8 +74,8 @@ class Skirmish(ParallelEnv):
 class SavedSkirmish(PettingZooWrapper):
     """The same in an env that can be checkpointed, with one kind of action for both teams."""
 
-    def __init__(self, actions: str = "discrete"):
-        super().__init__(_Alike(actions))
+    def __init__(self, actions: str = "discrete", sides=None, has_state=True):
+        super().__init__(_Alike(actions, has_state), sides=sides)
 
     def state_dict(self):
         return {"pickled": pickle.dumps(vars(self))}
@@ -85,8 +85,8 @@ class SavedSkirmish(PettingZooWrapper):
 
 
 class _Alike(Skirmish):
-    def __init__(self, actions):
-        super().__init__(masks="observation" if actions == "discrete" else None)
+    def __init__(self, actions, has_state):
+        super().__init__("observation" if actions == "discrete" else None, has_state)
         self.discrete = actions == "discrete"
 
     def action_space(self, agent):

@@ -144,6 +144,24 @@ def test_algorithms_are_compared_over_tasks_on_a_common_scale(cli):
     assert "env.size" in cli("report", "runs", "--task", "env.siz").err
 
 
+def test_algorithms_are_compared_though_each_has_a_rate_for_each_task(cli):
+    rates = {"Maze": {True: [1, 2], False: [3]}, "Race": {True: [3], False: [4]}}
+    for task, by_critic in rates.items():
+        for central, tried in by_critic.items():
+            for rate in tried:
+                recipe = {"env": {"id": task}, "module": {"centralized_critic": central}}
+                recipe["learner"] = {"learning_rate": rate / 10}
+                fake_run(f"runs/{task}{rate}", recipe, return_mean=float(rate * central - 1.5))
+    assert cli("report", "runs").status == 0
+    text = Page("report.html").text
+    assert "|module.centralized_critic = true|1|-|module.centralized_critic = false|0|-|" in text
+    assert "its best on each counts" in text
+    for name in "ab":
+        fake_run(f"runs/{name}", {"env": {"id": "Hill"}, "loss": {"name": name}}, return_mean=1.0)
+    assert cli("report", "runs").status == 0
+    assert "no comparison over the tasks" in Page("report.html").text
+
+
 def test_long_and_ragged_logs_are_read_as_a_naive_reader_would():
     folder, random = fake_run("run"), np.random.default_rng(0)
     logged = [{"frames": 7 * (i + 1), "a": random.normal()} for i in range(5000)]

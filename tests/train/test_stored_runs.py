@@ -90,7 +90,7 @@ def drawing_as_then(monkeypatch):
         return sample and from_numpy
 
     monkeypatch.setattr(_arrays, "_sampler", sampler)
-    monkeypatch.setattr("rl_offpolicy._learners._ReplayLearner._can_sample_ahead", lambda _: False)
+    monkeypatch.setattr("rl_offpolicy._learners.ReplayLearner._can_sample_ahead", lambda _: False)
     monkeypatch.setattr(Minibatches, "_common_size", lambda *_: None)
 
 

@@ -31,6 +31,8 @@ from ._protocols import Module as Module
 from ._protocols import Optimizer as Optimizer
 from ._protocols import Policy as Policy
 from ._protocols import Run as Run
+from ._sides import Side as Side
+from ._sides import sides_by_team as sides_by_team
 from ._sources import Sources as Sources
 from ._sources import find_file as find_file
 from ._sources import refuse as refuse

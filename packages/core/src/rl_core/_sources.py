@@ -50,6 +50,11 @@ class Sources:
         names = definition.__module__, definition.__qualname__
         return ".".join(name.partition(".")[0] for name in names)
 
+    @staticmethod
+    def current() -> "Sources":
+        """Those that are in use."""
+        return current()
+
     def defaults_of(self, definition: Any) -> dict[str, Any]:
         """What `defaults` has for it."""
         return self.defaults.get(self.name_of(definition), {})

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from rl_core._errors import UsageError
 
-__all__ = ["MASK_KEYS", "blank", "real_steps", "team_view", "to_device"]
+__all__ = ["MASK_KEYS", "SHARED_KEYS", "blank", "real_steps", "team_view", "to_device"]
 
 MASK_KEYS = (("mask",), ("collector", "mask"))
 """The entries that `real_steps` reads. The second is TorchRL's mark of padding."""
+SHARED_KEYS = ("state", "others")
+"""The entries of a team's view that its networks may read, and that have no axis of its agents."""
 _Entry = TypeVar("_Entry")
 _MOST_PACKED = 2**24  # bytes; a larger entry is worth a copy of its own
 
@@ -79,18 +81,22 @@ def team_view(
     """One team's entries at the root, beside the shared ones such as `state`. No tensor is copied.
 
     The view keeps the batch's own batch size, so that a step's agents stay together. Its `mask`
-    is false for an agent that is absent, and for all agents in a step that is not real.
+    is false for an agent that is absent, and for all agents in a step that is not real. The other
+    teams' entries are under `others`, by team.
 
     Args:
         batch: Steps with `next` filled.
         team: The team's name; or `()`, the one group of a single-agent env.
-        groups: The env's teams. The other teams' entries are left out.
+        groups: The env's teams. An entry with an `observation` or an `action` counts as one too.
     """
     if not team:
         return batch.copy()
 
     def lift(td: TensorDictBase) -> TensorDict:
-        shared = {key: value for key, value in td.items() if key not in groups and key != "next"}
+        shared: dict[Any, Any] = {key: x for key, x in td.items() if key not in (team, "next")}
+        teams = [key for key, x in shared.items() if key in groups or _is_team(key, x)]
+        if teams:
+            shared["others"] = TensorDict({key: shared.pop(key) for key in teams}, td.batch_size)
         return TensorDict({**shared, **dict(td[team].items())}, td.batch_size)
 
     view = lift(batch).set("next", lift(batch["next"]))
@@ -98,6 +104,11 @@ def team_view(
         real = batch["mask"].unsqueeze(-2).expand_as(view["next", "reward"])
         view["mask"] = real & batch[team]["mask"] if "mask" in batch[team] else real
     return view
+
+
+def _is_team(key: str, entry: Any) -> bool:
+    nested = key != "state" and isinstance(entry, TensorDictBase)
+    return nested and ("observation" in entry or "action" in entry)
 
 
 def to_device(value: _Entry, device: torch.device | str) -> _Entry:

@@ -129,6 +129,9 @@ class Env(Part):
     """If it applies transforms, the spec of what those are given."""
     group_map: Mapping[str, Sequence[str]] = MappingProxyType({})
     """The names of each team's agents, in the order of its agent axis."""
+    sides: Mapping[str, Sequence[str]] = MappingProxyType({})
+    """The agents of each side, who win together; or nothing, if that is not known. It needs a
+    `group_map`. Each agent's reward should be its side's."""
 
     def set_attr(self, name: str, value: object) -> None:
         """Set an attribute that each simulator has. An env that holds others passes it on."""
@@ -219,6 +222,9 @@ class Loss(Part):
     """How many episodes of each group it needs, to compare them."""
     kl_to_ref_coeff: float | None = None
     """If set, it reads `ref_log_prob`, which a collector that has a reference policy adds."""
+    learns_whole_side: bool = False
+    """Whether it trains all the teams that share a side, and so is built only for the first of
+    them. It must have the parameter `side`. Set it on the class."""
     reads_raw_observation: bool = False
     """Whether a recipe's transforms must also keep the observation as it was before them, under
     `raw_observation`. Set it on the class."""

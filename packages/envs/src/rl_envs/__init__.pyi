@@ -3,9 +3,12 @@ from ._gym.adapter import GymWrapper as GymWrapper
 from ._gym.make import GymEnv as GymEnv
 from ._mujoco.env import MujocoEnv as MujocoEnv
 from ._mujoco.task import MujocoTask as MujocoTask
+from ._sides import SideRewards as SideRewards
 from ._tensor.env import TensorEnv as TensorEnv
 from ._tensor.task import TensorRandom as TensorRandom
 from ._tensor.task import TensorTask as TensorTask
+from ._tensor.teams import TeamTask as TeamTask
+from ._tensor.teams import TensorTeamEnv as TensorTeamEnv
 from ._transforms.episodes import RewardClipping as RewardClipping
 from ._transforms.episodes import RewardSum as RewardSum
 from ._transforms.episodes import StepCounter as StepCounter

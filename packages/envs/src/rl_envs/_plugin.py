@@ -35,6 +35,7 @@ def rl_components() -> list[Component]:
             "An env written in torch, which compiles with the policy.",
             example={"id": "Pendulum-v1", "num_envs": 2, "max_episode_steps": 9},
         ),
+        Component("env", "tensor-team", "rl_envs:TensorTeamEnv", "The same, with teams."),
         Component(
             "env", "batched", "rl_envs:BatchedEnv", "A simulator that steps batches, as Isaac Lab."
         ),

@@ -2,6 +2,12 @@ from rl_core import Component, hookimpl
 
 _VMAS = {"scenario": "simple_tag", "num_envs": 2, "max_steps": 9}
 _MPE = {"id": "mpe2.simple_speaker_listener_v4"}
+_TASKS = [
+    ("simple_spread_v4", "particles:Spread", "Agents cover landmarks."),
+    ("simple_speaker_listener_v4", "particles:SpeakerListener", "One tells another where to go."),
+    ("simple_tag_v4", "particles:Tag", "Adversaries chase agents."),
+    ("connect_four_v3", "connect_four:ConnectFour", "Two players drop discs in turn."),
+]
 _RECIPES = {
     "vmas-navigation-mappo": "MAPPO steers three agents to their goals.",
     "vmas-navigation-maddpg": "MADDPG does the same from replay.",
@@ -10,6 +16,8 @@ _RECIPES = {
     "foraging-vdn": "VDN teaches two agents to gather food.",
     "tictactoe-self-play": "PPO learns tic-tac-toe against its past selves.",
     "mpe-spread-ippo": "IPPO spreads three agents over three landmarks.",
+    "mpe-spread-tensor-mappo": "MAPPO does so in a tensor env, with a whole rollout compiled.",
+    "connect-four-self-play": "PPO learns Connect Four against its past selves, in a tensor env.",
     "mpe-speaker-listener-mappo": "MAPPO trains two unlike teams to communicate.",
 }
 
@@ -38,6 +46,7 @@ def rl_components() -> list[Component]:
             "rl_marl._envs.ids:env_table",
             "Lets `train` take the id of a PettingZoo, VMAS, lbforaging or rware env.",
         ),
+        *(Component("task", name, f"rl_marl._tasks.{to}", text) for name, to, text in _TASKS),
         Component("mixer", "qmix", "rl_marl:QMixer", "Weighs the agents' values by the state."),
         Component("mixer", "vdn", "rl_marl:VDNMixer", "Adds the agents' values up."),
         Component(

@@ -9,7 +9,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from rl_core import UsageError, did_you_mean
-from rl_core.batch import blank, real_steps
+from rl_core.batch import SHARED_KEYS, blank, real_steps
 
 KeyMap = Mapping[str, str | tuple[str, ...]]
 
@@ -104,6 +104,7 @@ def blank_inputs(
     Where the mask has axes of its own (agents, tokens), the global `state` and any entry that
     does not have those axes are blanked only in the rows that have no real step. Whole numbers
     with no further axis (a prompt, which may by chance be as long as the completion) are left.
+    A masked agent that is `present`, as an opponent is, stays in sight of those that learn.
     """
     inputs: Any = td.select(*keys, strict=False)
     if not all(isinstance(x, Tensor) for x in inputs.values()):
@@ -113,6 +114,8 @@ def blank_inputs(
     if mask.ndim == td.ndim:
         return blank(inputs, mask)
     rows = mask.flatten(td.ndim).any(-1)
+    if "present" in td:
+        mask = mask | (td["present"].squeeze(-1) & rows.unsqueeze(-1))
 
     def blank_entry(x: Tensor, shared: bool = False) -> Tensor:
         floats = x.is_floating_point()
@@ -120,9 +123,9 @@ def blank_inputs(
             return blank(x, mask)
         return blank(x, rows) if floats else x
 
-    state = inputs.select("state", strict=False).apply(lambda x: blank_entry(x, shared=True))
+    shared = inputs.select(*SHARED_KEYS, strict=False).apply(lambda x: blank_entry(x, True))
     reads_mask = "mask" in inputs
-    inputs = inputs.exclude("state").apply(blank_entry)
+    inputs = inputs.exclude(*SHARED_KEYS).apply(blank_entry)
     if reads_mask:  # as a critic that attends to the agents does
         inputs["mask"] = mask.unsqueeze(-1)
-    return inputs if state is None else inputs.update(state)
+    return inputs if shared is None else inputs.update(shared)

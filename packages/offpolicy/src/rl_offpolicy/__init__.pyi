@@ -1,4 +1,3 @@
-from ._learners import OfflineLearner as OfflineLearner
 from ._learners import OffPolicyLearner as OffPolicyLearner
 from ._losses.base import OffPolicyLoss as OffPolicyLoss
 from ._losses.centralized import MADDPGLoss as MADDPGLoss
@@ -21,6 +20,7 @@ from ._losses.tqc import TQCLoss as TQCLoss
 from ._modules.policies import DeterministicActorCritic as DeterministicActorCritic
 from ._modules.policies import QValuePolicy as QValuePolicy
 from ._modules.policies import StochasticActorCritic as StochasticActorCritic
+from ._offline import OfflineLearner as OfflineLearner
 from ._replay.buffer import ReplayBuffer as ReplayBuffer
 from ._replay.datasets import load_dataset as load_dataset
 from ._replay.hindsight import HindsightReplayBuffer as HindsightReplayBuffer

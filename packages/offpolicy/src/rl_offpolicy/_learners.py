@@ -3,52 +3,47 @@
 import functools
 import logging
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from annotated_types import Interval
 from tensordict import NestedKey, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
 import rl_core
 from rl_core import (
-    Bounded,
-    Composite,
     Loss,
-    Module,
     Optimizer,
-    Spec,
     UpdateStep,
     UsageError,
     checked,
-    networks_in,
     optional,
     parameter_groups,
 )
 from rl_core.batch import MASK_KEYS, team_view, to_device
-from rl_core.nn import RunningMoments, is_unmodified, update_statistics
+from rl_core.nn import is_unmodified
 from rl_offpolicy._losses.base import REPLAY_DEFAULTS
 from rl_offpolicy._losses.cloning import BCLoss
 from rl_offpolicy._losses.dqn import DQNLoss
-from rl_offpolicy._modules.policies import Explorer, Frames, frames_of
+from rl_offpolicy._modules.explorer import Frames, frames_of
 from rl_offpolicy._modules.q_networks import RecurrentQNetwork
 from rl_offpolicy._replay.buffer import ReplayBuffer
-from rl_offpolicy._replay.datasets import bounds_to_clip_to, check_dataset, chunks, load_dataset
 from rl_offpolicy._replay.hindsight import HindsightReplayBuffer
-from rl_offpolicy._replay.rows import DONE, IS_INIT, REWARD, TRAJ_IDS, TRUNCATED
+from rl_offpolicy._replay.rows import DONE, IS_INIT, TRAJ_IDS, TRUNCATED
 from rl_offpolicy._replay.samplers import NothingToSample, RandomSampler, Sampler
 from rl_offpolicy._replay.sequences import sample_sequences
+from rl_offpolicy._reward_scales import RewardScales
 
 log = logging.getLogger("rl_offpolicy")
 Team = str | tuple[()]
+_Rate = Annotated[float, Interval(ge=0, le=10)]
 _AHEAD_BYTES = 2**22
 _STOCK_BUFFERS = (ReplayBuffer, HindsightReplayBuffer)
 _ALWAYS_STORED = (*MASK_KEYS, DONE, TRUNCATED, IS_INIT, TRAJ_IDS)
 
 
-class _ReplayLearner:
+class ReplayLearner:
     """Takes a number of optimiser steps for each batch that depends only on the batches' shapes.
 
     Args:
@@ -62,9 +57,11 @@ class _ReplayLearner:
         burn_in: How many steps go before those of a sequence, to bring its stored state up to date.
         micro_batch_size: The most rows in one forward pass, to bound memory.
         learning_rate: The optimiser's first step size.
+        team_learning_rates: Those of the teams that have one of their own, by name.
         param_groups: Other settings of the optimiser for parts of the loss, by name, as in
             `{ qvalue_network = { lr = 1e-3 } }`.
         reward_scale: Multiplies the rewards that are learnt from; stored and reported ones stay.
+            "running" divides by the running deviation of the discounted return.
         make_optimizer: Makes an optimiser from parameters and a learning rate; by default, the
             component "adam" with no clipping.
         compile: Run each update as a compiled graph.
@@ -84,9 +81,10 @@ class _ReplayLearner:
         sequence_length: Annotated[int, Interval(ge=1, le=10_000)] | None = None,
         burn_in: Annotated[int, Interval(ge=0, le=10_000)] = 4,
         micro_batch_size: Annotated[int, Interval(ge=1, le=10**8)] | None = None,
-        learning_rate: Annotated[float, Interval(ge=0, le=10)] = 3e-4,
+        learning_rate: _Rate = 3e-4,
+        team_learning_rates: Mapping[str, _Rate] | None = None,
         param_groups: dict[str, dict[str, Any]] | None = None,
-        reward_scale: Annotated[float, Interval(gt=0, le=1e9)] = 1.0,
+        reward_scale: Annotated[float, Interval(gt=0, le=1e9)] | Literal["running"] = 1.0,
         make_optimizer: Callable[..., Optimizer] | None = None,
         compile: bool = False,
     ) -> None:
@@ -97,7 +95,7 @@ class _ReplayLearner:
             _check(each, n_steps, in_team=isinstance(loss, Mapping))
         if buffer.batch_size is None:
             raise UsageError("the learner's buffer needs a batch_size")
-        remembers = any(map(_has_memory, self._losses.values()))
+        remembers = any(map(has_memory, self._losses.values()))
         self.sequence_length, self.burn_in = sequence_length or (16 if remembers else None), burn_in
         if self.sequence_length and isinstance(buffer, HindsightReplayBuffer):
             raise UsageError("hindsight cannot go with replayed sequences, which memory needs")
@@ -108,6 +106,8 @@ class _ReplayLearner:
         self.updates_per_frame, self.n_steps = updates_per_frame, n_steps
         self.micro_batch_size = micro_batch_size
         self.reward_scale, self.learning_starts = reward_scale, 0
+        self._scales = RewardScales(self._losses)
+        self._own_rates: dict[Any, float] = dict(team_learning_rates or {})
         make_optimizer = make_optimizer or functools.partial(
             rl_core.make, "optimizer", "adam", **REPLAY_DEFAULTS["optimizer"]
         )
@@ -115,7 +115,7 @@ class _ReplayLearner:
         for team, each in self._losses.items():
             trained = [x for x in each.parameters() if x.requires_grad]
             groups = parameter_groups(each, param_groups) if param_groups else trained
-            optimizer = make_optimizer(groups, learning_rate)
+            optimizer = make_optimizer(groups, self._own_rates.get(team, learning_rate))
             self._steps[team] = step = UpdateStep(
                 each,
                 optimizer,
@@ -143,8 +143,8 @@ class _ReplayLearner:
         """Take the optimiser steps that `batch` has earned, and return their mean metrics."""
         if self.learning_rate != self._rate:  # a hook has changed it
             self._rate = self.learning_rate
-            for step in self._steps.values():
-                step.set_learning_rate(self._rate)
+            for team, step in self._steps.items():
+                step.set_learning_rate(self._own_rates.get(team, self._rate))
         for step in self._steps.values():
             step.micro_batch_size = self.micro_batch_size
         before = self._steps_due()
@@ -198,7 +198,9 @@ class _ReplayLearner:
 
     def _sample(self, size: int | None = None) -> TensorDictBase | None:
         """None while the sampler has nothing to give. Other ranks still wait for our step."""
-        gamma = optional.Loss(self.loss).gamma
+        gamma, *others = {optional.Loss(loss).gamma for loss in self._losses.values()}
+        if others and self.n_steps > 1:
+            raise UsageError("n_steps needs all the teams' losses to have one gamma")
         try:
             if self.sequence_length:
                 count = size or self._sample_size()
@@ -227,26 +229,31 @@ class _ReplayLearner:
 
     def _rows(self, sample: TensorDictBase, team: Team) -> TensorDictBase:
         rows = team_view(sample, team, list(self._steps)) if team else sample
+        if "others" in rows and (keys := optional.Loss(self._losses[team]).in_keys) is not None:
+            rows = rows.select(*keys, *_ALWAYS_STORED, "index", strict=False)
         if self._device.type != "cpu" or not next(iter(rows.values(True, True))).is_cpu:
             rows = to_device(rows, self._device)
-        if self.reward_scale != 1 and REWARD in rows:
-            rows[REWARD] = rows[REWARD] * self.reward_scale
-        return rows
+        return rows if self.reward_scale == 1 else self._scales.apply(rows, team, self.reward_scale)
 
     def state_dict(self) -> dict[str, Any]:
         """The count of steps and the optimisers' state. The loss and the buffer keep their own."""
         states = {team: optional.Part(x.optimizer).state_dict() for team, x in self._steps.items()}
-        return {"seen": self._seen, "optimizer": states.get((), states)}
+        return {"seen": self._seen, "optimizer": states.get((), states)} | self._scales.state_dict()
+
+    def warm_start_state(self) -> dict[str, Tensor]:
+        """A running reward scale, in whose units the critics' values are."""
+        return self._scales.moments() if self.reward_scale == "running" else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._seen = state["seen"]
+        self._scales.load_state_dict(state)
         for team, step in self._steps.items():
             own = state["optimizer"][team] if team else state["optimizer"]
             if own and (load := optional.Part(step.optimizer).load_state_dict):
                 load(own)
 
 
-class OffPolicyLearner(_ReplayLearner):
+class OffPolicyLearner(ReplayLearner):
     """Stores each batch in a buffer, and then descends the loss on samples from that.
 
     Args:
@@ -269,6 +276,8 @@ class OffPolicyLearner(_ReplayLearner):
         self.learning_starts = learning_starts
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
+        if self.reward_scale == "running":
+            self._scales.update(batch)
         losses = {team: optional.Loss(loss).in_keys for team, loss in self._losses.items()}
         if None in losses.values():
             self.buffer.extend(batch)
@@ -279,90 +288,17 @@ class OffPolicyLearner(_ReplayLearner):
         return super().update(batch, progress)
 
 
-class OfflineLearner(_ReplayLearner):
-    """Descends the loss on a dataset alone. Batches only set the pace, and show how it is going.
-
-    Args:
-        loss: An off-policy loss.
-        dataset: A saved buffer, a run that saved one, or a local Minari dataset's id or folder.
-        make_buffer: Makes the buffer to hold it, which checkpoints then leave out.
-        module: Its normalisers are set from the dataset for good. If it is one of this package's,
-            it also stops exploring.
-        observation_spec: If given, the dataset must fit it.
-        action_spec: If given, the dataset's actions must fit it.
-    """
-
-    _bounds: Bounded | None = None
-
-    @checked
-    def __init__(
-        self,
-        loss: Loss,
-        *,
-        dataset: str | os.PathLike[str],
-        make_buffer: Callable[[], ReplayBuffer],
-        module: Module | None = None,
-        observation_spec: Composite | None = None,
-        action_spec: Spec | None = None,
-        **options: Any,
-    ) -> None:
-        if isinstance(loss, Mapping):
-            raise UsageError("offline learning is for one agent, and this env has teams")
-        declared = optional.Loss(loss)
-        if _has_memory(loss) or optional.Module(declared.actor_network).minibatch_unit != "step":
-            raise UsageError("offline learning is for a module without memory")
-        super().__init__(loss, make_buffer(), **options)
-        recorded_in = load_dataset(dataset, self.buffer)
-        outcomes = declared.in_keys is None or REWARD in declared.in_keys
-        self._checksum = check_dataset(self.buffer, observation_spec, action_spec, outcomes)
-        if observation_spec is not None and action_spec is not None:
-            one = action_spec.unbatched(len(observation_spec.shape))
-            self._bounds = bounds_to_clip_to(self.buffer, one, recorded_in)
-        self._fix_normalisers(networks_in(module), networks_in(loss))
-        if isinstance(module, Explorer):
-            module._offline = True
-
-    def _fix_normalisers(self, *networks: nn.Module) -> None:
-        for rows in chunks(self.buffer):
-            update_statistics(to_device(rows, self._device), *networks)
-        for layer in (x for network in networks for x in network.modules()):
-            if isinstance(layer, RunningMoments):
-                layer.frozen = True
-
-    def _may_grow(self) -> bool:
-        return False
-
-    def _rows(self, sample: TensorDictBase, team: Team) -> TensorDictBase:
-        rows = super()._rows(sample, team)
-        if self._bounds is not None:
-            low, high = (x.to(rows["action"]) for x in (self._bounds.low, self._bounds.high))
-            rows["action"] = rows["action"].clamp(low, high)
-        return rows
-
-    def state_dict(self) -> dict[str, Any]:
-        sampler = self.buffer.sampler.get_state(self.buffer)
-        return super().state_dict() | {"dataset": self._checksum, "sampler": sampler}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["dataset"] != self._checksum:
-            raise UsageError("learner.dataset is no longer the one that this run began with")
-        super().load_state_dict(state)
-        self.buffer.sampler.set_state(self.buffer, state["sampler"], 0)
-
-
 def _check(loss: Loss, n_steps: int, *, in_team: bool) -> None:
     declared = optional.Loss(loss)
     if {"advantage", "value_target"} & {*(declared.in_keys or ())}:
         raise UsageError(f'{type(loss).__name__} needs fresh steps: take the learner "on-policy"')
     if isinstance(loss, BCLoss) and in_team:
         raise UsageError("cloning is for one agent, and this env has teams")
-    if n_steps > 1 and in_team:
-        raise UsageError("n_steps is for one agent, and this env has teams")
     if n_steps > 1 and declared.gamma is None:
         raise UsageError("n_steps needs a loss with a gamma, to discount the rewards by")
 
 
-def _has_memory(loss: Loss) -> bool:
+def has_memory(loss: Loss) -> bool:
     return isinstance(loss, DQNLoss) and isinstance(loss.value_network, RecurrentQNetwork)
 
 
@@ -371,7 +307,8 @@ def _places(keys: Sequence[NestedKey], team: Team) -> Iterator[NestedKey]:
     yield from keys
     for key in [*keys, "mask"] if team else ():
         path = (key,) if isinstance(key, str) else key
-        yield ("next", team, *path[1:]) if path[0] == "next" else (team, *path)
+        start, rest = (path[:1], path[1:]) if path[0] == "next" else ((), path)
+        yield (*start, *rest[1:]) if rest[0] == "others" else (*start, team, *rest)
 
 
 def _td_errors(micro_batches: list[TensorDictBase]) -> Tensor:

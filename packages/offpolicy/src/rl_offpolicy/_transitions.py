@@ -8,7 +8,7 @@ from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
 from rl_core import UsageError
-from rl_core.batch import blank, real_steps
+from rl_core.batch import SHARED_KEYS, blank, real_steps
 from rl_offpolicy._replay.rows import name
 
 
@@ -26,23 +26,26 @@ def present_next(td: TensorDictBase) -> Tensor:
     """The agents that `next` is to be valued with: also those whose episode was only cut there."""
     following = td["next"]
     staying = ~following["terminated"].bool()
-    return staying.where(td["mask"], following.get("mask", torch.zeros_like(staying)))
+    present = staying.where(td["mask"], following.get("mask", torch.zeros_like(staying)))
+    return present | following["present"] if "present" in following else present
 
 
 def by_row(td: TensorDictBase, agents: int) -> TensorDictBase:
-    """A team's flat steps, with an axis of agents again in all but the global `state`."""
+    """A team's flat steps, with an axis of agents again in all but the shared entries."""
     rows = [td.shape[0] // agents]
-    own: Any = td.exclude("state").apply(
+    own: Any = td.exclude(*SHARED_KEYS).apply(
         lambda x: x.unflatten(0, (-1, agents)), batch_size=rows, filter_empty=False
     )
-    return own.set("state", td["state"][::agents]) if "state" in td else own
+    for key in (key for key in SHARED_KEYS if key in td):
+        own.set(key, td[key][::agents])
+    return own
 
 
 class Transitions:
     """A batch's steps along one axis, as `OffPolicyLoss.terms` gets them.
 
     In a team's batch, each agent's step is one of them, and the agents vary fastest. Each has the
-    global `state`. Masked steps hold harmless values and weigh nothing.
+    global `state` and the `others`. Masked steps hold harmless values and weigh nothing.
 
     Attributes:
         batch: The steps as they came, for a network that needs them in sequence.
@@ -90,9 +93,13 @@ class Transitions:
     def _flat(self, td: TensorDictBase) -> TensorDictBase:
         if td.shape == self.shape:
             return td.reshape(-1)
-        if "state" in td:
-            shared = td.select("state").unsqueeze(-1).expand(self.shape)
-            return self._flat(td.exclude("state")).update(shared.reshape(-1))
+        if keys := [key for key in SHARED_KEYS if key in td]:
+            agents, last = self.shape[-1], td.ndim - 1
+            shared: Any = td.select(*keys).apply(
+                lambda x: x.flatten(0, last).repeat_interleave(agents, 0),
+                batch_size=[self.shape.numel()],
+            )
+            return self._flat(td.exclude(*keys)).update({} if shared is None else shared)
         for key, value in td.items(True, True):
             if value.shape[: len(self.shape)] != self.shape:
                 raise UsageError(
@@ -113,7 +120,9 @@ class Transitions:
         if self.shape == self.batch.shape or "mask" not in self.batch:
             self.now, self.next = blank(self.now, real), blank(self.next, real)
         else:  # a critic or a mixer that sees the whole team must know who is there
-            here, ahead = self.batch["mask"].reshape(-1, 1), present_next(self.batch).reshape(-1, 1)
+            here, ahead = self.batch["mask"], present_next(self.batch)
+            here = here | self.batch["present"] if "present" in self.batch else here
+            here, ahead = here.reshape(-1, 1), ahead.reshape(-1, 1)
             self.now, self.next = (
                 self._blank_team(self.now, here),
                 self._blank_team(self.next, ahead),
@@ -124,10 +133,32 @@ class Transitions:
         self.discount = blank(self.discount, real)
 
     def _blank_team(self, td: TensorDictBase, present: Tensor) -> TensorDictBase:
-        """The global state counts while any agent is there."""
+        """What the team shares counts while any agent is there."""
         anyone = present.view(self.shape).any(-1, keepdim=True).expand(self.shape).reshape(-1)
-        blanked = blank(td.exclude("state"), present[:, 0])
-        return blanked.set("state", blank(td["state"], anyone)) if "state" in td else blanked
+        blanked = blank(td.exclude(*SHARED_KEYS), present[:, 0])
+        for key in (key for key in SHARED_KEYS if key in td):
+            blanked.set(key, blank(td[key], anyone))
+        return blanked
+
+    def by_agent(self, td: TensorDictBase) -> TensorDictBase:
+        """`now` or `next` as a policy meets it when it acts: for a team, as `[rows, agents]`."""
+        return td.reshape(-1, self.shape[-1]) if self.of_team else td
+
+    def flat(self, x: Tensor) -> Tensor:
+        """What a network has made of `by_agent`'s steps, along one axis again."""
+        return x.flatten(0, 1) if self.of_team else x
+
+    def run(self, network: Any, td: TensorDictBase) -> Any:
+        """A network's outputs for `now` or `next`, by key. It may mix a team's agents."""
+        outputs = network(self.by_agent(td))
+        if not self.of_team:
+            return outputs
+        return {key: self.flat(outputs[key]) for key in network.out_keys}
+
+    @property
+    def of_team(self) -> bool:
+        """Whether the batch has an axis of agents."""
+        return self.shape != self.batch.shape
 
     @property
     def weighted(self) -> bool:
@@ -141,7 +172,8 @@ class Transitions:
                 f"the next value has shape {list(next_value.shape)}, expected "
                 f"{list(self.reward.shape)}, one for each step"
             )
-        ahead = next_value.masked_fill(self.terminated, 0)
+        ended = self.terminated if self._real is None else self.terminated | ~self._real
+        ahead = next_value.masked_fill(ended, 0)
         if isinstance(self.discount, Tensor):
             return torch.addcmul(self.reward, self.discount, ahead)
         return torch.add(self.reward, ahead, alpha=self.discount)

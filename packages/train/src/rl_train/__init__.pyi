@@ -2,6 +2,7 @@ from ._collect.collector import Collector as Collector
 from ._collect.collector import EpisodeCollector as EpisodeCollector
 from ._collect.multi import MultiAsyncCollector as MultiAsyncCollector
 from ._collect.multi import MultiSyncCollector as MultiSyncCollector
+from ._deploy.cross_play import cross_play as cross_play
 from ._deploy.evaluate import evaluate as evaluate
 from ._deploy.export import export as export
 from ._deploy.policy import load_policy as load_policy

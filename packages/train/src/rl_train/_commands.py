@@ -18,6 +18,8 @@ from rl_train._recipe.files import parse_assignment, parse_choices, parse_range
 if TYPE_CHECKING:
     from rl_core import Run
 
+_PLAYERS = "random, DIR, DIR@CHECKPOINT or FILE.py:FUNCTION"
+
 
 def _parser(
     name: str, command: Callable[..., object], *, run: bool = True
@@ -104,7 +106,7 @@ def evaluate(argv: list[str]) -> None:
         "--stochastic", action="store_true", help="sample actions, and do not take the likeliest"
     )
     parser.add_argument(
-        "--opponent", metavar="random|DIR", help="play each side against this, for win rates"
+        "--opponent", metavar="PLAYER", help=f"play each side against this: {_PLAYERS}"
     )
     parser.add_argument("--seed", type=int, metavar="N", help="picks the episodes (default: 0)")
     parser.add_argument(
@@ -123,6 +125,34 @@ def evaluate(argv: list[str]) -> None:
         return
     for key, value in result.items():
         print(f"{printable(key):{max(map(len, result))}}  {value:g}")
+
+
+def cross_play(argv: list[str]) -> None:
+    """Let a run's checkpoints, a random player and any others play each other, and rate them."""
+    parser = _parser("cross-play", cross_play)
+    parser.add_argument("others", nargs="*", metavar="PLAYER", help=_PLAYERS)
+    parser.add_argument(
+        "--episodes", type=int, metavar="N", help="for each pair, on each side (default: 100)"
+    )
+    parser.add_argument("--deterministic", action="store_true", help="take the likeliest actions")
+    parser.add_argument("--seed", type=int, metavar="N", help="picks the episodes (default: 0)")
+    parser.add_argument("--device", help="where to run the policies (default: cpu)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    options = _parse_with_set(parser, argv)
+    as_json = options.pop("json", False)
+    with running_user_code(prints_to_stderr=as_json):
+        players = rl_train.cross_play(**options)
+    if as_json:
+        print(json.dumps(players))
+        return
+    names = [printable(player["name"]) for player in players]
+    width, numbers = max(map(len, [*names, "Player"])), range(1, len(players) + 1)
+    print(f"    {'Player':{width}}    Elo", *(f"{number:3}" for number in numbers))
+    for number, name, player in zip(numbers, names, players, strict=True):
+        rates = ("  -" if x is None else f"{100 * x:3.0f}" for x in player["win_rates"])
+        print(f"{number:2}  {name:{width}} {player['elo']:6.0f}", *rates)
+    print("A cell has the percentage of games that its row won against its column.")
+    print(f"To draw it: {launched('rl-core')} report {printable(shlex.quote(options['run']))}")
 
 
 def sweep(argv: list[str]) -> int:

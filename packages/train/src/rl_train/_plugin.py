@@ -3,6 +3,7 @@ from rl_core import Component, hookimpl
 _COMPONENTS = [
     ("command", "train", "._commands:train", "Train from a recipe."),
     ("command", "eval", "._commands:evaluate", "Measure a run's policy."),
+    ("command", "cross-play", "._commands:cross_play", "Let players meet, and rate them."),
     ("command", "resume", "._commands:resume", "Go on with a run."),
     ("command", "sweep", "._commands:sweep", "Train over settings and seeds, and rank them."),
     ("command", "report", "._commands:report", "Compare runs on one HTML page."),
@@ -39,6 +40,13 @@ _COMPONENTS = [
         "torch-optimizer",
         ":TorchOptimizer",
         "Lets any of torch.optim's optimisers train.",
+    ),
+    ("adapter", "player", "._deploy.players:load_player", "Loads an opponent by its name."),
+    (
+        "adapter",
+        "return-scaler",
+        "._learn.reward_scale:ReturnScaler",
+        "Gives any learner a running reward scale.",
     ),
     (
         "adapter",

@@ -84,7 +84,9 @@ def _check(component: Component, target: Callable[..., Any]) -> None:
     options = dict(component.example)
     start = options.pop("reset", None) if component.kind == "env" else None
     with contextlib.ExitStack() as stack:
-        parts = _Parts({x: options.pop(x) for x in ("env", "module") if x in options}, stack)
+        tables = {x: options.pop(x) for x in ("env", "module") if x in options}
+        required = {name for name, option in Options(target).items() if option.required}
+        parts = _Parts(tables, stack, teams=bool(required & {"team_sides", "side"}))
         built = parts.build(component.kind, target, options)
         if component.kind == "env":
             td = None if start is None else TensorDict(start).auto_batch_size_(1)
@@ -107,8 +109,9 @@ def _skip_if_it_declares_more(loss: object, batch: Any) -> None:
 
     keys: Any = optional.Loss(loss).in_keys or ()
     paths = [(x,) if isinstance(x, str) else x for x in keys]
-    known = (*MASK_KEYS, ("acted",), ("action_mask",), ("proximal_log_prob",))
-    if own := [".".join(x) for x in paths if x not in known and batch.get(x, None) is None]:
+    known = (*MASK_KEYS, ("acted",), ("action_mask",), ("proximal_log_prob",), ("present",))
+    paths = [x for x in paths if x not in known and "others" not in x[:2]]
+    if own := [".".join(x) for x in paths if batch.get(x, None) is None]:
         raise _Unchecked(
             f"it reads {', '.join(own)}, which the example batch lacks; in a test, add that to "
             "rl_core.testing.example_batch and call check_loss"
@@ -119,8 +122,9 @@ class _Parts:
     """What a component is built on: the tables of its example, or else small stand-ins."""
 
     def __init__(
-        self, tables: Mapping[str, Mapping[str, Any]], stack: contextlib.ExitStack
+        self, tables: Mapping[str, Mapping[str, Any]], stack: contextlib.ExitStack, teams: bool
     ) -> None:
+        self._teams = teams
         self._stack, self._built = stack, dict[str, Any](_SETTINGS)
         self._resolver = Resolver(["env", "module"])
         self._tables = {}
@@ -156,6 +160,10 @@ class _Parts:
         return built
 
     def _stand_in(self, table: str) -> object:
+        if self._teams:
+            from rl_core.testing import ExampleTeams
+
+            return ExampleTeams.module(self["env"]) if table == "module" else ExampleTeams()
         if table == "module":
             from rl_core.nn import ActorCritic
 

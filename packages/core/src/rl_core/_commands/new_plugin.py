@@ -20,6 +20,14 @@ _RECIPE_TABLES = {
     "module": '[env]\nid = "CartPole-v1"\n\n[module]\nname = "$name"\nwidth = 64',
     "loss": '[env]\nid = "CartPole-v1"\n\n[loss]\nname = "$name"\nstrength = 1.0',
 }
+_CLASSES = {"env": "Corridor", "module": "ActorCritic", "loss": "PenaltyLoss"}
+_CLASSES |= {"team_env": "Signal", "team_module": "TeamActorCritic", "team_loss": "PenaltyLoss"}
+_GAME = '[env]\nname = "tensor-team"\nid = "simple_speaker_listener_v4"'
+_TEAM_RECIPE_TABLES = {
+    "env": '[env]\nname = "$name"\nchoices = 3',
+    "module": _GAME + '\n\n[module]\nname = "$name"\nwidth = 64',
+    "loss": _GAME + '\n\n[loss]\nname = "$name"\nstrength = 1.0',
+}
 
 
 def new_plugin(argv: list[str]) -> None:
@@ -27,6 +35,7 @@ def new_plugin(argv: list[str]) -> None:
     parser = argparse.ArgumentParser("rl-core new-plugin", description=new_plugin.__doc__)
     parser.add_argument("name", metavar="NAME", help="the package's name, such as my-plugin")
     parser.add_argument("--kind", choices=_RECIPE_TABLES, default="env", help="default: env")
+    parser.add_argument("--teams", action="store_true", help="for an env with several agents")
     args = parser.parse_args(argv)
     name, kind = args.name, args.kind
     if not re.fullmatch(r"(?=.{1,64}$)[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", name):
@@ -41,24 +50,27 @@ def new_plugin(argv: list[str]) -> None:
     if keyword.iskeyword(package) or importlib.util.find_spec(package) or name in taken:
         raise UsageError(f"a keyword, module or component is already called {name!r}")
 
+    team = "team_" * args.teams
     core = Version(importlib.metadata.version("rl-core"))
     values = {
         "name": name,
         "plugin": canonicalize_name(name),
         "package": package,
         "kind": kind,
-        "class": {"env": "Corridor", "module": "ActorCritic", "loss": "PenaltyLoss"}[kind],
+        "class": _CLASSES[team + kind],
         "core": f">={core.base_version}",
     }
-    values["tables"] = Template(_RECIPE_TABLES[kind]).substitute(values)
+    values["tables"] = Template((_TEAM_RECIPE_TABLES if team else _RECIPE_TABLES)[kind]).substitute(
+        values
+    )
     files = {
         "pyproject.toml": "pyproject.toml",
         "README.md": "README.md",
         f"src/{package}/__init__.py": None,
         f"src/{package}/plugin.py": "plugin.py",
-        f"src/{package}/{kind}.py": f"{kind}.py",
+        f"src/{package}/{kind}.py": "loss.py" if kind == "loss" else f"{team}{kind}.py",
         f"src/{package}/recipe.toml": "recipe.toml",
-        f"tests/test_{kind}.py": f"test_{kind}.py",
+        f"tests/test_{kind}.py": f"test_{team}{kind}.py",
     }
     templates = importlib.resources.files("rl_core._commands") / "templates"
     try:

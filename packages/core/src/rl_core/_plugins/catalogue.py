@@ -10,7 +10,7 @@ CATALOGUE = {
     "bench": {"command": "bench"},
     "compile": {"adapter": "compiled"},
     "envs": {
-        "env": "gym tensor batched mujoco",
+        "env": "gym tensor tensor-team batched mujoco",
         "task": "CartPole-v1 Pendulum-v1 Acrobot-v1 MountainCar-v0 MountainCarContinuous-v0",
         "transform": "step-counter reward-sum reward-clip frame-stack grayscale resize "
         "common-reward",
@@ -31,11 +31,12 @@ CATALOGUE = {
     "marl": {
         "env": "vmas pettingzoo gym-team",
         "env-finder": "teams",
+        "task": "simple_spread_v4 simple_speaker_listener_v4 simple_tag_v4 connect_four_v3",
         "mixer": "qmix vdn",
         "module": "multi-agent",
         "recipe": "vmas-navigation-mappo vmas-navigation-maddpg vmas-navigation-masac "
         "mpe-spread-ippo mpe-speaker-listener-mappo foraging-vdn tictactoe-self-play "
-        "vmas-navigation-qmix",
+        "vmas-navigation-qmix mpe-spread-tensor-mappo connect-four-self-play",
     },
     "objectives": {
         "loss": "ppo-clip ppo-kl ppo a2c reinforce grpo cispo sft",
@@ -56,13 +57,13 @@ CATALOGUE = {
         "minatar-pqn halfcheetah-sac hopper-sac walker2d-sac point-maze-her",
     },
     "train": {
-        "command": "train eval resume sweep report export",
+        "command": "train eval cross-play resume sweep report export",
         "collector": "steps episodes sync async self-play",
         "opponents": "pool",
         "learner": "on-policy",
         "loss": "distill",
         "optimizer": "adam",
-        "adapter": "torch-optimizer compiled-update",
+        "adapter": "torch-optimizer compiled-update player return-scaler",
         "logger": "tensorboard wandb mlflow",
         "recipe": "cartpole-ppo cartpole-tensor-ppo pendulum-ppo halfcheetah-ppo hopper-ppo "
         "walker2d-ppo pong-ppo",

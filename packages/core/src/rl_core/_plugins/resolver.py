@@ -9,12 +9,13 @@ from typing import Annotated, Any, Literal
 from rl_core import optional
 from rl_core._errors import UsageError
 from rl_core._plugins.options import Option, Options
+from rl_core._sides import Side, sides_by_team
 
 log = logging.getLogger("rl_core")
 _SETTINGS = ("seed", "device", "compile", "rank", "evaluation")
 _ATTRIBUTES = {
-    **dict.fromkeys(("observation_spec", "action_spec", "groups"), "env"),
-    **dict.fromkeys(("actor_network", "critic_network", "value_network"), "module"),
+    **dict.fromkeys(("observation_spec", "action_spec", "groups", "team_sides"), "env"),
+    **dict.fromkeys(("actor_network", "critic_network", "value_network", "side"), "module"),
 }
 _SYNONYMS = {"critic_network": "value_network", "value_network": "critic_network"}
 _SCALARS = (bool, int, float, str)
@@ -53,7 +54,7 @@ class Resolver:
         needs: dict[str, str | None] = {}
         for name, option in options.items():
             source = self._owner(name) or name.removeprefix("make_")
-            if name in given:
+            if name in given or (name == "side" and table != "loss"):
                 continue
             if name in _SETTINGS:
                 # A `rank` whose default is not 0, such as LoRA's, is not the process rank.
@@ -93,21 +94,33 @@ class Resolver:
         """
         from torch import nn
 
-        values, by_team = dict(values), {}
-        for name, required in needs.items():
+        values, by_team = dict(values), dict[str, Any]()
+        if "team_sides" in needs:
+            values["team_sides"] = sides_by_team(supply("env"))
+        for name in (name for name in needs if name not in ("team_sides", "side")):
             table = None if name in _SETTINGS else self._owner(name)
             value = supply(name) if table is None else _attribute(supply(table), name)
             if value is not _ABSENT:
                 values[name] = value
-            elif required:
+            elif needs[name]:
                 raise UsageError(f"{owner} needs {name}, which the {table} does not have")
             if table and isinstance(value, Mapping | nn.ModuleDict):
                 by_team[name] = value
+        if "side" in needs and (by_team or needs["side"]):
+            if not (sides := sides_by_team(supply("env"), supply("module"))):
+                raise UsageError(f"{owner} needs an env with teams")
+            by_team["side"] = sides
         if not by_team:
             return target(**values)
-        return {
-            team: target(**values | {name: each[team] for name, each in by_team.items()})
+        each_team = {
+            team: values | {name: each[team] for name, each in by_team.items()}
             for team in next(iter(by_team.values()))
+            if all(team in each for each in by_team.values())
+        }
+        return {
+            team: target(**own)
+            for team, own in each_team.items()
+            if not _is_left_to_another(target, own.get("side"))
         }
 
     def _owner(self, name: str) -> str | None:
@@ -121,6 +134,12 @@ class Resolver:
             return option.name not in self._provided and _may_be_scalar(option.annotation)
         items = default if isinstance(default, list | tuple) else [default]
         return not self._fill_defaults and all(isinstance(item, _SCALARS) for item in items)
+
+
+def _is_left_to_another(loss: object, side: Side | None) -> bool:
+    if side is None or not (side.seats and optional.Loss(loss).learns_whole_side):
+        return False
+    return side.team != next(iter(side.teams))
 
 
 def _may_be_scalar(annotation: Any) -> bool:

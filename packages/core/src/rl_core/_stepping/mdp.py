@@ -9,6 +9,7 @@ from tensordict import NestedKey, NonTensorStack, TensorDict, TensorDictBase, un
 
 from rl_core import optional
 from rl_core._protocols import Env
+from rl_core.batch import blank
 
 _Keys = NestedKey | list[NestedKey]
 _Tree = dict[str, Any]
@@ -159,5 +160,7 @@ def _observations(env: Env, td: TensorDictBase) -> TensorDictBase:
     outcome = outcome_keys(env)
     entries: dict[Any, Any] = {key: value for key, value in td.items() if key not in outcome}
     for team in filter(None, env.groups):
-        entries[team] = entries[team].exclude(*outcome)
+        entries[team] = own = entries[team].exclude(*outcome)
+        if "mask" in own and "observation" in own:  # a policy acts on what a loss will show it
+            own.set("observation", blank(own["observation"], own["mask"].squeeze(-1)))
     return TensorDict(entries, td.batch_size)

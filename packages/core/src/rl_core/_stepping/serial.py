@@ -51,6 +51,7 @@ class SerialEnv(Env):
         self.render_fps = optional.Env(first).render_fps
         self.info_keys = optional.Env(first).info_keys
         self.group_map = dict(optional.Env(first).group_map)
+        self.sides = dict(optional.Env(first).sides)
         self._latest: list[Any] = []  # each env's last output, as a TensorDict or as arrays
         if not all(map(array_stepper, self.envs)):
             self.array_step = None  # type: ignore[assignment]

@@ -12,6 +12,7 @@ from rl_core.nn._encoder import ObservationEncoder, RunningMoments
 from rl_core.nn._extractor import Encoder
 from rl_core.nn._heads import ActionHead
 from rl_core.nn._layers import MLP, ConvNet, activation, init_orthogonal
+from rl_core.nn._others import OthersEncoder
 from rl_core.nn._recurrent import Memory, RecurrentActor, RecurrentActorCritic
 from rl_core.nn._statistics import update_statistics
 from rl_core.nn._teams import TeamNetworks
@@ -29,6 +30,7 @@ __all__ = [
     "MaskedCategorical",
     "Memory",
     "ObservationEncoder",
+    "OthersEncoder",
     "RecurrentActor",
     "RecurrentActorCritic",
     "RunningMoments",

@@ -28,6 +28,10 @@ def example_batch(
         terminated, truncated = torch.rand(2, *steps, 1) < 0.2
         flags = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
         batch["next"] = spec.rand((6, 4))
+        for name, agents in batch["next"].items() if team else ():
+            if name != team and agents.ndim > batch.ndim and isinstance(agents, TensorDictBase):
+                ended = terminated[:, :, :1].expand(*agents.shape, 1)
+                agents.update({"reward": torch.randn(ended.shape), "terminated": ended})
         if team:
             batch = team_view(batch, team, [team])
         batch["next"].update({"reward": torch.randn(*steps, 1), **flags})
@@ -47,7 +51,8 @@ def check_loss(loss: Loss, batch: TensorDictBase) -> None:
     gradient, leaves a metric attached to the graph, miscounts, or ignores `mask`.
     """
     require(hasattr(loss, "parameters"), "the loss has no parameters()", "make it an nn.Module")
-    batch = batch.exclude("mask").detach()
+    masks = [("others", team, "mask") for team in batch.get("others", {}).keys()]  # noqa: SIM118
+    batch = batch.exclude("mask", *masks).detach()
     given = batch.clone()
     out, grads = _run(loss, given)
     key = differing(batch, given)
@@ -110,12 +115,17 @@ def _check_mask(loss: Loss, batch: TensorDictBase, unmasked: TensorDictBase) -> 
         for value in tensors(td).values():
             if value.is_floating_point():
                 value[~real] = fill
-        return td.set("mask", mask)
+        return masked(td, mask)
+
+    def masked(td: TensorDictBase, flags: torch.Tensor) -> TensorDictBase:
+        for agents in td.get("others", {}).values():
+            agents["mask"] = flags[..., :1, :].expand(*agents.shape, 1)
+        return td.set("mask", flags)
 
     def scalars(out: TensorDictBase) -> TensorDictBase:
         return TensorDict({key: x for key, x in tensors(out).items() if not x.ndim})
 
-    out, _ = _run(loss, batch.clone().set("mask", mask))
+    out, _ = _run(loss, masked(batch.clone(), mask))
     key = differing(scalars(out), scalars(_run(loss, spoilt(0.5))[0]), 1e-4)
     require(
         key is None,
@@ -132,7 +142,7 @@ def _check_mask(loss: Loss, batch: TensorDictBase, unmasked: TensorDictBase) -> 
         "a NaN in a masked step reaches the loss or its gradient",
         "drop or replace those steps' inputs before the networks run; masking outputs is too late",
     )
-    out, grads = _run(loss, batch.clone().set("mask", torch.zeros_like(mask)))
+    out, grads = _run(loss, masked(batch.clone(), torch.zeros_like(mask)))
     require(
         _finite(out, grads) and not any(grad.any() for grad in grads),
         "with every step masked, the loss is not finite or still has a gradient",

@@ -61,7 +61,7 @@ def check_module(
             own = step[team].copy()
             if team:  # as a loss sees it: with the shared entries, and no agent axis in the batch
                 own.batch_size = step.batch_size
-                own.update(step.exclude(*actors))
+                own.update(step.exclude(*actors)).set("others", step.select(*actors).exclude(team))
             _check_policy(actors[team] if team else actors, own)
             if critics is not None:
                 _check_critic(critics[team] if team else critics, own)

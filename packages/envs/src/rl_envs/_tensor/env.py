@@ -47,6 +47,7 @@ class TensorEnv(Env):
     """
 
     pure = True
+    _for_teams = False
 
     @checked
     def __init__(
@@ -65,16 +66,13 @@ class TensorEnv(Env):
         """Its attributes may be changed at any time, as a curriculum does."""
         self.max_episode_steps = max_episode_steps or task.max_episode_steps
         self.batch_size = batch = torch.Size([num_envs])
+        if hasattr(task, "group_map") != self._for_teams:
+            name = "tensor" if self._for_teams else "tensor-team"
+            raise UsageError(f'the task {type(task).__name__} needs env.name = "{name}"')
         self._observation, self._action = (
             on_device(spec, self.device) for spec in (task.observation_spec, task.action_spec)
         )
-        specs = {"observation": self._observation.batched(num_envs)}
-        if task.action_mask is not None:
-            specs["action_mask"] = _mask_spec(self._action).batched(num_envs)
-        self.observation_spec = Composite(specs, shape=batch)
-        self.action_spec = self._action.batched(num_envs)
-        if isinstance(self.action_spec, Composite):
-            self.action_spec = Composite(action=self.action_spec, shape=batch)
+        self._make_specs(num_envs)
 
         self._seed: int | None = None
         self._started = False
@@ -82,6 +80,15 @@ class TensorEnv(Env):
             batch, dtype=torch.int64, device=device
         )
         self._try_out()
+
+    def _make_specs(self, num_envs: int) -> None:
+        specs = {"observation": self._observation}
+        if self.task.action_mask is not None:
+            specs["action_mask"] = mask_spec(self._action)
+        self.observation_spec = Composite(specs).batched(num_envs)
+        self.action_spec = self._action.batched(num_envs)
+        if isinstance(self.action_spec, Composite):
+            self.action_spec = Composite(action=self.action_spec, shape=self.batch_size)
 
     @property
     def state(self) -> Any:
@@ -126,18 +133,24 @@ class TensorEnv(Env):
 
         self.state, seen = self._for_each(restart, self.state, marked, self._keys, self._counts)
         self._counts, self._ages = self._counts + marked, self._ages.masked_fill(marked, 0)
-        return TensorDict(seen, self.batch_size)
+        return self._entries(seen)
 
     def step(self, td: TensorDictBase) -> TensorDictBase:
         if not self._started:
             raise UsageError("reset the env before its first step")
-        action = _clipped(self._action, td["action"])
+        action = _clipped(self._action, self._actions(td))
         self.state, seen = self._for_each(self._step, self.state, action, self._keys, self._counts)
         self._counts, self._ages = self._counts + 1, self._ages + 1
         limit, ages = self.max_episode_steps, self._ages.unsqueeze(1)
         seen["truncated"] = ages >= limit if limit else torch.zeros_like(seen["terminated"])
         seen["done"] = seen["terminated"] | seen["truncated"]
-        return td.set("next", TensorDict(seen, self.batch_size))
+        return td.set("next", self._entries(seen))
+
+    def _actions(self, td: TensorDictBase) -> Any:
+        return td["action"]
+
+    def _entries(self, seen: dict[str, Any]) -> TensorDictBase:
+        return TensorDict(seen, self.batch_size)
 
     def set_attr(self, name: str, value: object) -> None:
         """Set an attribute of the task, or `max_episode_steps`."""
@@ -187,7 +200,7 @@ class TensorEnv(Env):
             )
         state, reward, terminated = outcome
         seen = self._observe(state)
-        seen["reward"] = self._one(reward, torch.float32, "step", "reward")
+        self._add_reward(seen, reward)
         seen["terminated"] = self._one(terminated, torch.bool, "step", "terminated")
         if self.info_keys:
             info = self.task.info(state)
@@ -196,6 +209,9 @@ class TensorEnv(Env):
                 raise UsageError(f"{type(self.task).__name__}.info gives no {name!r}. {hint}")
             seen["info"] = {x: self._one(info[x], torch.float32, "info", x) for x in self.info_keys}
         return state, seen
+
+    def _add_reward(self, seen: dict[str, Any], reward: Any) -> None:
+        seen["reward"] = self._one(reward, torch.float32, "step", "reward")
 
     def _one(self, value: Any, dtype: torch.dtype, method: str, name: str) -> Tensor:
         # A number is filled in on the device, where `as_tensor` would copy it there.
@@ -283,7 +299,7 @@ def _make_task(id: Any, options: dict[str, Any], device: torch.device) -> Tensor
     return task
 
 
-def _mask_spec(action: Spec) -> Spec:
+def mask_spec(action: Spec) -> Spec:
     if not isinstance(action, Categorical):
         raise UsageError(f"an action_mask needs an action that is a choice, not {action}")
     shape = (*action.shape, int(torch.as_tensor(action.n).max()))

@@ -91,6 +91,7 @@ class TransformedEnv(Env):
         self.render_fps = optional.Env(env).render_fps
         self.info_keys = optional.Env(env).info_keys
         self.group_map = dict(optional.Env(env).group_map)
+        self.sides = dict(optional.Env(env).sides)
         self.observation_spec = self.raw_observation_spec = env.observation_spec
         for each in self.transforms:
             self.observation_spec = each.transform_spec(self.observation_spec, env.groups)

@@ -13,6 +13,7 @@ import rl_core
 from rl_core import Options, UsageError, checked, convert, import_extra, optional
 from rl_marl._envs.ids import GYM_TEAM_LIBRARIES
 from rl_marl._envs.pettingzoo import PettingZooWrapper
+from rl_marl._envs.sides import Sides, own_sides
 from rl_marl._envs.teams import GroupMap
 
 # These libraries report their own time limit as a termination, from which nothing bootstraps.
@@ -23,13 +24,15 @@ class GymTeamEnv(PettingZooWrapper):
     """A Gymnasium env with a tuple of agents, as lbforaging and rware are. Other options go to it.
 
     Its reward and its flags may each be one for all agents, or one for each. The agents are called
-    `agent_0`, `agent_1` and so on.
+    `agent_0`, `agent_1` and so on. If there is one reward, all share it to the episode's end.
 
     Args:
         id: A registered id, such as `Foraging-5x5-2p-1f-v3`, or `file.py:Class`. From Python, also
             a class or function that makes the env.
         max_episode_steps: The step at which an episode is truncated.
         group_map: Each team's agents. By default, those with equal spaces are a team.
+        sides: The agents of each side, who win together and share one reward. By default these are
+            the env's own `sides`, if it has any.
         return_state: Give what the env's method `state()` returns as `state`, if it has one.
         action_mask: Whether to keep to an `action_mask` in the info, which has a part for each
             agent. By default, if the first info has one.
@@ -45,6 +48,7 @@ class GymTeamEnv(PettingZooWrapper):
         *,
         max_episode_steps: Annotated[int, Interval(ge=1)] | None = None,
         group_map: GroupMap | None = None,
+        sides: Sides | None = None,
         return_state: bool | Literal["auto"] = "auto",
         action_mask: bool | None = None,
         info_keys: Sequence[str] = (),
@@ -57,6 +61,7 @@ class GymTeamEnv(PettingZooWrapper):
         super().__init__(
             _ByAgent(env),
             group_map=group_map,
+            sides=own_sides(env.unwrapped) if sides is None else sides,
             return_state=return_state,
             action_mask=action_mask,
             info_keys=info_keys,
@@ -146,16 +151,26 @@ class _ByAgent:
         # The first only shows the env's form, but lbforaging's next one depends on where it ends.
         seed, self._was_reset = seed if self._was_reset else 0, True
         observations, info = self.env.reset(seed=seed)
+        self._terminated = self._truncated = np.False_  # by agent, once the env has said
         return self._each(observations, "observation"), self._infos(info)
 
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
         observations, *outcome, info = self.env.step(tuple(actions.values()))
         count, names = len(self.agents), ("reward", "terminated", "truncated")
+        if not np.ndim(outcome[0]):
+            outcome[1:] = self._ending_of_all(*outcome[1:])
         by_agent = [
             self._each(x if np.ndim(x) else [x] * count, name)
             for x, name in zip(outcome, names, strict=True)
         ]
         return self._each(observations, "observation"), *by_agent, self._infos(info)
+
+    def _ending_of_all(self, terminated: Any, truncated: Any) -> tuple[bool, bool]:
+        """Agents who are paid as one go on until the last has ended."""
+        self._terminated = np.logical_or(self._terminated, terminated)
+        self._truncated = np.logical_or(self._truncated, truncated)
+        over = bool(np.all(self._terminated | self._truncated))
+        return bool(np.all(self._terminated)), over and not np.all(self._terminated)
 
     def _each(self, values: Any, name: str) -> dict[str, Any]:
         if len(values) != len(self.agents):

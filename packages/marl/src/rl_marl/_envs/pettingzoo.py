@@ -29,9 +29,11 @@ from rl_core import (
     import_extra,
     optional,
 )
+from rl_envs import SideRewards
 from rl_marl._envs.limits import check_counts
 from rl_marl._envs.pettingzoo_state import state_converter
 from rl_marl._envs.pettingzoo_team import Team
+from rl_marl._envs.sides import Sides, known_sides, own_sides
 from rl_marl._envs.teams import GroupMap, teams
 from rl_marl._envs.turns import Turns
 
@@ -47,11 +49,14 @@ class PettingZooWrapper(Env):
     the env gives them in its observations or its infos, `action_mask`. An agent's flags end its
     own trace, even if it stays in the env's `agents`; the root flags are set once no agent is left.
     `acted` is false for an agent that waits: for its turn, or with a mask that allows nothing.
+    One that leaves a side also waits until the episode ends, and so shares what the others earn.
 
     Args:
         env: The env.
         group_map: Each team's agents. By default, agents whose names differ only in their number
             are a team.
+        sides: The agents of each side, who win together and share one reward. By default these are
+            the env's own `sides`, or those of an MPE or classic game; `{}` leaves them unknown.
         return_state: Give the env's global state as `state`, if it has one. True gives only a
             state that has a `state_space`.
         action_mask: Whether to give an `action_mask`. By default, if the env has that key in its
@@ -70,6 +75,7 @@ class PettingZooWrapper(Env):
         env: Any,
         *,
         group_map: GroupMap | None = None,
+        sides: Sides | None = None,
         return_state: bool | Literal["auto"] = "auto",
         action_mask: bool | None = None,
         info_keys: Sequence[str] = (),
@@ -87,6 +93,13 @@ class PettingZooWrapper(Env):
         self.group_map = teams(spaces, group_map)
         self.groups = list(self.group_map)
         self._known = set(ids.values())
+        game = getattr(env, "unwrapped", env)
+        sides = own_sides(game) if sides is None else sides
+        given = known_sides(game, [*ids]) if sides is None else sides
+        self._side_rewards = SideRewards(given, self.group_map)
+        self.sides = self._side_rewards.sides
+        self._leavers_wait = any(len(agents) > 1 for agents in (sides or {}).values())
+        self._waiting: set[Any] = set()  # those that have left
         masks = any(isinstance(x, Mapping) and "action_mask" in x for x in infos.values())
         self._teams = {
             team: Team(
@@ -95,7 +108,7 @@ class PettingZooWrapper(Env):
                 *spaces[names[0]],
                 masks_in_info=masks,
                 action_mask=action_mask,
-                takes_turns=isinstance(env, Turns),
+                may_wait=isinstance(env, Turns) or self._leavers_wait,
             )
             for team, names in self.group_map.items()
         }
@@ -114,7 +127,7 @@ class PettingZooWrapper(Env):
         if td is None or "_reset" not in td or td["_reset"].any():
             seed, self._seed = self._seed, None
             result = self.pettingzoo_env.reset(seed=seed)
-            self._finished = set()
+            self._finished, self._waiting = set(), set()
             self._latest = self._observe(*_dicts(result, "reset", "observations", "infos"))
         return self._latest.copy()
 
@@ -127,14 +140,15 @@ class PettingZooWrapper(Env):
         for name, team in self._teams.items():
             actions.update(team.actions(td[name, "action"]))
         result = env.step({agent: actions[agent] for agent in env.agents})
-        observations, rewards, *ends, infos = _dicts(
+        observations, rewards, *flagged, infos = _dicts(
             result, "step", "observations", "rewards", "terminations", "truncations", "infos"
         )
-        terminated, truncated = map(self._flagged, ends, ("termination", "truncation"))
+        terminated, truncated = map(self._flagged, flagged, ("termination", "truncation"))
         self._finished = (self._finished | terminated | truncated) & set(env.agents)
         alive = self._alive()
         left = acting - alive
         cut = (left & truncated) - terminated
+        ends = self._endings(acting, left, cut)
         self._latest = self._observe(observations, infos, cut=cut)
         if cut and not any(self._latest.get((x, "acted"), _YES).any() for x in self._teams):
             # The env has emptied its masks, as many do at an episode's end.
@@ -151,14 +165,25 @@ class PettingZooWrapper(Env):
             rows = [rewards.get(x, 0.0) if x in acting else 0.0 for x in team.agents]
             reward = convert.to_array(rows, _REWARD, f"the env's {name}.reward", batch=(len(rows),))
             following[name].set("reward", torch.from_numpy(reward[:, None]))
-            for key, ended in (("done", left), ("terminated", left - cut), ("truncated", cut)):
+            for key, ended in ends.items():
                 following[name].set(key, team.flags(ended))
             for key in self.info_keys:
                 column = convert.info_column([infos.get(agent) for agent in team.agents], key)
                 following[name].set(("info", key), torch.from_numpy(column))
+        if self._side_rewards.are_shared:
+            present = torch.cat([team.flags(acting)[:, 0] for team in self._teams.values()])
+            self._side_rewards.share(following, present)
         over = not alive
         flags = {"done": over, "terminated": over and not cut, "truncated": over and bool(cut)}
         return td.set("next", following.update({k: torch.tensor([x]) for k, x in flags.items()}))
+
+    def _endings(self, acting: Set[Any], left: Set[Any], cut: Set[Any]) -> dict[str, Set[Any]]:
+        """The agents whose own trace ends in this step, by flag."""
+        if self._leavers_wait:
+            everyone, alive = acting | self._waiting, self._alive()
+            left = set() if alive else everyone
+            self._waiting, cut = {*everyone} - alive - left, left if cut else set()
+        return {"done": left, "terminated": left - cut, "truncated": cut}
 
     def _alive(self) -> set[Any]:
         return set(self.pettingzoo_env.agents) - self._finished
@@ -182,9 +207,9 @@ class PettingZooWrapper(Env):
         if unknown := alive - self._known:
             raise UsageError(f"the env's agent {unknown.pop()!r} is not in its possible_agents")
         env = self.pettingzoo_env
-        seen = alive | (cut & observations.keys())
+        seen = alive | ((cut - self._waiting) & observations.keys())
         moving = alive & {env.agent_selection} if isinstance(env, Turns) else seen
-        agents = alive, moving, seen if masked is None else masked
+        agents = alive, self._waiting, moving, seen if masked is None else masked
         entries = {k: x.observe(observations, infos, *agents) for k, x in self._teams.items()}
         if self._state:
             entries["state"] = self._state.from_rows(
@@ -244,6 +269,8 @@ class PettingZooEnv(PettingZooWrapper):
             function itself. A game's parallel form is taken where it has one.
         group_map: Each team's agents. By default, agents whose names differ only in their number
             are a team.
+        sides: The agents of each side, who win together and share one reward. By default these are
+            the env's own `sides`, or those of an MPE or classic game; `{}` leaves them unknown.
         return_state: Give the env's global state as `state`, if it has one. True gives only a
             state that has a `state_space`.
         action_mask: Whether to give an `action_mask`. By default, if the env has that key in its
@@ -259,6 +286,7 @@ class PettingZooEnv(PettingZooWrapper):
         id: str | Callable[..., Any],
         *,
         group_map: GroupMap | None = None,
+        sides: Sides | None = None,
         return_state: bool | Literal["auto"] = "auto",
         action_mask: bool | None = None,
         info_keys: Sequence[str] = (),
@@ -283,6 +311,7 @@ class PettingZooEnv(PettingZooWrapper):
         super().__init__(
             make(**convert.copy_options(registered | kwargs)),
             group_map=group_map,
+            sides=sides,
             return_state=return_state,
             info_keys=info_keys,
             action_mask=action_mask,

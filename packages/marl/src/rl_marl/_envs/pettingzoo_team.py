@@ -21,7 +21,7 @@ class Team:
         actions: One agent's action space.
         masks_in_info: Whether the env's first infos had an `action_mask`.
         action_mask: The wrapper's option.
-        takes_turns: Whether the env is turn-based.
+        may_wait: Whether an agent may wait though it has no action mask, as for its turn.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class Team:
         *,
         masks_in_info: bool,
         action_mask: bool | None,
-        takes_turns: bool,
+        may_wait: bool,
     ) -> None:
         from gymnasium import spaces, vector
 
@@ -57,7 +57,7 @@ class Team:
         self._masks = convert.ActionMasks(self._actions.row_spec) if action_mask else None
         if self._masks and self._masks.spec is not None:
             entries["action_mask"] = self._masks.spec.batched(*size)
-        self._waits = takes_turns or "action_mask" in entries
+        self._waits = may_wait or "action_mask" in entries
         if self._waits:
             entries["acted"] = entries["mask"]
         self.observation_spec = Composite(entries, shape=size)
@@ -68,6 +68,7 @@ class Team:
         observations: Mapping[Any, Any],
         infos: Mapping[Any, Any],
         alive: set[Any],
+        waiting: Set[Any],
         moving: Set[Any],
         masked: Set[Any],
     ) -> TensorDictBase:
@@ -79,7 +80,8 @@ class Team:
                 )
         rows = [self._unwrap(x, observations) for x in self.agents]
         observation = self._observations.from_rows(rows, f"the env's {self.name}.observation")
-        td = TensorDict(observation=observation, mask=self.flags(alive), batch_size=[len(rows)])
+        present = self.flags(alive | waiting)
+        td = TensorDict(observation=observation, mask=present, batch_size=[len(rows)])
         if absent:
             td["observation"][absent] = 0
         masks = [self._mask(x, observations, infos) if x in masked else None for x in self.agents]

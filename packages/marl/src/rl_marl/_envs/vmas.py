@@ -31,8 +31,10 @@ from rl_core import (
     import_extra,
     optional,
 )
+from rl_envs import SideRewards
 from rl_marl._envs.ids import vmas_scenarios
 from rl_marl._envs.limits import check_counts
+from rl_marl._envs.sides import Sides, own_sides
 from rl_marl._envs.teams import GroupMap, teams
 from rl_marl._envs.vmas_randomness import Randomness
 
@@ -51,6 +53,8 @@ class VmasEnv(Env):
         continuous_actions: Forces, which are clipped to their range; or else discrete moves.
         group_map: Each team's agents. By default, agents whose names differ only in their number
             are a team, and a lone team of `agent_N` is called `agents`.
+        sides: The agents of each side, who win together and share one reward. By default these are
+            the scenario's own `sides`, if it has any.
         info_keys: Entries of each agent's info to carry under its team's `info`. Each is one
             number, whose mean at the agents' last steps is logged.
         device: Where to simulate.
@@ -69,6 +73,7 @@ class VmasEnv(Env):
         max_steps: Annotated[int, Interval(ge=1, le=10**7)] | None = 100,
         continuous_actions: bool = True,
         group_map: GroupMap | None = None,
+        sides: Sides | None = None,
         info_keys: Sequence[str] = (),
         device: torch.device | str = "cpu",
         **kwargs: Any,
@@ -117,6 +122,9 @@ class VmasEnv(Env):
             for side, key in enumerate(("observation", "action"))
         )
         self._latest: TensorDictBase | None = None
+        sides = own_sides(env.scenario) if sides is None else sides
+        self._side_rewards = SideRewards(sides or {}, self.group_map, device)
+        self.sides = self._side_rewards.sides
 
     def set_seed(self, seed: int) -> None:
         self._randomness = Randomness(seed, self._device)
@@ -150,6 +158,7 @@ class VmasEnv(Env):
                 [actions[index] for index in sorted(actions)]
             )
         following = self._by_team(observations, rewards)
+        self._side_rewards.share(following)
         terminated = self._converted(terminated, _FLAG, "done")
         truncated = self._converted(truncated, _FLAG, "truncated")
         flags = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}

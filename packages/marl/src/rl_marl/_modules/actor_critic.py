@@ -4,7 +4,8 @@ import copy
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal
 
 import torch
@@ -12,9 +13,9 @@ from annotated_types import Interval, MaxLen
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rl_core import Composite, UsageError, checked
+from rl_core import Composite, Side, UsageError, checked, sides_by_team
 from rl_core import nn as parts
-from rl_marl._modules.critics import Attention, Centralized, NormalizedCritic, WithState
+from rl_marl._modules.critics import Attention, Centralized, NormalizedCritic, WithOthers, WithState
 from rl_marl._networks.mlp_and_conv import MultiAgentMLP
 
 log = logging.getLogger("rl_marl")
@@ -32,10 +33,13 @@ class MultiAgentActorCritic(nn.Module):
         observation_spec: The env's.
         action_spec: The env's.
         groups: The env's teams.
+        team_sides: What each of them knows of its side.
         encoder: A feature extractor of your own for the agents' observations, which maps
             `[batch, *shape]` to `[batch, features]`. Each team has one, for all its agents.
-        centralized_critic: A team's critic sees the env's global `state`, or all the team's
+        centralized_critic: A team's critic sees the env's global `state`, or its side's
             observations if there is none (MAPPO), rather than one agent's own (IPPO).
+        critic_sees: Whose observations those are. With "side", they are of every team on its side,
+            or of all teams if the sides are not known. With "team", they are its own team's.
         share_params: The agents of a team use the same weights. A shared centralised critic runs
             once, with an output for each agent, since their rewards may differ.
         agent_id: Each agent also sees its own index, so that agents which share weights can take
@@ -64,8 +68,10 @@ class MultiAgentActorCritic(nn.Module):
         action_spec: Composite,
         groups: Sequence[Any],
         *,
+        team_sides: Mapping[str, Side] | None = None,
         encoder: parts.Encoder | None = None,
         centralized_critic: bool = True,
+        critic_sees: Literal["side", "team"] = "side",
         share_params: bool = True,
         agent_id: bool = False,
         memory: Literal["gru", "lstm"] | None = None,
@@ -102,14 +108,19 @@ class MultiAgentActorCritic(nn.Module):
         # Copied now, while a lazy layer can still take each team's own size.
         own = encoder, self.state_encoder
         copies = [own, *(copy.deepcopy(own) for _ in groups[1:])]
+        unused = copy.deepcopy(encoder)
+        env = SimpleNamespace(observation_spec=observation_spec, groups=groups)
+        sides = team_sides or sides_by_team(env)
+        sees_others = centralized_critic and critic_sees == "side" and self.state_encoder is None
+
+        def encoder_of(team: str, extractor: Any, ids: int = 0) -> parts.ObservationEncoder:
+            spec = observation_spec[team, "observation"].unbatched(batch_dims + 1)
+            options: Any = {"normalize": normalize_observations, "agent_ids": ids}
+            return parts.ObservationEncoder(spec, encoder=extractor, **options)
+
         for team, (extractor, state_encoder) in zip(groups, copies, strict=True):
-            size = observation_spec[team].shape[batch_dims]
-            features: Any = parts.ObservationEncoder(
-                observation_spec[team, "observation"].unbatched(batch_dims + 1),
-                normalize=normalize_observations,
-                encoder=extractor,
-                agent_ids=size * agent_id,
-            )
+            size, others = observation_spec[team].shape[batch_dims], None
+            features: Any = encoder_of(team, extractor, size * agent_id)
             if memory:
                 width = features.out_features
                 features = parts.Memory(features, width, state_size, masked=True, cell=memory)
@@ -124,8 +135,15 @@ class MultiAgentActorCritic(nn.Module):
             actor = parts.RecurrentActor if memory else parts.Actor
             self.actor_network[team] = actor(features, policy, head)
 
+            if sees_others and sides[team].others:
+                each = {x: encoder_of(x, copy.deepcopy(unused)) for x in sides[team].others}
+                others = parts.OthersEncoder(each, sides[team].teams, pooled=critic == "attention")
             if state_encoder is not None and (memory or critic == "attention"):
                 features = WithState(features, state_encoder)
+            elif others is not None and critic == "attention":
+                features = WithState(features, others)
+            elif others is not None:
+                state_encoder = WithOthers(features, size, others)  # type: ignore[assignment]
             if critic == "attention":
                 width, follows = wide[0] if wide else 64, self._layers["activation_class"]()
                 features = Attention(features, width, follows)

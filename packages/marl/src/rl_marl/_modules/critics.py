@@ -27,8 +27,21 @@ class Centralized(nn.Module):
         return self.network(x).unsqueeze(-1)
 
 
+class WithOthers(nn.Module):
+    """One vector for a side: the features of a team's agents, followed by the other teams'."""
+
+    def __init__(self, agents: Any, size: int, others: Any) -> None:
+        super().__init__()
+        self.agents, self.others = agents, others
+        self.in_keys = [*agents.in_keys, *others.in_keys]
+        self.out_features = agents.out_features * size + others.out_features
+
+    def forward(self, td: TensorDictBase) -> Tensor:
+        return torch.cat([self.agents(td).flatten(-2), self.others(td)], -1)
+
+
 class WithState(nn.Module):
-    """Each agent's features, followed by those of the global state."""
+    """Each agent's features, followed by those of the global state or of the other teams."""
 
     def __init__(self, agents: Any, state: Any) -> None:
         super().__init__()

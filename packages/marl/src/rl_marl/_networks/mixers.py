@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+_FIRST_SPREAD = 0.01  # enough to tell the hidden units apart
+
 
 class VDNMixer(nn.Module):
     """The sum (Sunehag et al. 2017, arXiv:1706.05296): `[*batch, n_agents, 1]` to `[*batch, 1]`.
@@ -35,6 +37,9 @@ class QMixer(nn.Module):
     `[*batch, n_agents, 1]` and `[*batch, *state_shape]` to `[*batch, 1]`. Its state dict is that of
     TorchRL's class.
 
+    It starts close to the sum of the agents' values. With torch's usual first weights, a team's
+    first values can be several times any return, which sparse rewards take very long to undo.
+
     Args:
         state_shape: The global state's, without batch axes.
         mixing_embed_dim: The size of the hidden layer.
@@ -58,6 +63,12 @@ class QMixer(nn.Module):
         self.hyper_b_1 = nn.Linear(inputs, hidden)
         self.hyper_w_final = nn.Linear(inputs, hidden)
         self.V = nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, 1))
+        with torch.no_grad():
+            for layer in (self.hyper_w_1, self.hyper_b_1, self.hyper_w_final, self.V[-1]):
+                for parameter in layer.parameters():
+                    parameter.mul_(_FIRST_SPREAD)
+            for layer in (self.hyper_w_1, self.hyper_w_final):
+                layer.bias.add_(hidden**-0.5)
         self.to(device)
 
     def forward(self, chosen_action_value: Tensor, state: Tensor) -> Tensor:

@@ -117,7 +117,7 @@ class PolicyLoss(Keyed):
         keys = self.tensor_keys
         own = [*listed(keys.action), *listed(keys.sample_log_prob), keys.ref_log_prob]
         own += [keys.advantage, keys.value, keys.value_target, keys.mask, ("collector", "mask")]
-        own += [keys.acted, keys.proximal_log_prob]
+        own += [keys.acted, keys.proximal_log_prob, "present"]
         return list(dict.fromkeys([*self._network_keys, *own, *self.extra_keys]))
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:

@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import torch
 from annotated_types import Interval
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rl_core import Module, UsageError, checked
+from rl_core import Module, Side, UsageError, checked
 from rl_core.batch import MASK_KEYS
 from rl_offpolicy._torch import lerp_all
 from rl_offpolicy._transitions import Transitions
@@ -26,6 +26,8 @@ _DISTANCES: dict[str, Any] = {
     "l2": functional.mse_loss,
     "smooth_l1": functional.smooth_l1_loss,
 }
+ROW_KEYS: tuple[NestedKey, ...] = (*MASK_KEYS[1:], "priority_weight", "steps_to_next_obs")
+"""The entries that a sample has once for a row, whatever its agents."""
 REPLAY_DEFAULTS: dict[str, dict[str, Any]] = {
     "collector": {"steps": 8},
     "buffer": {"name": "replay", "batch_size": 256},
@@ -43,6 +45,26 @@ def recipe_defaults(module: str, learner: str = "off-policy", **options: Any) ->
     return {**REPLAY_DEFAULTS, "module": {"name": module, **options}, "learner": {"name": learner}}
 
 
+def keys_of_steps(inputs: Sequence[NestedKey]) -> list[NestedKey]:
+    """All that `Transitions` reads of one agent or team, given its networks' inputs."""
+    now = [*inputs, "acted", "present"]
+    following = (unravel_key(("next", key)) for key in [*now, "reward", "terminated"])
+    return [*now, "action", "mask", *following]
+
+
+def _actors_of_others(keys: Sequence[NestedKey], side: Side | None) -> dict[str, Any]:
+    """The policies of the teams whose actions are among `keys`."""
+    teams = [str(key[1]) for key in keys if key[:1] == ("others",) and key[2:3] == ("action",)]
+    actors = getattr(side.module, "actor_network", {}) if side and teams else {}
+    for team in teams:
+        if team not in actors or "is_init" in actors[team].in_keys:
+            raise UsageError(
+                f"the critic reads the actions of the team {team!r}, so the loss needs a `side` in "
+                "which that team has an actor with no memory; or set module.critic_sees = 'team'"
+            )
+    return {team: actors[team] for team in teams}
+
+
 def _layout(network: nn.Module) -> list[Any]:
     return [*network.modules(), *network.parameters()]
 
@@ -55,6 +77,8 @@ class OffPolicyLoss(nn.Module):
 
     Args:
         networks: The TensorDict modules that it runs, whose `in_keys` say what replay must store.
+        side: For a team, its side. A critic that reads other teams' actions is given their next
+            ones by their own policies.
         gamma: The discount. Rewards count for about `1 / (1 - gamma)` steps ahead.
         loss_function: The distance from a Q-value to its target. Only "l2" learns the mean return;
             the others lean to the median, and so overlook rare, large rewards.
@@ -75,6 +99,7 @@ class OffPolicyLoss(nn.Module):
     def __init__(
         self,
         *networks: Module,
+        side: Side | None = None,
         gamma: Annotated[float, Interval(ge=0, le=1)] = 0.99,
         loss_function: Distance = "l2",
         tau: Tau = 0.005,
@@ -86,6 +111,12 @@ class OffPolicyLoss(nn.Module):
         self.policy_delay = 1
         keys = [*self.extra_keys, *(key for network in networks for key in network.in_keys)]
         keys.append("action_mask")
+        self._other_actors = _actors_of_others(keys, side)  # which it does not train
+        self._others_inputs = [
+            unravel_key(("next", "others", team, key))
+            for team, actor in self._other_actors.items()
+            for key in actor.in_keys
+        ]
         self._inputs = [key for key in dict.fromkeys(keys) if key != "action"]
         self._weights: tuple[list[Tensor], list[Tensor]] = [], []  # targets, and their sources
         self._statistics: list[tuple[nn.Module, nn.Module, str]] = []
@@ -98,16 +129,23 @@ class OffPolicyLoss(nn.Module):
     @property
     def in_keys(self) -> list[NestedKey]:
         """All that it may read."""
-        inputs = [(key,) if isinstance(key, str) else key for key in self._inputs]
-        return [
-            *self._inputs,
-            *("action", "acted", "mask", *MASK_KEYS[1:], "priority_weight", "steps_to_next_obs"),
-            *(("next", *key) for key in [*inputs, ("reward",), ("terminated",), ("acted",)]),
-        ]
+        return [*keys_of_steps(self._inputs), *ROW_KEYS, *self._others_inputs]
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
+        if self._other_actors:
+            td = self._with_others_next_actions(td)
         steps = Transitions(td, self._inputs, self.gamma)
         return TensorDict({"count": steps.count, **self.terms(steps)})
+
+    @torch.no_grad()
+    def _with_others_next_actions(self, td: TensorDictBase) -> TensorDictBase:
+        td = td.copy()
+        for team, actor in self._other_actors.items():
+            seen = td["next", "others", team].select(*actor.in_keys, strict=False)
+            shape = next(iter(seen.values(True, True))).shape[: td.ndim + 1]
+            inputs = seen.apply(lambda x: x.nan_to_num(), batch_size=shape)
+            td["next", "others", team, "action"] = actor(inputs)["action"]
+        return td
 
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
         """The `loss_*` entries to minimise, and detached metrics. Average with `steps.mean`.

@@ -8,13 +8,14 @@ from rl_core import Module, UsageError, checked
 from rl_offpolicy._losses.base import recipe_defaults
 from rl_offpolicy._losses.ddpg import DDPGLoss
 from rl_offpolicy._losses.sac import SACLoss
-from rl_offpolicy._modules.critics import QEnsemble
+from rl_offpolicy._modules.critics import ChoiceQEnsemble, QEnsemble
 
 
 class MADDPGLoss(DDPGLoss):
     """DDPG with a centralised critic (Lowe et al. 2017, arXiv:1706.02275).
 
-    As in BenchMARL, the actors together climb the mean of their team's values.
+    As in BenchMARL, the actors together climb the mean of their team's values. Where the action is
+    a choice, each climbs its own value, given the others' choices.
 
     Args:
         actor_network: Writes each agent's `action`.
@@ -46,7 +47,7 @@ class MASACLoss(SACLoss):
 
 
 def _centralized(critics: Any, independent: str) -> Any:
-    if type(critics) is QEnsemble:
+    if type(critics) in (QEnsemble, ChoiceQEnsemble):
         raise UsageError(
             "this loss needs a team and module.centralized_critic = true; for critics that each "
             f'see one agent, take the loss "{independent}"'

@@ -7,8 +7,11 @@ from torch import Tensor
 
 from rl_core import Module, UsageError, checked
 from rl_offpolicy._losses.base import OffPolicyLoss, recipe_defaults
-from rl_offpolicy._modules.critics import as_ensemble
+from rl_offpolicy._modules.critics import as_ensemble, values_choices
+from rl_offpolicy._modules.networks import allowed_only
 from rl_offpolicy._transitions import Transitions
+
+_LOGIT_PENALTY = 1e-3  # MADDPG's, without which a softmax saturates and stops exploring
 
 
 class DeterministicLoss(OffPolicyLoss):
@@ -32,14 +35,23 @@ class DeterministicLoss(OffPolicyLoss):
         critics, slow, actor = self.qvalue_network, self.target_qvalue_network, self.actor_network
         with torch.no_grad():
             chooser = actor if self.target_actor_network is None else self.target_actor_network
-            action = self._smooth(chooser(steps.next)["action"])
+            action = self._smooth(steps.run(chooser, steps.next)["action"])
             target = steps.target(slow.score(slow.encode(steps.next), action).amin(0))
         state = critics.encode(steps.now)
         terms = self.td_loss(steps, critics.score(state, steps.action).squeeze(0), target)
         if self.actor_due:
-            value = critics.score(state, actor(steps.now)["action"], members=slice(1), frozen=True)
-            terms["loss_actor"] = -steps.policy_mean(value.squeeze(0))
+            terms["loss_actor"] = -steps.policy_mean(self._gain(steps, state))
         return terms
+
+    def _gain(self, steps: Transitions, state: Any) -> Tensor:
+        """What the actor climbs. For choices, it is the exact mean value under their softmax."""
+        critics, outputs = self.qvalue_network, steps.run(self.actor_network, steps.now)
+        if not values_choices(critics):
+            return critics.score(state, outputs["action"], members=slice(1), frozen=True).squeeze(0)
+        probs = allowed_only(outputs["logits"], steps.now).softmax(-1)
+        with torch.no_grad():
+            values = critics.score_all(state, members=slice(1), drawn=probs).squeeze(0)
+        return (probs * values).sum(-1) - _LOGIT_PENALTY * outputs["logits"].square().mean(-1)
 
 
 class DDPGLoss(DeterministicLoss):
@@ -62,7 +74,7 @@ class DDPGLoss(DeterministicLoss):
         delay_actor: bool = False,
         **options: Any,
     ) -> None:
-        critics = as_ensemble(value_network, several=False)
+        critics = as_ensemble(value_network, options.get("side"), several=False)
         super().__init__(actor_network, critics, delay_actor, **options)
 
     def terms(self, steps: Transitions) -> dict[str, Tensor]:

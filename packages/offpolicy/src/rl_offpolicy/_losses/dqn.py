@@ -69,17 +69,16 @@ class DQNLoss(OffPolicyLoss):
             ahead = ahead.gather(1, best_choice(judge, steps.next).unsqueeze(1))
         return values.gather(1, steps.action.long().unsqueeze(1)).squeeze(1), ahead.amax(1)
 
-    def _outputs(self, steps: Transitions) -> tuple[Any, Any, Any]:
+    def _outputs(self, steps: Transitions, *networks: Any) -> tuple[Any, Any, Any]:
         """The trained network's now, those that pick `a'`, and the target network's next."""
         check_choices(steps)
-        online: Any = self.value_network
-        slow: Any = self.target_value_network
+        online, slow = networks or (self.value_network, self.target_value_network)
         if isinstance(online, RecurrentQNetwork):
             now, following = online.unroll(steps.batch)
             with torch.no_grad():
                 _, ahead = slow.unroll(steps.batch)
             return now, following if self.double_dqn else ahead, ahead
         with torch.no_grad():
-            ahead = dict(slow(steps.next).items())
-            judge = online(steps.next) if self.double_dqn else ahead
-        return online(steps.now), judge, ahead
+            ahead = dict(steps.run(slow, steps.next).items())
+            judge = steps.run(online, steps.next) if self.double_dqn else ahead
+        return steps.run(online, steps.now), judge, ahead

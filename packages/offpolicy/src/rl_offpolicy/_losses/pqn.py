@@ -61,5 +61,5 @@ class PQNLoss(OffPolicyLoss):
 
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
         target = read(steps.now, "value_target", (*steps.reward.shape, 1)).squeeze(-1)
-        values = self.value_network(steps.now)["action_value"]
+        values = steps.run(self.value_network, steps.now)["action_value"]
         return self.td_loss(steps, chosen(values, steps.action), target)

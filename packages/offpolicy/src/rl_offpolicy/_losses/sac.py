@@ -104,7 +104,7 @@ class SACLoss(OffPolicyLoss):
         policy_delay: Period = 1,
         **options: Any,
     ) -> None:
-        critics = as_ensemble(qvalue_network, kind=self._critics_kind)
+        critics = as_ensemble(qvalue_network, options.get("side"), kind=self._critics_kind)
         super().__init__(actor_network, critics, **options)
         self._of_choices = values_choices(critics)
         self.target_entropy_weight = target_entropy_weight
@@ -134,14 +134,14 @@ class SACLoss(OffPolicyLoss):
             check_choices(steps)
         with torch.no_grad():
             alpha = self.log_alpha.exp()
-            ahead = self.actor_network.get_dist(steps.next)
+            ahead = self.actor_network.get_dist(steps.by_agent(steps.next))
             action, next_log_prob = self._draw(ahead, steps)
             if ("next", "acted") in steps.batch:  # one who waits draws nothing
                 next_log_prob = next_log_prob * steps.batch["next", "acted"].reshape(-1)
         terms, state, values = self._fit_critics(steps, action, alpha * next_log_prob)
         terms["alpha"], dist = alpha, None
         if self.actor_due:
-            dist = self.actor_network.get_dist(steps.now)
+            dist = self.actor_network.get_dist(steps.by_agent(steps.now))
             action, log_prob = self._draw(dist, steps)
             value = self._value(critics, state, action, self._pool)
             terms["loss_actor"] = steps.policy_mean(alpha * log_prob - value)
@@ -165,9 +165,10 @@ class SACLoss(OffPolicyLoss):
     def _draw(self, policy: Any, steps: Transitions) -> tuple[Tensor, Tensor]:
         """An action and its log-probability; or each choice's probability, and the mean log."""
         if self._of_choices:
-            return policy.probs, -policy.entropy()
+            return steps.flat(policy.probs), -steps.flat(policy.entropy())
         action = policy.rsample()
-        return action, log_density(policy, action, steps.reward.shape)
+        shape = action.shape[:2] if steps.of_team else steps.reward.shape
+        return steps.flat(action), steps.flat(log_density(policy, action, shape))
 
     def _value(
         self,
@@ -181,7 +182,7 @@ class SACLoss(OffPolicyLoss):
         if not self._of_choices:
             return pool(critics.score(state, drawn, members=members, frozen=True))
         with torch.no_grad():
-            values = pool(critics.score_all(state, members=members))
+            values = pool(critics.score_all(state, members=members, drawn=drawn))
         return (drawn * values).sum(-1)
 
     def _wanted_entropy(self, steps: Transitions, drawn: Tensor) -> Tensor | float:

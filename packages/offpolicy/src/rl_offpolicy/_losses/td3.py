@@ -41,7 +41,8 @@ class TD3Loss(DeterministicLoss):
         **options: Any,
     ) -> None:
         options["target_update_interval"] = target_update_interval
-        super().__init__(actor_network, as_ensemble(qvalue_network), True, **options)
+        critics = as_ensemble(qvalue_network, options.get("side"))
+        super().__init__(actor_network, critics, True, **options)
         own = getattr(actor_network, "range", None)  # a team's spec also has the other teams
         in_team = isinstance(action_spec, Composite) and "action" not in action_spec
         self.range = own if in_team and isinstance(own, Range) else Range(action_spec)

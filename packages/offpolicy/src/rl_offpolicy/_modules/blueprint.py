@@ -2,16 +2,22 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 import rl_core
-from rl_core import Categorical, Spec, UsageError
-from rl_core.nn import ActionHead, Actor, Encoder, Memory, ObservationEncoder
-from rl_offpolicy._modules.centralized import CentralizedQEnsemble, Mixing, TeamEncoder
+from rl_core import Categorical, Side, Spec, UsageError
+from rl_core.nn import ActionHead, Actor, Encoder, Memory, ObservationEncoder, OthersEncoder
+from rl_offpolicy._modules.centralized import (
+    CHOICE_KEYS,
+    CentralizedChoiceQEnsemble,
+    CentralizedQEnsemble,
+    Mixing,
+    TeamEncoder,
+)
 from rl_offpolicy._modules.critics import (
     CategoricalQEnsemble,
     ChoiceQEnsemble,
@@ -19,10 +25,11 @@ from rl_offpolicy._modules.critics import (
     QEnsemble,
     QuantileQEnsemble,
 )
-from rl_offpolicy._modules.networks import GaussianActor, Head
+from rl_offpolicy._modules.networks import ChoiceActor, DeterministicActor, GaussianActor, Head
 from rl_offpolicy._modules.norms import Norm
 from rl_offpolicy._modules.q_networks import Dueling, QNetwork, RecurrentQNetwork
 from rl_offpolicy._modules.stack import Stack
+from rl_offpolicy._seats import seat_table
 
 Critic = str | Callable[..., nn.Module]
 
@@ -37,6 +44,10 @@ class Blueprint:
     agents: int
     """The size of the team; 0 in an env without teams."""
     waits: bool
+    side: Side | None
+    others: Mapping[str, "Blueprint"]
+    """Those of the other teams on its side."""
+    critics_see_others: bool
     actor_keys: Sequence[str] | None
     critic_keys: Sequence[str] | None
     extractor: Encoder | None
@@ -89,15 +100,22 @@ class Blueprint:
             return Actor(*self.network(self.choices), ActionHead(self.action))
         return GaussianActor(*self.network(2 * self.action.shape.numel()), self.action)
 
+    def deterministic_actor(self) -> nn.Module:
+        if self.choices:
+            return ChoiceActor(*self.network(self.choices))
+        return DeterministicActor(*self.network(self.action.shape.numel()), self.action)
+
     def choice_critics(self, size: int, centralized: bool) -> ChoiceQEnsemble:
+        members = size if size > 1 else None
         if centralized:
-            raise UsageError(
-                'centralised critics need continuous actions; for choices, take the loss "sac" or '
-                '"qmix"'
-            )
+            team = self._critics_encoder()
+            inputs = team.out_features + self.agents * (1 + self.choices)
+            layers = self._layers(inputs, self.choices, members)
+            return CentralizedChoiceQEnsemble(team, layers, size, self.agents, self.choices)
         encoder = self._encoder()
-        layers = self._layers(encoder.out_features, self.choices, size if size > 1 else None)
-        return ChoiceQEnsemble(encoder, layers, size)
+        return ChoiceQEnsemble(
+            encoder, self._layers(encoder.out_features, self.choices, members), size
+        )
 
     def critics(
         self,
@@ -110,7 +128,13 @@ class Blueprint:
         """Made by the user's `own` class, if one is given."""
         width = self.action.shape.numel()
         if centralized:
-            team = self._team_encoder("a centralised critic")
+            if self.side and sum(bool(x[self.side.team]) for x in self.side.seats.values()) > 1:
+                raise UsageError(
+                    f"the agents of the team {self.side.team!r} are on several sides, but with "
+                    "centralised critics of continuous actions they would all raise each other's "
+                    "values; give each side teams of its own, with env.group_map"
+                )
+            team = self._critics_encoder()
             outputs = self.agents if self.share_params else 1
             layers = self._critic_layers(own, size, team.out_features, self.agents * width, outputs)
             return CentralizedQEnsemble(team, layers, self.action, size, self.agents)
@@ -133,18 +157,28 @@ class Blueprint:
         return OwnCritics([_made("critic", own, sizes) for _ in range(size)], features, outputs)
 
     def mixing(self, mixer: str | Callable[..., nn.Module], embed_dim: int) -> Mixing:
+        if self.side is None:
+            raise UsageError("a mixer needs an env with teams")
         make = rl_core.load("mixer", mixer) if isinstance(mixer, str) else mixer
-        team, wanted = self._team_encoder("a mixer"), inspect.signature(make).parameters
+        others, seats = self.others if self.side.seats else {}, seat_table(self.side)
+        team, wanted = self._team_encoder(others), inspect.signature(make).parameters
         offered = {
-            "n_agents": self.agents,
-            "state_shape": (team.out_features,),
+            "n_agents": len(seats[0]),
+            "n_actions": max(each.choices for each in (self, *others.values())),
+            "state_shape": (team.out_features + len(seats) * (len(seats) > 1),),
             "mixing_embed_dim": embed_dim,
             "device": None,
         }
         made = _made("mixer", make, offered)
-        given = inspect.signature(made.forward).parameters.values()
-        needed = sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in given)
-        return Mixing(team if needed > 1 or "state_shape" in wanted else None, made)
+        given = [*inspect.signature(made.forward).parameters.values()]
+        keywords = [x.name for x in given[1:] if x.name in CHOICE_KEYS]
+        others_given = (x for x in given[1:] if x.name not in keywords)
+        reads = any(
+            x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in others_given
+        )
+        return Mixing(
+            team if reads or "state_shape" in wanted else None, made, len(seats), keywords
+        )
 
     def _encoder(self, *, for_policy: bool = False) -> ObservationEncoder:
         return ObservationEncoder(
@@ -155,12 +189,24 @@ class Blueprint:
             keys=self.actor_keys if for_policy else self.critic_keys,
         )
 
-    def _team_encoder(self, user: str) -> TeamEncoder:
+    def _critics_encoder(self) -> TeamEncoder:
         if not self.agents:
-            raise UsageError(f"{user} needs an env with teams")
+            raise UsageError("a centralised critic needs an env with teams")
+        others = self.others if self.critics_see_others else {}
+        actions = {team: ObservationEncoder(x.action, "action") for team, x in others.items()}
+        return self._team_encoder(others, actions)
+
+    def _team_encoder(
+        self, others: Mapping[str, "Blueprint"], actions: Mapping[str, Any] | None = None
+    ) -> TeamEncoder:
+        """It sees the state, or else these `others` too; and any `actions`, by their encoders."""
+        seen = {team: x._encoder() for team, x in others.items() if self.state is None}
+        sizes = {team: x.agents for team, x in others.items()}
+        more = [OthersEncoder(each, sizes) for each in (seen, actions) if each]
         if self.state is None:
-            return TeamEncoder(self._encoder(), self.agents)
-        return TeamEncoder(ObservationEncoder(self.state, "state", normalize=self.normalize), 0)
+            return TeamEncoder(self._encoder(), self.agents, more)
+        state = ObservationEncoder(self.state, "state", normalize=self.normalize)
+        return TeamEncoder(state, 0, more)
 
     def _layers(
         self, inputs: int, outputs: int, members: int | None = None, *, for_policy: bool = False

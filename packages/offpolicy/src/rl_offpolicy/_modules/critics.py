@@ -8,7 +8,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
-from rl_core import Spec, UsageError
+from rl_core import Side, Spec, UsageError
 from rl_offpolicy._modules.networks import Range
 from rl_offpolicy._transitions import read
 
@@ -143,8 +143,13 @@ class ChoiceQEnsemble(nn.Module):
 
     forward, encode = QEnsemble.forward, QEnsemble.encode
 
-    def score_all(self, state: Tensor, *, members: slice | Tensor | None = None) -> Tensor:
-        """`[members, *batch, choices]` values in an encoded state."""
+    def score_all(
+        self, state: Tensor, *, members: slice | Tensor | None = None, drawn: Tensor | None = None
+    ) -> Tensor:
+        """`[members, *batch, choices]` values in an encoded state.
+
+        `drawn` has the policy's probabilities, for a critic that sees other agents' choices.
+        """
         values = self.network(state, members if self.size > 1 else None)
         return values if self.size > 1 else values.unsqueeze(0)
 
@@ -158,10 +163,14 @@ def chosen(values: Tensor, action: Tensor) -> Tensor:
 
 
 class QList(nn.Module):
-    """Gives any modules that write `state_action_value` the methods of a `QEnsemble`."""
+    """Gives any modules that write `state_action_value` the methods of a `QEnsemble`.
 
-    def __init__(self, members: Sequence[Any]) -> None:
+    For a team of so many `agents`, each is called on `[rows, agents]` steps, which it may mix.
+    """
+
+    def __init__(self, members: Sequence[Any], agents: int = 0) -> None:
         super().__init__()
+        self.agents = agents
         self.members, self.size = nn.ModuleList(members), len(members)
         self.in_keys = list(dict.fromkeys(key for member in members for key in member.in_keys))
         self.out_keys: list[NestedKey] = ["state_action_value"]
@@ -181,9 +190,12 @@ class QList(nn.Module):
     ) -> Tensor:
         values = []
         for member in self.members:
-            td = _call(member, (state.copy().set("action", action),), frozen)
-            values.append(read(td, "state_action_value", (*td.shape, 1)).squeeze(-1))
+            td = _call(member, (self._by_agent(state.copy().set("action", action)),), frozen)
+            values.append(read(td, "state_action_value", (*td.shape, 1)).reshape(state.shape))
         return torch.stack(values)[slice(None) if members is None else members]
+
+    def _by_agent(self, td: TensorDictBase) -> TensorDictBase:
+        return td.reshape(-1, self.agents) if self.agents else td
 
     def repeat(self, state: TensorDictBase, times: int) -> TensorDictBase:
         return state.expand(times, *state.shape)
@@ -192,8 +204,11 @@ class QList(nn.Module):
 class ChoiceQList(QList):
     """Gives any modules that write `action_value` the methods of a `ChoiceQEnsemble`."""
 
-    def score_all(self, state: TensorDictBase, *, members: slice | Tensor | None = None) -> Tensor:
-        values = [member(state.copy())["action_value"] for member in self.members]
+    def score_all(
+        self, state: TensorDictBase, *, members: slice | Tensor | None = None, drawn: Any = None
+    ) -> Tensor:
+        each = (member(self._by_agent(state.copy()))["action_value"] for member in self.members)
+        values = [x.reshape(*state.shape, -1) for x in each]
         return torch.stack(values)[slice(None) if members is None else members]
 
     def score(self, state: TensorDictBase, action: Tensor, **options: Any) -> Tensor:
@@ -210,7 +225,9 @@ def values_choices(critics: object) -> bool:
     return isinstance(critics, ChoiceQEnsemble | ChoiceQList)
 
 
-def as_ensemble(network: Any, *, several: bool = True, kind: type | None = None) -> Any:
+def as_ensemble(
+    network: Any, side: Side | None = None, *, several: bool = True, kind: type | None = None
+) -> Any:
     """The critics, of which the algorithm has `several` or else one.
 
     `kind` is their class, if the algorithm learns a distribution of returns.
@@ -220,15 +237,16 @@ def as_ensemble(network: Any, *, several: bool = True, kind: type | None = None)
             raise UsageError(f'critics with {option} are for the loss "{loss}"')
         if kind is each and not isinstance(network, each):
             raise UsageError(f"this loss needs the critics of a module that has {option}")
+    agents = side.teams[side.team] if side else 0
     if isinstance(network, Sequence | nn.ModuleList):
         members: list[Any] = list(network)
         written = {key for member in members for key in member.out_keys}
         of_choices = "action_value" in written and "state_action_value" not in written
-        network = (ChoiceQList if of_choices else QList)(members)
+        network = (ChoiceQList if of_choices else QList)(members, agents)
     elif not isinstance(network, QEnsemble | ChoiceQEnsemble):
         if several:
             raise UsageError("qvalue_network must be a list of modules, one for each critic")
-        network = QList([network])
+        network = QList([network], agents)
     if several != (network.size > 1):
         log.warning(
             "this algorithm is meant for %s, but num_qvalue_nets is %d",

@@ -89,6 +89,19 @@ class DeterministicActor(_Actor):
         return td.set("action", self.range.from_unit(unit))
 
 
+class ChoiceActor(Head):
+    """Takes the allowed choice whose `logits` are highest."""
+
+    def __init__(self, encoder: ObservationEncoder, network: nn.Module) -> None:
+        super().__init__(encoder, network, "logits")
+        self.in_keys.append("action_mask")
+        self.out_keys.append("action")
+
+    def forward(self, td: TensorDictBase) -> TensorDictBase:
+        td = super().forward(td)
+        return td.set("action", best_choice(td["logits"], td))
+
+
 class GaussianActor(_Actor):
     """A tanh-normal policy. The network gives its `loc` and then the logarithm of its `scale`."""
 
@@ -124,9 +137,18 @@ def exploring() -> bool:
     return interaction_type() in (None, InteractionType.RANDOM)
 
 
-def best_choice(values: Tensor, td: TensorDictBase) -> Tensor:
-    """The choice of highest value among those that `action_mask` allows, or all if none is."""
+def allowed_only(values: Tensor, td: TensorDictBase) -> Tensor:
+    """Minus infinity for the choices that `action_mask` forbids, unless it forbids all."""
     if "action_mask" not in td:
-        return values.argmax(-1)
+        return values
     allowed = read(td, "action_mask", values.shape).bool()
-    return values.where(allowed | ~allowed.any(-1, keepdim=True), -torch.inf).argmax(-1)
+    return values.where(allowed | ~allowed.any(-1, keepdim=True), -torch.inf)
+
+
+def best_choice(values: Tensor, td: TensorDictBase) -> Tensor:
+    return allowed_only(values, td).argmax(-1)
+
+
+def gumbel_like(values: Tensor) -> Tensor:
+    """Noise with which the highest of some logits is a sample from their softmax."""
+    return -(-torch.rand_like(values).clamp(min=1e-30).log()).log()

@@ -124,7 +124,9 @@ class ReplayBuffer:
         layout = self.storage.layout
         if not isinstance(n_steps, int | np.integer) or not 0 <= (gamma or 0) <= 1:
             raise UsageError(f"n_steps must be whole and gamma from 0 to 1, not {n_steps}, {gamma}")
-        if n_steps != 1 and (n_steps < 1 or gamma is None or not {REWARD, DONE} <= layout.keys()):
+        if n_steps != 1 and (
+            n_steps < 1 or gamma is None or not (DONE in layout and _rewards(layout))
+        ):
             raise UsageError(
                 "n_steps must be 1 or more, and needs gamma and rows with 'next.reward' and "
                 "'next.done'"
@@ -170,14 +172,19 @@ class ReplayBuffer:
     def _look_ahead(self, index: Tensor, n_steps: int, gamma: float) -> Columns:
         slots, counts = kernels.follow(self._ring.gaps, index.numpy(), n_steps)
         read, layout = self.storage.read, self.storage.layout
+        every, ahead = torch.from_numpy(slots.ravel()), np.arange(n_steps)
+        masks = [key for key in layout if key[1:] == ("mask",) and key[0] != "next"]
+        # A team's sum also ends before a step in which other agents are there than in the first.
+        for mask in (_array(x).reshape(*slots.shape, -1) for x in read(every, masks).values()):
+            counts = np.minimum(counts, (mask == mask[:, :1]).all(-1).cumprod(1).sum(1))
+        last = torch.from_numpy(slots[np.arange(len(slots)), counts - 1])
         sample = read(index, [key for key in layout if key[0] != "next"])
-        sample |= read(torch.from_numpy(slots[:, -1]), [key for key in layout if key[0] == "next"])
-        rewards = read(torch.from_numpy(slots.ravel()), [REWARD])[REWARD]
-        rewards = rewards if rewards.is_floating_point() else rewards.float()
-        ahead = np.arange(n_steps)
-        weights = torch.from_numpy((ahead < counts[:, None]) * float(gamma) ** ahead).to(rewards)
-        total = weights.unsqueeze(1).bmm(rewards.view(*slots.shape, -1))
-        sample[REWARD] = total.view(sample[REWARD].shape)
+        sample |= read(last, [key for key in layout if key[0] == "next"])
+        weights = torch.from_numpy((ahead < counts[:, None]) * float(gamma) ** ahead).unsqueeze(1)
+        for key, stored in read(every, _rewards(layout)).items():
+            rewards = stored if stored.is_floating_point() else stored.float()
+            total = weights.to(rewards).bmm(rewards.view(*slots.shape, -1))
+            sample[key] = total.view(sample[key].shape)
         sample["steps_to_next_obs",] = torch.from_numpy(counts[:, None]).to(rewards.device)
         return sample
 
@@ -262,6 +269,13 @@ class ReplayBuffer:
         ring.open_rows = episodes["open_rows"] - (state["written"] - ring.written)
         self._ring = ring
         self.sampler.set_state(self, state["sampler"], shift)
+
+
+def _rewards(layout: Mapping[Key, Any]) -> list[Key]:
+    """Where one agent's reward is, or each team's."""
+    of_teams = (key for key in layout if key[::2] == REWARD and len(key) == 3)
+    teams: list[Key] = [key for key in of_teams if (*key[:2], "terminated") in layout]
+    return [REWARD] if REWARD in layout else teams
 
 
 def _array(values: ArrayLike) -> NDArray[Any]:

@@ -7,13 +7,14 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rl_core import Env, UsageError
+from rl_core import Env, UsageError, refuse
 from rl_train._collect.collector import act
-from rl_train._collect.sides import MOST_PLAYERS, Scoreboard, Side
+from rl_train._collect.sides import Scoreboard, Side
 
-Policy = Callable[[TensorDictBase], TensorDictBase]
 Seats = Mapping[str, Tensor]
 """For each team, `[envs, agents]` flags of those that the opponent plays."""
+Player = Callable[[TensorDictBase, Seats], TensorDictBase]
+"""Gives a copy of a step's input with every team's `action`, which must be right in those seats."""
 
 
 class Opponent:
@@ -24,7 +25,7 @@ class Opponent:
         self._keys: list[Any] = ["is_init", *(key for key, _ in env.observation_spec.leaves())]
         self.memory: Any = None
 
-    def __call__(self, td: TensorDictBase) -> TensorDictBase:
+    def __call__(self, td: TensorDictBase, seats: Seats) -> TensorDictBase:
         inputs = td.select(*self._keys).copy()
         if self.memory is not None:
             inputs.update(self.memory)
@@ -34,11 +35,13 @@ class Opponent:
 
 
 def sides_of(board: Scoreboard) -> list[Side]:
-    if not board.sides:
-        raise UsageError(
-            f"an opponent needs an env with several teams, or with one team of 2 to {MOST_PLAYERS} "
-            "agents; env.group_map makes teams"
-        )
+    ask = 'say who wins together, as in env.sides = { red = ["red_0", "red_1"], blue = ["blue_0"] }'
+    if board.groups == [()]:
+        raise UsageError("an opponent needs an env with several teams or agents")
+    if len(board.sides) < 2:
+        raise UsageError(f"an opponent needs an env with two sides or more; {ask}")
+    if len(board.sides) > 2 and not board.knows_sides:
+        refuse(f"any of {', '.join(side.name for side in board.sides)} may be allies; {ask}")
     return board.sides
 
 
@@ -49,7 +52,8 @@ def seats_against(board: Scoreboard, ours: Tensor) -> dict[str, Tensor]:
         for team, size in zip(board.groups, board.sizes, strict=True)
     }
     for index, side in enumerate(board.sides):
-        seats[side.team][:, side.agents] = ((ours >= 0) & (ours != index)).unsqueeze(1)
+        for team, places in side.seats.items():
+            seats[team][:, places] = ((ours >= 0) & (ours != index)).unsqueeze(1)
     return seats
 
 

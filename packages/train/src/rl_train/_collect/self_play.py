@@ -1,7 +1,7 @@
 """Self-play against a pool of past opponents."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -67,8 +67,8 @@ class OpponentPool:
 class SelfPlayCollector(Collector):
     """In some episodes the policy plays one random side, and a past self plays all the others.
 
-    The sides are the env's teams, or the agents of its only team. The opponent's steps have `mask`
-    false, so nothing is learnt from them.
+    The opponent's steps have `mask` false, so nothing is learnt from them. The entry `present`
+    keeps the mask that the policy acted on.
 
     Args:
         env: An env with one batch axis.
@@ -77,6 +77,9 @@ class SelfPlayCollector(Collector):
         steps: How many steps of each env make a batch.
         opponent_share: The share of episodes against the pool. In the others, the policy plays
             every side.
+        fixed_opponents: Others to play against: "random", a run, a checkpoint as in "runs/a@best",
+            or a function as in "file.py:name".
+        fixed_share: The share of the episodes with an opponent in which that is one of these.
         device: Where the module is, and the batches will be.
         compile: The policy acts through a compiled graph. Its opponents act eagerly.
     """
@@ -93,6 +96,8 @@ class SelfPlayCollector(Collector):
         *,
         steps: Steps = 128,
         opponent_share: Annotated[float, Interval(ge=0, le=1)] = 0.5,
+        fixed_opponents: Sequence[str | Callable[..., Any]] = (),
+        fixed_share: Annotated[float, Interval(ge=0, le=1)] = 0.5,
         device: torch.device | str = "cpu",
         compile: bool = False,
     ) -> None:
@@ -103,8 +108,13 @@ class SelfPlayCollector(Collector):
         self._sides, rows = sides_of(self._board), env.batch_size[0]
         frozen = module.frozen if isinstance(module, TeamModules) else ()
         self._learning = torch.tensor(
-            [i for i, x in enumerate(self._sides) if x.team not in frozen]
+            [i for i, side in enumerate(self._sides) if side.seats.keys() - frozen]
         )
+        self.fixed_share = fixed_share
+        self._fixed = {  # under keys that no batch has
+            -1 - i: rl_core.make("adapter", "player", x, env, self.device)
+            for i, x in enumerate(fixed_opponents)
+        }
         self._playing: dict[int, Opponent] = {}  # by the batch for which each was drawn
         self._against = torch.zeros(rows, dtype=torch.int64)  # each env's key among those
         self._ours = torch.full((rows,), -1)  # and the side that we play there
@@ -114,7 +124,8 @@ class SelfPlayCollector(Collector):
     def state_dict(self) -> dict[str, Any]:
         playing = {key: (_on_cpu(x.module), x.memory) for key, x in self._playing.items()}
         games = {"against": self._against, "ours": self._ours, "returns": self._returns.tolist()}
-        return super().state_dict() | games | {"playing": playing}
+        fixed = {key: x.memory for key, x in self._fixed.items() if isinstance(x, Opponent)}
+        return super().state_dict() | games | {"playing": playing, "fixed": fixed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -123,6 +134,8 @@ class SelfPlayCollector(Collector):
         for key, (weights, memory) in state["playing"].items():
             self._playing[key] = self._opponent(weights)
             self._playing[key].memory = None if memory is None else to_device(memory, self._home)
+        for key, memory in state.get("fixed", {}).items():
+            self._fixed[key].memory = None if memory is None else to_device(memory, self._home)
 
     def _collect(self) -> TensorDictBase:
         self.opponents.add(self.module)
@@ -137,7 +150,8 @@ class SelfPlayCollector(Collector):
             learning = ~seats.view(*own.shape, 1).to(self._home)
             following.setdefault("raw_reward", following["reward"].clone())
             for steps in (own, following):
-                steps["mask"] = learning & steps.get("mask", True)
+                steps["present"] = steps.get("mask", torch.ones_like(learning))
+                steps["mask"] = learning & steps["present"]
         return batch
 
     def _act_and_step(self, td: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
@@ -146,14 +160,19 @@ class SelfPlayCollector(Collector):
         side = side.where(torch.rand(starting.shape) < self.opponent_share, -1)
         self._ours = side.where(starting, self._ours)
         self._against = self._against.masked_fill(starting, self._newest)
+        if self._fixed:
+            chosen = starting & (torch.rand(starting.shape) < self.fixed_share)
+            fixed = -1 - torch.randint(len(self._fixed), starting.shape)
+            self._against = fixed.where(chosen, self._against)
         self._history.append(self._ours)
 
         td = act(self._policy or self.module, td, self.device)
-        for key, opponent in list(self._playing.items()):
+        for key, opponent in (self._playing | self._fixed).items():
             ours = self._ours.where(self._against == key, -1)
             if (ours >= 0).any():
-                take_seats(td, opponent(td), seats_against(self._board, ours))
-            elif key != self._newest:
+                seats = seats_against(self._board, ours)
+                take_seats(td, opponent(td, seats), seats)
+            elif 0 <= key < self._newest:
                 del self._playing[key]
         return rl_core.step_and_maybe_reset(self.env, td)
 

@@ -1,5 +1,6 @@
 """Whose returns a run reports, and who can play against whom."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tensordict import TensorDictBase
 
-from rl_core import Env, optional
+from rl_core import Env, optional, sides_by_team
 from rl_core.batch import blank, real_steps, team_view
 
 MOST_PLAYERS = 8
@@ -15,19 +16,18 @@ MOST_PLAYERS = 8
 
 @dataclass(frozen=True)
 class Side:
-    """A team, or one agent of an env's only team."""
+    """Agents who win together, with their places in each team that has any of them."""
 
     name: str
-    team: str
-    agents: slice
+    seats: Mapping[str, list[int]]
     column: int
 
 
 class Scoreboard:
-    """The columns in which rewards are summed: each team's mean, then each player's own.
+    """The columns in which rewards are summed: each team's mean, each player's own, each side's.
 
-    An env's only team may be rivals, as in tic-tac-toe, whose mean would say nothing. So if it is
-    small, its agents are players.
+    An env's only team may be rivals, whose mean would say nothing. So if it is small, its agents
+    are players. Unless the env's sides are known, its teams or else its players stand for them.
     """
 
     def __init__(self, env: Env) -> None:
@@ -38,28 +38,49 @@ class Scoreboard:
         if len(self.groups) == 1 and 1 < size <= MOST_PLAYERS:
             unnamed = [f"{team}_{index}" for index in range(size)]
             self.players = list(optional.Env(env).group_map.get(team, unnamed))
-        self.width = len(self.groups) + len(self.players)
-
-    @property
-    def sides(self) -> list[Side]:
-        if len(self.groups) > 1:
-            return [Side(x, x, slice(None), index) for index, x in enumerate(self.groups)]
-        players = enumerate(self.players)
-        return [Side(name, self.groups[0], slice(i, i + 1), 1 + i) for i, name in players]
+        self._known = list(optional.Env(env).sides)
+        self.knows_sides = bool(self._known)
+        self._names = [*self.groups, *self.players, *self._known]
+        self.width = len(self._names)
+        seats: list[Mapping[str, list[int]]]
+        if self._known:
+            every = {k: x for side in sides_by_team(env).values() for k, x in side.seats.items()}
+            seats = [{k: x for k, x in every[name].items() if x} for name in self._known]
+        elif len(self.groups) > 1:
+            seats = [{x: [*range(n)]} for x, n in zip(self.groups, self.sizes, strict=True)]
+        else:
+            seats = [{team: [place]} for place in range(len(self.players))]
+        first = self.width - len(seats)
+        self.sides = [Side(self._names[i], x, i) for i, x in enumerate(seats, first)]
 
     def rewards(self, steps: TensorDictBase) -> NDArray[np.float64]:
         """The env's own, as `[..., width]`. They are 0 in a step that is not real."""
-        each = [self._of_agents(steps, team) for team in self.groups]
+        each = {team: self._of_agents(steps, team) for team in self.groups}
+        rewards = [reward for reward, _ in each.values()]
         if self.groups == [()]:
-            return each[0]
-        columns = [x.mean(-1, keepdims=True) for x in each] + each * bool(self.players)
+            return rewards[0]
+        columns = [x.mean(-1, keepdims=True) for x in rewards] + rewards * bool(self.players)
+        for side in self.sides if self._known else ():  # all of its agents have its one reward
+            total, count = (
+                sum(each[k][i][..., x].sum(-1, keepdims=True) for k, x in side.seats.items())
+                for i in (0, 1)
+            )
+            columns.append(total / np.maximum(count, 1))
         return np.concatenate(columns, -1)
+
+    def is_zero_sum(self, episodes: NDArray[Any]) -> bool:
+        """Whether the agents' returns cancel in all these episodes, though they are not all 0."""
+        largest = np.abs(episodes[:, : self.width]).max()
+        return bool(np.abs(self._overall(episodes)).max() < 1e-6 * largest)
+
+    def _overall(self, episodes: NDArray[Any]) -> NDArray[Any]:
+        return episodes[:, : len(self.groups)] @ self.sizes / sum(self.sizes)
 
     def summarise(self, episodes: NDArray[Any]) -> dict[str, float]:
         """Metrics of `episodes`, whose rows hold these columns and then the length."""
         if not len(episodes):
             return {"episodes": 0}
-        overall = episodes[:, : len(self.groups)] @ self.sizes / sum(self.sizes)
+        overall = self._overall(episodes)
         means = episodes.mean(0).tolist()
         metrics = {
             "return_mean": float(overall.mean()),
@@ -70,9 +91,8 @@ class Scoreboard:
         for team, size, mean in zip(self.groups, self.sizes, means, strict=False):
             if size > 1:
                 metrics[f"{team}/" * (len(self.groups) > 1) + "team_return_mean"] = mean * size
-        names = [*self.groups, *self.players]
         return metrics | {
-            f"{x}/return_mean": mean for x, mean in zip(names, means, strict=False) if x
+            f"{x}/return_mean": mean for x, mean in zip(self._names, means, strict=False) if x
         }
 
     def outcomes(self, returns: NDArray[Any], side: Side) -> dict[str, NDArray[np.bool_]]:
@@ -86,7 +106,8 @@ class Scoreboard:
             "loss_rate": (own < others) & ~draw,
         }
 
-    def _of_agents(self, steps: TensorDictBase, team: str | tuple[()]) -> NDArray[np.float64]:
+    def _of_agents(self, steps: TensorDictBase, team: str | tuple[()]) -> tuple[Any, Any]:
+        """Their rewards, and whether each counts."""
         view = team_view(steps, team, self.groups) if team else steps
         raw = view["next"].get("raw_reward", None)
         reward = (view["next", "reward"] if raw is None else raw).cpu().double()
@@ -95,4 +116,7 @@ class Scoreboard:
         else:
             real = real_steps(view)
         reward = reward if real is None else blank(reward, real.cpu())
-        return (reward.squeeze(-1) if team else reward).numpy(force=True)
+        rewards = (reward.squeeze(-1) if team else reward).numpy(force=True)
+        if real is None or real.shape != rewards.shape:
+            return rewards, np.broadcast_to(True, rewards.shape)
+        return rewards, real.numpy(force=True)

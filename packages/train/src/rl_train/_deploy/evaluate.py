@@ -2,11 +2,9 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import logging
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,10 +21,11 @@ from rl_core.batch import to_device
 from rl_train._collect.collector import act
 from rl_train._collect.episode_sums import frame_mask
 from rl_train._collect.infos import Infos, SimulatorLog
-from rl_train._collect.opponents import Opponent, Policy, seats_against, sides_of, take_seats
-from rl_train._collect.sides import Scoreboard
+from rl_train._collect.opponents import Opponent, Player, Seats, seats_against, sides_of, take_seats
+from rl_train._collect.sides import Scoreboard, Side
 from rl_train._deploy.compiled_play import CompiledPlay
 from rl_train._deploy.fit import misfit
+from rl_train._deploy.players import Named, load_player, resolve
 from rl_train._deploy.record import Recording
 from rl_train._deploy.trained import Trained, trained
 from rl_train._deploy.video import recording
@@ -37,6 +36,8 @@ from rl_train._runs.run_folder import RunPath
 
 log = logging.getLogger("rl_train")
 EPISODES, MAX_ENVS, MAX_STEPS = 100, 25, 100_000
+_TRIAL_STEPS = 1000
+_Policy = Callable[[TensorDictBase], TensorDictBase]
 
 
 @checked
@@ -46,7 +47,7 @@ def evaluate(
     episodes: Annotated[int, Interval(ge=1, le=10**6)] | None = None,
     samples: Annotated[int, Interval(ge=1, le=4096)] | None = None,
     stochastic: bool = False,
-    opponent: RunPath | None = None,
+    opponent: Named | None = None,
     seed: Annotated[int, Interval(ge=0, lt=2**63)] = 0,
     checkpoint: str | int = "last",
     max_steps: Annotated[int, Interval(ge=1, le=10**9)] = MAX_STEPS,
@@ -65,9 +66,10 @@ def evaluate(
         episodes: How many to play; by default 100, or each of a language model's prompts once.
         samples: For a language model, sample so many completions of each prompt, and add `pass@k`.
         stochastic: Sample the actions, as in training, in place of taking the likeliest.
-        opponent: "random", or another run. Each side then plays the episodes against it, and
+        opponent: "random"; a run; one of its checkpoints, as in "runs/a@best"; or a function from
+            an agent's observation to its action. Each side then plays the episodes against it, and
             `win_rate`, `draw_rate` and `loss_rate` are added. By default it is the recipe's
-            `eval_opponent`, which "none" leaves out.
+            `eval_opponent`, or "random" in a zero-sum game; "none" leaves it out.
         seed: Picks the episodes.
         checkpoint: "last", "best", or the frames at which one was taken.
         max_steps: Cut an episode that is still going after this many steps, with a warning.
@@ -78,11 +80,10 @@ def evaluate(
             options for sampling. Also the objects that the folder could not record.
         trust: Let a run that you did not train run its code, from now on.
     """
+    options: dict[str, Any] = {"seed": seed, "max_steps": max_steps, "stochastic": stochastic}
+    if opponent is not None:  # it is found from here, and not from where the run was made
+        options["opponent"] = opponent if opponent == "none" else resolve(opponent)
     with trained(run, checkpoint, device, overrides, trusted=trust, evaluating=True) as loaded:
-        options: dict[str, Any] = {"seed": seed, "max_steps": max_steps, "stochastic": stochastic}
-        if opponent is not None:  # it is found from here, and not from where the run was made
-            name = os.fspath(opponent)
-            options["opponent"] = name if name in ("random", "none") else os.path.abspath(name)  # noqa: PTH100
         if video is not None:
             _film(loaded, Path(video).expanduser(), options)
         evaluator = _evaluator(loaded, episodes=episodes, samples=samples, **options)
@@ -103,6 +104,7 @@ class Evaluator:
     """
 
     recording: Recording | None = None
+    _compiled: CompiledPlay | None = None
 
     def __init__(
         self,
@@ -114,9 +116,10 @@ class Evaluator:
         samples: int | None = None,
         max_steps: int = MAX_STEPS,
         stochastic: bool = False,
-        opponent: str | None = None,
+        opponent: Named | None = None,
         compile: bool = False,
         shared: bool = False,
+        rows: int = MAX_ENVS,
         **changes: dict[str, Any],
     ) -> None:
         self.module, self.device, self._statistics = builder["module"], builder.device, statistics
@@ -130,7 +133,7 @@ class Evaluator:
             # Some simulators can be seeded only as they are made.
             make = functools.partial(make, **{"seed": self.seed} if "seed" in part.needs else {})
         with own_randomness(self.device):
-            rows = min(self.episodes, int(builder.plan.differences.get("num_envs", MAX_ENVS)))
+            rows = min(self.episodes, int(builder.plan.differences.get("num_envs", rows)))
             self.env: Any = builder["env"] if shared else make(num_envs=rows)
         self._infos, self._board = Infos(self.env), Scoreboard(self.env)
         self._log, self._warned = SimulatorLog(optional.Env(self.env).env_method), False
@@ -142,39 +145,72 @@ class Evaluator:
             if fault := misfit(self.module, builder["env"], self.env, self.device):
                 raise UsageError(f"the policy does not fit the env of evaluation: {fault}")
             env_statistics.fix(self.env, statistics())
-            name = opponent or builder.plan.settings.eval_opponent or "none"
-            self._opponent = None if name == "none" else self._load_opponent(name, builder)
+            name = opponent or builder.plan.settings.eval_opponent or self._default_opponent()
+            with builder.plan.origin.sources.in_use():
+                self._opponent = None if name == "none" else self.load_player(name)
             on_failure.pop_all()
         compile = compile and optional.Env(self.env).pure and self._opponent is None
         self._compiled = CompiledPlay(self.env, self.module, self.device) if compile else None
 
     def __call__(self, watch: Callable[[], object] = lambda: None) -> dict[str, float]:
-        with (
-            eval_mode(self.module),
-            own_randomness(self.device),
-            set_interaction_type(self._acting),
-        ):
-            seed_globals(self.seed)
-            self.env.set_seed(self.seed)
-            env_statistics.fix(self.env, self._statistics())
+        with self._same_episodes():
             own = optional.Env(self.env).evaluate
             if own and (result := own(self.module, **self._asked)) is not None:
                 return dict(result)
             if self._asked["samples"]:
                 raise UsageError("samples are for pass@k, which needs the env 'prompts'")
-            if self._opponent is not None:
-                return self._against(self._opponent, watch) | self._infos.means()
-            return self._board.summarise(self._play(watch)) | self._infos.means() | self._log.read()
+            if self._opponent is None:
+                scores = self._board.summarise(self._play(watch, self._act))
+                return scores | self._infos.means() | self._log.read()
+            playing = [side for side in self._board.sides if side.seats.keys() - self._frozen]
+            scores = self._against(lambda td, _: self._act(td), self._opponent, playing, watch)
+            return scores | self._infos.means()
 
-    def _against(self, opponent: Policy, watch: Callable[[], object]) -> dict[str, float]:
-        """Each side that is not frozen plays `episodes`, with the opponent on all the others."""
+    def load_player(self, name: Named) -> Player:
+        sides_of(self._board)
+        return load_player(name, self.env, self.device)
+
+    def match(self, player: Player, opponent: Player) -> dict[str, float]:
+        """The results of a player other than the policy, on every side in turn."""
+        with self._same_episodes():
+            return self._against(player, opponent, self._board.sides, lambda: None)
+
+    @property
+    def sides(self) -> int:
+        return len(self._board.sides)
+
+    @contextlib.contextmanager
+    def _same_episodes(self) -> Iterator[None]:
+        acting = set_interaction_type(self._acting)
+        with eval_mode(self.module), own_randomness(self.device), acting:
+            seed_globals(self.seed)
+            self.env.set_seed(self.seed)
+            env_statistics.fix(self.env, self._statistics())
+            yield
+
+    def _act(self, td: TensorDictBase) -> TensorDictBase:
+        return act(self.module, td, self.device)
+
+    def _default_opponent(self) -> str:
+        """Against itself, any policy returns 0 in a zero-sum game, which random play shows."""
+        board = self._board
+        if self.shared or len(board.sides) < 2 or (len(board.sides) > 2 and not board.knows_sides):
+            return "none"
+        with self._same_episodes():
+            random = functools.partial(rl_core.act_at_random, self.env)
+            episodes, _ = self._round(lambda: None, random, 0, min(self.max_steps, _TRIAL_STEPS))
+        self._infos.means()  # which forgets them
+        return "random" if board.is_zero_sum(episodes) else "none"
+
+    def _against(
+        self, player: Player, opponent: Player, sides: list[Side], watch: Callable[[], object]
+    ) -> dict[str, float]:
+        """The player has `episodes` on each of these sides, with the opponent on all the others."""
         board, metrics = self._board, dict[str, float]()
         games: dict[str, list[NDArray[Any]]] = collections.defaultdict(list)
-        for index, side in enumerate(board.sides):
-            if side.team in self._frozen:
-                continue
-            seats = seats_against(board, torch.full(self.env.batch_size, index))
-            episodes = self._play(watch, lambda td, x=seats: take_seats(td, opponent(td), x))  # type: ignore[misc]
+        for side in sides:
+            seats = seats_against(board, torch.full(self.env.batch_size, board.sides.index(side)))
+            episodes = self._play(watch, functools.partial(_versus, player, opponent, seats))
             self._warn_of_one_game(opponent, episodes)
             own = {"return_mean": episodes[:, side.column], **board.outcomes(episodes, side)}
             metrics |= {f"{side.name}/{name}": float(x.mean()) for name, x in own.items()}
@@ -184,7 +220,7 @@ class Evaluator:
         spread = {"return_std": float(pooled["return_mean"].std()), "episodes": self.episodes}
         return {name: float(x.mean()) for name, x in pooled.items()} | spread | metrics
 
-    def _warn_of_one_game(self, opponent: Policy, episodes: NDArray[Any]) -> None:
+    def _warn_of_one_game(self, opponent: Player, episodes: NDArray[Any]) -> None:
         certain = isinstance(opponent, Opponent) and self._acting is InteractionType.DETERMINISTIC
         if certain and len(episodes) > 1 and (episodes == episodes[0]).all() and not self._warned:
             self._warned = True
@@ -193,69 +229,64 @@ class Evaluator:
                 "chance in it, they were all one game, and --stochastic would vary them"
             )
 
-    @torch.no_grad()
-    def _play(self, watch: Callable[[], object], others: Policy = lambda td: td) -> NDArray[Any]:
+    def _play(self, watch: Callable[[], object], policy: _Policy) -> NDArray[Any]:
         """Play in rounds of one episode a row: taking the first to end would favour short ones.
 
         Returns each episode's columns of the scoreboard, and its length.
         """
-        env, finished, cut = self.env, [], 0
-        rows = env.batch_size[0]
-        for played in range(0, self.episodes, rows):
-            going = np.arange(rows) < self.episodes - played
-            sums = np.zeros((rows, self._board.width + 1))
-            info_sums = np.zeros((rows, len(self._infos.names)))
-            td: TensorDictBase = rl_core.reset(env)
-            time, step = 0, None
-            while time < self.max_steps and going.any():
-                steps = None
-                if self._compiled and step is not None:
-                    left = self.max_steps - time
-                    steps, td = self._compiled.go_on(step, td, torch.from_numpy(going), left)
-                if steps is None:
-                    watch()
-                    td = others(act(self.module, td, self.device))
-                    step, td = rl_core.step_and_maybe_reset(env, td)
-                    steps = step
-                if not steps["is_init"].is_cpu:
-                    steps = to_device(steps, "cpu")
-                done = steps["next", "done"].numpy(force=True).reshape(rows, -1)
-                counted = going[:, None] & (done.cumsum(1) == done)  # no ending before this step
-                rewards = self._board.rewards(steps).reshape(*done.shape, -1)
-                sums[:, :-1] += rewards.sum(1, where=counted[..., None])
-                sums[:, -1] += (frame_mask(steps).reshape(done.shape) & counted).sum(1)
-                if self._infos.names:
-                    added = self._infos.add(steps, counted.reshape(steps.batch_size))
-                    info_sums += added.reshape(*done.shape, -1).sum(1)
-                time += done.shape[1]
-                if self.recording:
-                    self.recording.add(steps, played, going, time == self.max_steps)
-                going &= ~done.any(1)
-            cut += going.sum()
-            finished.append(sums[: self.episodes - played])
-            self._infos.add_episodes(info_sums[: self.episodes - played])
-        if cut:
+        starts = range(0, self.episodes, self.env.batch_size[0])
+        rounds = [self._round(watch, policy, played, self.max_steps) for played in starts]
+        if cut := sum(count for _, count in rounds):
             log.warning(
                 "%d of %d episodes were cut after %d steps", cut, self.episodes, self.max_steps
             )
-        return np.concatenate(finished)
+        return np.concatenate([episodes for episodes, _ in rounds])
 
-    def _load_opponent(self, name: str, builder: Builder) -> Policy:
-        sides_of(self._board)
-        if name == "random":
-            return lambda td: rl_core.act_at_random(self.env, td.copy())
-        with dataclasses.replace(builder.plan.origin.sources, files={}).in_use():
-            folder = rl_core.find_file(name)
-        if folder is None:
-            raise UsageError(f'the opponent must be "random" or a run, and there is none at {name}')
-        with trained(folder, "last", str(self.device), None) as (theirs, *_):
-            if fault := misfit(theirs["module"], theirs["env"], self.env, self.device):
-                raise UsageError(f"the opponent {name} does not fit this env: {fault}")
-            return Opponent(theirs["module"], self.env, self.device)
+    @torch.no_grad()
+    def _round(
+        self, watch: Callable[[], object], policy: _Policy, played: int, max_steps: int
+    ) -> tuple[NDArray[Any], int]:
+        """The episodes that follow so many, and how many of them were cut."""
+        env, rows = self.env, self.env.batch_size[0]
+        going = np.arange(rows) < self.episodes - played
+        sums = np.zeros((rows, self._board.width + 1))
+        info_sums = np.zeros((rows, len(self._infos.names)))
+        td: TensorDictBase = rl_core.reset(env)
+        time, step = 0, None
+        while time < max_steps and going.any():
+            steps = None
+            if self._compiled and step is not None:
+                left = max_steps - time
+                steps, td = self._compiled.go_on(step, td, torch.from_numpy(going), left)
+            if steps is None:
+                watch()
+                step, td = rl_core.step_and_maybe_reset(env, policy(td))
+                steps = step
+            if not steps["is_init"].is_cpu:
+                steps = to_device(steps, "cpu")
+            done = steps["next", "done"].numpy(force=True).reshape(rows, -1)
+            counted = going[:, None] & (done.cumsum(1) == done)  # no ending before this step
+            rewards = self._board.rewards(steps).reshape(*done.shape, -1)
+            sums[:, :-1] += rewards.sum(1, where=counted[..., None])
+            sums[:, -1] += (frame_mask(steps).reshape(done.shape) & counted).sum(1)
+            if self._infos.names:
+                added = self._infos.add(steps, counted.reshape(steps.batch_size))
+                info_sums += added.reshape(*done.shape, -1).sum(1)
+            time += done.shape[1]
+            if self.recording:
+                self.recording.add(steps, played, going, time == max_steps)
+            going &= ~done.any(1)
+        self._infos.add_episodes(info_sums[: self.episodes - played])
+        return sums[: self.episodes - played], int(going.sum())
 
     def close(self) -> None:
         if not self.shared:
             self.env.close()
+
+
+def _versus(player: Player, opponent: Player, seats: Seats, td: TensorDictBase) -> TensorDictBase:
+    ours = player(td, {team: ~taken for team, taken in seats.items()})
+    return take_seats(ours, opponent(ours, seats), seats)
 
 
 def _table(builder: Builder) -> str:

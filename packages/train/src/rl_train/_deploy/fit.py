@@ -47,9 +47,13 @@ def _forms(module: Any, env: Env) -> dict[tuple[str, ...], str]:
     specs += actions.leaves() if isinstance(actions, Composite) else [(("action",), actions)]
     return {
         key: f"of shape {list(x.shape[1 + (key[0] in env.groups) :])}"
-        + (f" with {_choices(x, 1 + (key[0] in env.groups))} choices" if hasattr(x, "n") else "")
+        + (f" with {_choices(x, 1 + (key[0] in env.groups))} choices" if _is_choice(x) else "")
         for key, x in specs
     }
+
+
+def _is_choice(spec: Any) -> bool:
+    return hasattr(spec, "n") and spec.dtype is not torch.bool
 
 
 def _choices(spec: Any, batch_axes: int) -> object:

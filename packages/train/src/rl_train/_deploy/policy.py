@@ -112,7 +112,9 @@ class TrainedPolicy(nn.Module):
             y for x in critics.values() for y in (x if isinstance(x, nn.ModuleList) else [x])
         ]
         keys = [_path(key) for each in members for key in each.in_keys]
-        read = self._specs_of([*keys, *((team, *key) for team in critics for key in keys)])
+        of_others = [key[1:] for key in keys if key[0] == "others"]
+        own = [(team, *key) for team in critics for key in keys]
+        read = self._specs_of([*keys, *of_others, *own])
         inputs = self.inputs | (self._transforms.further_inputs(read) if self._transforms else read)
         agents = self._by_agent(observation, inputs)
         td, tensors, _ = self._run(agents.by_team if agents else observation, state, inputs)
@@ -122,6 +124,8 @@ class TrainedPolicy(nn.Module):
         values = {}
         for team, each in critics.items():
             entries = {**dict(td.items()), **dict(td[team].items())} if team else dict(td.items())
+            if team:
+                entries["others"] = td.select(*self._team_sizes)
             value = _value_of(each, TensorDict(entries, td.batch_size))
             value = value * self._reward_units.get(team, 1.0)
             values[team] = value if tensors else value.numpy(force=True)[()]

@@ -19,7 +19,7 @@ from rl_train._runs.run import Run, objects_of
 from rl_train._runs.run_folder import RunPath
 from rl_train._runs.specs import StoredEnv
 
-_IN_SPECS = {"observation_spec", "action_spec", "groups"}
+_IN_SPECS = {"observation_spec", "action_spec", "groups", "team_sides"}
 
 
 class Trained(NamedTuple):

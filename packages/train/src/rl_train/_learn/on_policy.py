@@ -32,6 +32,7 @@ from rl_train._learn.reward_scale import ReturnScaler
 from rl_train._learn.torch_optimizer import TorchOptimizer, is_torch_optimizer
 
 Team = str | tuple[()]
+Rate = Annotated[float, Interval(ge=0, le=10)]
 
 
 class OnPolicyLearner:
@@ -48,6 +49,7 @@ class OnPolicyLearner:
         micro_batch_size: The most steps in one forward pass, to bound memory. A minibatch's
             gradients are added up; its advantages are normalised one micro-batch at a time.
         learning_rate: The optimiser's first step size.
+        team_learning_rates: Those of the teams that have one of their own, by name.
         param_groups: Other settings of the optimiser for parts of the loss, by name, as in
             `{ critic_network = { lr = 3e-3 } }`.
         target_kl: Leave a batch once a minibatch's `kl` is over 1.5 times this.
@@ -68,7 +70,8 @@ class OnPolicyLearner:
         epochs: Annotated[int, Interval(ge=1, le=1000)] = 4,
         minibatch_size: Annotated[int, Interval(ge=1, le=10**8)] | None = 256,
         micro_batch_size: Annotated[int, Interval(ge=1, le=10**8)] | None = None,
-        learning_rate: Annotated[float, Interval(ge=0, le=10)] = 1e-3,
+        learning_rate: Rate = 1e-3,
+        team_learning_rates: Mapping[str, Rate] | None = None,
         param_groups: dict[str, dict[str, Any]] | None = None,
         target_kl: Annotated[float, Interval(gt=0, le=100)] | None = None,
         desired_kl: Annotated[float, Interval(gt=0, le=100)] | None = None,
@@ -80,6 +83,7 @@ class OnPolicyLearner:
         self.micro_batch_size = micro_batch_size
         self.target_kl, self.desired_kl, self.reward_scale = target_kl, desired_kl, reward_scale
         self.learning_rate = self._rate = learning_rate
+        self._own_rates: dict[Any, float] = dict(team_learning_rates or {})
         self.loss, self.estimator = loss, estimator
         self.losses: dict[Team, Loss] = (
             dict(loss.items()) if isinstance(loss, Mapping) else {(): loss}
@@ -93,7 +97,8 @@ class OnPolicyLearner:
                 estimator[str(team)] if isinstance(estimator, Mapping) else estimator
             )
             groups = parameter_groups(each, param_groups) if param_groups else [*each.parameters()]
-            made: Any = make_optimizer(groups, learning_rate)
+            rate = self._own_rates.get(team, learning_rate)
+            made: Any = make_optimizer(groups, rate)
             self.optimizers[team] = TorchOptimizer(made) if is_torch_optimizer(made) else made
             self._steps[team] = UpdateStep(
                 each,
@@ -104,7 +109,7 @@ class OnPolicyLearner:
                 compile=compile,
             )
             options: Any = {"team": team, "micro_batch_size": micro_batch_size}
-            if fit := critic_step(each, self.estimators[team], learning_rate, **options):
+            if fit := critic_step(each, self.estimators[team], rate, **options):
                 self._critic_steps[team] = fit
         self._estimates = {team: CompiledEstimate() if compile else call for team in self.losses}
         self._scalers = {team: ReturnScaler() for team in self.losses}
@@ -120,13 +125,16 @@ class OnPolicyLearner:
         return recipe["frames"] * learner.get("epochs", 1) / size
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> dict[str, float]:
-        """Learn from `batch`, which is left as it was, and return the minibatches' mean metrics."""
+        """Learn from `batch`, which is left as it was, and return the minibatches' mean metrics.
+
+        Teams learn one after another, in the order of `losses`.
+        """
         if self.learning_rate != self._rate:  # a hook has changed it
             self._rate = self.learning_rate
             for step in (*self._steps.values(), *self._critic_steps.values()):
-                step.set_learning_rate(self._rate)
+                step.set_learning_rate(self._own_rates.get(step.team, self._rate))
         metrics: dict[str, float] = {}
-        for team, step in self._steps.items():
+        for team, step in ((team, self._steps[team]) for team in self.losses):
             step.optimizer, step.micro_batch_size = self.optimizers[team], self.micro_batch_size
             data = team_view(batch, team, list(self.losses))
             self._scale_rewards(team, data)

@@ -30,6 +30,7 @@ class Description(NamedTuple):
     render_fps: float
     info_keys: Sequence[str]
     group_map: dict[str, Sequence[str]]
+    sides: dict[str, Sequence[str]]
     has_arrays: bool
     raw_observation_spec: Composite | None
 
@@ -89,6 +90,7 @@ class Hosted:
             list(env.groups),
             *traits,
             dict(declared.group_map),
+            dict(declared.sides),
             bool(array_stepper(env)),
             declared.raw_observation_spec,
         )

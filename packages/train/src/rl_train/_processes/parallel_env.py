@@ -98,7 +98,8 @@ class ParallelEnv(Env):
         if (raw := first.raw_observation_spec) is not None:
             self.raw_observation_spec = raw.unbatched(own).batched(ends[-1])
         self.batch_size = self.observation_spec.shape
-        self.groups, self.autoreset, self.render_fps, self.info_keys, self.group_map = first[3:8]
+        self.groups, self.autoreset, self.render_fps, self.info_keys = first[3:7]
+        self.group_map, self.sides = first.group_map, first.sides
         if not all(env.has_arrays for env in envs):
             self.array_step = None  # type: ignore[assignment]
 

@@ -23,6 +23,7 @@ from rl_core import (
     distributed,
     networks_in,
     optional,
+    sides_by_team,
 )
 from rl_train._collect.team_modules import TeamModules
 from rl_train._compiling import can_compile
@@ -42,7 +43,7 @@ from rl_train._recipe.origin import Origin
 from rl_train._recipe.plan import Plan
 from rl_train._recipe.settings import Arrangement
 from rl_train._recipe.sizes import build_if_it_fits
-from rl_train._recipe.teams import TABLES
+from rl_train._recipe.teams import TABLES, learning_rates, refuse_divided_side
 
 
 class Builder:
@@ -113,6 +114,8 @@ class Builder:
             return self._make_by_team(table, changes)
         if table == "module":
             return self._make_module(part, changes)
+        if table == "learner":
+            changes = learning_rates(self.plan.teams, part) | changes
         return self._call(part, *args, **changes)
 
     def close(self) -> None:
@@ -153,10 +156,16 @@ class Builder:
             modules = {k: self._make_module(x, changes | {"groups": [k]}) for k, x in parts.items()}
             return TeamModules(modules, frozen)
         whole, made = self["module"], {}
+        sides = sides_by_team(self["env"], whole)
         try:
             for team in (team for team in teams if team not in frozen):
+                side, part = sides[team], parts[team]
+                if optional.Loss(part.target).learns_whole_side and side.seats:
+                    refuse_divided_side(side, roles)
+                    if team != next(iter(side.teams)):
+                        continue
                 self.built["module"] = whole.teams[team]
-                own = self._call(parts[team], **changes)
+                own = self._call(part, **changes, **{"side": side} if "side" in part.needs else {})
                 made[team] = own[team] if type(own) is dict else own
         finally:
             self.built["module"] = whole

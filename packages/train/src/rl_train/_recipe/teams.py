@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from rl_core import Options, UsageError, did_you_mean, optional
+from rl_core import Options, Side, UsageError, did_you_mean, optional
+from rl_train._learn.on_policy import Rate
 from rl_train._recipe.checked_table import CheckedTable
 
 TABLES = ("module", "loss", "estimator")
@@ -18,6 +19,8 @@ class RoleSettings:
     frozen: bool = False
     init_from: str | None = None
     init_checkpoint: str | int | None = None
+    init_team: str | None = None
+    learner: dict[Literal["learning_rate"], Rate] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +50,8 @@ def own_settings(label: str, given: object) -> dict[str, Any]:
             raise UsageError(f"a team has no setting '{label}.{key}'. {did_you_mean(key, known)}")
         if key in TABLES and not isinstance(value, Mapping):
             raise UsageError(f"{label}.{key} must be a table of options")
+    if "init_team" in given and "init_from" not in given:
+        raise UsageError(f"{label}.init_team needs {label}.init_from, the run that has that team")
     own = ((key, value) for key, value in given.items() if key not in TABLES)
     return {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in own}
 
@@ -68,3 +73,22 @@ def with_fitting_module(
     options = Options(load("module", wanted["name"], f"{label}.module"))
     taken = {key: value for key, value in shared.items() if key in options}
     return {**given, "module": {**wanted, **taken, **own}}
+
+
+def learning_rates(roles: Mapping[str, Role], learner: CheckedTable) -> dict[str, Any]:
+    """The learner's option for the teams that have a rate of their own, if any has."""
+    rates = {team: role.learner["learning_rate"] for team, role in roles.items() if role.learner}
+    if rates and (learner.built or "team_learning_rates" not in learner.options):
+        raise UsageError(f"the learner {learner.label!r} takes no team_learning_rates")
+    return {"team_learning_rates": rates} if rates else {}
+
+
+def refuse_divided_side(side: Side, roles: Mapping[str, Role]) -> None:
+    """One loss trains this side's teams, so its settings are those of the first."""
+    first, *others = side.teams
+    for team in (team for team in side.teams if team in roles and others):
+        if roles[team].frozen or (team != first and {"loss", "learner"} & roles[team].given.keys()):
+            raise UsageError(
+                f"one loss trains the teams {', '.join(side.teams)} as a side, so none of them can "
+                f"be frozen alone, and only teams.{first} can have a loss or a learner table"
+            )

@@ -35,21 +35,26 @@ class Lines(NamedTuple):
 class Comparison:
     """An algorithm is a label, so its other settings may differ from task to task.
 
+    If more algorithms are then on every task, labels lose their numbers, and each stands for the
+    best of its variants on each task.
+
     Attributes:
         tasks: Those with two algorithms or more.
+        tuned: Whether the labels have lost their numbers.
         left_out: The algorithms that some of those lack.
         scores: For each other algorithm and each task, the seeds' final returns. Over several
             tasks, each task's are scaled from 0 for its worst run to 1 for its best.
     """
 
     def __init__(self, tasks: Sequence[Task]) -> None:
-        scored = [(x, {y.label: y for y in x.variants if y.finals(x.score)}) for x in tasks]
-        scored = [(task, variants) for task, variants in scored if len(variants) > 1]
+        scored, untuned = (_by_label(tasks, name) for name in ("label", "untuned_label"))
+        self.tuned = len(untuned) > 1 and len(_on_all(untuned)) > len(_on_all(scored))
+        scored = untuned if self.tuned else scored
         self.tasks = [task for task, _ in scored]
         self._variants = [variants for _, variants in scored]
         self.several = len(self.tasks) > 1
         every = dict.fromkeys(label for variants in self._variants for label in variants)
-        labels = [x for x in every if all(x in variants for variants in self._variants)]
+        labels = _on_all(scored)
         self.left_out = [label for label in every if label not in labels]
         self.scores: dict[str, list[Array]] = {label: [] for label in labels}
         for task, variants in scored if labels else ():
@@ -115,6 +120,22 @@ class Comparison:
         found = {label: estimate([x[i] for x in by_task]) for i, label in enumerate(self._best)}
         axes = "share of the task's frames", f"scaled return in {RETURNS[metric]}"
         return Lines("Learning curves over all tasks", *axes, shares, found)
+
+
+def _by_label(tasks: Sequence[Task], attribute: str) -> list[tuple[Task, dict[str, Variant]]]:
+    """The tasks that have several labels, with each label's best variant."""
+    scored = []
+    for task in tasks:
+        variants: dict[str, Variant] = {}
+        for variant in (x for x in task.variants if x.finals(task.score)):
+            variants.setdefault(getattr(variant, attribute), variant)
+        scored += [(task, variants)] * (len(variants) > 1)
+    return scored
+
+
+def _on_all(scored: Sequence[tuple[Task, dict[str, Variant]]]) -> list[str]:
+    first = scored[0][1] if scored else ()
+    return [label for label in first if all(label in variants for _, variants in scored)]
 
 
 def _curves(variant: Variant, metric: str) -> list[Curve]:

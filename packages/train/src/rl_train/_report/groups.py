@@ -31,6 +31,8 @@ class Variant:
     recipe: dict[str, Any]
     runs: list[Logged]
     label: str = ""
+    untuned_label: str = ""
+    """The label without the settings that are numbers, which may have been tuned for its task."""
     _parts: list[str] = field(default_factory=list)
 
     def by_seed(self) -> list[list[Logged]]:
@@ -104,9 +106,21 @@ def tasks(runs: Sequence[Logged], keys: Sequence[str] = ()) -> list[Task]:
         ended = [run for run in started if run.frames >= run.recipe.get("frames", 0)] or started
         evaluated = ended and all("eval/return_mean" in run.evaluation for run in ended)
         score = "eval/return_mean" if evaluated else "return_mean"
+        if evaluated and all(map(_is_zero_sum, ended)):
+            score = "eval/win_rate"
         variants.sort(key=lambda x: -np.mean(x.finals(score) or -np.inf))
         found.append(Task(name, variants, score))
     return found
+
+
+def _is_zero_sum(run: Logged) -> bool:
+    """Whether its returns in training say nothing, and it has wins to go by."""
+    returns = run.curves.get("return_mean")
+    return (
+        "eval/win_rate" in run.evaluation
+        and returns is not None
+        and not returns[:, 1].round(6).any()
+    )
 
 
 def _setting(run: Logged) -> str:
@@ -125,9 +139,17 @@ def _label(variants: list[Variant], one_algorithm: bool) -> None:
         for variant in alike:
             shown = [] if one_algorithm and variant._parts else [name]
             variant.label = ", ".join([*shown, *variant._parts])
+            kept = [
+                x for x in variant._parts if not _is_number(variant.recipe.get(x.split(" = ")[0]))
+            ]
+            variant.untuned_label = ", ".join([*shown, *kept]) or name
     for alike in grouped(variants, lambda x: x.label).values():  # their values were rounded or cut
         for number, variant in enumerate(alike if alike[1:] else [], 1):
             variant.label += f" ({number})"
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
 
 
 def _tell_apart(variants: list[Variant]) -> None:

@@ -22,6 +22,7 @@ figure { margin: .75rem 0 } figcaption { font-weight: 600 } svg { width: 100%; h
 td pre { font-size: .85rem; margin: 0; white-space: pre-wrap; overflow-wrap: anywhere;
   min-width: 10rem; max-height: 16rem; overflow-y: auto }
 .legend > span { margin-right: 1.2rem; display: inline-block } .note { color: #595959 }
+.rate { display: inline-block; width: 2.2rem; margin-right: -1rem; text-align: center }
 .scale { position: relative; width: 16rem; height: 1.4rem; background: #f3f3f3 }
 .scale > i { position: absolute; top: 25%; height: 50%; background: #8dc0de }
 .scale > b { position: absolute; height: 100%; border-left: 2px solid #1a1a1a; margin-left: -1px }

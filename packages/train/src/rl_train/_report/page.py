@@ -45,7 +45,8 @@ def report(
     tasks = groups.tasks([*map(runs.read, folders)], [task] if isinstance(task, str) else task)
     comparison = Comparison(tasks)
     labels = list(dict.fromkeys(x.label for each in tasks for x in each.variants))
-    looks = _looks(labels, comparison.ranking if comparison else ())
+    ranked = list(comparison.ranking) if comparison else []
+    looks = _looks(list(dict.fromkeys([*labels, *ranked])), ranked)
     drawn = [(each, _looks(labels, (x.label for x in each.variants))) for each in tasks]
     text = "\n".join(_page(drawn, ranking(comparison, looks)))
     try:

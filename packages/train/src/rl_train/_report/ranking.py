@@ -12,6 +12,11 @@ _ENOUGH_SEEDS = 5
 
 def ranking(comparison: Comparison, looks: Mapping[str, charts.Look]) -> Iterator[str]:
     if not comparison:
+        if comparison.several:
+            yield markup.note(
+                "There is no comparison over the tasks, since no two settings were run on all of "
+                "them. Runs whose recipes have the same <code>algorithm</code> count as one."
+            )
         return
     yield f"<h2>Over seeds{' and tasks' * comparison.several}</h2>"
     means = comparison.ranking
@@ -44,6 +49,8 @@ def _method(comparison: Comparison) -> str:
     text = f"These are of the final returns on {escape(names)}. "
     if comparison.several:
         text += "Each task's are scaled from 0 for its worst run here to 1 for its best. "
+    if comparison.tuned:
+        text += "An algorithm's numbers may differ between tasks, and its best on each counts. "
     text += f"The intervals come from resampling each task's seeds {RESAMPLES:,} times"
     if min(comparison.seeds) < _ENOUGH_SEEDS:
         text += f", and with fewer than {_ENOUGH_SEEDS} seeds they are too narrow"

@@ -7,10 +7,12 @@ from html import escape
 import numpy as np
 
 from rl_train._report import charts, markup, runs
+from rl_train._report.cross_play import cross_play
 from rl_train._report.groups import Task, Variant, differences, grouped
 from rl_train._report.statistics import mean_and_interval, number
 
 _RETURNS = {"return_mean": "Return in training", "eval/return_mean": "Return in evaluation"}
+_WINS = {"eval/win_rate": "Win rate in evaluation"}
 _LOSSES = {"loss_objective": "Loss in training", "eval/loss": "Loss in evaluation"}
 _RESULT = re.compile(r"(^|/)(info/|pass@)|[/_]return_mean$|(win|loss)_rate$|^eval/loss$")
 _EPISODES = re.compile(
@@ -34,6 +36,8 @@ class TaskPage:
         names = (name for variant in self._drawn for run in variant.runs for name in run.curves)
         self._names = [name for name in dict.fromkeys(names) if name not in ("frames", "seconds")]
         self._main = _RETURNS if "return_mean" in self._names else _LOSSES | _RETURNS
+        if task.score in _WINS:
+            self._main = _WINS
 
     def __iter__(self) -> Iterator[str]:
         yield f"<h2>{escape(self._task.name)}</h2>"
@@ -42,6 +46,9 @@ class TaskPage:
             yield markup.note(f"The charts show the first {len(self._drawn)}.")
         for name in (name for name in self._main if name in self._names):
             yield self._figure(name, self._main[name], wide=True)
+        for variant in self._drawn:
+            for run in variant.runs:
+                yield from cross_play(run, self._looks[variant.label], shown=self._alone)
         yield from self._other_charts()
         yield from self._samples()
         yield from self._settings()
@@ -131,7 +138,7 @@ class TaskPage:
             for variant in self._task.variants
             for run in variant.runs
         ]
-        table = markup.table(["Folder", "Setting", "Seed", _RETURNS[score]], rows)
+        table = markup.table(["Folder", "Setting", "Seed", (_RETURNS | _WINS)[score]], rows)
         yield markup.section("Runs", table, shown=False)
 
 

@@ -33,6 +33,9 @@ SAFE_CLASSES: list[Any] = [
 
 # A recipe does not record an option that is new, or that a user's subclass passes on or hides.
 _DEFAULTS_OF_FORMAT_1: dict[str, dict[str, Any]] = {
+    "rl_marl.PettingZooEnv": {"sides": {}},
+    "rl_marl.MultiAgentActorCritic": {"critic_sees": "team"},
+    "rl_offpolicy.Explorer": {"critic_sees": "team"},
     "rl_objectives.ActorCriticLoss": {"loss_critic_type": "smooth_l1"},
     "rl_offpolicy.OffPolicyLoss": {"loss_function": "smooth_l1"},
     "rl_offpolicy.DQNLoss": {"loss_function": "l2"},

@@ -31,6 +31,7 @@ class StoredEnv(Env):
         self.batch_size = torch.Size([1])
         self.groups = [team or () for team in described["groups"]]
         self.group_map = described["group_map"]
+        self.sides = described.get("sides", {})
 
     def reset(self, td: TensorDictBase | None = None) -> NoReturn:
         raise UsageError("a run's stored specs cannot be played")
@@ -54,8 +55,9 @@ def describe(env: Env) -> dict[str, Any] | None:
         }
     except LookupError:
         return None
-    agents = {team: [*map(str, names)] for team, names in declared.group_map.items()}
-    return described | {"groups": [team or None for team in env.groups], "group_map": agents}
+    for key, members in (("group_map", declared.group_map), ("sides", declared.sides)):
+        described[key] = {name: [*map(str, agents)] for name, agents in members.items()}
+    return described | {"groups": [team or None for team in env.groups]}
 
 
 def _described(spec: Any) -> dict[str, Any]:

@@ -68,6 +68,7 @@ class WarmStart:
                     find = functools.partial(checkpoints.for_weights, source, _which(settings))
                     with contextlib.suppress(UsageError):  # loading the weights will report it
                         noted = checkpoints.reading(source, find).setup.get("action_bounds", {})
+                        noted = self._as_own(team, noted)
                         bounds |= {k: x for k, x in noted.items() if team in (None, *k.split("."))}
             return bounds
 
@@ -113,7 +114,10 @@ class WarmStart:
         source, differing = distributed.on_rank_zero(lambda: self._find(name, team, env))
         other_module = differing.get("name")
         which = _which(settings)
-        choose = functools.partial(_of_team, team, module)
+
+        def choose(saved: dict[str, Any]) -> dict[str, Any]:
+            return _of_team(team, self._source_team(team), module, self._as_own(team, saved))
+
         if team is None:
             find = functools.partial(checkpoints.for_weights, source, which)
             self._grow(lambda: checkpoints.reading(source, find))
@@ -121,7 +125,7 @@ class WarmStart:
         def load() -> None:
             checkpoint = checkpoints.for_weights(source, which)
             try:
-                self._carried[team] = name, _load(checkpoint, module, choose)
+                self._carried[team] = name, self._as_own(team, _load(checkpoint, module, choose))
             except UsageError as error:
                 if other_module and isinstance(error.__cause__, RuntimeError):
                     raise UsageError(f"{name} was trained with {other_module}") from error
@@ -141,6 +145,19 @@ class WarmStart:
             # A run that is stopped before its first checkpoint comes here with its defaults filled.
             with self._plan.origin.sources.in_use():
                 restart(remember(f"module options of {team}", given))
+
+    def _source_team(self, team: str | None) -> str | None:
+        role = self._plan.teams.get(team or "")
+        return role.init_team if role and role.init_team else team
+
+    def _as_own(self, team: str | None, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """The other run's entries, with those of the team that this one starts from as its own."""
+        if (source := self._source_team(team)) == team:
+            return dict(saved)
+        ours, theirs = (
+            re.compile(rf"(?<![^./]){re.escape(str(x))}(?=[./])") for x in (team, source)
+        )
+        return {theirs.sub(str(team), key): x for key, x in saved.items() if not ours.search(key)}
 
     def _locate(self, name: str) -> Path | None:
         """The other run is not among this one's files, since it is not needed again."""
@@ -163,7 +180,8 @@ class WarmStart:
         if team in plan.teams and plan.teams[team].frozen:  # it is to explore as it did
             ignored = {"name"}
         for each in [team] if team else [None, *recipes[0].get("teams", ())]:
-            theirs, ours = (_module_options(recipe, each) for recipe in recipes)
+            theirs = _module_options(recipes[0], self._source_team(team) or each)
+            ours = _module_options(recipes[1], each)
             if theirs.get("name") == ours.get("name"):  # a recipe leaves out what is None
                 options, needs = parts["module"].options, parts["module"].needs
                 unset = {
@@ -203,11 +221,13 @@ def _module_options(recipe: Mapping[str, Any], team: str | None) -> dict[str, An
     return own if "name" in own else recipe.get("module", {}) | own
 
 
-def _of_team(team: str | None, module: nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
+def _of_team(
+    team: str | None, source: str | None, module: nn.Module, saved: dict[str, Any]
+) -> dict[str, Any]:
     """The weights for one team's module or for a whole one, whichever way they were saved."""
     own = module.state_dict()
     prefix = re.compile(rf"^teams\.{re.escape(team) if team else '[^.]+'}\.")
     state = {key if key in own else prefix.sub("", key): value for key, value in saved.items()}
     if team is not None and not any(f".{team}." in f".{key}" for key in saved):
-        raise UsageError(f"that run has no team {team!r}")
+        raise UsageError(f"that run has no team {source!r}")
     return state if team is None else {key: value for key, value in state.items() if key in own}

@@ -1,0 +1,46 @@
+"""The results of cross-play, as a run keeps them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from rl_core import UsageError
+from rl_train._runs import migrations, run_folder
+
+FILE, FORMAT = "cross_play.json", 1
+
+
+class Rated(BaseModel):
+    """A player, and its results against each player in order. There is None against itself."""
+
+    name: str
+    frames: int | None
+    """Those of its checkpoint, if that is of the run which keeps the table."""
+    elo: float
+    win_rates: list[float | None]
+    draw_rates: list[float | None]
+
+
+class CrossPlay(BaseModel):
+    format: int = FORMAT
+    episodes: int
+    """How many each pair has played on each side."""
+    players: list[Rated]
+
+
+def write(directory: Path, table: CrossPlay) -> None:
+    run_folder.write_whole(directory / FILE, table.model_dump_json(indent=1) + "\n")
+
+
+def read(directory: Path) -> CrossPlay | None:
+    file = directory / FILE
+    if not file.exists():
+        return None
+    try:
+        saved: Any = json.loads(file.read_bytes())
+        migrations.refuse_newer(file, saved["format"], FORMAT)
+        return CrossPlay.model_validate(saved)
+    except (OSError, json.JSONDecodeError, KeyError, TypeError, ValidationError) as error:
+        raise UsageError(f"{file} is damaged, and may be deleted: {error}") from error
