@@ -36,4 +36,5 @@ def rl_components() -> list[Component]:
             Component("benchmark", name, f"rl_bench._rows.compiled:{name}_rows", summary)
             for name, summary in _AGAINST_OTHER_COMPILERS.items()
         ),
+        Component("benchmark", "spread", "rl_bench._rows.spread:rows", "MAPPO, against JaxMARL."),
     ]

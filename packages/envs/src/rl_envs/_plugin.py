@@ -52,6 +52,9 @@ def rl_components() -> list[Component]:
             "adapter", "transformed", "rl_envs:TransformedEnv", "Applies a recipe's env.transforms."
         ),
         Component(
+            "adapter", "side-rewards", "rl_envs:SideRewards", "Applies a recipe's env.sides."
+        ),
+        Component(
             "converter",
             "gym-space",
             "rl_envs._gym.spaces:codec",

@@ -84,7 +84,7 @@ def _check(component: Component, target: Callable[..., Any]) -> None:
     options = dict(component.example)
     start = options.pop("reset", None) if component.kind == "env" else None
     with contextlib.ExitStack() as stack:
-        tables = {x: options.pop(x) for x in ("env", "module") if x in options}
+        tables: dict[str, Any] = {x: options.pop(x) for x in ("env", "module") if x in options}
         required = {name for name, option in Options(target).items() if option.required}
         parts = _Parts(tables, stack, teams=bool(required & {"team_sides", "side"}))
         built = parts.build(component.kind, target, options)

@@ -14,7 +14,7 @@ CATALOGUE = {
         "task": "CartPole-v1 Pendulum-v1 Acrobot-v1 MountainCar-v0 MountainCarContinuous-v0",
         "transform": "step-counter reward-sum reward-clip frame-stack grayscale resize "
         "common-reward",
-        "adapter": "transformed",
+        "adapter": "transformed side-rewards",
         "converter": "gym-space",
         "env-finder": "gym",
     },

@@ -29,7 +29,6 @@ from rl_core import (
     import_extra,
     optional,
 )
-from rl_envs import SideRewards
 from rl_marl._envs.limits import check_counts
 from rl_marl._envs.pettingzoo_state import state_converter
 from rl_marl._envs.pettingzoo_team import Team
@@ -96,7 +95,7 @@ class PettingZooWrapper(Env):
         game = getattr(env, "unwrapped", env)
         sides = own_sides(game) if sides is None else sides
         given = known_sides(game, [*ids]) if sides is None else sides
-        self._side_rewards = SideRewards(given, self.group_map)
+        self._side_rewards = rl_core.load("adapter", "side-rewards")(given, self.group_map)
         self.sides = self._side_rewards.sides
         self._leavers_wait = any(len(agents) > 1 for agents in (sides or {}).values())
         self._waiting: set[Any] = set()  # those that have left

@@ -31,7 +31,6 @@ from rl_core import (
     import_extra,
     optional,
 )
-from rl_envs import SideRewards
 from rl_marl._envs.ids import vmas_scenarios
 from rl_marl._envs.limits import check_counts
 from rl_marl._envs.sides import Sides, own_sides
@@ -123,8 +122,10 @@ class VmasEnv(Env):
         )
         self._latest: TensorDictBase | None = None
         sides = own_sides(env.scenario) if sides is None else sides
-        self._side_rewards = SideRewards(sides or {}, self.group_map, device)
-        self.sides = self._side_rewards.sides
+        self.sides, self._side_rewards = dict(sides or {}), None
+        if sides:
+            share = rl_core.load("adapter", "side-rewards")
+            self._side_rewards = share(sides, self.group_map, device)
 
     def set_seed(self, seed: int) -> None:
         self._randomness = Randomness(seed, self._device)
@@ -158,7 +159,8 @@ class VmasEnv(Env):
                 [actions[index] for index in sorted(actions)]
             )
         following = self._by_team(observations, rewards)
-        self._side_rewards.share(following)
+        if self._side_rewards:
+            self._side_rewards.share(following)
         terminated = self._converted(terminated, _FLAG, "done")
         truncated = self._converted(truncated, _FLAG, "truncated")
         flags = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
