@@ -1,10 +1,11 @@
 """What the terminal shows of a run."""
 
+from rl_train._recipe.settings import Length
 from rl_train._training.status import Status
 
 
 def shown(total, *rows):
-    status = Status(total, {})
+    status = Status(Length(total), {})
     for number, row in enumerate(rows, 1):
         clock = {"frames": 100 * number, "seconds": 2.0 * number, "frames_per_second": 999.0}
         status.add(clock | row)
@@ -47,6 +48,6 @@ def test_a_metrics_name_cannot_drive_the_terminal():
 
 
 def test_a_resumed_run_shows_its_latest_evaluation_at_once():
-    status = Status(1000, {"frames": 100, "eval/return_mean": 42.0})
+    status = Status(Length(1000), {"frames": 100, "eval/return_mean": 42.0})
     status.add({"frames": 200, "seconds": 2.0, "frames_per_second": 100.0})
     assert "evaluation 42" in status.lines()[1]

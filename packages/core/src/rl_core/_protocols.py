@@ -113,7 +113,7 @@ class Learner(Protocol):
     """Improves the module on a batch."""
 
     def update(self, batch: TensorDictBase, progress: float = 0.0) -> Mapping[str, float]:
-        """Return metrics. `progress` is the share of the run's frames before this batch."""
+        """Return metrics. `progress` is the share of the run that is over before this batch."""
         ...
 
 

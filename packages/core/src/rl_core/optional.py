@@ -119,6 +119,8 @@ class Env(Part):
     evaluate: Callable[..., Mapping[str, float] | None] | None = None
     """Evaluates a module in its own way, or gives None to be stepped as usual. It is called as
     `evaluate(module, episodes=, samples=, max_steps=)`; the first two are None unless asked for."""
+    passes: float | None = None
+    """If it goes through data, how many passes over that it has made."""
     array_step: Callable[[NDArray[Any]], _Arrays] | None = None
     """For speed, `step` on NumPy arrays, in an env with no nested observation or action. It takes
     the action, and returns a dict of `mask` (if any) and the entries of `next`, by key."""

@@ -18,6 +18,8 @@ def repays_compiling(parts: Mapping[str, CheckedTable], settings: Settings) -> b
         return False
     if not all(map(_is_traceable, parts.values())) or settings.device.startswith("mps"):
         return False
+    if settings.frames is None:
+        return (settings.updates or 0) >= _UPDATES_TO_REPAY
     tables = {name: part.options_in_effect() for name, part in parts.items()}
     env = tables["env"]
     env["num_envs"] = env.get("num_envs") or DEFAULT_NUM_ENVS

@@ -23,7 +23,7 @@ from rl_core import Options, UsageError
 from rl_train._recipe import secrets
 from rl_train._recipe.imports import is_installed
 from rl_train._recipe.origin import Origin
-from rl_train._recipe.settings import Settings
+from rl_train._recipe.settings import UNITS, Settings
 from rl_train._recipe.tree import names, refuse_deep
 
 _IMPORT, _ABSENT, _TUPLE = "python", "python_object", "python_tuple"
@@ -79,6 +79,8 @@ def override(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, 
     """A copy of `recipe` with each dotted key set."""
     refuse_deep(recipe, "the recipe")
     result = as_tables(recipe)
+    for unit in UNITS if values.keys() & UNITS else ():  # a new length replaces one in any unit
+        result.pop(unit, None)
     for dotted, value in values.items():
         *tables, key = dotted.split(".")
         refuse_deep({dotted: value}, "the recipe", len(tables))

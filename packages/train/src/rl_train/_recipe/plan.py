@@ -92,7 +92,7 @@ class Plan:
             if table not in self.parts:
                 raise UsageError(f"nothing in this recipe uses the table [{table}]")
         forms = {} if only else self._imported("schedule", self._scheduled)
-        self.schedules = [*schedules.checked_schedules(forms, self.parts, self.settings.frames)]
+        self.schedules = [*schedules.checked_schedules(forms, self.parts, self.settings.length)]
         for each, (team, role) in itertools.product(self.schedules, self.teams.items()):
             if {"name", each.option} & {*role.given.get(each.table, ())}:
                 raise UsageError(f"schedule.{each.key} would override teams.{team}.{each.table}")

@@ -1,4 +1,4 @@
-"""The table `[schedule]`: options whose values follow a run's frames."""
+"""The table `[schedule]`: options whose values follow a run's progress."""
 
 import inspect
 import itertools
@@ -13,9 +13,10 @@ from annotated_types import Interval
 
 from rl_core import Options, UsageError, did_you_mean
 from rl_train._recipe.checked_table import CheckedTable, takes_float
+from rl_train._recipe.settings import Length
 
 _Curve = Callable[[float], float]
-"""From the share of the run's frames that is over, to a value."""
+"""From the share of the run that is over, to a value."""
 _SHAPES: dict[str, Callable[[float, float, float], float]] = {
     "linear": lambda start, end, x: start + (end - start) * x,
     "cosine": lambda start, end, x: end + (start - end) * (1 + math.cos(math.pi * x)) / 2,
@@ -74,13 +75,13 @@ def refuse_overridden(recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> 
 
 
 def checked_schedules(
-    table: Mapping[str, Mapping[str, Any]], parts: Mapping[str, CheckedTable], frames: int
+    table: Mapping[str, Mapping[str, Any]], parts: Mapping[str, CheckedTable], length: Length
 ) -> Iterator[Schedule]:
     for name, forms in table.items():
         for option, form in forms.items():
             if form is not None and not (isinstance(form, str) and form.lower() == "none"):
                 _refuse_unreachable(name, option, parts)
-                yield _schedule(name, option, form, parts[name], frames)
+                yield _schedule(name, option, form, parts[name], length)
 
 
 def _refuse_unreachable(table: str, option: str, parts: Mapping[str, CheckedTable]) -> None:
@@ -100,7 +101,7 @@ def _refuse_unreachable(table: str, option: str, parts: Mapping[str, CheckedTabl
         )
 
 
-def _schedule(table: str, option: str, form: Any, part: CheckedTable, frames: int) -> Schedule:
+def _schedule(table: str, option: str, form: Any, part: CheckedTable, length: Length) -> Schedule:
     key, declared = f"schedule.{table}.{option}", part.options.get(option)
     first = part.options_in_effect().get(option)
     if part.built and table != "env":
@@ -116,7 +117,7 @@ def _schedule(table: str, option: str, form: Any, part: CheckedTable, frames: in
                 f"{key}: only a coefficient that is one number can be scheduled, and "
                 f"{table}.{option} is {first!r}"
             )
-    curve, knots, given = _curve(key, form, first, frames)
+    curve, knots, given = _curve(key, form, first, length)
     whole = table == "env" and bool(given) and all(type(x) is int for x in [*given, first or 0])
 
     def check(value: float) -> float:
@@ -124,13 +125,14 @@ def _schedule(table: str, option: str, form: Any, part: CheckedTable, frames: in
         return declared.check(value, key) if declared else value
 
     schedule = Schedule(table, option, curve, check)
-    for progress in knots:  # no batch starts at the last frame, so the end itself is never used
-        schedule.at(min(progress, 1 - 1 / frames))
+    last = 1 - (1e-9 if length.unit == "passes" else 1 / length.total)
+    for progress in knots:  # no batch starts at the end, so the value there is never used
+        schedule.at(min(progress, last))
     return schedule
 
 
 def _curve(
-    key: str, form: Any, first: object, frames: int
+    key: str, form: Any, first: object, length: Length
 ) -> tuple[_Curve, list[float], list[Any]]:
     """With the places at which it is most extreme, and the values that define it."""
     if callable(form):
@@ -148,12 +150,13 @@ def _curve(
         return ramp.curve(key, start, end), [0, ramp.warmup_ratio, 1], [start, end]
     if not isinstance(form, list | tuple) or not form:
         raise UsageError(f"{key} = {form!r}: should be {_FORMS}")
+    total, unit = length
     points = Options(_points)["points"].check(form, key)
-    places, values = [x / frames for x, _ in points], [value for _, value in points]
-    if any(x % 1 for x, _ in points) or points[-1][0] == 1:
-        raise UsageError(f"{key}: a pair starts with a number of frames, not with a share of them")
+    places, values = [x / total for x, _ in points], [value for _, value in points]
+    if unit != "passes" and (any(x % 1 for x, _ in points) or points[-1][0] == 1):
+        raise UsageError(f"{key}: a pair starts with a number of {unit}, not with a share of them")
     if any(later < earlier for earlier, later in itertools.pairwise(places)):
-        raise UsageError(f"{key}: the frames of its pairs must rise")
+        raise UsageError(f"{key}: the {unit} of its pairs must rise")
     return lambda progress: np.interp(progress, places, values), places, values
 
 

@@ -24,9 +24,10 @@ def warnings(run: Logged) -> Iterator[str]:
     if not run.frames:
         yield "It has no metrics yet."
         return
-    done, wanted = run.frames, run.recipe.get("frames", 0)
-    if done < wanted and not _reached_goal(run):
-        yield f"It has {done:,} of its {wanted:,} frames: it is still going, or it stopped early."
+    wanted, unit = run.length
+    if run.done < wanted and not _reached_goal(run):
+        share = f"{round(run.done, 2):,.13g} of its {wanted:,.13g} {unit}"
+        yield f"It has {share}: it is still going, or it stopped early."
     if "buffer_size" in run.curves and not any("loss_" in name for name in run.curves):
         yield "It has taken no update, so its policy is untrained. Lower learner.learning_starts."
     if "return_mean" in run.curves:

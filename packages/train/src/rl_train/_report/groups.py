@@ -103,7 +103,7 @@ def tasks(runs: Sequence[Logged], keys: Sequence[str] = ()) -> list[Task]:
         _label(variants, one_algorithm)
         started = [run for run in of_task if run.frames]
         # A pruned or unfinished run may lack an evaluation, and then ranks below the others.
-        ended = [run for run in started if run.frames >= run.recipe.get("frames", 0)] or started
+        ended = [run for run in started if run.done >= run.length.total] or started
         evaluated = ended and all("eval/return_mean" in run.evaluation for run in ended)
         score = "eval/return_mean" if evaluated else "return_mean"
         if evaluated and all(map(_is_zero_sum, ended)):

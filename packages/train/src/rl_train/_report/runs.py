@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from rl_core import UsageError
 from rl_train._recipe import secrets
+from rl_train._recipe.settings import UNITS, Length
 from rl_train._recipe.tree import flat
 from rl_train._runs import provenance, run_folder
 from rl_train._runs.metrics import SAMPLES, read_metrics
@@ -38,6 +39,15 @@ class Logged:
     """A long one holds the means of neighbouring rows."""
     evaluation: dict[str, float]
     """The last, as metrics: a sweep's final one, or else the last during training."""
+    length: Length
+    """How long the recipe says that it is."""
+    done: float
+    """How much of that length it has."""
+
+    @property
+    def frames_wanted(self) -> float:
+        """Its length in frames; an estimate, if the recipe has that in another unit."""
+        return self.length.total * self.frames / self.done if self.done else math.inf
 
     def named(self, metric: str) -> list[str]:
         """The metric's own curve, or its curve for each team."""
@@ -79,12 +89,16 @@ def read(folder: Path) -> Logged:
     recipe |= {f"digest of {k}": x[:8] for k, x in digests if k != stored.info["script"]}
     if hooks := stored.info["hooks"]:
         recipe["hooks"] = " + ".join(hooks)
-    frames, curves, evaluation = 0, {}, {}
+    length = next((Length(recipe[unit], unit) for unit in UNITS if unit in recipe), Length(0))
+    frames, done, curves, evaluation = 0, 0.0, {}, {}
     for name, curve in _curves(folder):
         frames, curves[name] = max(frames, int(curve[-1, 0])), thinned(curve, _MOST_POINTS)
         if name.startswith("eval/"):
             evaluation[name] = float(curve[-1, 1])
-    return Logged(folder, recipe, frames, curves, evaluation | final_evaluation(folder, frames))
+        elif name == length.metric:
+            done = float(curve[-1, 1])
+    evaluation |= final_evaluation(folder, frames)
+    return Logged(folder, recipe, frames, curves, evaluation, length, done)
 
 
 def mean(curve: Curve) -> float:

@@ -122,7 +122,7 @@ def _run(pickled: bytes, may_go_on: Callable[[int], bool], is_asked: Callable[[]
         trainer._by_hand = False
         while not trainer.done:
             trainer.step()
-            percent = min(100 * trainer.run.frames // trainer.run.recipe["frames"], 100)
+            percent = min(int(round(100 * trainer.progress, 9)), 100)
             if (percent > told or is_asked()) and not may_go_on(told := percent):
                 return
     scores = evaluate(trainer.run, episodes=job.episodes, device=job.recipe.tables["device"])

@@ -27,7 +27,6 @@ class _Run:
     trial: Trial
     folder: Path
     seed: int
-    frames: int
     first: bool
     """Whether it has its trial's first seed."""
 
@@ -85,7 +84,7 @@ class Runner:
         for offset in offsets:
             seed = settings["seed"] + offset
             folder = trial.folder(self.directory, seed)
-            self._waiting.append(_Run(trial, folder, seed, settings["frames"], not offset))
+            self._waiting.append(_Run(trial, folder, seed, not offset))
 
     def _start(self, run: _Run) -> None:
         if run.trial.pruned or self._is_finished(run.folder):
@@ -120,7 +119,7 @@ class Runner:
             self._end(run, message.error and f"{message.error.rstrip('.')}. See {self._log(run)}")
             return
         if self.search and run.first:
-            self.search.judge(run.trial, run.folder, run.frames, message.percent)
+            self.search.judge(run.trial, run.folder, message.percent)
         process.answer(not run.trial.pruned)
         self.display.advance(run.folder, message.percent)
 
@@ -140,7 +139,7 @@ class Runner:
         self.display.end(folder, outcome + " (earlier)" * earlier, self.seeds if cut_short else 1)
         if self.search:
             if run.first and not error and trial.runs:
-                self.search.note(trial, folder, run.frames)
+                self.search.note(trial, folder)
             if cut_short or len(trial.scores) + len(trial.errors) == self.seeds:
                 self.search.tell(trial)
             elif run.first:

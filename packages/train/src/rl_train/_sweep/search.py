@@ -90,16 +90,16 @@ class Search:
             trial.pruned, self._asked[trial.name] = self._noted[number]["pruned"], asked
             yield trial
 
-    def judge(self, trial: Trial, folder: Path, frames: int, percent: int) -> None:
+    def judge(self, trial: Trial, folder: Path, percent: int) -> None:
         """At each tenth of its first run, prune a trial whose best is under the others' median."""
-        if percent < 100 and self.note(trial, folder, frames, percent // 10):
+        if percent < 100 and self.note(trial, folder, percent // 10):
             trial.pruned = self._asked[trial.name].should_prune()
             if trial.pruned:
                 self._noted[self._asked[trial.name].number]["pruned"] = True
                 self._ledger.save()
 
-    def note(self, trial: Trial, folder: Path, frames: int, tenths: int = 9) -> bool:
-        """Tell the study of the metric in each tenth of `frames`, and say if any tenth was new."""
+    def note(self, trial: Trial, folder: Path, tenths: int = 9) -> bool:
+        """Tell the study of the metric in each tenth of a run, and say if any tenth was new."""
         new = range(self._tenths.get(trial.name, 0) + 1, tenths + 1)
         if not new:
             return False
@@ -109,7 +109,7 @@ class Search:
         if curve is None:
             return False
         for tenth in new:
-            within = np.ceil(curve[:, 0] * 10 / frames) == tenth
+            within = np.ceil(curve[:, 0] * 10 / run.frames_wanted) == tenth
             if within.any():
                 self._asked[trial.name].report(runs.mean(curve[within]), tenth)
         return True

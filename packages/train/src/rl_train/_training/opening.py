@@ -25,6 +25,7 @@ from rl_train._recipe.critics import is_critic_untrained, own_critic
 from rl_train._recipe.idle import refuse_idle_parts
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.reading import Recipe, read
+from rl_train._recipe.settings import UNITS
 from rl_train._recipe.sizes import refuse_large_updates
 from rl_train._recipe.tables import ROOTS
 from rl_train._runs import checkpoint_writing, checkpoints, provenance, run_folder, specs, trust
@@ -139,6 +140,9 @@ def reopen(
         objects.override(stored.recipe, {**objects_of(earlier), **again}), edits, origin
     )
     schedules.refuse_overridden(recipe, edits)
+    for unit in UNITS if checkpoint else ():
+        if unit in stored.recipe and not recipe.get(unit):
+            raise UsageError(f"the run's length is in {unit}; give a new total as --set {unit}=N")
     builder = stack.enter_context(building(recipe, origin))
     refuse_second_simulator(builder)
     complete, _ = builder.plan.record()
@@ -147,7 +151,9 @@ def reopen(
     changes = Changes.since(setup, recorded)
     if checkpoint:
         changes.refuse_fixed(builder.plan)
-        if builder.plan.settings.frames < min(checkpoint.frames, stored.recipe.get("frames", 0)):
+        if builder.plan.settings.length.total < min(
+            checkpoint.frames, stored.recipe.get("frames", 0)
+        ):
             raise UsageError(
                 f"the run has {checkpoint.frames:,} frames already; --frames is the new total"
             )
@@ -225,6 +231,8 @@ def _build(
     if warm_start and not first_weights:
         builder.action_bounds = warm_start.action_bounds()
     _env(builder)
+    if settings.passes and optional.Env(builder["env"]).passes is None:
+        raise UsageError("passes need an env that goes through data, as a language model's does")
     seed_globals(settings.seed)  # again, since a new run may have made its env already
     by_hand = [table for table, part in plan.parts.items() if part.built and table != "eval_env"]
     for table in (*ROOTS, *plan.listeners, *by_hand):

@@ -11,6 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from rl_train._recipe.settings import Length
 from rl_train._training.status import Status
 
 Report = Callable[[Mapping[str, float]], None]
@@ -18,12 +19,12 @@ _LINE_SECONDS, _LIVE_SECONDS = 5, 0.25
 
 
 @contextlib.contextmanager
-def progress(total: int, earlier: Mapping[str, float], *, quiet: bool) -> Iterator[Report]:
+def progress(length: Length, earlier: Mapping[str, float], *, quiet: bool) -> Iterator[Report]:
     """A function to call with each batch's metrics. `earlier` are a resumed run's latest."""
     if quiet:
         yield lambda metrics: None
         return
-    with _showing_notices(), _display(total, earlier) as report:
+    with _showing_notices(), _display(length, earlier) as report:
         yield report
 
 
@@ -49,14 +50,14 @@ def _showing_notices() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _display(total: int, earlier: Mapping[str, float]) -> Iterator[Report]:
-    status, due = Status(total, earlier), 0.0
+def _display(length: Length, earlier: Mapping[str, float]) -> Iterator[Report]:
+    status, due = Status(length, earlier), 0.0
     live = Live(console=Console(stderr=True), auto_refresh=False) if sys.stderr.isatty() else None
 
     def report(metrics: Mapping[str, float]) -> None:
         nonlocal due
         status.add(metrics)
-        if metrics["seconds"] < due and metrics["frames"] < total:
+        if metrics["seconds"] < due and metrics[length.metric] < length.total:
             return
         due = metrics["seconds"] + (_LINE_SECONDS if live is None else _LIVE_SECONDS)
         if live is None:
@@ -64,7 +65,7 @@ def _display(total: int, earlier: Mapping[str, float]) -> Iterator[Report]:
         else:
             pace, *others = map(Text, status.lines())
             first = Table.grid(padding=(0, 2))
-            first.add_row(ProgressBar(total, metrics["frames"], width=20), pace)
+            first.add_row(ProgressBar(length.total, metrics[length.metric], width=20), pace)
             live.update(Group(first, *others), refresh=True)
 
     with live or contextlib.nullcontext():

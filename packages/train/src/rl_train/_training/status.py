@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from rl_core import printable
+from rl_train._recipe.settings import Length
 
 Row = Mapping[str, float]
 _MOST_BATCHES = 100  # whose episodes are averaged; at first, the latest tenth are
@@ -24,6 +25,8 @@ _VITAL = {
     "loss_qvalue": "Q loss",
     "alpha": "alpha",
     "loss_behavior": "imitation loss",
+    "rewards/accuracies": "accuracy",
+    "divergence": "divergence",
 }
 _MOST_VITAL = 6
 
@@ -31,8 +34,8 @@ _MOST_VITAL = 6
 class Status:
     """Three lines: how far the run is, how it scores, and how its updates go."""
 
-    def __init__(self, total: int, earlier: Row) -> None:
-        self._total, self._latest = total, earlier
+    def __init__(self, length: Length, earlier: Row) -> None:
+        self._length, self._latest = length, earlier
         self._keys = ["episodes", "return_mean", "length_mean"]  # and then the first infos
         self._ring = np.full((2 * _MOST_BATCHES, len(self._keys) + _MOST_INFOS), np.nan)
         self._count = 0  # of the batches in which an episode ended
@@ -62,9 +65,11 @@ class Status:
         rate = self._latest["frames_per_second"]
         if frames > before and self._latest["seconds"] > then:
             rate = (frames - before) / (self._latest["seconds"] - then)
-        parts = [f"{frames:,}/{self._total:,} frames", f"{rate:,.0f} frames/s"]
+        (total, unit), done = self._length, self._latest[self._length.metric]
+        parts = [f"{round(done, 2):,.13g}/{total:,.13g} {unit}", f"{rate:,.0f} frames/s"]
+        left = frames * (total - done) / done if done else 0
         # The first batch may have waited for the compiler.
-        if before < frames < self._total and (seconds := (self._total - frames) / rate) < 1e9:
+        if before < frames and left > 0 and (seconds := left / rate) < 1e9:
             parts.append(f"{datetime.timedelta(seconds=round(seconds))} left")
         return parts
 

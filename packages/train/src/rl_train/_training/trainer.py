@@ -34,6 +34,7 @@ from rl_train._training import opening
 from rl_train._training.checkpointer import passed
 from rl_train._training.evaluating import evaluate_between_batches
 from rl_train._training.guards import deferred_signals, first_non_finite, raise_for
+from rl_train._training.length import count_length
 from rl_train._training.opening import Opened
 from rl_train._training.progress import Report, progress
 
@@ -112,17 +113,23 @@ class Trainer:
 
     @property
     def done(self) -> bool:
-        """Whether the run has its frames or its `stop_return`, or `run.stop()` has been called."""
+        """Whether the run has its length or its `stop_return`, or `run.stop()` has been called."""
         stopped = self.run._stopping or self._checkpointer.goal.reached
-        return stopped or self.run.frames >= self._settings.frames
+        return stopped or self.progress >= 1
+
+    @property
+    def progress(self) -> float:
+        """The share of its length that the run has, in `frames`, `updates` or `passes`."""
+        length = self._settings.length
+        counts = {**self.run.metrics, "frames": self.run.frames}
+        return counts.get(length.metric, 0) / length.total
 
     def step(self) -> dict[str, float]:
         """Collect a batch, learn from it, record it, and return its row of metrics."""
         self._refuse_if_over()
         if self.done:
-            why = (
-                "has all its frames" if self.run.frames >= self._settings.frames else "was stopped"
-            )
+            unit = self._settings.length.unit
+            why = f"has all its {unit}" if self.progress >= 1 else "was stopped"
             raise UsageError(f"the run {why}; step only while not trainer.done, or resume it")
         with self._turn():
             before, self._whole = self.run.frames, False
@@ -212,7 +219,7 @@ class Trainer:
                 self._checkpointer.envs.share()
                 silent = quiet or distributed.rank() > 0
                 self._report = self._stack.enter_context(
-                    progress(self._settings.frames, self.run.metrics, quiet=silent)
+                    progress(self._settings.length, self.run.metrics, quiet=silent)
                 )
                 for notice in optional.Collector(self.run.components["collector"]).notices:
                     logging.getLogger("rl_train.progress").info("%s", notice)
@@ -239,7 +246,8 @@ class Trainer:
 
     def _train_on_a_batch(self) -> dict[str, float]:
         run, parts = self.run, self.run.components
-        start, progress = time.perf_counter(), run.frames / self._settings.frames
+        start, progress = time.perf_counter(), self.progress
+        passes = optional.Env(parts["env"]).passes
         scheduled = self._scheduler.apply(progress)
         self._checkpointer.growth.check()
         with eval_mode(parts["module"]):  # here too, for a collector of the user's
@@ -274,6 +282,7 @@ class Trainer:
             "frames_per_second": frames / (updated - start),
             **episodes,
             **{f"eval/{key}": value for key, value in scores.items()},
+            **count_length(self._settings.length, run, learnt, passes),
             **of_collector,
             **learnt,
             **scheduled,
