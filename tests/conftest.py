@@ -26,6 +26,8 @@ multiprocessing.set_start_method("fork", force=True)
 # pytest gives its handlers to a logger that does not propagate, and torch then logs each graph.
 logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").disabled = True
+# PEFT imports it, and on some CPUs it then warns that it could not fetch a faster kernel.
+logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -277,14 +277,14 @@ def test_searches_find_what_they_find_on_the_cpu(device):
     for search, options in ((beam_search, {}), (best_of_n, {"n": 3}), (mcts, {"simulations": 3})):
         found = (search(x, "a b", max_new_tokens=2, **options).chains for x in (here, there))
         assert_close(*([(x.tokens, x.score) for x in chains] for chains in found), **CLOSE)
-    assert there._backbone.sharing == {"sampling": "packed"}
+    assert there.backbone.sharing == {"sampling": "packed"}
 
 
 def test_a_language_model_samples_and_learns_as_on_the_cpu():
     recipe = merged(prepare("language, grpo, lora"), {"frames": 20, "module": {"lora_rank": None}})
     for out, device in (("here", "cpu"), ("there", WITHOUT_FLOAT64)):
         run = rl_train.train(recipe | {"device": device}, out=out, quiet=True)
-    assert {*run.components["module"]._backbone.sharing.values()} == {"packed"}
+    assert {*run.components["module"].backbone.sharing.values()} == {"packed"}
     assert_close(untimed("there"), untimed("here"), atol=1e-3, rtol=1e-3)
 
 

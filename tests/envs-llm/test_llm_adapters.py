@@ -24,6 +24,7 @@ def reward(completion_ids):
 
 def train(module, out="run", **overrides):
     env = {"name": "prompts", "prompts": ["a b", "c"], "reward": reward, "max_new_tokens": 2}
+    env["holdout"] = 0
     recipe = {"frames": 200, "env": env, "module": module, "learner": {"learning_rate": 1e-2}}
     return rl_train.train(recipe, out=out, overrides=overrides, quiet=True)
 
@@ -105,6 +106,7 @@ def test_what_cannot_be_trained_or_saved_is_refused():
     Path("adapter/adapter_model.safetensors").rename("adapter/adapter_model.bin")
     with pytest.raises(UsageError, match="only from safetensors"):
         CausalLM("adapter")
+    Path("adapter/adapter_model.bin").rename("adapter/adapter_model.safetensors")
     Path("base").rename("moved")
     with pytest.raises(UsageError, match=r"cannot load .*base"):
         CausalLM("adapter")

@@ -15,7 +15,7 @@ from tokenizers import processors
 from rl_core import UsageError
 from rl_envs_llm import CausalLM, PromptEnv
 from rl_envs_llm._finetune import prompt_files
-from rl_envs_llm._finetune.prompt_files import read_prompts
+from rl_envs_llm._finetune.layouts import read_prompts
 
 ROWS = [("Café, or tea?", {"answer": "tea"}), ('Say "hi"\nnow', {"answer": "hi"})]
 CSV = 'prompt,answer\n"Café, or tea?",tea\n"Say ""hi""\nnow",hi\n'
@@ -70,7 +70,8 @@ def test_any_text_survives(prompts):
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n{}', "line 3 of a.jsonl is not valid JSON"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": " "}', "prompt in line 2 of a.jsonl is empty"),
         ("a.jsonl", '{"prompt": "a"}\n{"text": "b"}', "line 2 of a.jsonl has no 'prompt'.*'text'"),
-        ("a.jsonl", '{"prompt": 3}', "line 1 of a.jsonl is 3; it must be a string"),
+        ("a.json", '["a", "b", {"prompt": 3}]', r"item 3 \(line 1\) of a.json has 3"),
+        ("a.jsonl", '{"prompt": 3}', "line 1 of a.jsonl has 3; it must be a string"),
         ("a.jsonl", '{"prompt": [{"role": "user"}]}', "line 1 .* list of messages"),
         ("a.jsonl", '{"prompt": "\\ud83d"}', "line 1 .* surrogate"),
         ("a.jsonl", '{"prompt": ' + "[" * 100_000, "line 1 .* too deeply nested"),
@@ -137,12 +138,16 @@ def test_parquet_datasets_and_frames_read_as_json_does():
         read("b.parquet", "prompt\na\n")
 
 
-def test_a_stray_quote_in_a_tsv_is_named(caplog):
+def test_a_stray_quote_in_a_tsv_is_named_or_kept():
     with pytest.raises(UsageError, match=r'double quote \("\) in line 2 .* joins 3 lines'):
         read("a.tsv", 'prompt\tanswer\n"Hi\t1\nThere\t2\n12"\t3\n')
     assert read("a.tsv", 'prompt\tanswer\n"Hi\nthere"\t1\n') == [("Hi\nthere", {"answer": "1"})]
-    read("a.tsv", 'prompt\n"Hi\nThere\n12"\n')
-    assert "joins 3 lines" in caplog.text
+    lines = ['"Hi', "There, you", '12"', '"So" it is']
+    assert read("a.tsv", "\n".join(["prompt", *lines, '"a, b"'])) == [
+        (x, {}) for x in [*lines, "a, b"]
+    ]
+    assert read("a.tsv", "```tsv\nprompt\nHi\n```\n") == [("Hi", {})]
+    assert read("a.tsv", 'prompt\n"Say ""hi""\nnow"\n') == [('Say "hi"\nnow', {})]
 
 
 def test_a_prompt_that_holds_its_template_or_bos_is_taken_as_given():
@@ -156,7 +161,7 @@ def test_a_prompt_that_holds_its_template_or_bos_is_taken_as_given():
     written = smol.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert tokens(smol, written) == tokens(smol, "Hi") == smol.encode(written)
     assert len(tokens(smol, "<b>Hi</b>")) > len(smol.encode(written))
-    with pytest.raises(UsageError, match="holds the chat template"):
+    with pytest.raises(UsageError, match="`system`: it holds the chat template"):
         tokens(smol, written, system="Be brief.")
 
     words = word_tokenizer()

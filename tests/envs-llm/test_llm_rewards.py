@@ -76,6 +76,21 @@ def test_completion_ids_with_kwargs_may_be_a_batchs_or_one_samples():
         collect(lambda completion_ids, **kwargs: kwargs["absent"])
 
 
+def test_a_column_with_kwargs_may_be_too_and_a_dict_gives_its_score():
+    def as_in_trl(answer, **kwargs):
+        return [len(ids) * x for ids, x in zip(kwargs["completion_ids"], answer, strict=True)]
+
+    def as_in_verl(answer, **columns):
+        return {"score": len(columns["completion_ids"]) * answer, "sure": True, "why": "So."}
+
+    for reward in (as_in_trl, as_in_verl):
+        batch, returns, metrics = collect(reward, prompts=[{"prompt": "a", "answer": 3}])
+        assert (returns == 3 * batch["completion_length"]).all()
+    assert metrics["reward/as_in_verl/sure"] == 1
+    with pytest.raises(UsageError, match="a dict with one as 'score'"):
+        collect(lambda: {"reward": 1})
+
+
 def test_the_prompts_column_is_passed_under_its_own_name():
     rows = [{"question": "a"}, {"question": "b c"}]
     batch, returns, _ = collect(

@@ -1,5 +1,6 @@
 """Sampling against transformers, one chain at a time."""
 
+import itertools
 import logging
 import re
 
@@ -36,6 +37,7 @@ def collect(lm, **options):
         reward=lambda completion_ids: len(completion_ids),
         num_envs=3,
         max_new_tokens=9,
+        holdout=0,
     )
     return next(iter(CompletionCollector(env, lm, **{"samples": 8, **options})))
 
@@ -92,7 +94,7 @@ def test_sampling_computes_each_distinct_prefix_once(kind):
 def test_without_sharing_it_computes_every_token_and_samples_the_same():
     shared, plain = tiny_lm(), tiny_lm(share_prompts=False)
     batch = check_collected(plain)
-    assert plain._backbone.tokens_computed == len(prefixes(batch))
+    assert plain.backbone.tokens_computed == len(prefixes(batch))
     assert (batch["action"] == collect(shared)["action"]).all()
 
 
@@ -101,7 +103,7 @@ def test_micro_batches_sample_the_same_and_still_share_their_prompts():
     batch = collect(cut, micro_batch_size=1)
     assert (batch["action"] == collect(whole)["action"]).all()
     # Each row computes its prompt's last token, for the logits.
-    assert cut._backbone.tokens_computed == (6 + 0 + 1) + batch["mask"].sum()
+    assert cut.backbone.tokens_computed == (6 + 0 + 1) + batch["mask"].sum()
 
 
 REQUESTS = st.lists(
@@ -125,7 +127,7 @@ def test_the_decoder_is_right_in_any_order_of_requests_with_a_small_cache(kind):
     @settings(max_examples=12, deadline=None)
     @given(REQUESTS, st.sampled_from([2, None]))
     def run(requests, budget):
-        decoder = probe.make_decoder(lm._backbone, max_bytes=1, budget=budget)
+        decoder = probe.make_decoder(lm.backbone, max_bytes=1, budget=budget)
         for chains, steps, remember in requests:
             decoder.cache.capacity = max(
                 decoder.cache.capacity, len(chains) * (max(map(len, chains)) + len(steps))
@@ -181,7 +183,7 @@ def test_a_model_that_cannot_share_says_so_once_and_samples_exactly(flaw, said, 
 
 
 @pytest.mark.parametrize("options", [{"top_k": 3}, {"top_p": 0.6}, {"top_k": 4, "top_p": 0.7}])
-def test_top_k_and_top_p_keep_what_transformers_keeps_and_the_first_ratio_is_one(options):
+def test_top_k_and_top_p_keep_what_transformers_keeps(options):
     lm = tiny_lm(temperature=2.0, **options)
     env = PromptEnv(lm, prompts=["a"], reward=lambda: 0, num_envs=1, max_new_tokens=1)
     batch = next(iter(CompletionCollector(env, lm, samples=4000)))
@@ -192,7 +194,48 @@ def test_top_k_and_top_p_keep_what_transformers_keeps_and_the_first_ratio_is_one
     assert 1 < (expected > 0).sum() < 12
     assert ((counts > 0) == (expected > 0)).all()
     assert ((counts - expected) ** 2 / expected).nansum() < 31.3
-    assert GRPOLoss(lm)(batch.set("advantage", torch.ones(4000, 1, 1)))["kl"] < 1e-9
+    torch.testing.assert_close(batch["action_log_prob"], scores[0].log_softmax(0)[batch["action"]])
+
+
+@pytest.mark.parametrize("options", [{"top_k": 3}, {"top_p": 0.6, "token_budget": 5}])
+def test_the_gradient_is_that_of_the_truncated_policy_that_sampled(options):
+    lm = tiny_lm("llama", temperature=2.0, **options)
+    batch, wanted, weights = collect(lm), 0, list(lm.model.parameters())
+    advantage = torch.randn(24, generator=torch.Generator().manual_seed(0))
+    prompts = unpad(batch["observation"], batch["attention_mask"])
+    for row, tokens in enumerate(unpad(batch["action"], batch["mask"][..., 0])):
+        scores = plain_log_probs(lm.model, prompts[row], tokens, 2.0)
+        scores = transformers.TopKLogitsWarper(options.get("top_k", 12))(None, scores)
+        scores = transformers.TopPLogitsWarper(options.get("top_p", 1.0))(None, scores)
+        wanted -= advantage[row] * scores.log_softmax(1)[range(len(tokens)), tokens].sum()
+    out = GRPOLoss(lm, entropy_coeff=0)(batch.set("advantage", advantage.view(24, 1, 1)))
+    assert out["kl"] < 1e-9
+    torch.testing.assert_close(
+        torch.autograd.grad(out["loss_objective"], weights),
+        torch.autograd.grad(wanted / out["count"], weights),
+        atol=1e-5,
+        rtol=0,
+    )
+    lm.model.load_state_dict(tiny_model("llama", seed=1).state_dict())  # other tokens are likeliest
+    assert lm.get_dist(batch).log_prob(batch["action"]).isfinite().all()
+
+
+def test_sampling_keeps_its_cache_when_products_are_rounded():
+    lm = CausalLM(tiny_model("llama", hidden_size=256), tokenizer=word_tokenizer())
+    calls = itertools.count()
+
+    def round_as_tf32_would(_, __, output):
+        generator = torch.Generator().manual_seed(next(calls))
+        return output * (1 + 2**-11 * torch.randn(output.shape, generator=generator))
+
+    lm.model.model.layers[0].mlp.down_proj.register_forward_hook(round_as_tf32_would)
+    assert probe.sharing(lm.backbone, "sampling") is None
+    lm.backbone.sharing.clear()
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert probe.sharing(lm.backbone, "sampling") == "packed"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_branches_are_equal_until_they_fork_and_cost_their_start_once():
@@ -258,6 +301,6 @@ def test_stepping_costs_one_token_and_follows_new_weights():
 
     for _ in range(20):
         tokens = act(tokens)
-    assert lm._backbone.tokens_computed == 2 * (5 + 19)
+    assert lm.backbone.tokens_computed == 2 * (5 + 19)
     lm.model.load_state_dict(tiny_model("sliding", seed=1).state_dict())
     act(tokens)

@@ -10,7 +10,8 @@ from runs import rows
 
 import rl_train
 from rl_core import UsageError
-from rl_envs_llm._finetune.demonstrations import DemonstrationCollector, DemonstrationEnv
+from rl_envs_llm._finetune.collector import DemonstrationCollector
+from rl_envs_llm._finetune.demonstrations import DemonstrationEnv
 from rl_objectives import SFTLoss
 
 PAIRS = [("a b c", "d e"), ("a b c", "d f"), ("a b", "g"), ("j", "i h g")]
@@ -99,11 +100,13 @@ def test_a_recipe_learns_resumes_evaluates_and_starts_rl(cli, caplog):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "a"}, "row 0 of the prompts has no `completion`"),
+        ({"prompt": "a"}, "row 0 of the prompts has no 'completion'"),
         ({"messages": CONVERSATION[:2]}, "no assistant's message"),
         ({"prompt": "a", "completion": CONVERSATION[3:]}, "must start with an assistant's"),
-        ({"prompt": "a", "completion": [CONVERSATION[4]] * 2}, "two assistant's messages"),
-        ({"prompt": "a", "completion": "b " * 70}, "72 tokens.*context of 64"),
+        ({"prompt": "a", "completion": [CONVERSATION[4]] * 2}, "need a chat template"),
+        ({"prompt": "a", "completion": [CONVERSATION[2]]}, "tool calls.*needs a chat template"),
+        ({"prompt": "a", "completion": "b <eos> c"}, "goes on after an end of turn"),
+        ({"prompt": "a", "completion": "b " * 70}, "context or max_length of 64.*with 72"),
     ],
 )
 def test_mistakes_are_named(row, message):

@@ -26,6 +26,7 @@ name = "prompts"
 prompts = "prompts.csv"
 reward = "rewards.py:score"
 max_new_tokens = 2
+holdout = 0.0
 
 [module]
 model = "tiny"
@@ -130,7 +131,7 @@ def test_micro_batches_bound_a_pass_and_leave_the_gradient_alone(recipe, monkeyp
         ("env.reward=rewards.py:misspelt", "line 2 of prompts.csv does not have. Did you mean 'an"),
         ("env.reward=rewards.py:scor", "rewards.py has no 'scor'. Did you mean 'score'?"),
         ("env.reward=other.py:score", "no file other.py"),
-        ("env.max_new_tokens=63", "line 2 of prompts.csv has 2 tokens, and with 63 more"),
+        ("env.max_new_tokens=64", "max_length of 64 (first line 2 of prompts.csv, with 66)"),
         ("env.chat=true", "no chat template"),
         ("collector.samples=1", "at least 2"),
         ("loss.name=ppo-kl", "does not store the logits"),
@@ -183,7 +184,9 @@ def test_chat_templates_apply_and_rewards_get_the_users_own_prompt():
         seen.update(zip(n, zip(prompts, completions, strict=True), strict=True))
         return n
 
-    env = PromptEnv(lm, prompts=prompts, reward=reward, system="g", num_envs=2, max_new_tokens=1)
+    env = PromptEnv(
+        lm, prompts=prompts, reward=reward, system="g", num_envs=2, max_new_tokens=1, holdout=0
+    )
     batch = next(iter(CompletionCollector(env, lm, samples=1)))
     texts = map(lm.tokenizer.decode, unpad(batch["observation"], batch["attention_mask"]))
     scores = dict(zip(texts, batch["next", "reward"].flatten().tolist(), strict=True))
@@ -212,6 +215,25 @@ def test_evaluation_gets_only_prompts_that_training_never_draws():
     ]
     assert len(answers[1]) > 50
     assert not answers[0] & answers[1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "held"),
+    [
+        ([{"prompt": word, "n": n} for n, word in enumerate("abcdefghi")], 1),
+        ([{"prompt": "a", "n": n} for n in range(100)], 10),
+        ([{"prompt": "a " * (1 if n < 2 else 70) + x, "n": n} for n, x in enumerate("abcdefg")], 1),
+    ],
+    ids=["nine prompts", "one text", "most are too long"],
+)
+def test_few_prompts_still_leave_some_for_evaluation(rows, held):
+    options = {"prompts": rows, "reward": lambda: 0, "max_new_tokens": 1}
+    trained, unseen = (
+        {row.columns["n"] for row in PromptEnv(tiny_lm(), evaluation=x, **options).prompts}
+        for x in (False, True)
+    )
+    assert len(unseen) == held
+    assert trained == {row["n"] for row in rows if len(row["prompt"]) < 9} - unseen
 
 
 def test_saved_state_continues_with_the_same_batches():
@@ -251,12 +273,21 @@ def test_match(completion, answer, matches):
 
 
 @pytest.mark.parametrize(
-    "name", ["lastword-grpo", "lastword-ppo", "chat-grpo", "secrets-grpo", "lastword-sft"]
+    "name",
+    ["lastword-grpo", "lastword-ppo", "chat-grpo", "secrets-grpo", "lastword-sft", "lastword-dpo"],
 )
 def test_a_shipped_recipe_runs(name, tmp_path):
     assert "/" in Plan(read(rl_core.load("recipe", name))).record()[0]["module"]["model"]
     overrides = {"module.model": save_tiny(tmp_path / "tiny", "llama"), "frames": 1}
     assert rl_train.train(name, overrides=overrides, quiet=True).metrics["updates"] == 1
+
+
+def test_so_does_that_of_distillation(capsys):
+    tiny = save_tiny("tiny", "llama")
+    overrides = dict.fromkeys(("module.model", "module.tokenizer", "loss.teacher_model"), tiny)
+    run = rl_train.train("chat-gkd", overrides=overrides | {"updates": 1})
+    assert "divergence" in capsys.readouterr().err
+    assert run.metrics["loss_objective"] == pytest.approx(0, abs=1e-6)  # it is its own teacher
 
 
 @pytest.mark.parametrize("lora", [{}, {"module.lora_rank": 4}], ids=["whole", "lora"])

@@ -43,13 +43,13 @@ def compare_with_transformers(lm, rows, budgets=(None,), gradient_atol=1e-4):
     assert max(x.abs().max() for x in wanted) > 1e-2
     counts = []
     for lm.token_budget in budgets:
-        before, dist = lm._backbone.tokens_computed, lm.get_dist(td)
+        before, dist = lm.backbone.tokens_computed, lm.get_dist(td)
         ours = torch.stack([dist.log_prob(td["action"]), dist.entropy()])
         torch.testing.assert_close(ours[:, acted], plain, atol=1e-4, rtol=0)
         assert not ours[:, ~acted].any()
         found = torch.autograd.grad((ours[:, acted] * advantage).mean(), weights)
         torch.testing.assert_close(found, wanted, atol=gradient_atol, rtol=0)
-        counts.append(lm._backbone.tokens_computed - before)
+        counts.append(lm.backbone.tokens_computed - before)
     lm.token_budget = None
     return counts
 
@@ -86,7 +86,7 @@ def test_log_probs_and_gradients_are_the_plain_ones_on_random_forests(kind, capl
         if kind not in ("soft-capped", "state-space"):  # whose heads cost an idle token each time
             assert least == 2 * distinct(rows)
             assert whole == distinct(rows) or kind in HYBRID  # whose rows are padded
-    assert lm._backbone.sharing == {"training": "runs" if kind in HYBRID else "packed"}
+    assert lm.backbone.sharing == {"training": "runs" if kind in HYBRID else "packed"}
     assert not [x for x in caplog.records if x.name == "rl_envs_llm"]
 
 
@@ -95,7 +95,7 @@ def test_so_they_are_with_activation_checkpointing(kind):
     lm = tiny_lm(kind, activation_checkpointing=True).train()
     whole, _ = compare_with_transformers(lm, rows := random_forest(2), [None, 1])
     assert whole < sum(len(x) + len(y) - 1 for x, y, _ in rows)
-    assert lm._backbone.sharing["training"]
+    assert lm.backbone.sharing["training"]
 
 
 @pytest.mark.parametrize("dtype", few([torch.float64, torch.float32], torch.float32))
@@ -203,9 +203,9 @@ def test_chains_with_no_advantage_cost_nothing_and_change_nothing(kind, options,
     td["action_log_prob"] = lm.get_dist(td).log_prob(td["action"]).detach() + 0.1
     td["ref_log_prob"] = td["action_log_prob"] - 0.3
     td["advantage"] = torch.tensor([0, 1.0, 0, 0, -2, 0, 0]).view(7, 1, 1)
-    loss, before = kind(lm, **{"entropy_coeff": 0, **options}), lm._backbone.tokens_computed
+    loss, before = kind(lm, **{"entropy_coeff": 0, **options}), lm.backbone.tokens_computed
     out = loss(td)
-    computed = lm._backbone.tokens_computed - before
+    computed = lm.backbone.tokens_computed - before
     assert computed == distinct([rows[1], rows[4]] if skips else rows)
     lm.scores_only_acted = False
     plain = kind(lm, **{"entropy_coeff": 0, **options})(td)
@@ -220,7 +220,7 @@ def test_a_batch_with_no_advantage_computes_nothing_and_keeps_its_metrics():
     td["action_log_prob"] = torch.full(td["action"].shape, -2.0)
     out = GRPOLoss(lm, entropy_coeff=0)(td.set("advantage", torch.zeros(7, 1, 1)))
     out["loss_objective"].backward()
-    assert lm._backbone.tokens_computed == 0
+    assert lm.backbone.tokens_computed == 0
     assert [out[key].item() for key in ("entropy", "kl", "clip_fraction", "ESS")] == [2, 0, 0, 1]
 
 

@@ -151,6 +151,15 @@ def test_the_last_turn_is_rewarded_and_cut_and_can_be_left_out():
     assert (batch["acted"].flatten(1).any(1) == ~cut).all()
 
 
+def test_so_can_a_turn_that_was_cut():
+    every, _ = collect(tiny_lm(), 20)
+    masked, metrics = collect(tiny_lm(), 20, {"mask_truncated_completions": True})
+    assert 0 == metrics["cut_fraction"] < metrics["cut_turns_fraction"] < 1
+    for row in range(40):
+        ended = [token for turn in turns_of(every, row)[::2] if turn[-1] == 0 for token in turn]
+        assert masked["action"][row][masked["acted"][row, :, 0]].tolist() == ended
+
+
 def test_an_episode_is_cut_where_the_models_context_ends():
     class Chatty:
         def step(self, text):
@@ -202,7 +211,7 @@ def test_a_reply_gets_no_space_that_was_not_in_it():
     tokenizer = byte_fallback_tokenizer()
     tokenizer.backend_tokenizer.normalizer = normalizers.Prepend("▁")
     chat = ChatFormat(CausalLM(tiny_model(vocab_size=300), tokenizer=tokenizer), chat=None)
-    assert tokenizer.convert_ids_to_tokens(chat.reply("b", 5)) == ["b"]
+    assert tokenizer.convert_ids_to_tokens(chat.appended("b")) == ["b"]
 
 
 def game(**methods):
@@ -240,18 +249,15 @@ def test_stepping_a_token_at_a_time_is_refused():
         rl_core.rollout(env, 1)
 
 
-def test_replies_go_through_the_chat_template():
+def test_the_chat_template_takes_its_variables():
     template = (
         "{% for m in messages %}{{ 'h' if m.role == 'user' else 'i' }} {{ m.content }} <eos> "
         "{% endfor %}{% if add_generation_prompt %}i{{ ' g' if eager }}{% endif %}"
     )
     lm = CausalLM(tiny_model(), tokenizer=word_tokenizer(), chat_template=template)
-    batch, _ = collect(lm, 30, chat_template_kwargs={"eager": True})
+    batch, _ = collect(lm, chat_template_kwargs={"eager": True})
     prompts = lm.tokenizer.batch_decode(unpad(batch["observation"], batch["attention_mask"]))
     assert {*prompts} == {"h a b c d <eos> i g", "h a <eos> i g"}
-    pairs = (turns_of(batch, row)[:2] for row in range(60))
-    replies = {(said[-1] == 0, lm.tokenizer.decode(reply)) for said, reply in pairs}
-    assert replies == {(True, "h j <eos> i g"), (False, "<eos> h j <eos> i g")}
     with pytest.raises(UsageError, match="no variable 'eagre'"):
         collect(lm, chat_template_kwargs={"eagre": True})
 

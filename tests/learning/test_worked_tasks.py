@@ -218,9 +218,10 @@ def test_cloning_the_best_policy(loss, kind, tasks):
 
 
 def test_no_shipped_loss_is_left_out():
-    """`sft` imitates a language model's demonstrations, which its own tests cover."""
+    """`sft`, `dpo` and `gkd` learn from a language model's data, which their own tests cover."""
     plugins = (x for x in rl_core.list_plugins() if x.name.startswith("rl-"))
     shipped = {x.name for plugin in plugins for x in plugin.components if x.kind == "loss"}
     others = {"grpo", "cispo", "vdn", "qmix", "maddpg", "masac", "iql", "cql", "bc", "pqn", "sft"}
+    others |= {"dpo", "gkd"}
     shipped -= {"distill"}  # it learns a teacher's actions, whatever the rewards
     assert shipped == {*WITH_CRITIC, *Q_LEARNING, *others}

@@ -255,6 +255,14 @@ RECIPES = {
         },
     )
     | {"collector": {}},
+    "language, dpo": merged(
+        _LANGUAGE,
+        {"env": {"name": "preferences", "prompts": [{"chosen": "a b", "rejected": "a c"}]}},
+    )
+    | {"collector": {}},
+    "language, distilled, top-p": merged(
+        _LANGUAGE, {"module": {"top_p": 0.9}, "loss": {"name": "gkd", "teacher_model": "hybrid"}}
+    ),
     "language, ppo, bfloat16": merged(
         _LANGUAGE, {"module": {"dtype": "bfloat16"}, "loss": {"name": "ppo-clip"}}
     ),

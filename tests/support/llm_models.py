@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from rl_envs_llm import CausalLM
+from rl_envs_llm import Call, CausalLM, Sampler
 
 DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
@@ -133,3 +133,18 @@ def language_model(template, ends=("<|im_end|>",)):
     model = tiny_model("llama", vocab_size=len(tokenizer), max_position_embeddings=2000)
     model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(list(ends))
     return CausalLM(model, tokenizer=tokenizer, chat_template=template and TEMPLATES / template)
+
+
+class Scripted(Sampler):
+    """Every episode takes these turns, which are lists of tokens. It notes what each was shown."""
+
+    def __init__(self, lm, turns):
+        super().__init__(lm)
+        self.turns, self.contexts = iter(turns), []
+
+    def generate(self, prompts, **options):
+        tokens = next(self.turns)
+        self.contexts.append(prompts[0])
+        is_cut = tokens[-1] not in self.model.eos_token_ids
+        text = self.model.tokenizer.decode(tokens[: None if is_cut else -1], True)
+        return [Call(x, tokens, [0.0] * len(tokens), None, text, is_cut) for x in prompts]

@@ -23,7 +23,8 @@ STEPS = {  # the module's options, and the update's
     "budget, checkpoints": ({"token_budget": 9, "activation_checkpointing": True}, {}),
     "soft-capped, in chunks": ({"model": "soft-capped", "token_budget": 4}, {}),
     "recurrent": ({"model": "recurrent"}, {}),
-    "experts": ({"model": "qwen3_moe"}, {}),
+    "experts": ({"model": "qwen3_moe", "router_aux_loss_coef": 0}, {}),
+    "balanced experts": ({"model": "qwen3_moe", "router_aux_loss_coef": 1}, {"idle": 1}),
     "files in bfloat16": ({"model": "halved"}, {}),
     "unshared, micro-batches": ({"share_prompts": False}, {"micro_batch_size": 40}),
     "adapter": ({"lora_rank": 1, "token_budget": 9}, {}),
@@ -99,7 +100,7 @@ def two_steps(name, ranks):
     options, update = STEPS[name]
     torch.manual_seed(0)
     lm = CausalLM(**{"model": "llama", "shard": True, **options})
-    assert not {*lm._backbone.sharing.values()} & {"chains", None}, name
+    assert not {*lm.backbone.sharing.values()} & {"chains", None}, name
     if update.get("critic"):
         loss = ClipPPOLoss(lm, lm, normalize_advantage=False)
         optimizer = rl_train.TorchOptimizer(torch.optim.SGD(loss.parameters(), 0.1, momentum=0.9))
@@ -110,7 +111,7 @@ def two_steps(name, ranks):
     batches = [batch(rank) for rank in ranks if rank != update.get("idle")]
     for _ in range(2):
         step(as_one(batches) if batches else None)
-    metrics, shards = step.end_batch(), lm._backbone.shards
+    metrics, shards = step.end_batch(), lm.backbone.shards
     weights = (shards.whole() if shards else lm.model).state_dict()
     distributed.all_gather(None)
     lm.close()

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ class Sources:
         remembered: The values that were given to `remember`.
         defaults: The run's own for some classes, under `name_of` each: those that were tuned for
             its env, or that held when it began. `checked` gives them to the constructor.
-        tolerated: The faults that `refuse` has warned of; or None, if it is to raise them.
+        tolerated: The kinds of fault that `refuse` has warned of; or None, if it is to raise them.
         trusted: Whether the recipe may run code. If not, only the names in `homes` may, since the
             user typed those.
     """
@@ -131,6 +132,7 @@ def refuse(fault: str) -> None:
     tolerated = current().tolerated
     if tolerated is None:
         raise UsageError(fault)
-    if fault not in tolerated:
-        tolerated.add(fault)
+    kind = re.sub(r"\d+", "", fault)  # so that a fault in every row of a file is told once
+    if kind not in tolerated:
+        tolerated.add(kind)
         logging.getLogger("rl_core").warning("%s. A new run would be refused for this.", fault)

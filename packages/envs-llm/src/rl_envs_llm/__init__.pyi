@@ -1,6 +1,9 @@
 from ._chains.hashing import ChainHash as ChainHash
 from ._env.hashing_env import LLMHashingEnv as LLMHashingEnv
+from ._finetune.batches import join_batches as join_batches
+from ._finetune.batches import make_batch as make_batch
 from ._finetune.collector import CompletionCollector as CompletionCollector
+from ._finetune.distillation import GKDLoss as GKDLoss
 from ._finetune.prompt_env import PromptEnv as PromptEnv
 from ._forest.forest import HashCollisionError as HashCollisionError
 from ._forest.forest import PrefixForest as PrefixForest
@@ -10,3 +13,6 @@ from ._search.beam import best_of_n as best_of_n
 from ._search.from_forest import training_batch as training_batch
 from ._search.mcts import mcts as mcts
 from ._search.state import SearchResult as SearchResult
+from ._turns.episode import Call as Call
+from ._turns.episode import Episode as Episode
+from ._turns.sampler import Sampler as Sampler

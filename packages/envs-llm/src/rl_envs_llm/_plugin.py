@@ -20,6 +20,13 @@ _COMPONENTS = [
         "._finetune.demonstrations:DemonstrationEnv",
         "Your prompts, with completions to imitate.",
     ),
+    (
+        "env",
+        "preferences",
+        "._finetune.demonstrations:PreferenceEnv",
+        "Your prompts, with a chosen and a rejected answer.",
+    ),
+    ("loss", "gkd", ":GKDLoss", "Distil a teacher language model, on samples or on data."),
     ("module", "causal-lm", ":CausalLM", "A Hugging Face causal language model."),
     ("collector", "completions", ":CompletionCollector", "A group of completions of each prompt."),
     (
@@ -31,7 +38,7 @@ _COMPONENTS = [
     (
         "collector",
         "demonstrations",
-        "._finetune.demonstrations:DemonstrationCollector",
+        "._finetune.collector:DemonstrationCollector",
         "Rows of written completions.",
     ),
     ("reward", "classifier", "._rewards.classifier:Classifier", "A reward model's logit."),
@@ -49,8 +56,10 @@ _RECIPES = {
     "lastword-grpo": "GRPO teaches distilgpt2 to name a list's last word, in minutes on a CPU.",
     "lastword-ppo": "The same task by PPO, with a value head.",
     "lastword-sft": "The same task from written answers, as a warm start.",
+    "lastword-dpo": "The same task by DPO, from a right and a wrong answer.",
     "secrets-grpo": "Two turns: distilgpt2 learns to open a container and say what is in it.",
     "chat-grpo": "GRPO with LoRA teaches SmolLM2-135M-Instruct to answer in one word.",
+    "chat-gkd": "Distillation teaches SmolLM2-135M to answer as its chat model does.",
 }
 _MODEL = {"model": "distilbert/distilgpt2"}
 _EXAMPLES: dict[str, dict[str, Any]] = {  # for `rl-core check-plugin`
@@ -64,6 +73,10 @@ _EXAMPLES: dict[str, dict[str, Any]] = {  # for `rl-core check-plugin`
     "demonstrations": {
         "module": {"name": "causal-lm", **_MODEL},
         "prompts": [{"prompt": "One two", "completion": " three"}],
+    },
+    "preferences": {
+        "module": {"name": "causal-lm", **_MODEL},
+        "prompts": [{"prompt": "One two", "chosen": " three", "rejected": " four"}],
     },
     "causal-lm": {**_MODEL, "env": {"name": "llm-hashing", "vocab_size": 50_257}},
 }
@@ -113,4 +126,4 @@ def rl_run_end(run: Run) -> None:
 
 
 def _folders(run: Run) -> dict[str, Callable[[Path], None]]:
-    return getattr(run.components["module"], "_folders", dict)()
+    return getattr(run.components["module"], "saved_folders", dict)()

@@ -8,6 +8,7 @@ from ._estimators.modules import TDLambdaEstimator as TDLambdaEstimator
 from ._estimators.modules import VTrace as VTrace
 from ._losses.a2c import A2CLoss as A2CLoss
 from ._losses.a2c import ReinforceLoss as ReinforceLoss
+from ._losses.dpo import DPOLoss as DPOLoss
 from ._losses.grpo import CISPOLoss as CISPOLoss
 from ._losses.grpo import GRPOLoss as GRPOLoss
 from ._losses.ppo import ClipPPOLoss as ClipPPOLoss

@@ -9,6 +9,7 @@ _COMPONENTS = [
     ("loss", "grpo", "GRPOLoss", "The clipped surrogate on group-relative advantages."),
     ("loss", "cispo", "CISPOLoss", "As grpo, but it clips the weights and keeps every gradient."),
     ("loss", "sft", "SFTLoss", "Supervised fine-tuning: imitate the actions of the batch."),
+    ("loss", "dpo", "DPOLoss", "Direct preference optimisation, on pairs of answers."),
     ("estimator", "gae", "GAE", "Generalised advantage estimation."),
     ("estimator", "td0", "TD0Estimator", "One-step returns."),
     ("estimator", "td1", "TD1Estimator", "Monte Carlo returns, bootstrapped where cut short."),

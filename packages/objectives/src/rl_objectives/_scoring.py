@@ -57,6 +57,11 @@ def entropy(dist: Any) -> Tensor:
         return -log_prob.detach() * (log_prob - log_prob.detach()).exp()
 
 
+def aux_losses(dist: Any) -> dict[str, Tensor]:
+    """The terms that the policy's own pass asks for, as a mixture of experts does for balance."""
+    return getattr(dist, "aux_losses", {})
+
+
 def kl_divergence(old: Any, new: Any) -> Tensor:
     """KL(old || new), or an estimate from one sample where there is no closed form."""
     if isinstance(old, ActionDistribution):

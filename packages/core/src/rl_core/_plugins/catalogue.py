@@ -20,13 +20,15 @@ CATALOGUE = {
     },
     "envs-llm": {
         "command": "search",
-        "env": "llm-hashing prompts demonstrations",
+        "env": "llm-hashing prompts demonstrations preferences",
+        "loss": "gkd",
         "module": "causal-lm",
         "collector": "completions branching demonstrations",
         "reward": "match classifier",
         "prompts": "lastword secrets",
         "environment": "secrets",
-        "recipe": "lastword-grpo lastword-ppo lastword-sft secrets-grpo chat-grpo",
+        "recipe": "lastword-grpo lastword-ppo lastword-sft lastword-dpo secrets-grpo chat-grpo "
+        "chat-gkd",
     },
     "marl": {
         "env": "vmas pettingzoo gym-team",
@@ -39,7 +41,7 @@ CATALOGUE = {
         "vmas-navigation-qmix mpe-spread-tensor-mappo connect-four-self-play",
     },
     "objectives": {
-        "loss": "ppo-clip ppo-kl ppo a2c reinforce grpo cispo sft",
+        "loss": "ppo-clip ppo-kl ppo a2c reinforce grpo cispo sft dpo",
         "estimator": "gae td0 td1 td-lambda vtrace group-relative identity",
     },
     "offpolicy": {

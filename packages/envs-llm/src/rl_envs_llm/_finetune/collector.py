@@ -1,7 +1,8 @@
-"""Collecting groups of completions."""
+"""Collectors, which turn episodes into batches: the model's own, or those written in the data."""
 
+import dataclasses
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,31 +12,102 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_core import Env, Loss, UsageError, checked, optional
-from rl_core.batch import to_device
 from rl_envs_llm._finetune import memory, summary
-from rl_envs_llm._finetune.batches import to_batch
+from rl_envs_llm._finetune.batches import make_batch
+from rl_envs_llm._finetune.demonstrations import PreferenceEnv, WrittenEnv
 from rl_envs_llm._finetune.prompt_env import PromptEnv, overridden
+from rl_envs_llm._model import adapters
 from rl_envs_llm._model.causal_lm import CausalLM
+from rl_envs_llm._model.reference import Reference
 from rl_envs_llm._model.tree import Tree
+from rl_envs_llm._turns.episode import Episode
+from rl_envs_llm._turns.sampler import Sampler
 
 log = logging.getLogger("rl_envs_llm")
 MAX_STEPS = 10**8  # in a batch
 
 
-class CompletionCollector:
-    """Yields batches of `[prompts * samples]` rows, each a prompt and one episode after it.
+class _Collector:
+    """Adds the reference model's log-probabilities and the counts of tokens to what it collects."""
 
-    The prompt is in `observation` and `attention_mask`, and the episode is `action`, of shape
-    `[rows, time]`, with `acted` false for the tokens of replies. Nothing follows an episode, even
-    one that was cut, so the value after it is 0.
+    def __init__(
+        self, env: PromptEnv, module: CausalLM, loss: Loss | None, sizes: memory.Sizes
+    ) -> None:
+        if module.backbone.is_quantized and not adapters.has_adapter(module.model):
+            raise UsageError("a quantized model trains only an adapter; set module.lora_rank")
+        in_keys = optional.Loss(loss).in_keys
+        if in_keys is not None and ("chosen" in in_keys) != isinstance(env, PreferenceEnv):
+            raise UsageError("the env 'preferences' and a loss on pairs, as 'dpo' is, go together")
+        self.env, self.module = env, module
+        held_out = f", and {env.held_out:,} held out" * bool(env.held_out)
+        rows = f"Rows: {len(env.prompts):,} to train on{held_out}."
+        self.notices = [rows, memory.check(module, sizes)]
+        self._reference = Reference(module) if sizes.reference else None
+        self._metrics: dict[str, float] = {}
+        self._computed = 0
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Those of the latest batch. `tokens_computed` counts what the model has done since."""
+        since = self.module.backbone.tokens_computed - self._computed
+        return {**self._metrics, "tokens_computed": since, **(self.module.gaps or {})}
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        while True:
+            with torch.no_grad():
+                batch = self._next_batch()
+            self._computed = self.module.backbone.tokens_computed
+            yield batch
+
+    def _next_batch(self) -> TensorDictBase:
+        raise NotImplementedError
+
+    def _complete(self, batch: TensorDictBase, episodes: Sequence[Episode]) -> TensorDictBase:
+        calls = (call for episode in episodes for call in episode.calls)
+        self._metrics["tokens_distinct"] = len(Tree([x.context + x.tokens[:-1] for x in calls]))
+        if self._reference is not None:
+            batch["ref_log_prob"], computed = self._reference.log_prob(batch)
+            self._metrics["tokens_computed_reference"] = computed
+        return batch
+
+
+class DemonstrationCollector(_Collector):
+    """Yields the rows of the env `demonstrations` or `preferences`, with no reward.
+
+    Args:
+        env: One of those.
+        module: The module `causal-lm`.
+        loss: If it has a `kl_to_ref_coeff`, as DPO does, batches get a `ref_log_prob`.
+    """
+
+    env: WrittenEnv
+
+    @checked
+    def __init__(self, env: Env, module: CausalLM, *, loss: Loss | None = None) -> None:
+        if not isinstance(env, WrittenEnv):
+            raise UsageError("this collector needs the env 'demonstrations' or 'preferences'")
+        chains = env.num_envs * len(env.prompts[0].answers)
+        reference = bool(optional.Loss(loss).kl_to_ref_coeff)
+        super().__init__(env, module, loss, memory.Sizes(chains, 1, env.longest, 0, 0, reference))
+
+    def _next_batch(self) -> TensorDictBase:
+        episodes = self.env.written(self.env.reset()["prompt_index"].flatten().tolist())
+        return self._complete(self.env.batch(self.module, episodes), episodes)
+
+
+class CompletionCollector(_Collector):
+    """Yields batches of `[prompts * samples]` rows, each an episode.
+
+    To choose the episodes yourself, subclass it and override `collect`. The batch, the reference
+    model, the metrics and the examples then follow from those that you return.
 
     Args:
         env: The env `prompts`.
         module: The module `causal-lm`.
         samples: How many completions of each prompt make a group.
         micro_batch_size: The most completions to generate at once, to bound memory.
-        mask_truncated_completions: Do not train on an episode that a limit has cut. Its reward
-            still counts in its group's baseline.
+        mask_truncated_completions: Do not train on a turn or an episode that a limit has cut. Its
+            reward still counts in its group's baseline.
         kl_penalty: Take this times `action_log_prob - ref_log_prob` from each token's reward, as
             PPO and RLOO do to stay near the first model. Reported returns stay raw.
         loss: If it has a `kl_to_ref_coeff`, batches get the `ref_log_prob` of the model as it is
@@ -43,6 +115,9 @@ class CompletionCollector:
         seed: Seeds the sampling.
         rank: Gives each process of a run its own samples.
     """
+
+    sampler: Sampler
+    """What generates the turns. A subclass may replace it."""
 
     @checked
     def __init__(
@@ -60,41 +135,48 @@ class CompletionCollector:
     ) -> None:
         if not isinstance(env, PromptEnv) or not isinstance(module, CausalLM):
             raise UsageError("completions need the env 'prompts' and the module 'causal-lm'")
-        if env.num_envs * samples * env._most_sampled > MAX_STEPS:
+        if env.num_envs * samples * env.most_sampled > MAX_STEPS:
             raise UsageError(
-                f"{env.num_envs:,} prompts with {samples:,} completions of {env._most_sampled:,} "
+                f"{env.num_envs:,} prompts with {samples:,} completions of {env.most_sampled:,} "
                 f"tokens are past the limit of {MAX_STEPS:,} tokens in a batch"
             )
         if samples < (least := optional.Loss(loss).min_group_size):
             raise UsageError(
                 f"samples must be at least {least}: this loss compares those of a group"
             )
+        # A subclass that collects for itself may give the rewards too.
+        is_stock = type(self).collect is CompletionCollector.collect
+        needs_reward = "advantage" in (optional.Loss(loss).in_keys or ["advantage"])
+        if needs_reward and is_stock and not env.is_rewarded:
+            raise UsageError("the env 'prompts' needs a reward, or an environment that gives one")
+        self._rewarded = needs_reward or env.is_rewarded
+        if kl_penalty and not needs_reward:
+            raise UsageError("kl_penalty changes the rewards, which this loss does not read")
         for method in overridden(env, module):
             log.warning(
                 "%s does not act in training: the collector 'completions' generates whole "
                 "completions, and does not call it",
                 method,
             )
-        self.env, self.module, self.samples = env, module, samples
-        self.micro_batch_size, self.kl_penalty = micro_batch_size, kl_penalty
+        self.samples, self.kl_penalty = samples, kl_penalty
         self.mask_truncated_completions = mask_truncated_completions
-        needs_reference = kl_penalty or optional.Loss(loss).kl_to_ref_coeff
+        self.sampler = Sampler(module, batch_size=micro_batch_size)
+        reference = bool(kl_penalty or optional.Loss(loss).kl_to_ref_coeff)
         rows = min(micro_batch_size or MAX_STEPS, env.num_envs * samples)
-        lengths = (env._longest, min(env._most_sampled, module.context_length or MAX_STEPS))
-        sizes = memory.Sizes(env.num_envs, samples, *lengths, rows, bool(needs_reference))
-        self.notices = [memory.check(module, sizes)]
-        self._reference = module._reference() if needs_reference else None
+        new_tokens = min(env.most_sampled, module.context_length or MAX_STEPS)
+        lengths = (max(env.longest - env.max_new_tokens, 1), new_tokens)
+        sizes = memory.Sizes(env.num_envs, samples, *lengths, rows, reference)
+        super().__init__(env, module, loss, sizes)
         mixed = np.random.SeedSequence([seed, rank, *b"completions"]).generate_state(1)
         self._generator = torch.Generator().manual_seed(int(mixed[0]))
-        self._episodes = self._computed = 0
-        self._metrics: dict[str, float] = {}
+        self._episodes = 0
         self.examples: list[dict[str, Any]] = []
 
-    @property
-    def metrics(self) -> dict[str, float]:
-        """Those of the latest batch. `tokens_computed` counts what the model has done since."""
-        since = self.module._backbone.tokens_computed - self._computed
-        return {**self._metrics, "tokens_computed": since, **(self.module._gaps or {})}
+    def collect(self) -> list[Episode]:
+        """The episodes of the next batch. An override may call this as often as it likes."""
+        start = self.env.reset()
+        noise = self._noise(len(start) * self.samples, self.env.most_sampled)
+        return self.env.play(self.sampler, start, samples=self.samples, noise=noise)
 
     def state_dict(self) -> dict[str, Any]:
         return {"generator": self._generator.get_state(), "episodes": self._episodes}
@@ -103,48 +185,31 @@ class CompletionCollector:
         self._generator.set_state(state["generator"].cpu())
         self._episodes = int(state["episodes"])
 
-    def __iter__(self) -> Iterator[TensorDictBase]:
-        while True:
-            with torch.no_grad():
-                batch = self._collect()
-            yield batch
-
     def _noise(self, rows: int, steps: int) -> Tensor:
         """The uniform number that picks each token of each episode."""
         return torch.rand(steps, rows, generator=self._generator).T
 
-    def _collect(self) -> TensorDictBase:
-        """The episodes are played on the CPU, and the finished batch goes to the model's device."""
-        env, backbone = self.env, self.module._backbone
-        before, prompts = backbone.tokens_computed, env.reset()
-        noise = self._noise(len(prompts) * self.samples, env._most_sampled)
-        episodes, logged = env._play(
-            self.module, prompts, self.samples, noise, self.micro_batch_size
-        )
-        groups = summary.group_returns(episodes, self.samples)
-        self.examples = summary.examples(episodes, self.samples, env.tokenizer)
-        self._metrics = {
-            **summary.metrics(episodes, logged, turns=env._rules.has_replies),
-            "equal_groups_fraction": float(np.mean([len({*x}) < 2 for x in groups])),
-            "tokens_distinct": len(Tree([x.prompt + x.tokens[:-1] for x in episodes])),
-            "tokens_computed_sampling": backbone.tokens_computed - before,
-        }
-
-        batch = to_batch(episodes, torch.arange(len(episodes)) // self.samples, env._pad)
-        if self.mask_truncated_completions:
-            batch["acted"] &= ~batch["next", "truncated"].any(1, keepdim=True)
-            if not (self._episodes or batch["acted"].any()):
-                log.warning("every completion was cut, and is left out; raise env.max_new_tokens")
-        ids = self._episodes + torch.arange(len(episodes))
+    def _next_batch(self) -> TensorDictBase:
+        backbone, rewarded = self.module.backbone, self._rewarded
+        before, episodes = backbone.tokens_computed, self.collect()
+        self.sampler.release()
+        self._metrics = summary.metrics(episodes)
+        self._metrics["tokens_computed_sampling"] = backbone.tokens_computed - before
+        trained = [*map(_without_cuts, episodes)] if self.mask_truncated_completions else episodes
+        batch = make_batch(self.module, trained, rewarded=rewarded)
+        if self.mask_truncated_completions and not (self._episodes or batch["acted"].any()):
+            log.warning("every completion was cut, and is left out; raise env.max_new_tokens")
+        self.examples = summary.examples(episodes, self.module.tokenizer, rewarded=rewarded)
+        if rewarded:
+            equal = [len({*returns}) < 2 for returns in summary.group_returns(episodes)]
+            self._metrics["equal_groups_fraction"] = float(np.mean(equal))
+        ids = self._episodes + torch.arange(len(episodes), device=backbone.device)
         batch["collector", "traj_ids"] = ids.unsqueeze(1).expand_as(batch["action"])
         self._episodes += len(episodes)
-        batch = to_device(batch, backbone.device)
-        if self._reference is not None:
-            batch["ref_log_prob"], computed = self._reference(batch)
-            self._metrics["tokens_computed_reference"] = computed
+        batch = self._complete(batch, episodes)
         if self.kl_penalty:
             self._penalise(batch)
-        self.module._gaps, self._computed = {}, backbone.tokens_computed
+        self.module.gaps = {}
         return batch
 
     def _penalise(self, batch: TensorDictBase) -> None:
@@ -155,6 +220,14 @@ class CompletionCollector:
         batch["next", "raw_reward"] = batch["next", "reward"]
         batch["next", "reward"] = batch["next", "reward"] - self.kl_penalty * log_ratio
         self._metrics["kl_to_ref"] = float(log_ratio.sum() / batch["acted"].sum().clamp(min=1))
+
+
+def _without_cuts(episode: Episode) -> Episode:
+    calls = [
+        dataclasses.replace(call, trained=False) if call.truncated or episode.truncated else call
+        for call in episode.calls
+    ]
+    return dataclasses.replace(episode, calls=calls)
 
 
 class BranchingCollector(CompletionCollector):
@@ -182,10 +255,10 @@ class BranchingCollector(CompletionCollector):
         super().__init__(env, module, **options)
         self.branch_at = sorted(set(branch_at or [max(self.env.max_new_tokens // 2, 1)]))
         self.branches, leaves = branches, branches ** min(len(self.branch_at), 13)
-        if self.branch_at[-1] >= self.env._most_sampled:
+        if self.branch_at[-1] >= self.env.most_sampled:
             raise UsageError(
                 f"branch_at has {self.branch_at[-1]}, but an episode samples at most "
-                f"{self.env._most_sampled} tokens"
+                f"{self.env.most_sampled} tokens"
             )
         if self.samples % leaves or self.samples == leaves:
             raise UsageError(

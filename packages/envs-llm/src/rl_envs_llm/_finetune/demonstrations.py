@@ -1,139 +1,146 @@
-"""Supervised fine-tuning: an env of written episodes, and a collector that reads them out."""
+"""Envs whose episodes are written in the data: answers to imitate, or pairs of them to compare."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
-from rl_core import Env, UsageError, checked
-from rl_core.batch import to_device
-from rl_envs_llm._finetune import memory
-from rl_envs_llm._finetune.batches import to_batch
+from rl_core import UsageError, checked, refuse
+from rl_envs_llm._finetune import layouts
+from rl_envs_llm._finetune.batches import make_batch
 from rl_envs_llm._finetune.prompt_env import PromptEnv
-from rl_envs_llm._finetune.prompt_files import Prompt, PromptSource, read_prompts, to_prompt
+from rl_envs_llm._finetune.prompt_files import PromptSource
 from rl_envs_llm._model.causal_lm import CausalLM
-from rl_envs_llm._model.tree import Tree
-from rl_envs_llm._turns.episode import Episode
+from rl_envs_llm._model.turn_ends import Message
+from rl_envs_llm._turns.episode import Call, Episode
+from rl_envs_llm._turns.messages import Prompt, is_trained
 
 
-class DemonstrationEnv(PromptEnv):
-    """Prompts with the completions to imitate. Only the model's turns are trained on.
-
-    A row has `prompt` and `completion`, each a string or a list of messages; or `messages`, a whole
-    conversation. They become the tokens that the env `prompts` would see had the model said them.
-    Evaluation gives their `loss`; and if there is a reward or an environment, the model's returns.
-    """
+class WrittenEnv(PromptEnv):
+    """Each assistant's message in a row's answers is a call, shown what comes before it."""
 
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
         **PromptEnv.recipe_defaults,
         "collector": {"name": "demonstrations"},
-        "loss": {"name": "sft"},
         "estimator": {"name": "identity"},
     }
-    _needs_reward = False
+
+    def written(self, rows: Sequence[int]) -> list[Episode]:
+        """The episode of each of these rows, in a group of its own."""
+        return [
+            Episode(sum(self._answers(self.prompts[row]), []), None, group, row)  # noqa: RUF017
+            for group, row in enumerate(rows)
+        ]
+
+    def batch(self, module: CausalLM, episodes: Sequence[Episode]) -> TensorDictBase:
+        """The batch of some episodes that `written` gave."""
+        return make_batch(module, episodes, rewarded=False)
 
     def evaluate(
         self, module: CausalLM, *, episodes: int | None, samples: int | None, max_steps: int
     ) -> dict[str, float] | None:
-        """The mean negative log-likelihood of a token of the model's turns, and any returns."""
-        count, total, tokens = min(episodes or self._count, self._count), 0.0, 0
-        for start in range(0, count, self.num_envs):
-            rows = range(start, min(start + self.num_envs, count))
-            batch = self._batch([self._demonstration(row) for row in rows], module)
-            with torch.no_grad():
-                total -= float(module.get_dist(batch).log_prob(batch["action"]).sum())
-            tokens += int(batch["acted"].sum())
-        result = {"loss": total / tokens, "episodes": count}
-        if self._is_rewarded:
-            asked = {"episodes": episodes, "samples": samples, "max_steps": max_steps}
-            return result | (super().evaluate(module, **asked) or {})  # type: ignore[arg-type]
-        if samples:
-            raise UsageError("pass@k needs a reward, and this env has none")
+        """How likely the model finds the answers; and its returns, if there is a reward."""
+        count = min(episodes or len(self.prompts), len(self.prompts))
+        result = self._measure(self._scored(module, count)) | {"episodes": count}
+        if self.is_rewarded or samples:
+            played = super().evaluate(
+                module, episodes=episodes, samples=samples, max_steps=max_steps
+            )
+            result |= played or {}
         return result
 
-    def _read(self, source: PromptSource, column: str) -> list[Prompt]:
-        return [_parted(row) for row in read_prompts(source, column, otherwise="messages")]
+    def _measure(self, scored: Iterator[tuple[TensorDictBase, Tensor]]) -> dict[str, float]:
+        """The mean negative log-likelihood of a token of the model's turns."""
+        total, tokens = 0.0, 0
+        for batch, log_prob in scored:
+            total, tokens = total - float(log_prob.sum()), tokens + int(batch["acted"].sum())
+        return {"loss": total / tokens}
 
-    def _prepare(self, module: CausalLM) -> None:
-        self._longest = 0
-        for row, prompt in enumerate(self._task.prompts):
-            episode = self._demonstration(row)
-            self._longest = max(self._longest, length := len(episode.prompt) + len(episode.tokens))
-            if module.context_length and length > module.context_length:
-                raise UsageError(
-                    f"{prompt.place} has {length:,} tokens, which is past the model's context of "
-                    f"{module.context_length:,}; shorten it"
-                )
+    @torch.no_grad()
+    def _scored(self, module: CausalLM, count: int) -> Iterator[tuple[TensorDictBase, Tensor]]:
+        for start in range(0, count, self.num_envs):
+            batch = self.batch(module, self.written(range(count)[start : start + self.num_envs]))
+            yield batch, module.get_dist(batch).log_prob(batch["action"])
 
-    def _demonstration(self, row: int) -> Episode:
-        prompt, chat = self._task.prompts[row], self._task.chat
-        episode = Episode(self._task.tokens[row].tolist(), row, terminated=True)
-        for is_ours, group in itertools.groupby(
-            prompt.columns["completion"], lambda message: message["role"] == "assistant"
-        ):
-            messages = list(group)
-            if is_ours and messages[1:]:
-                raise UsageError(f"{prompt.place} has two assistant's messages in a row")
-            if is_ours:
-                tokens = chat.turn(messages[0], prompt.place)
+    def _length(self, prompt: Prompt) -> int:
+        answers = self._answers(prompt)
+        lengths = (len(call.context) + len(call.tokens) for calls in answers for call in calls)
+        return max(lengths) if all(answers) else 0
+
+    def _answers(self, prompt: Prompt) -> list[list[Call]]:
+        return [[*self._calls(prompt, answer)] if answer else [] for answer in prompt.answers]
+
+    def _calls(self, prompt: Prompt, answer: list[Message]) -> Iterator[Call]:
+        chat, checked_up_to = self._chat, 0
+        conversation = chat.open(prompt).then()
+        if answer[1:] and not conversation.messages:
+            raise UsageError(f"{prompt.place} has several turns, which need a chat template")
+        for message in answer:
+            if is_trained(message):
+                if fault := chat.fault(conversation, checked_up_to, message):
+                    refuse(fault)
+                context, checked_up_to = chat.context(conversation), len(conversation.messages)
+                yield Call(context, chat.turn(conversation, context, message))
+            if message["role"] == "assistant":
+                conversation = conversation.then(message)
             else:
-                tokens = chat.reply(messages, episode.tokens[-1])
-            for token in tokens:
-                episode.add(token, 0.0, 0.0, acted=is_ours)
-        return episode
-
-    def _batch(self, episodes: list[Episode], module: CausalLM) -> TensorDictBase:
-        batch = to_batch(episodes, torch.arange(len(episodes)), self._pad)
-        return to_device(batch.exclude(("next", "reward")), module._backbone.device)
+                conversation = chat.replied(conversation, message)
 
 
-class DemonstrationCollector:
-    """Yields the rows of the env `demonstrations`, laid out as completions are but with no reward.
+class DemonstrationEnv(WrittenEnv):
+    """Prompts with the answers to imitate. Only the assistant's turns are trained on.
+
+    A row has `prompt` and `completion`, each a string or a list of messages; or `messages`, a whole
+    conversation; or it is in ShareGPT's or Alpaca's layout. Evaluation gives the answers' `loss`.
 
     Args:
-        env: The env `demonstrations`.
-        module: The module `causal-lm`.
+        completion_column: The column that holds the answer.
     """
 
+    recipe_defaults: ClassVar[Mapping[str, Any]] = {
+        **WrittenEnv.recipe_defaults,
+        "loss": {"name": "sft"},
+    }
+
     @checked
-    def __init__(self, env: Env, module: CausalLM) -> None:
-        if not isinstance(env, DemonstrationEnv):
-            raise UsageError("the collector 'demonstrations' needs the env 'demonstrations'")
-        self.env, self.module = env, module
-        self._distinct = self._computed = 0
-        sizes = memory.Sizes(env.num_envs, 1, env._longest, 0, sampled_rows=0, reference=False)
-        self.notices = [memory.check(module, sizes)]
+    def __init__(
+        self, module: CausalLM, *, completion_column: str = "completion", **options: Any
+    ) -> None:
+        self._completion_column = completion_column
+        super().__init__(module, **options)
 
-    @property
-    def metrics(self) -> dict[str, float]:
-        computed = self.module._backbone.tokens_computed - self._computed
-        return {"tokens_distinct": self._distinct, "tokens_computed": computed}
-
-    def __iter__(self) -> Iterator[TensorDictBase]:
-        while True:
-            rows = self.env.reset()["prompt_index"].flatten().tolist()
-            episodes = [self.env._demonstration(row) for row in rows]
-            self._distinct = len(Tree([x.prompt + x.tokens[:-1] for x in episodes]))
-            self._computed = self.module._backbone.tokens_computed
-            yield self.env._batch(episodes, self.module)
+    def _read(self, source: PromptSource, column: str) -> list[Prompt]:
+        named = self._completion_column
+        layout = functools.partial(layouts.as_demonstration, completion_column=named)
+        return layouts.read_prompts(source, column, layout)
 
 
-def _parted(row: Prompt) -> Prompt:
-    """With a `completion` that is a list of messages, from the model's first turn to its last."""
-    content, completion = row.content, row.columns.get("completion")
-    if completion is None and isinstance(content, list):
-        first = next((i for i, x in enumerate(content) if i and x["role"] == "assistant"), None)
-        content, completion = content[:first], first and content[first:]
-    if not completion:
-        raise UsageError(f"{row.place} has no `completion`, and no assistant's message to learn")
-    if isinstance(content, list) and content[-1]["role"] == "assistant":
-        raise UsageError(f"the prompt in {row.place} ends in a turn that belongs in `completion`")
-    completion = to_prompt({"completion": completion}, "completion", row.place).content
-    if isinstance(completion, str):
-        completion = [{"role": "assistant", "content": completion}]
-    ours = [i for i, message in enumerate(completion) if message["role"] == "assistant"]
-    if ours[:1] != [0]:
-        raise UsageError(f"the completion in {row.place} must start with an assistant's message")
-    return Prompt(content, {**row.columns, "completion": completion[: ours[-1] + 1]}, row.place)
+class PreferenceEnv(WrittenEnv):
+    """Prompts with a `chosen` and a `rejected` answer, in any of TRL's layouts.
+
+    A pair is one row of a batch, so nothing can split it: the chosen answer's calls, and then the
+    rejected one's. The entry `chosen` marks the steps of the first. Evaluation gives the share of
+    pairs whose chosen answer is the likelier, as `accuracy`, and the mean `margin` in nats.
+    """
+
+    recipe_defaults: ClassVar[Mapping[str, Any]] = {
+        **WrittenEnv.recipe_defaults,
+        "loss": {"name": "dpo"},
+        "learner": {**PromptEnv.recipe_defaults["learner"], "learning_rate": 1e-6},
+    }
+
+    def batch(self, module: CausalLM, episodes: Sequence[Episode]) -> TensorDictBase:
+        batch = super().batch(module, episodes)
+        chosen = (self.prompts[episode.prompt_index].answers[0] for episode in episodes)
+        counts = [[sum(map(is_trained, answer))] for answer in chosen]
+        return batch.set("chosen", batch["call"] < torch.tensor(counts).to(batch["call"].device))
+
+    def _read(self, source: PromptSource, column: str) -> list[Prompt]:
+        return layouts.read_prompts(source, column, layouts.as_preference)
+
+    def _measure(self, scored: Iterator[tuple[TensorDictBase, Tensor]]) -> dict[str, float]:
+        margins = torch.cat([x.where(batch["chosen"], -x).sum(1) for batch, x in scored])
+        return {"accuracy": float((margins > 0).float().mean()), "margin": float(margins.mean())}

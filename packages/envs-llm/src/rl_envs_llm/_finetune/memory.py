@@ -43,7 +43,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(lm: CausalLM, sizes: Sizes) -> Estimate:
-    backbone = lm._backbone
+    backbone = lm.backbone
     ranks, weights = distributed.world_size() if backbone.shards else 1, backbone.weights
     every = sum(x.numel() * x.element_size() for x in weights)
     trained = sum(x.numel() * x.element_size() for x in weights if x.requires_grad)
@@ -76,7 +76,7 @@ def estimate(lm: CausalLM, sizes: Sizes) -> Estimate:
 
 def check(lm: CausalLM, sizes: Sizes) -> str:
     """A line that gives the estimate. It refuses what cannot fit, and warns of what may not."""
-    most, device = estimate(lm, sizes), lm._backbone.device
+    most, device = estimate(lm, sizes), lm.backbone.device
     least = estimate(lm, sizes._replace(prompts=1, samples=1, new_tokens=1, sampled_rows=0))
     check_memory(least.peak, "this fine-tuning", _advice(lm, most, of_state=True), device=device)
     try:
@@ -91,13 +91,14 @@ def check(lm: CausalLM, sizes: Sizes) -> str:
 
 
 def _advice(lm: CausalLM, most: Estimate, *, of_state: bool) -> str:
-    backbone = lm._backbone
-    whole, wide = not adapters.has_adapter(lm.model), backbone.precision < 1e-4
+    backbone = lm.backbone
+    whole, wide = not adapters.has_adapter(lm.model), backbone.head.weight.element_size() > 2
     settings = {
         "more ranks": bool(backbone.shards),
         "module.shard (under torchrun)": not backbone.shards,
         "module.lora_rank": whole,
-        'module.dtype = "bfloat16" (with LoRA)': wide,
+        'module.dtype = "bfloat16" (with LoRA)': wide and not backbone.mixed,
+        "module.load_in_4bit (with LoRA)": not (backbone.is_quantized or backbone.shards),
         "module.token_budget": not of_state and most.update >= most.sampling,
         "module.activation_checkpointing": not backbone.checkpoints,
         "collector.micro_batch_size": not of_state and most.sampling > most.update,

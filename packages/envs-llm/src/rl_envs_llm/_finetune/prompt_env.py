@@ -1,6 +1,8 @@
 """The env that fine-tuning runs in: a user's prompts, and a reward for each completion."""
 
 import collections
+import contextlib
+import itertools
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -13,21 +15,24 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, interaction_type
 from torch import Tensor
 
-from rl_core import Categorical, Composite, UsageError, checked
+from rl_core import Categorical, Composite, UsageError, checked, distributed, refuse
 from rl_core.nn import is_unmodified
 from rl_envs_llm._chains import token_chains
 from rl_envs_llm._env.hashing_env import LLMHashingEnv
 from rl_envs_llm._finetune import summary
 from rl_envs_llm._finetune.holdout import split
-from rl_envs_llm._finetune.prompt_files import Prompt, PromptSource, read_prompts
-from rl_envs_llm._finetune.task import Logged, Task
+from rl_envs_llm._finetune.layouts import read_prompts
+from rl_envs_llm._finetune.prompt_files import PromptSource
 from rl_envs_llm._model.causal_lm import CausalLM
 from rl_envs_llm._rewards.function import RewardSource
 from rl_envs_llm._rewards.weighted import WeightedRewards
+from rl_envs_llm._turns import rewarding
 from rl_envs_llm._turns.chat import ChatFormat
 from rl_envs_llm._turns.environment import Environments, EnvironmentSource
-from rl_envs_llm._turns.episode import Episode
-from rl_envs_llm._turns.rules import Rules
+from rl_envs_llm._turns.episode import Call, Episode
+from rl_envs_llm._turns.messages import Prompt
+from rl_envs_llm._turns.playing import Game, Player
+from rl_envs_llm._turns.sampler import Sampler
 from rl_envs_llm._turns.tools import Toolbox, ToolSource
 
 log = logging.getLogger("rl_envs_llm")
@@ -35,6 +40,8 @@ log = logging.getLogger("rl_envs_llm")
 
 class PromptEnv(LLMHashingEnv):
     """A hashing env that resets to the next of your prompts, in a new order for each pass.
+
+    Under torchrun, each rank has its own share of them.
 
     Args:
         module: The language model, whose tokenizer and context the prompts must fit.
@@ -52,6 +59,8 @@ class PromptEnv(LLMHashingEnv):
         max_turns: Cut an episode after this many turns; by default 8, if turns are answered.
         num_envs: How many prompts make a batch.
         max_new_tokens: Cut a turn after this many tokens.
+        max_length: The most tokens in a call, with its context; by default, what the model holds.
+            Rows that need more are left out.
         stop: Strings that end a turn, as EOS does, and stay in its text.
         prompt_column: The column that holds a string, or a list of chat messages.
         chat: Whether to use the chat template; by default, if the tokenizer has one.
@@ -71,7 +80,6 @@ class PromptEnv(LLMHashingEnv):
         "learner": {"epochs": 1, "minibatch_size": None, "learning_rate": 1e-5},
         "optimizer": {"eps": 1e-8, "max_grad_norm": 1.0},
     }
-    _needs_reward = True
 
     @checked
     def __init__(
@@ -87,6 +95,7 @@ class PromptEnv(LLMHashingEnv):
         max_turns: Annotated[int, Interval(ge=1, le=10_000)] | None = None,
         num_envs: Annotated[int, Interval(ge=1, le=65_536)] = 4,
         max_new_tokens: Annotated[int, Interval(ge=1, le=1_000_000)] = 64,
+        max_length: Annotated[int, Interval(ge=2, lt=2**31)] | None = None,
         stop: str | list[str] | None = None,
         prompt_column: str = "prompt",
         chat: bool | None = None,
@@ -99,10 +108,8 @@ class PromptEnv(LLMHashingEnv):
     ) -> None:
         if not isinstance(module, CausalLM):
             raise UsageError(f"prompts need the module 'causal-lm', not {type(module).__name__}")
-        self._is_rewarded = bool(reward) or environment is not None
-        if self._needs_reward and not self._is_rewarded:
-            raise UsageError("the env 'prompts' needs a reward, or an environment that gives one")
-        self._count = 0
+        self.is_rewarded = bool(reward) or environment is not None
+        self.prompts: list[Prompt] = []
         super().__init__(
             module.vocab_size,
             tokenizer=module.tokenizer,
@@ -110,45 +117,81 @@ class PromptEnv(LLMHashingEnv):
             eos_token_id=module.eos_token_ids,
         )
         self.num_envs, self.max_new_tokens = num_envs, max_new_tokens
-        self.pass_reward = pass_reward
+        self.pass_reward, self._groups = pass_reward, itertools.count()
         toolbox = Toolbox(tools, tool_timeout) if tools else None
         schemas = toolbox.schemas if toolbox else ()
-        style = ChatFormat(
+        self._chat = ChatFormat(
             module, chat=chat, system=system, tools=schemas, options=chat_template_kwargs
         )
         environments = None if environment is None else Environments(environment)
-        self._rules = Rules(module, style, environments, toolbox, max_turns, _listed(stop))
-        device = module._backbone.device
-        rewards = WeightedRewards(_listed(reward), reward_weights, device, environment is None)
+        limits = (_listed(stop), max_turns, max_length)
+        self._player = Player(module, self._chat, environments, toolbox, *limits)
+        device = module.backbone.device
+        self._rewards = WeightedRewards(_listed(reward), reward_weights, device, not environments)
 
         rows = self._read(prompts, prompt_column)
-        rows, unseen = split(rows, holdout if eval_prompts is None else 0.0)
+        rows, unseen = split(rows, holdout if eval_prompts is None else 0.0, self._is_usable)
         if eval_prompts is not None:
             unseen = self._read(eval_prompts, prompt_column)
         if evaluation and holdout and not unseen:
             log.warning("there are too few prompts to hold any out, so these were trained on")
         # Both sets are checked now, so that a bad row does not wait for the end of training.
-        played = unseen if evaluation and unseen else rows
-        for part in [played] if evaluation else [unseen, played]:
-            self._task = Task(module, part, style, self._rules, rewards, max_new_tokens)
-            self._prepare(module)
-        self._count = len(played)
+        kept, self.longest = self._usable(unseen, "held-out rows") if unseen else ([], 0)
+        self.prompts, self.held_out = kept, 0 if evaluation else len(kept)
+        if not (evaluation and unseen):
+            self.prompts, self.longest = self._usable(rows, "training rows" if unseen else "rows")
+        self._own = range(len(self.prompts))
+        if not evaluation and len(self.prompts) >= distributed.world_size():
+            self._own = self._own[distributed.rank() :: distributed.world_size()]
         self._set_specs(torch.Size([num_envs]))
         self.set_seed(0)
 
     def _read(self, source: PromptSource, column: str) -> list[Prompt]:
         rows = read_prompts(source, column)
-        if any("completion" in row.columns for row in rows):
+        if len(self._rewards) and any("completion" in row.columns for row in rows):
             log.warning("the reward's `completion` is the model's, not the column of that name")
         return rows
 
-    def _prepare(self, module: CausalLM) -> None:
-        """Note the length of the task's longest chain before any sampling."""
-        self._longest = max(map(len, self._task.tokens), default=0)
+    def _length(self, prompt: Prompt) -> int:
+        """The tokens that a row's longest known call needs; or 0, if it has nothing to learn."""
+        if self._player.has_replies and self._chat.chat and not self._chat.open(prompt).messages:
+            refuse(
+                f"{prompt.place} already holds the chat template, which then cannot write its "
+                "later turns; give it as messages"
+            )
+        return len(self._chat.prompt(prompt)) + self.max_new_tokens
+
+    def _is_usable(self, prompt: Prompt) -> bool:
+        return 0 < self._length(prompt) <= self._player.max_length
+
+    def _usable(self, prompts: list[Prompt], what: str) -> tuple[list[Prompt], int]:
+        """The rows that are not left out, and the longest one's length."""
+        rewarding.check_columns(self._player, self._rewards, prompts)
+        kept, longest, most = [], 0, self._player.max_length
+        left_out = collections.defaultdict[str, list[str]](list)
+        for prompt in prompts:
+            if not (length := self._length(prompt)):
+                left_out["no assistant's message to learn"].append(prompt.place)
+            elif length > most:
+                counted = "" if prompt.answers else ", with max_new_tokens,"
+                reason = f"more tokens{counted} than the context or max_length of {most:,}"
+                left_out[reason].append(f"{prompt.place}, with {length:,}")
+            else:
+                kept.append(prompt)
+                longest = max(longest, length)
+        faults = [
+            f"{len(places):,} of {len(prompts):,} {what}, for having {reason} (first {places[0]})"
+            for reason, places in left_out.items()
+        ]
+        if not kept:
+            raise UsageError(f"no row is left: that leaves out {'; and '.join(faults)}")
+        for fault in faults:
+            log.warning("leaving out %s", fault)
+        return kept, longest
 
     def _set_specs(self, batch: torch.Size) -> None:
         super()._set_specs(batch)
-        index = Categorical(self._count or 1, (*batch, 1))
+        index = Categorical(len(self.prompts) or 1, (*batch, 1))
         specs = dict(self.observation_spec.items())
         self.observation_spec = Composite(specs, prompt_index=index, shape=batch)
 
@@ -163,15 +206,61 @@ class PromptEnv(LLMHashingEnv):
         self._seed, self._drawn = int(state["seed"]), int(state["drawn"])
         self._order: tuple[int, Any] = (-1, None)  # a pass's number and its prompts
 
+    @property
+    def passes(self) -> float:
+        """How many passes over its prompts it has made."""
+        return self._drawn / len(self._own)
+
+    @property
+    def most_sampled(self) -> int:
+        """The most tokens that the model can sample in an episode."""
+        return self.max_new_tokens * self._player.max_turns
+
     def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
         """Draw the next prompts. With `_reset`, the marked rows go back to the ones they have."""
         if td is None or "_reset" not in td:
             drawn = [self._draw() for _ in range(self.num_envs)]
-            chains = [self._task.tokens[row] for row in drawn]
+            chains = [self._chat.context(self._chat.open(self.prompts[row])) for row in drawn]
             tokens, mask = token_chains.pad_left(chains, self._pad)
             td = TensorDict(observation=tokens, attention_mask=mask, batch_size=[self.num_envs])
             td["prompt_index"] = torch.tensor(drawn).unsqueeze(1)
         return super().reset(td).set("prompt_index", td["prompt_index"])
+
+    def play(
+        self,
+        sampler: Sampler,
+        start: TensorDictBase | None = None,
+        *,
+        samples: int = 1,
+        greedy: bool = False,
+        noise: Tensor | None = None,
+        max_steps: float = math.inf,
+    ) -> list[Episode]:
+        """Play and score a group of whole episodes from each of some prompts.
+
+        Args:
+            sampler: Generates the model's turns.
+            start: The prompts, as `reset` gives them; by default, the next ones.
+            samples: How many episodes make a group.
+            greedy: Take the likeliest tokens.
+            noise: `[episodes, most_sampled]` uniform numbers, which pick each one's tokens in turn.
+            max_steps: Cut an episode that has sampled so many tokens.
+        """
+        start = self.reset() if start is None else start
+        games = [game for game, _ in self._games(start, samples)]
+        if not greedy:
+            steps = int(min(self.most_sampled, max_steps))
+            draws = torch.rand(len(games), steps) if noise is None else noise
+            for game, own in zip(games, draws, strict=True):
+                game.noise = own
+        with contextlib.ExitStack() as stack:
+            self._player.begin(games, stack, self.max_new_tokens)
+            size = sampler.batch_size or len(games) or 1
+            for part in (games[first : first + size] for first in range(0, len(games), size)):
+                self._player.play(sampler, part, self.max_new_tokens, max_steps)
+            sampler.release()  # a reward model, and then the update, may need its memory
+            rewarding.score(self._player, self._rewards, games, len(self.prompts))
+        return [game.episode for game in games]
 
     def evaluate(
         self, module: CausalLM, *, episodes: int | None, samples: int | None, max_steps: int
@@ -180,75 +269,55 @@ class PromptEnv(LLMHashingEnv):
 
         Without it, tokens are sampled only under tensordict's random interaction type.
         """
-        if overridden(self, module) and not (samples or self._rules.has_replies):
+        if samples and not self.is_rewarded:
+            raise UsageError("pass@k needs a reward, and this env has none")
+        if overridden(self, module) and not (samples or self._player.has_replies):
             return None  # so that it is stepped, and the override acts
-        size, count, played = samples or 1, episodes or self._count, list[Episode]()
-        steps = min(self._most_sampled, max_steps)
-        logged: Logged = collections.defaultdict(list)
-        for start in range(0, count, self.num_envs):
-            prompts = self.reset()[: count - start]
-            sampled = samples or interaction_type() is InteractionType.RANDOM
-            noise = torch.rand(len(prompts) * size, steps) if sampled else None
-            more, values = self._play(module, prompts, size, noise, self.num_envs, steps)
-            played += more
-            for name, each in values.items():
-                logged[name] += each
-        groups = summary.group_returns(played, size)
+        count, played = episodes or len(self.prompts), list[Episode]()
+        sampler, size = Sampler(module, batch_size=self.num_envs), samples or 1
+        greedy = not samples and interaction_type() is not InteractionType.RANDOM
+        for first in range(0, count, self.num_envs):
+            start = self.reset()[: count - first]
+            played += self.play(sampler, start, samples=size, greedy=greedy, max_steps=max_steps)
+        groups = summary.group_returns(played)
         return {
-            **summary.returns(played),
+            **summary.returns(played, rewarded=self.is_rewarded),
             **(summary.pass_at_k(groups, size, self.pass_reward) if samples else {}),
-            **summary.metrics(played, logged, turns=self._rules.has_replies),
+            **summary.metrics(played),
         }
 
-    @property
-    def _most_sampled(self) -> int:
-        return self.max_new_tokens * self._rules.max_turns
-
     def _draw(self) -> int:
-        number, place = divmod(self._drawn, self._count)
+        number, place = divmod(self._drawn, len(self._own))
         if self._order[0] != number:
-            order = np.random.default_rng([self._seed, number]).permutation(self._count)
+            order = np.random.default_rng([self._seed, number]).permutation(len(self._own))
             self._order = (number, order)
         self._drawn += 1
-        return int(self._order[1][place])
+        return self._own[self._order[1][place]]
 
-    def _play(
-        self,
-        module: CausalLM,
-        prompts: TensorDictBase,
-        samples: int,
-        noise: Tensor | None,
-        at_once: int | None,
-        max_steps: float = math.inf,
-    ) -> tuple[list[Episode], Logged]:
-        """Whole episodes from a state that `reset` gave, `samples` of each row."""
-        starts = [x for x in self._episodes(prompts) for _ in range(samples)]
-        episodes = [Episode(x.prompt, x.prompt_index) for x in starts]
-        limits = (self.max_new_tokens, max_steps)
-        return episodes, self._task.play(module, episodes, noise, at_once, *limits)
-
-    def _episodes(self, state: TensorDictBase) -> list[Episode]:
-        chains = token_chains.unpad(state["observation"], state["attention_mask"])
+    def _games(self, state: TensorDictBase, samples: int = 1) -> list[tuple[Game, list[int]]]:
+        """A group of new games for each row of a state, each with the tokens after its prompt."""
+        chains, games = token_chains.unpad(state["observation"], state["attention_mask"]), []
         columns = (state[key].flatten().tolist() for key in ("prompt_length", "prompt_index"))
-        return [
-            Episode(chain[:start], index, tokens=chain[start:])
-            for chain, start, index in zip(chains, *columns, strict=True)
-        ]
+        for chain, length, row in zip(chains, *columns, strict=True):
+            prompt, group = self.prompts[row], next(self._groups)
+            start = (prompt, self._chat.open(prompt), chain[:length])
+            episodes = (Episode([], group=group, prompt_index=row) for _ in range(samples))
+            games += [(Game(*start, episode), chain[length:]) for episode in episodes]
+        return games
 
     @property
     def _has_reward(self) -> bool:
         return True
 
     def _append(self, td: TensorDictBase) -> TensorDictBase:
-        if self._rules.has_replies:
+        if self._player.has_replies:
             raise UsageError(
                 "an env with an environment or tools cannot be stepped a token at a time; "
                 "the collector 'completions' and evaluation play its episodes"
             )
         following = super()._append(td).set("prompt_index", td["prompt_index"])
-        if self._rules.stop:
-            tails = [x.tokens[-self._rules.window :] for x in self._episodes(following)]
-            stopped = torch.tensor([self._rules.ends_turn(tail) for tail in tails])
+        if (stops := self._player.stops).strings:
+            stopped = torch.tensor([stops.reached(tokens) for _, tokens in self._games(following)])
             stopped = stopped.view_as(following["done"]).to(following["done"].device)
             following["terminated"] = following["terminated"] | stopped
             following["truncated"] = following["truncated"] & ~stopped
@@ -259,12 +328,12 @@ class PromptEnv(LLMHashingEnv):
         return length - prompt_length >= self.max_new_tokens
 
     def _score(self, state: TensorDictBase, rows: Tensor) -> Tensor:
-        episodes = self._episodes(state[rows])
-        for episode in episodes:
-            episode.rewards = [0.0]
-        self._rules.answer(episodes)
-        self._task.score(episodes)
-        return torch.tensor([x.rewards[-1] for x in episodes], device=rows.device)
+        pairs, stops = self._games(state[rows]), self._player.stops
+        games = [game for game, _ in pairs]
+        calls = [stops.finish(Call(game.context or [], tokens)) for game, tokens in pairs]
+        self._player.answer(games, calls)
+        rewarding.score(self._player, self._rewards, games, len(self.prompts))
+        return torch.tensor([game.episode.total_reward for game in games], device=rows.device)
 
 
 def overridden(env: PromptEnv, module: CausalLM) -> list[str]:

@@ -1,4 +1,4 @@
-"""Reading prompts from JSON Lines, CSV, Parquet or text, in whichever way the file was saved."""
+"""Reading rows from JSON Lines, CSV, Parquet or text, in whichever way the file was saved."""
 
 import csv
 import io
@@ -8,87 +8,44 @@ import logging
 import os
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rl_core import UsageError, did_you_mean, find_file, import_extra, read_text
+from rl_envs_llm._turns.messages import from_json
 
 log = logging.getLogger("rl_envs_llm")
 MAX_BYTES, MAX_PROMPTS, MAX_CHARACTERS = 2**30, 1_000_000, 1_000_000
 PromptSource = str | os.PathLike[str] | list[Any]
 _HEADER_LINES = 20  # how far down a table's header may be
 _DELIMITER = re.compile(r"[,;\t|]")
+_MESSAGES = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:.*["'](role|content|value)["']\s*:""", re.S
+)
 _Records = Iterator[tuple[str, Any]]
 
 
-class Prompt(NamedTuple):
-    """A string or a list of messages, the columns of its row, and where that row is."""
-
-    content: Any
-    columns: dict[str, Any]
-    place: str
-
-
-def read_prompts(source: PromptSource, column: str = "prompt", otherwise: str = "") -> list[Prompt]:
-    """The prompts of a file, or of strings or rows. A row may have them in `otherwise`."""
-
-    def column_of(row: Any) -> str:
-        second = isinstance(row, Mapping) and row.get(column) is None and otherwise in row
-        return otherwise if otherwise and second else column
-
-    name = "the prompts"
+def read_records(source: PromptSource, columns: Sequence[str]) -> _Records:
+    """Each row of a file or a list, after its place. A table's header has one of `columns`."""
+    name, count = "the prompts", 0
     if isinstance(source, str | os.PathLike):
         name = str(source)
         path = find_file(source)
         if path is None:
             near = [str(file) for file in Path(source).parent.glob("*.*")]
             raise UsageError(f"there is no prompts file {name!r}. {did_you_mean(name, near)}")
-        records = _read_file(path, name, column)
+        records = _read_file(path, name, columns)
     else:
         records = _rows(source)
-    prompts = [
-        to_prompt(record, column_of(record), f"{place} of {name}")
-        for place, record in itertools.islice(records, MAX_PROMPTS + 1)
-    ]
-    if len(prompts) > MAX_PROMPTS:
-        raise UsageError(f"there are more than {MAX_PROMPTS:,} rows in {name}, which is the limit")
-    if not prompts:
+    for count, (place, record) in enumerate(records, 1):
+        if count > MAX_PROMPTS:
+            raise UsageError(f"there are more than {MAX_PROMPTS:,} rows in {name}, the limit")
+        yield f"{place} of {name}", record
+    if not count:
         raise UsageError(f"there are no rows in {name}")
-    return prompts
-
-
-def to_prompt(record: Any, column: str, place: str) -> Prompt:
-    columns = dict(record) if isinstance(record, Mapping) else {column: record}
-    if column not in columns:
-        raise UsageError(f"{place} has no {column!r}. {_which_column(columns)}")
-    content = columns.pop(column)
-    texts = [content]
-    if isinstance(content, list):
-        content = [_with_content(message) for message in content]
-        texts = [x.get("content") if isinstance(x, dict) and "role" in x else 0 for x in content]
-    if content is not None and not all(isinstance(text, str) for text in texts):
-        raise UsageError(
-            f"the prompt in {place} is {reprlib.repr(content)}; it must be a string, or a list of "
-            'messages such as {"role": "user", "content": "Hello"}'
-        )
-    if content is None or not any(text.strip() for text in texts):
-        raise UsageError(f"the prompt in {place} is empty")
-    if sum(map(len, texts)) > MAX_CHARACTERS:
-        raise UsageError(
-            f"the prompt in {place} is past the limit of {MAX_CHARACTERS:,} characters"
-        )
-    if any(not text.isascii() and re.search("[\ud800-\udfff]", text) for text in texts):
-        raise UsageError(f"the prompt in {place} has half of a surrogate pair, which is not text")
-    return Prompt(content, columns if column == "prompt" else {**columns, column: content}, place)
-
-
-def _with_content(message: Any) -> Any:
-    """A message that only calls tools may have none, but many templates need a string."""
-    only_calls = isinstance(message, dict) and message.get("tool_calls")
-    return {**message, "content": message.get("content") or ""} if only_calls else message
 
 
 def _rows(source: Iterable[Any]) -> _Records:
@@ -129,19 +86,20 @@ def _without_gaps(row: Mapping[str, Any]) -> dict[str, Any]:
             return {key: tidied(item) for key, item in value.items() if item is not None}
         return [*map(tidied, value)] if isinstance(value, list | np.ndarray) else value
 
-    def is_chat(value: Any) -> bool:
-        return isinstance(value, list | np.ndarray) and all(
-            isinstance(x, dict) and "role" in x for x in value
-        )
+    def is_chat(key: str, value: Any) -> bool:
+        if key in ("tools", "functions", "chat_template_kwargs", "history"):
+            return True
+        messages = value if isinstance(value, list | np.ndarray) else [value]
+        return all(isinstance(x, dict) and ("role" in x or "from" in x) for x in messages)
 
-    return {key: tidied(value) if is_chat(value) else value for key, value in row.items()}
+    return {key: tidied(value) if is_chat(key, value) else value for key, value in row.items()}
 
 
-def _which_column(names: Iterable[Any]) -> str:
+def which_column(names: Iterable[Any]) -> str:
     return f"It has {reprlib.repr(list(names))}; prompt_column names the one to use."
 
 
-def _read_file(path: Path, name: str, column: str) -> _Records:
+def _read_file(path: Path, name: str, columns: Sequence[str]) -> _Records:
     if path.suffix.lower() in (".parquet", ".pq"):
         return _parquet(path, name)
     text = read_text(path, max_bytes=MAX_BYTES)
@@ -153,9 +111,9 @@ def _read_file(path: Path, name: str, column: str) -> _Records:
     suffix = path.suffix.lower()
     headings = text[:1000].partition("\n")[0].split("\t")  # spreadsheets save these as .txt
     if (suffix in (".csv", ".tsv") and text.strip()) or (
-        headings[1:] and column in _names(headings, column)
+        headings[1:] and {*columns} & {*_names(headings, columns[0])}
     ):
-        return _table(text, name, column)
+        return _table(text, name, columns)
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
         return _json(text, name)
     # Nobody sees a space at the end of a line, but to a model it makes another prompt.
@@ -176,9 +134,10 @@ def _json(text: str, name: str) -> _Records:
         if not text.rstrip().endswith("]"):
             raise UsageError(f"{name} opens a JSON array and does not close it; is it cut short?")
         text = text.rstrip()[:-1]
-    line, counted = 1, 0
+    line, counted, number = 1, 0, 0
     while (start := gap.match(text, start).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
+        breaks, number = text.count("\n", counted, start), number + 1
+        line, counted = line + breaks, start
         try:
             record, start = decode(text, start)
         except (ValueError, RecursionError) as error:
@@ -189,19 +148,26 @@ def _json(text: str, name: str) -> _Records:
             raise UsageError(
                 f"line {line} of {name} is not valid JSON ({reason}): {quote!r}"
             ) from None
-        yield f"line {line}", record
+        # An array may be all on one line.
+        yield f"line {line}" if breaks or number == 1 else f"item {number} (line {line})", record
 
 
-def _table(text: str, name: str, column: str) -> _Records:
-    """Rows under the first line that names `column`, which also shows the delimiter."""
-    skipped, dialect, header = _header(text, name, column)
-    reader = csv.reader(itertools.islice(io.StringIO(text), skipped, None), strict=True, **dialect)
+def _table(text: str, name: str, columns: Sequence[str]) -> _Records:
+    """Rows under the first line that names one of `columns`, which also shows the delimiter."""
+    if text.startswith("```"):  # pasted from Markdown
+        text = text.rstrip().removesuffix("```")
+    skipped, dialect, header = _header(text, name, columns)
+    lines: Iterable[str] = itertools.islice(io.StringIO(text), skipped, None)
+    if name.lower().endswith(".tsv") and not header[1:]:
+        dialect["delimiter"] = "\t"
+        lines = lines if '""' in text else _quoted_lines(lines, name)
+    reader = csv.reader(lines, strict=True, **dialect)
     limit = csv.field_size_limit(MAX_CHARACTERS + 1)
     line = skipped + 1
     try:
         for cells in reader:
             place, line = f"line {line}", skipped + reader.line_num + 1
-            if not any(cell.strip() for cell in cells) or _names(cells, column) == header:
+            if not any(cell.strip() for cell in cells) or _names(cells, columns[0]) == header:
                 continue
             if any(cell.strip() for cell in cells[len(header) :]) or len(cells) < len(header):
                 raise UsageError(
@@ -209,34 +175,46 @@ def _table(text: str, name: str, column: str) -> _Records:
                     f"give each column one, and put any that holds {dialect['delimiter']!r} or a "
                     "line break in double quotes"
                 )
-            if dialect["delimiter"] == "\t" or name.lower().endswith(".tsv"):
-                _check_quotes(cells, dialect["delimiter"], f"{place} of {name}")
-            yield place, {key: cell for key, cell in zip(header, cells, strict=False) if key}
+            if dialect["delimiter"] == "\t" and header[1:]:
+                _check_quotes(cells, f"{place} of {name}")
+            pairs = zip(header, cells, strict=False)
+            yield place, {key: _cell(cell, f"{place} of {name}") for key, cell in pairs if key}
     except csv.Error as error:
         raise UsageError(f"line {line} of {name} is not valid CSV: {error}") from None
     finally:
         csv.field_size_limit(limit)
 
 
-def _check_quotes(cells: list[str], delimiter: str, place: str) -> None:
+def _cell(text: str, place: str) -> Any:
+    """A table holds messages as JSON."""
+    return from_json(text, f"a list of messages in {place}") if _MESSAGES.match(text) else text
+
+
+def _quoted_lines(lines: Iterable[str], name: str) -> Iterator[str]:
+    """In a lone column that doubles no quote, each line is a row, and a stray quote is text."""
+    for line in (line.rstrip("\t\n") for line in lines):
+        if line.startswith('"') and line.count('"') == 1:
+            log.warning("%s has a quote that its line does not close, which stays as text", name)
+        yield line if re.fullmatch('"[^"]*"', line) else '"{}"'.format(line.replace('"', '""'))
+
+
+def _check_quotes(cells: list[str], place: str) -> None:
     """Many programs write tab-separated text with no quoting, so a quote may only be a quote."""
-    lines = [line.split(delimiter) for line in delimiter.join(cells).split("\n")]
+    lines = [line.split("\t") for line in "\t".join(cells).split("\n")]
     if lines[1:] and all(len(x) == len(cells) and all(map(str.strip, x)) for x in lines):
-        fault = f'a double quote (") in {place} joins {len(lines)} lines into one row'
-        if cells[1:]:
-            raise UsageError(
-                f"{fault}, though each has a whole row's cells. If the quote is part of the text, "
-                "put its cell in double quotes and write it twice"
-            )
-        log.warning("%s", fault)
+        raise UsageError(
+            f'a double quote (") in {place} joins {len(lines)} lines into one row, though each has '
+            "a whole row's cells. If the quote is part of the text, put its cell in double quotes "
+            "and write it twice"
+        )
 
 
-def _header(text: str, name: str, column: str) -> tuple[int, dict[str, Any], list[str]]:
-    """The number of the first line that names `column`, its CSV dialect, and its headings."""
+def _header(text: str, name: str, columns: Sequence[str]) -> tuple[int, dict[str, Any], list[str]]:
+    """The number of the first line that names such a column, its CSV dialect, and its headings."""
     lines = [
         (number, line[:100_000]) for number, line in itertools.islice(_lines(text), _HEADER_LINES)
     ]
-    for number, line in lines:
+    for (number, line), column in itertools.product(lines, columns):
         # Only a mark beside the column's name can be the delimiter: other headings may hold any.
         cells, marks = _DELIMITER.split(line), ["", *_DELIMITER.findall(line), ""]
         places = [index for index, cell in enumerate(_names(cells, column)) if cell == column]
@@ -253,8 +231,8 @@ def _header(text: str, name: str, column: str) -> tuple[int, dict[str, Any], lis
             if header.count(key) > 1:
                 raise UsageError(f"the header of {name} has the column {key!r} twice")
         return number, dialect, header
-    first = _names(_DELIMITER.split(lines[0][1]), column)
-    raise UsageError(f"the header of {name} has no column {column!r}. {_which_column(first)}")
+    first = _names(_DELIMITER.split(lines[0][1]), columns[0])
+    raise UsageError(f"the header of {name} has no column {columns[0]!r}. {which_column(first)}")
 
 
 def _names(cells: list[str], column: str) -> list[str]:

@@ -1,52 +1,52 @@
 """What the user is shown of some episodes."""
 
+import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from rl_envs_llm._finetune.batches import lay_out
+from rl_envs_llm._model.tree import common_length
 from rl_envs_llm._turns.episode import Episode
 
 _PROMPT, _COMPLETION = 2000, 8000  # the most characters of a sample to show
 
 
-def returns(episodes: Sequence[Episode]) -> dict[str, float]:
+def returns(episodes: Sequence[Episode], *, rewarded: bool) -> dict[str, float]:
     """What any evaluation reports, over the episodes that a reward applies to."""
-    scored = [x for x in episodes if x.scored]
+    scored = [episode for episode in episodes if episode.reward is not None]
     if not scored:
         return {"episodes": 0}
-    totals = np.array([math.fsum(x.rewards) for x in scored])
-    return {
-        "return_mean": float(totals.mean()),
-        "return_std": float(totals.std()),
-        "episodes": len(scored),
-        "length_mean": float(np.mean([len(x.tokens) for x in scored])),
-    }
+    totals = np.array([episode.total_reward for episode in scored])
+    spread = {"return_mean": float(totals.mean()), "return_std": float(totals.std())}
+    length = float(np.mean([len(lay_out(episode)) for episode in scored]))
+    return {**(spread if rewarded else {}), "episodes": len(scored), "length_mean": length}
 
 
-def metrics(
-    episodes: Sequence[Episode], logged: Mapping[str, list[float]], *, turns: bool
-) -> dict[str, float]:
-    """The means of what the rewards logged, and how the episodes went."""
-    columns: dict[str, Sequence[float]] = {**logged, "cut_fraction": [x.cut for x in episodes]}
-    if turns:
-        columns["turns_mean"] = [x.turn_count for x in episodes]
-    means = {name: float(np.mean(values)) for name, values in columns.items() if values}
-    if turns:
-        means["cut_turns_fraction"] = sum(x.cut_turns for x in episodes) / sum(
-            columns["turns_mean"]
-        )
-    if calls := sum(x.tool_calls for x in episodes):
-        means["tool_calls_mean"] = calls / len(episodes)
-        means["tool_error_fraction"] = sum(x.tool_errors for x in episodes) / calls
+def metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """The means of the episodes' own metrics, and the shares that were cut or failed."""
+    columns = collections.defaultdict[str, list[float]](list)
+    for episode in episodes:
+        for name, value in {**episode.metrics, "cut_fraction": episode.truncated}.items():
+            columns[name].append(value)
+    means = {name: float(np.mean(values)) for name, values in columns.items()}
+    for part, whole, share in (
+        ("cut_turns", "turns_mean", "cut_turns_fraction"),
+        ("tool_errors", "tool_calls_mean", "tool_error_fraction"),
+    ):
+        if means.pop(part, None) is not None and means.get(whole):
+            means[share] = sum(columns[part]) / sum(columns[whole])
     return means
 
 
-def group_returns(episodes: Sequence[Episode], size: int) -> list[list[float]]:
-    """The returns of each `size` episodes in turn, less those that no reward applies to."""
-    groups = (episodes[start : start + size] for start in range(0, len(episodes), size))
-    return [[math.fsum(x.rewards) for x in group if x.scored] for group in groups]
+def group_returns(episodes: Sequence[Episode]) -> list[list[float]]:
+    """The returns of each group's episodes, less those that no reward applies to."""
+    groups: dict[int, list[float]] = {episode.group: [] for episode in episodes}
+    for episode in (episode for episode in episodes if episode.reward is not None):
+        groups[episode.group].append(episode.total_reward)
+    return list(groups.values())
 
 
 def pass_at_k(groups: Sequence[Sequence[float]], size: int, threshold: float) -> dict[str, float]:
@@ -63,18 +63,22 @@ def pass_at_k(groups: Sequence[Sequence[float]], size: int, threshold: float) ->
     }
 
 
-def examples(episodes: Sequence[Episode], size: int, tokenizer: Any) -> list[dict[str, Any]]:
-    """The best and the worst episode of the first group, as the model saw and wrote them."""
-    ranked = sorted((x for x in episodes[:size] if x.scored), key=lambda x: -sum(x.rewards))
-    shown = {tuple(x.tokens): x for x in ranked[:1] + ranked[-1:]}
-    return [
-        {
-            "prompt": _shortened(tokenizer.decode(x.prompt), _PROMPT),
-            "completion": _shortened(tokenizer.decode(x.tokens), _COMPLETION),
-            "reward": math.fsum(x.rewards),
+def examples(
+    episodes: Sequence[Episode], tokenizer: Any, *, rewarded: bool
+) -> list[dict[str, Any]]:
+    """The best and the worst episode of the first group, as their last calls had them."""
+    group = (x for x in episodes if x.group == episodes[0].group and x.reward is not None)
+    ranked, shown = sorted(group, key=lambda episode: -episode.total_reward), {}
+    for episode in ranked[:1] + ranked[-1:]:
+        last = episode.calls[-1]
+        chain = [*last.context, *last.tokens]
+        start = common_length(np.array(episode.calls[0].context), np.array(chain))
+        shown[tuple(chain)] = {
+            "prompt": _shortened(tokenizer.decode(chain[:start]), _PROMPT),
+            "completion": _shortened(tokenizer.decode(chain[start:]), _COMPLETION),
+            **({"reward": episode.total_reward} if rewarded else {}),
         }
-        for x in shown.values()
-    ]
+    return list(shown.values())
 
 
 def _shortened(text: str, most: int) -> str:

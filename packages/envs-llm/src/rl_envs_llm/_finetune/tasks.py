@@ -40,6 +40,7 @@ def lastword(
     count: Annotated[int, Interval(ge=1, le=1_000_000)] = 2000,
     length: Annotated[int, Interval(ge=1, le=50)] = 3,
     completions: bool = False,
+    preferences: bool = False,
     evaluation: bool = False,
 ) -> list[dict[str, str]]:
     """Prompts that list some nouns, with the last one as their `answer`.
@@ -49,12 +50,18 @@ def lastword(
         count: How many prompts to make.
         length: How many nouns each lists.
         completions: Give each a `completion` too, to imitate.
+        preferences: Give each the last noun as `chosen`, and the first as `rejected`.
         evaluation: Draw from the fifth of the nouns that training never sees.
     """
     words, draw = _nouns(evaluation), random.Random(0).sample
     lists = [draw(words, length) for _ in range(count)]
     rows = [{"prompt": template.replace("{words}", ", ".join(x)), "answer": x[-1]} for x in lists]
-    return [row | {"completion": f" {row['answer']}"} for row in rows] if completions else rows
+    for row, nouns in zip(rows, lists, strict=True):
+        if completions:
+            row["completion"] = f" {nouns[-1]}"
+        if preferences:
+            row["chosen"], row["rejected"] = f" {nouns[-1]}", f" {nouns[0]}"
+    return rows
 
 
 @checked

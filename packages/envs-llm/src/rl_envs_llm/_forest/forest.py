@@ -196,7 +196,7 @@ class PrefixForest:
         self._columns["visits"].index_add_(0, visited, torch.ones_like(visited))
         self._columns["value_sum"].index_add_(0, visited, worth)
 
-    def _endings(self) -> tuple[Tensor, Tensor, Tensor]:
+    def endings(self) -> tuple[Tensor, Tensor, Tensor]:
         """The ids that `backup` was given, how often, and with what mean value."""
         parents = self._column("parent")[1:]
         visits, sums = (

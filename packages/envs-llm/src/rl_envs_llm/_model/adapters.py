@@ -8,7 +8,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rl_core import UsageError, import_extra, remember
 
@@ -55,16 +55,20 @@ def prepare(
         target_modules=modules or "all-linear",
         task_type="CAUSAL_LM",
     )
-    try:
-        with warnings.catch_warnings():  # of GPT-2's layers, and of a tied head, which we untie
-            warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")
-            model = peft.get_peft_model(model, config)
-    except ValueError as error:
-        raise UsageError(f"cannot add LoRA: {error}") from error
+    model = _adapted(model, config)
     for name in modules or ():
         if not any(f".{layer}".endswith(f".{name}") for layer in model.targeted_module_names):
             log.warning("lora_modules has %r, which names no layer of this model", name)
     return model
+
+
+def _adapted(model: PreTrainedModel, config: object) -> PreTrainedModel:
+    try:
+        with warnings.catch_warnings():  # of GPT-2's layers, and of a tied head, which we untie
+            warnings.filterwarnings("ignore", "fan_in_fan_out|.*tie_word_embeddings")
+            return import_extra("peft", "peft").get_peft_model(model, config)
+    except ValueError as error:
+        raise UsageError(f"cannot add LoRA: {error}") from error
 
 
 def _go_on_with(model: PreTrainedModel, asked: dict[str, Any]) -> None:
@@ -87,8 +91,11 @@ def merged(model: PreTrainedModel) -> PreTrainedModel:
     weights: dict[int, Any] = {
         id(x): nn.Parameter(x.detach().to("cpu", torch.float32, copy=True), x.requires_grad)
         for x in model.parameters()
+        if type(x) is nn.Parameter  # a quantized weight is of another class
     }
     model = copy.deepcopy(model, weights).cpu()
+    if getattr(model, "is_quantized", False):
+        model = _dequantized(model)
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     # An adapter on the head or the embedding does not act on the other, though they are tied.
     if untie := any(hasattr(x, "base_layer") or hasattr(x, "original_module") for x in ends):
@@ -101,3 +108,46 @@ def merged(model: PreTrainedModel) -> PreTrainedModel:
     if untie:
         model.config.tie_word_embeddings = False
     return model
+
+
+def _dequantized(model: PreTrainedModel) -> PreTrainedModel:
+    """PEFT would quantize the merged weights again, and so lose most of what was learnt."""
+    peft, config = import_extra("peft", "peft"), model.active_peft_config
+    adapter = peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter)
+    model = _adapted(model.unload().dequantize(torch.float32), config)
+    peft.set_peft_model_state_dict(model, adapter)
+    return model
+
+
+def keep_differentiable(model: nn.Module) -> None:
+    """On some CPUs, bitsandbytes repacks a 4-bit layer for a kernel that has no true gradient."""
+    for layer in model.modules():
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            vars(layer)["support_avx512bf16_for_cpu"] = False
+            layer.state_dict()  # which unpacks a layer that has already run
+
+
+def store_only_adapter(module: nn.Module) -> None:
+    """Leave the frozen weights of `module.model` out of its state: they can be loaded by name."""
+    module.register_state_dict_post_hook(_drop_frozen)
+    module.register_load_state_dict_pre_hook(_supply_frozen)
+
+
+def _frozen(module: nn.Module, prefix: str) -> dict[str, Tensor]:
+    named = module.get_submodule("model").named_parameters(f"{prefix}model", remove_duplicate=False)
+    return {name: parameter for name, parameter in named if not parameter.requires_grad}
+
+
+def _drop_frozen(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """A quantized layer's scales go too, which are neither parameters nor buffers."""
+    own = {"prefix": prefix.removesuffix("."), "remove_duplicate": False}
+    tensors = [*module.named_parameters(**own), *module.named_buffers(**own)]  # type: ignore[arg-type]
+    kept = dict(tensors).keys() - _frozen(module, prefix).keys()
+    for name in [name for name in state if name.startswith(f"{prefix}model.")]:
+        if name not in kept:
+            del state[name]
+
+
+def _supply_frozen(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    for name, parameter in _frozen(module, prefix).items():
+        state.setdefault(name, parameter)

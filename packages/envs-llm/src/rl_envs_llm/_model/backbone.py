@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from rl_core import UsageError
 from rl_core.distributed import local_part
+from rl_envs_llm._model import experts
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel
@@ -25,6 +26,7 @@ Mask = Tensor | dict[str, Tensor]
 Sharing = Literal["packed", "runs", "chains"]
 """How a model computes a tree. "packed" puts whole subtrees in one row, under a mask. "runs" takes
 the tokens between two forks at a time, as a recurrent layer needs. "chains" shares nothing."""
+_ROUNDING = {"tf32": 2**-10, "bf16": 2**-7}
 
 
 class Output(NamedTuple):
@@ -71,7 +73,15 @@ class Backbone:
     @property
     def precision(self) -> float:
         """The relative rounding error of what it computes."""
-        return torch.finfo(torch.bfloat16 if self.mixed else self.head.weight.dtype).eps
+        if self.mixed or self.is_quantized:
+            return _ROUNDING["bf16"]
+        backend: Any = torch.backends.cuda if self.device.type == "cuda" else torch.backends.mkldnn
+        of_products = _ROUNDING.get(backend.matmul.fp32_precision, 0)
+        return max(torch.finfo(self.head.weight.dtype).eps, of_products)
+
+    @property
+    def is_quantized(self) -> bool:
+        return getattr(self.model, "is_quantized", False)
 
     def autocast(self, *, enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
         """Casts of the weights last until the outermost of these ends, even one not `enabled`."""
@@ -98,8 +108,22 @@ class Backbone:
         parts = send(whole, self.device).split([x.size for x in arrays])
         return [part.view(x.shape) for part, x in zip(parts, arrays, strict=True)]
 
-    def hidden(self, tokens: Tensor, mask: Mask, positions: Tensor, cache: Cache | None) -> Tensor:
-        """The head's input for `[rows, n]` tokens, which follow those in `cache` and join them."""
+    def hidden(
+        self,
+        tokens: Tensor,
+        mask: Mask,
+        positions: Tensor,
+        cache: Cache | None,
+        with_routes: bool = False,
+    ) -> Tensor:
+        """The head's input for `[rows, n]` tokens, which follow those in `cache` and join them.
+
+        `with_routes`, each token's route through the experts follows in the same row.
+        """
+        if with_routes:
+            with experts.recording_routes(self.model.get_decoder(), self.config) as routes:
+                hidden = self.hidden(tokens, mask, positions, cache)
+            return torch.cat([hidden, routes[-1].unflatten(0, tokens.shape)], 2)
         seen = []
 
         def hold_back(hidden: Tensor) -> Tensor:
@@ -172,6 +196,8 @@ class Backbone:
             arguments[self._cache_name] = cache
         if "position_ids" in self._accepts:
             arguments["position_ids"] = positions
+        if "output_router_logits" in self._accepts:
+            arguments["output_router_logits"] = False
         picked, given = [], []
 
         def before(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

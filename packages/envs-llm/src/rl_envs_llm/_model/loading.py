@@ -7,12 +7,16 @@ import copy
 import json
 import logging
 import os
+import re
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import safetensors
 import torch
+from torch import nn
 
 from rl_core import UsageError, atomic_write, find_file, import_extra, read_text, require_trust
 from rl_envs_llm._model import adapters
@@ -35,52 +39,105 @@ def load_model(
     kind: str = "causal language model",
     *,
     mapped: bool = False,
+    supplied: Collection[str] = (),
+    **options: Any,
 ) -> PreTrainedModel:
     """The model; or for an adapter, a `PeftModel` of that on its base.
 
-    If `mapped`, its weights keep the dtype of their files, so that they are mapped and not read.
+    Args:
+        source: A name or a folder.
+        dtype: The name of one, or "auto" for that of the files.
+        trust_remote_code: Let the model's repository run its own code.
+        kind: What the model is to be.
+        mapped: Leave the weights in the dtype of their files, so that they are mapped and not read.
+        supplied: The weights that it may lack, since an adapter has them.
+        options: For `from_pretrained`.
     """
     if (base := _base_of(source)) and not adapters.is_old_run():
-        model = load_model(base, dtype, trust_remote_code, kind, mapped=mapped)
-        peft = import_extra("peft", "peft")
-        with _loading(source) as name:
-            if _find(name, "adapter_model.safetensors") is None:
-                raise OSError("an adapter's weights are read only from safetensors")
-            return peft.PeftModel.from_pretrained(
-                model, name, is_trainable=True, torch_device="cpu"
-            )
+        return _load_adapter(source, base, dtype, trust_remote_code, kind, mapped=mapped, **options)
     model, report = _load(
         _KINDS[kind],
         source,
-        dtype="auto" if mapped else getattr(torch, dtype),
+        dtype="auto" if mapped else dtype,
         trust_remote_code=trust_remote_code,
         use_safetensors=True,  # the other format is a pickle
         output_loading_info=True,
+        **options,
     )
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted({*report["missing_keys"]} - {*supplied}):
         raise UsageError(
             f"{str(source)!r} is not a whole {kind}: it has no weights for "
             f"{missing[0]}{f' and {len(missing) - 1} more' if missing[1:] else ''}"
         )
     if mapped and model.dtype != getattr(torch, dtype):
-        _remake_constants(model, getattr(torch, dtype), trust_remote_code)
+        _remake_constants(model, getattr(torch, dtype))
     return model
 
 
-def _remake_constants(model: PreTrainedModel, dtype: torch.dtype, trust_remote_code: bool) -> None:
-    """Buffers that no file holds, such as Gemma's scale, were rounded to the files' dtype."""
-    auto = import_extra("transformers", "transformers").AutoModelForCausalLM
+def _load_adapter(
+    source: str | os.PathLike[str],
+    base: str,
+    dtype: str,
+    trust_remote_code: bool,
+    kind: str,
+    **options: Any,
+) -> PreTrainedModel:
+    """The adapter's weights show how many labels or tokens its base was given."""
+    peft = import_extra("peft", "peft")
+    with _loading(source) as name:
+        if (path := _find(name, "adapter_model.safetensors")) is None:
+            raise OSError("an adapter's weights are read only from safetensors")
+        with safetensors.safe_open(path, "pt") as file:
+            shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    shapes = {re.sub(r"^base_model\.model\.|\.base_layer", "", k): x for k, x in shapes.items()}
+    for head in shapes.keys() & {"score.weight", "classifier.weight"}:
+        options["num_labels"] = shapes[head][0]
+    model = load_model(base, dtype, trust_remote_code, kind, supplied=shapes, **options)
+
+    embedding = model.get_input_embeddings().weight
+    key = next(key for key, weight in model.named_parameters() if weight is embedding)
+    tokens = len(embedding)
+    if key in shapes:
+        tokens = shapes[key][0]
+    elif _find(name, "tokenizer_config.json"):
+        tokens = max(tokens, len(tokenizer_of(source, None, trust_remote_code)))
+    if tokens != len(embedding):
+        model.resize_token_embeddings(tokens, mean_resizing=False)
+    with _loading(source):
+        return peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+
+
+def quantization(bits: int, dtype: str, device: torch.device) -> dict[str, Any]:
+    """The options of `load_model` for 8 bits, or for QLoRA's 4 (arXiv:2305.14314)."""
+    import_extra("bitsandbytes", "bitsandbytes")
+    config = import_extra("transformers", "transformers").BitsAndBytesConfig(
+        load_in_4bit=bits == 4,
+        load_in_8bit=bits == 8,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    return {"quantization_config": config, "device_map": {"": device}}
+
+
+def to_float32(model: PreTrainedModel) -> None:
+    """Make a model in half precision what loading it as float32 would have given."""
+    nn.Module.float(model)  # transformers' own method refuses a model with quantized layers
+    base = model.get_base_model() if adapters.has_adapter(model) else model
+    _remake_constants(base, torch.float32)
+
+
+def _remake_constants(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Buffers that no file holds, such as Gemma's scale, were rounded to the weights' old dtype."""
+    model.config.dtype = dtype
     with torch.device("meta"):
-        hollow = auto.from_config(
-            copy.deepcopy(model.config), dtype=dtype, trust_remote_code=trust_remote_code
-        )
+        hollow = type(model)(copy.deepcopy(model.config))
     for name, buffer in list(hollow.named_non_persistent_buffers()):
         path, _, leaf = name.rpartition(".")
-        new = torch.empty_like(buffer, device="cpu")
+        new = torch.empty_like(buffer, device=model.get_buffer(name).device)
         for owner in (hollow, model):
             setattr(owner.get_submodule(path), leaf, new)
     hollow.initialize_weights()
-    model.config.dtype = dtype
 
 
 def tokenizer_of(model: Any, source: Any, trust_remote_code: bool) -> PreTrainedTokenizerBase:
@@ -92,13 +149,26 @@ def tokenizer_of(model: Any, source: Any, trust_remote_code: bool) -> PreTrained
         if not source:
             raise UsageError("this model was not loaded by name, so it needs a tokenizer")
     if not isinstance(source, str | os.PathLike):
-        return source
+        return _with_jinja(source)
     if (base := _base_of(source)) and not _find(_located(source), "tokenizer_config.json"):
         source = base
-    tokenizer = _load("AutoTokenizer", source, trust_remote_code=trust_remote_code)
+    tokenizer = _with_jinja(_load("AutoTokenizer", source, trust_remote_code=trust_remote_code))
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # made up from the config alone
         raise UsageError(f"{str(source)!r} has no tokenizer files; name a tokenizer as well")
     return tokenizer
+
+
+def _with_jinja(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """mistral-common's tokenizer has its chat format in code, and can write that as a template."""
+    if type(tokenizer).__name__ != "MistralCommonBackend":
+        return tokenizer
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder, save_format="hf")
+        converted = import_extra("transformers", "transformers").AutoTokenizer.from_pretrained(
+            folder
+        )
+    converted.add_bos_token = True  # as the original does to raw text
+    return converted
 
 
 def _base_of(source: str | os.PathLike[str]) -> str | None:
@@ -230,6 +300,8 @@ def export(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: Pat
         try:
             model.save_pretrained(draft)
             tokenizer.save_pretrained(draft)
+            if adapters.has_adapter(model):  # PEFT leaves out where a turn ends
+                model.generation_config.save_pretrained(draft)
         except Exception as error:  # libraries in Rust report a failed write as their own error
             if "os error" not in str(error):
                 raise

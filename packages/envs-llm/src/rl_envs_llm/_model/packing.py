@@ -31,7 +31,9 @@ def packed_size(backbone: Backbone) -> int:
     return max(1024, backbone.hidden_size)
 
 
-def run_packed(backbone: Backbone, tree: Tree, nodes: Ints, cache: Cache | None) -> Tensor:
+def run_packed(
+    backbone: Backbone, tree: Tree, nodes: Ints, cache: Cache | None, with_routes: bool = False
+) -> Tensor:
     """The `[nodes, size]` inputs of the head. `cache` holds the nodes' ancestors, in order."""
     read = np.concatenate([tree.ancestors(nodes), nodes])
     tokens, keys, depth, end = backbone.upload(
@@ -40,10 +42,16 @@ def run_packed(backbone: Backbone, tree: Tree, nodes: Ints, cache: Cache | None)
     own = slice(-len(nodes), None)
     visible = (keys <= keys[own, None]) & (keys[own, None] < end)
     mask = _by_layer_type(backbone, visible, depth, depth[own, None])
-    return backbone.hidden(tokens[None], mask, depth[None, own], cache)[0]
+    return backbone.hidden(tokens[None], mask, depth[None, own], cache, with_routes)[0]
 
 
-def run_rows(backbone: Backbone, tree: Tree, rows: list[range], cache: Cache | None) -> Tensor:
+def run_rows(
+    backbone: Backbone,
+    tree: Tree,
+    rows: list[range],
+    cache: Cache | None,
+    with_routes: bool = False,
+) -> Tensor:
     """The same for runs that start at one depth. The model makes its own mask, so any will do."""
     lengths, width = np.array([[len(row)] for row in rows]), max(map(len, rows))
     # Nothing real can see the padding on the right, so it may repeat a token and needs no mask.
@@ -53,7 +61,7 @@ def run_rows(backbone: Backbone, tree: Tree, rows: list[range], cache: Cache | N
         tree.tokens[nodes], tree.depth[nodes], np.flatnonzero(columns < lengths)
     )
     mask = tokens.new_ones(len(rows), int(tree.depth[rows[0].start]) + width)
-    hidden = backbone.hidden(tokens, mask, positions, cache).flatten(0, 1)
+    hidden = backbone.hidden(tokens, mask, positions, cache, with_routes).flatten(0, 1)
     return hidden if len(real) == len(hidden) else hidden[real]
 
 

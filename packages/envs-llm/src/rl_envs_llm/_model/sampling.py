@@ -1,5 +1,8 @@
 """From logits to tokens."""
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,12 +10,39 @@ from rl_core import UsageError
 from rl_envs_llm._model.backbone import send
 
 
+class Settings(NamedTuple):
+    """How logits become a policy. `CausalLM` describes each."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    @property
+    def truncates(self) -> bool:
+        return bool(self.top_k) or self.top_p < 1
+
+    def excluded(self, logits: Tensor) -> Tensor:
+        """Which of `[rows, vocabulary]` tokens lie outside the top k, or then outside the top p."""
+        every, size = log_probs(logits.detach(), self.temperature), logits.shape[1]
+        best = every.topk(min(self.top_k or size, size)).values
+        if self.top_p == 1:
+            return every < best[:, -1:]
+        total = best.exp().cumsum_(-1)
+        return every < best.gather(1, _first_to_reach(total, self.top_p * total[:, -1:]))
+
+    def log_probs(self, logits: Tensor) -> Tensor:
+        """The log-probabilities with which tokens are sampled."""
+        if self.truncates:
+            logits = logits.masked_fill(self.excluded(logits), -math.inf)
+        return log_probs(logits, self.temperature)
+
+
 def log_probs(logits: Tensor, temperature: float) -> Tensor:
     logits = logits if logits.dtype.itemsize >= 4 else logits.float()
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
-def sample(log_prob: Tensor, noise: Tensor, top_k: int | None = None, top_p: float = 1.0) -> Tensor:
+def sample(log_prob: Tensor, noise: Tensor) -> Tensor:
     """A token for each row, `[rows, 1]`. A cumulative sum is far faster than `multinomial`.
 
     It does not wait for the device, so a row of NaN gives some token: see `refuse_nan`.
@@ -20,19 +50,10 @@ def sample(log_prob: Tensor, noise: Tensor, top_k: int | None = None, top_p: flo
     Args:
         log_prob: `[rows, vocabulary]`.
         noise: `[rows, 1]`, uniform in [0, 1) and on the CPU.
-        top_k: Draw only from so many of the likeliest tokens.
-        top_p: Of those, only from the fewest that hold this share of their probability.
     """
-    tokens = None
-    if top_k or top_p < 1:
-        log_prob, tokens = log_prob.topk(min(top_k or log_prob.shape[1], log_prob.shape[1]))
     total = log_prob.exp().cumsum_(-1)
-    mass = total[:, -1:]
-    if top_p < 1:
-        mass = total.gather(1, _first_to_reach(total, top_p * mass))
     # Above 0 and at most the total, the first sum that reaches it never belongs to a zero.
-    drawn = _first_to_reach(total, (1 - send(noise, total.device)) * mass)
-    return drawn if tokens is None else tokens.gather(1, drawn)
+    return _first_to_reach(total, (1 - send(noise, total.device)) * total[:, -1:])
 
 
 def _first_to_reach(total: Tensor, level: Tensor) -> Tensor:

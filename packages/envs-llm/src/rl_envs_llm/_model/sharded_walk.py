@@ -29,11 +29,12 @@ class ShardedWalk(Walk):
     def __call__(self) -> Tensor:
         if not torch.is_grad_enabled():
             return super().forward()
-        return _Deferred.apply(self, torch.zeros((), requires_grad=True))
+        return _Deferred.apply(self, self._backbone, torch.zeros((), requires_grad=True))
 
     forward = __call__
 
-    def _first_walk(self) -> Tensor:
+    def first_walk(self) -> Tensor:
+        """The wanted outputs, with no graph. It keeps the caches that `backward` needs."""
         outputs, path = [], list[int]()
         self._caches: dict[int, Cache] = {}
         self._parents: list[int] = []
@@ -71,13 +72,13 @@ class _Deferred(torch.autograd.Function):
     """FSDP2 adds to the weights' `grad` itself, so only a stand-in for them is an input."""
 
     @staticmethod
-    def forward(ctx: Any, walk: ShardedWalk, _: Tensor) -> Tensor:
-        ctx.walk, ctx.version = walk, walk._backbone.weights_version()
-        return walk._first_walk()
+    def forward(ctx: Any, walk: ShardedWalk, backbone: Backbone, _: Tensor) -> Tensor:
+        ctx.walk, ctx.backbone, ctx.version = walk, backbone, backbone.weights_version()
+        return walk.first_walk()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
-        if ctx.version != ctx.walk._backbone.weights_version():
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+        if ctx.version != ctx.backbone.weights_version():
             raise UsageError("the model's weights have changed since this forward pass")
         ctx.walk.backward(gradient)
-        return None, None
+        return None, None, None

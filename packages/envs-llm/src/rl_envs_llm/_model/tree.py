@@ -48,7 +48,7 @@ class Tree:
         self.paths, size = [path] * len(arrays), 0
         for row in sorted(range(len(arrays)), key=lambda row: arrays[row].tobytes()):
             chain = arrays[row]
-            common = _common_length(previous, chain) if share else 0
+            common = common_length(previous, chain) if share else 0
             new = np.arange(size, size + len(chain) - common)
             self.tokens[new], self.depth[new] = chain[common:], np.arange(common, len(chain))
             self.end[path[common:]] = size
@@ -114,6 +114,7 @@ class Tree:
         return rows
 
 
-def _common_length(one: Ints, other: Ints) -> int:
+def common_length(one: Ints, other: Ints) -> int:
+    """How many tokens two chains share at their start."""
     length = min(len(one), len(other))
     return int(np.append(one[:length] != other[:length], True).argmax())

@@ -34,13 +34,20 @@ class Walk:
         sharing: How the model can take a tree.
         budget: The most tokens to hold activations for. A larger tree is computed with no graph,
             and then again during the backward pass, which frees each subtree before the next.
+        with_routes: Give each node's route through the experts, after its output.
     """
 
     def __init__(
-        self, backbone: Backbone, tree: Tree, wanted: Ints, sharing: Sharing, budget: int | None
+        self,
+        backbone: Backbone,
+        tree: Tree,
+        wanted: Ints,
+        sharing: Sharing,
+        budget: int | None,
+        with_routes: bool = False,
     ) -> None:
         self._backbone, self._tree, self._wanted = backbone, tree, wanted
-        self._budget = budget or math.inf
+        self._budget, self._with_routes = budget or math.inf, with_routes
         size = packing.packed_size(backbone) if sharing == "packed" else None
         self._passes = list(tree.passes(self._budget, size))
 
@@ -109,9 +116,11 @@ class Walk:
             context = checkpointing.recomputing_layers(backbone.model, cache)
         with context:
             if tree.run_end(first.start) < first.stop:
-                hidden = packing.run_packed(backbone, tree, np.asarray(first), cache)
+                hidden = packing.run_packed(
+                    backbone, tree, np.asarray(first), cache, self._with_routes
+                )
             else:
-                hidden = packing.run_rows(backbone, tree, each.rows, cache)
+                hidden = packing.run_rows(backbone, tree, each.rows, cache, self._with_routes)
         (index,) = backbone.upload(self._wanted[self._share(each)] - first.start)
         return hidden[index], cache if each.continued else None
 

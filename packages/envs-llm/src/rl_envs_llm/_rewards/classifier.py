@@ -1,14 +1,28 @@
 """A sequence-classification model as a reward."""
 
 import os
+import weakref
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 from annotated_types import Interval
 from torch import nn
 
-from rl_core import UsageError, checked, did_you_mean
+from rl_core import UsageError, checked, did_you_mean, find_file
 from rl_envs_llm._model import loading
+
+_LOADED = weakref.WeakValueDictionary[object, nn.Module]()
+
+
+def _shared_model(source: str | os.PathLike[str], trust_remote_code: bool, device: Any) -> Any:
+    """One copy, in the dtype of its files, serves both training and its evaluation."""
+    folder = find_file(source)
+    files = {(x.resolve(), x.stat().st_mtime_ns) for x in folder.rglob("*")} if folder else {source}
+    key = (frozenset(files), trust_remote_code, str(device))
+    if (model := _LOADED.get(key)) is None:
+        model = loading.load_model(source, "auto", trust_remote_code, "classifier").to(device)
+    return _LOADED.setdefault(key, model)
 
 
 def is_classifier(reward: object) -> bool:
@@ -44,12 +58,11 @@ class Classifier:
     ) -> None:
         loaded: Any = model
         if not isinstance(model, nn.Module):
-            loaded = loading.load_model(model, "float32", trust_remote_code, "classifier").to(
-                device
-            )
+            loaded = _shared_model(model, trust_remote_code, device)
         self._tokenizer = loading.tokenizer_of(model, tokenizer, trust_remote_code)
         self._model, self._batch_size = loaded.eval(), batch_size
-        self.__name__ = os.path.basename(loaded.name_or_path.rstrip("/")) or "classifier"  # noqa: PTH119
+        name = loaded.name_or_path if isinstance(model, nn.Module) else model
+        self.__name__ = Path(name).name or "classifier"
         labels = {name: int(index) for index, name in loaded.config.id2label.items()}
         if label not in labels and (label is not None or len(labels) > 1):
             raise UsageError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
@@ -39,8 +38,6 @@ class Reward:
         device: Where to run such a model that is given by name.
     """
 
-    _may_be_batched = False
-
     def __init__(self, source: RewardSource, device: Any = "cpu") -> None:
         given: Any = _resolve(source, device) if isinstance(source, str) else source
         self._function: Any = Classifier(given) if is_classifier(given) else given
@@ -57,9 +54,8 @@ class Reward:
         of_one = bool(self._wanted & _PLURAL.keys())
         plurals = {"completions", "environments", *(() if of_one else ["prompts"])}
         self._batched = bool(plurals & self._wanted)
-        # TRL's `f(completion_ids, **kwargs)` takes lists, but could as well take one sample's.
-        if self._takes_all and not (self._batched or of_one):
-            self._may_be_batched = "completion_ids" in self._wanted
+        # TRL's `f(answer, **kwargs)` takes lists, but could as well take one sample's.
+        self._may_be_batched = self._takes_all and not (self._batched or of_one)
 
     def check(self, offered: Collection[str], where: str) -> None:
         """Refuse a function that needs more than these names."""
@@ -71,26 +67,29 @@ class Reward:
                     f"{did_you_mean(name, names)}"
                 )
 
-    def __call__(
-        self, samples: Sequence[Sample], labels: Sequence[str], *, allow_none: bool = False
-    ) -> list[float]:
-        """A finite number for each sample; or with `allow_none`, NaN where it gives None.
+    def __call__(self, samples: Sequence[Sample], labels: Sequence[str]) -> list[float]:
+        """A finite number for each sample. `labels` say where each is from, for errors."""
+        rows = zip(self.scores(samples, labels), samples, labels, strict=True)
+        return [self._number(own.get("score"), sample, label) for own, sample, label in rows]
 
-        `labels` say where each sample is from, for errors.
-        """
+    def scores(self, samples: Sequence[Sample], labels: Sequence[str]) -> list[dict[str, float]]:
+        """Each sample's "score", unless it gives None; with the other numbers of a dict."""
         values = self._call_together(samples, labels) if samples else []
         if values is None:
             values = self._call_each(samples, labels, self._arguments)
-        return [
-            math.nan if value is None and allow_none else self._number(value, sample, label)
-            for value, sample, label in zip(values, samples, labels, strict=True)
-        ]
+        results = []
+        for value, sample, label in zip(values, samples, labels, strict=True):
+            given = value if _has_score(value) else {"score": value}
+            results.append({key: x for key in given if (x := finite(given[key])) is not None})
+            if given["score"] is not None:
+                self._number(given["score"], sample, label)
+        return results
 
     def _number(self, value: Any, sample: Sample, label: str) -> float:
         if (number := finite(value)) is None:
             raise UsageError(
                 f"the reward {self.name} returned {reprlib.repr(value)} for {label}"
-                f"{_quote(sample)}; it must return a finite number"
+                f"{_quote(sample)}; it must return a finite number, or a dict with one as 'score'"
             )
         return number
 
@@ -127,7 +126,7 @@ class Reward:
 
     def _gives_a_number(self, sample: Sample) -> bool:
         (value,) = call_all([functools.partial(self._function, **self._arguments(sample))])
-        return value is None or finite(value) is not None
+        return value is None or _has_score(value) or finite(value) is not None
 
     def _arguments(self, sample: Sample) -> dict[str, Any]:
         extras = {k: x for k, x in getattr(sample, "extras", {}).items() if k in self._wanted}
@@ -148,6 +147,10 @@ class Reward:
 
     def _failure(self, error: Exception, where: str) -> UsageError:
         return UsageError(f"the reward {self.name} raised {error!r} for {where}{users_line(error)}")
+
+
+def _has_score(value: object) -> bool:
+    return isinstance(value, Mapping) and "score" in value
 
 
 def finite(value: Any) -> float | None:

@@ -55,28 +55,34 @@ class WeightedRewards:
 
     def __call__(
         self, samples: Sequence[Named], labels: Sequence[str], prompts: int
-    ) -> tuple[NDArray[np.float64], dict[str, list[float]]]:
-        """Each sample's sum, or NaN if no reward applies; and the values to log, by name.
+    ) -> tuple[NDArray[np.float64], list[dict[str, float]]]:
+        """Each sample's sum, or NaN if no reward applies; and its values to log, by name.
 
         `labels` name each sample's prompt, of which there are so many `prompts`.
         """
-        logged = collections.defaultdict[str, list[float]](list)
+        noted = collections.defaultdict[str, list[float]](list)
 
         def log_metric(name: str, value: float) -> None:
-            logged[f"log/{name}"].append(float(value))
+            noted[f"log/{name}"].append(float(value))
 
         for sample in samples:
             sample.extras = {**sample.extras, "log_metric": log_metric}
-        values = np.zeros((len(self._rewards), len(samples)))
+        values = np.zeros((len(self), len(samples)))
+        logged: list[dict[str, float]] = [{} for _ in samples]
         for row, (name, reward) in zip(values, self._rewards.items(), strict=True):
-            row[:] = reward(samples, labels, allow_none=True)
-            logged[f"reward/{name}"] = row[~np.isnan(row)].tolist()
-        self._silent = [name for name in self._silent if not logged[f"reward/{name}"]]
+            for index, scores in enumerate(reward.scores(samples, labels)):
+                row[index] = scores.get("score", np.nan)
+                logged[index] |= {
+                    f"reward/{name}" if key == "score" else f"reward/{name}/{key}": value
+                    for key, value in scores.items()
+                }
+        self._silent = [x for x in self._silent if not any(f"reward/{x}" in y for y in logged)]
         self._seen.update(labels if self._silent else ())
         if self._silent and len(self._seen) >= min(_PATIENCE, prompts):
             self._report_silence(labels[0])
-        total = self._weights @ np.nan_to_num(values)
-        return np.where(np.isnan(values).all(0), np.nan, total), logged
+        total = np.where(np.isnan(values).all(0), np.nan, self._weights @ np.nan_to_num(values))
+        means = {name: float(np.mean(each)) for name, each in noted.items()}
+        return total, [own | means for own in logged]
 
     def _report_silence(self, label: str) -> None:
         """A reward may have forgotten to return, or apply to few prompts."""

@@ -1,27 +1,25 @@
 """From the hashing env's rollouts and a search's results, through a forest, to a training batch."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from numpy.typing import ArrayLike
 from tensordict import TensorDictBase
 
 from rl_core import UsageError
-from rl_core.batch import to_device
 from rl_envs_llm._chains import token_chains
-from rl_envs_llm._finetune.batches import to_batch
+from rl_envs_llm._finetune.batches import make_batch
 from rl_envs_llm._forest import rollouts
 from rl_envs_llm._forest.forest import PrefixForest
 from rl_envs_llm._model.causal_lm import CausalLM
 from rl_envs_llm._search.state import SearchResult, Tokens
-from rl_envs_llm._turns.episode import Episode
+from rl_envs_llm._turns.episode import Call, Episode
 
 Source = TensorDictBase | SearchResult | PrefixForest
 
 
-@torch.no_grad()
 def training_batch(
     model: CausalLM, source: Source | Sequence[Source], *, prompts: ArrayLike = ()
 ) -> TensorDictBase:
@@ -41,18 +39,15 @@ def training_batch(
     for each in sources:
         for forest, roots in _forests(each, prompts):
             for episode in _episodes(forest, roots, model):
-                groups[tuple(episode.prompt)].append(episode)
+                groups[tuple(episode.calls[0].context)].append(episode)
     if not groups:
         raise UsageError("no finished chain lies below a prompt; a forest needs its `prompts`")
-    episodes = [x for group in groups.values() for x in group]
-    numbers = torch.tensor([number for number, x in enumerate(groups.values()) for _ in x])
-    batch = to_device(to_batch(episodes, numbers, 0), model._backbone.device)
-    batch["prompt_index"] = batch["group_id"].unsqueeze(1)
-    batch["action_log_prob"] = model.get_dist(batch).log_prob(batch["action"])
-    batch["next", "state_value"] = batch["state_value"].roll(-1, 1) * (
-        batch["mask"] & ~batch["next", "done"]
-    )
-    return batch
+    episodes = [
+        dataclasses.replace(episode, group=number, prompt_index=number)
+        for number, group in enumerate(groups.values())
+        for episode in group
+    ]
+    return make_batch(model, episodes)
 
 
 def _forests(source: Source, prompts: ArrayLike) -> list[tuple[PrefixForest, ArrayLike]]:
@@ -76,14 +71,9 @@ def _forests(source: Source, prompts: ArrayLike) -> list[tuple[PrefixForest, Arr
 def _episodes(forest: PrefixForest, roots: ArrayLike, model: CausalLM) -> Iterator[Episode]:
     prompts = {tuple(x) for x in token_chains.unpad(*forest.path(roots)) if x}
     lengths = sorted({*map(len, prompts)}, reverse=True)
-    ids, visits, values = forest._endings()
+    ids, visits, values = forest.endings()
     chains = token_chains.unpad(*forest.path(ids))
     for chain, count, value in zip(chains, visits.tolist(), values.tolist(), strict=True):
         if start := next((n for n in lengths if n < len(chain) and (*chain[:n],) in prompts), 0):
-            token_chains.check_range(torch.tensor(chain), model.vocab_size, "a chain")
-            model._check_fits(len(chain) - 1, 1, "a chain")
-            episode = Episode(chain[:start], terminated=chain[-1] in model.eos_token_ids)
-            for token in chain[start:]:
-                episode.add(token, 0.0, 0.0)
-            episode.rewards[-1] = value
-            yield from [episode] * count
+            call, is_cut = Call(chain[:start], chain[start:]), chain[-1] not in model.eos_token_ids
+            yield from [Episode([call], value, truncated=is_cut)] * count

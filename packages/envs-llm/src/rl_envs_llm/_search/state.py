@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from rl_core import UsageError, checked
 from rl_envs_llm._chains import token_chains
-from rl_envs_llm._finetune.prompt_files import to_prompt
 from rl_envs_llm._forest.forest import PrefixForest
 from rl_envs_llm._model import probe, sampling
 from rl_envs_llm._model.backbone import Output, joined
@@ -19,6 +18,7 @@ from rl_envs_llm._model.causal_lm import CausalLM
 from rl_envs_llm._model.decoder import CachedDecoder
 from rl_envs_llm._rewards.function import BUILT_IN, Reward, RewardSource, describe
 from rl_envs_llm._turns.chat import ChatFormat
+from rl_envs_llm._turns.messages import Prompt, read_prompt
 
 Model = str | os.PathLike[str] | nn.Module
 Tokens = tuple[int, ...]
@@ -71,14 +71,18 @@ class Search:
         chat: bool | None = None,
         cache_mb: Annotated[float, Interval(gt=0, le=2**20)] = 1024,
     ) -> None:
-        self._content = to_prompt({"prompt": prompt}, "prompt", "the search").content
+        self._content = read_prompt(prompt, "the prompt")
         self.reward = None if reward is None else Reward(reward)
         if self.reward:
             self.reward.check(BUILT_IN, "a search")
-        lm = model if isinstance(model, CausalLM) else CausalLM(model)
-        self._tokenizer, self._backbone = lm.tokenizer, lm._backbone
-        self.prompt = tuple(ChatFormat(lm, chat=chat).encode([self._content], ["the prompt"])[0])
-        lm._check_fits(len(self.prompt), max_new_tokens, "the prompt")
+        # Nothing trains here, so a loaded model may stay in half precision.
+        dtype: Any = "bfloat16" if isinstance(model, nn.Module) else "float32"
+        lm = model if isinstance(model, CausalLM) else CausalLM(model, dtype=dtype)
+        self._tokenizer, self._backbone = lm.tokenizer, lm.backbone
+        self.prompt = tuple(
+            ChatFormat(lm, chat=chat).prompt(Prompt(self._content, {}, "the search"))
+        )
+        lm.check_fits(len(self.prompt), max_new_tokens, "the prompt")
         self.max_new_tokens, self.length_penalty = max_new_tokens, length_penalty
         ends = torch.tensor(lm.eos_token_ids if eos_token_id is None else eos_token_id).flatten()
         token_chains.check_range(ends, lm.vocab_size, "eos_token_id")

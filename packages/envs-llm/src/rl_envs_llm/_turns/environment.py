@@ -11,8 +11,9 @@ import numpy as np
 import rl_core
 from rl_core import UsageError, did_you_mean
 from rl_envs_llm._calling import Call, call_all, users_line
+from rl_envs_llm._model.turn_ends import Message
 from rl_envs_llm._rewards.function import finite
-from rl_envs_llm._turns.chat import Message
+from rl_envs_llm._turns.messages import read_content
 
 EnvironmentSource = Callable[..., Any] | str
 
@@ -71,7 +72,8 @@ class Environments:
             if not (_is_reply(reply) and finite(reward) is not None and _is_flag(done)):
                 wanted = "(reply, reward, done): text or messages, a finite number and a boolean"
                 raise self._misfit("step", result, place, wanted)
-            outcomes.append((reply or "", float(reward), bool(done)))  # type: ignore[arg-type]
+            reply = read_content(reply or "", f"the reply of {self._name}.step for {place}")
+            outcomes.append((reply, float(reward), bool(done)))  # type: ignore[arg-type]
         return outcomes
 
     def close(self, instances: Sequence[Any], places: Sequence[str]) -> None:
@@ -111,7 +113,5 @@ def _is_flag(done: object) -> bool:
 
 def _is_reply(reply: object) -> bool:
     if isinstance(reply, list):
-        return all(
-            isinstance(x, dict) and "role" in x and isinstance(x.get("content"), str) for x in reply
-        )
+        return all(isinstance(message, dict) for message in reply)
     return isinstance(reply, str | None)

@@ -1,53 +1,60 @@
-"""One episode, as it is played."""
+"""Calls, and the episodes that they make up."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
 
-from rl_envs_llm._turns.chat import Message
+from rl_envs_llm._model.turn_ends import Message
+
+
+@dataclass
+class Call:
+    """The tokens that the model was shown, and those that it answered with.
+
+    Attributes:
+        context: What it was shown.
+        tokens: What it sampled, through any token that ended its turn.
+        log_probs: Those with which it sampled each; or None, if the tokens were written for it.
+        values: The value head's estimate before each token, if that is known.
+        text: The tokens as text, without special ones.
+        truncated: Whether a limit on tokens ended it.
+        reward: Paid at its last token.
+        trained: If false, its tokens are in the batch but are not learnt from.
+    """
+
+    context: list[int]
+    tokens: list[int]
+    log_probs: list[float] | None = None
+    values: list[float] | None = None
+    text: str = ""
+    truncated: bool = False
+    reward: float = 0.0
+    trained: bool = True
 
 
 @dataclass
 class Episode:
-    """A prompt and the steps after it. The lists of steps have an entry for each of `tokens`."""
+    """Calls that share a return. Their contexts may differ in any way.
 
-    prompt: list[int]
+    Attributes:
+        calls: In the order in which they were made.
+        reward: Paid after the last call, besides the calls' own. None means that no reward
+            applies, which leaves the episode out of its group.
+        group: Episodes with the same number are compared with each other.
+        prompt_index: The row that it was played from.
+        truncated: Whether a limit on tokens or turns ended it.
+        turns: The messages after the prompt: the model's, and the replies.
+        metrics: Numbers to log, each as its mean over the episodes that have it.
+    """
+
+    calls: list[Call]
+    reward: float | None = 0.0
+    group: int = 0
     prompt_index: int = 0
-    place: str = ""
-    environment: Any = None
-    content: Any = None
-    """The prompt as text or messages, if the environment has added to it."""
-    tokens: list[int] = field(default_factory=list)
-    acted: list[bool] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-    values: list[float] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
+    truncated: bool = False
     turns: list[Message] = field(default_factory=list)
-    """The model's turns and the replies."""
-    turn_start: int = 0
-    """Where in `tokens` the latest turn starts."""
-    text: str = ""
-    """That of the latest turn, with no special token."""
-    turn_count: int = 0
-    cut_turns: int = 0
-    tool_calls: int = 0
-    tool_errors: int = 0
-    terminated: bool = False
-    cut: bool = False
-    """Whether a limit on tokens or turns ended it."""
-    scored: bool = True
-    """False if no reward applies to it."""
+    metrics: dict[str, float] = field(default_factory=dict)
 
     @property
-    def done(self) -> bool:
-        return self.terminated or self.cut
-
-    @property
-    def turn(self) -> list[int]:
-        return self.tokens[self.turn_start :]
-
-    def add(self, token: int, log_prob: float, value: float, *, acted: bool = True) -> None:
-        self.tokens.append(token)
-        self.acted.append(acted)
-        self.log_probs.append(log_prob)
-        self.values.append(value)
-        self.rewards.append(0.0)
+    def total_reward(self) -> float:
+        """The return: its own reward and those of its calls."""
+        return math.fsum([self.reward or 0.0, *(call.reward for call in self.calls)])

@@ -8,7 +8,7 @@ from typing import Any
 import rl_core
 from rl_core import UsageError, did_you_mean, import_extra
 from rl_envs_llm._calling import call_all
-from rl_envs_llm._turns.chat import Message
+from rl_envs_llm._model.turn_ends import Message
 
 ToolSource = Callable[..., Any] | str
 
@@ -44,10 +44,11 @@ class Toolbox:
         jobs = [functools.partial(self._call, x["name"], x["arguments"]) for x in functions]
         results = call_all(jobs, threads=True, timeout=self._timeout)
         replies = []
-        for function, result in zip(functions, results, strict=True):
+        for call, result in zip(calls, results, strict=True):
             if isinstance(result, TimeoutError) and not result.args:
                 result = TimeoutError(f"no answer within {self._timeout:g} s")
-            replies.append((reply(function["name"], result), isinstance(result, Exception)))
+            message = reply(call["function"]["name"], call["id"], result)
+            replies.append((message, isinstance(result, Exception)))
         return replies
 
     def _call(self, name: str, arguments: dict[str, Any]) -> Any:
@@ -56,9 +57,9 @@ class Toolbox:
         return self._tools[name](**arguments)
 
 
-def reply(name: str, result: object) -> Message:
+def reply(name: str, call_id: str, result: object) -> Message:
     if isinstance(result, Exception):
         result = json.dumps({"error": f"{type(result).__name__}: {result}"}, ensure_ascii=False)
     # A model's JSON can hold half of a surrogate pair, which no tokenizer takes.
     name, content = (str(x).encode(errors="replace").decode() for x in (name, result))
-    return {"role": "tool", "name": name, "content": content}
+    return {"role": "tool", "name": name, "tool_call_id": call_id, "content": content}

@@ -129,6 +129,7 @@ class PolicyLoss(Keyed):
             out["loss_entropy"] = self._reduce(steps.entropy, steps) * -self.entropy_coeff
             out["entropy"] = steps.mean(steps.entropy)
         out |= self._policy_terms(steps) | self._kl_to_ref(steps)
+        out |= _scoring.aux_losses(steps.dist)
         # The critic learns on every real step, unless the actor computes only its decisions.
         alike = steps.every is steps.mask or self._actor_skips
         out |= self._critic(steps if alike else steps._replace(mask=steps.every))

@@ -87,6 +87,7 @@ class GRPOLoss(PolicyLoss):
     def _worth_scoring(self, advantage: Tensor, mask: Tensor | None) -> Tensor | None:
         """A sequence with no advantage adds nothing, unless another term or a subclass uses it."""
         other_terms = self.kl_to_ref_coeff or (self.entropy_bonus and self.entropy_coeff)
+        other_terms = other_terms or getattr(self.actor_network, "router_aux_loss_coef", 0)
         if other_terms or not is_unmodified(self, GRPOLoss, CISPOLoss):
             return mask
         live = (advantage != 0).any(1, keepdim=True).expand_as(advantage)

@@ -1,0 +1,58 @@
+"""What the rewards are told of an episode, and what is logged of it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from rl_envs_llm._rewards.function import BUILT_IN, Named
+from rl_envs_llm._rewards.weighted import WeightedRewards
+from rl_envs_llm._turns.messages import Prompt, copied
+from rl_envs_llm._turns.playing import Game, Player
+
+_INSTANCE = ("environment", "environments")  # as a reward of one sample, or of a batch, asks
+
+
+def check_columns(player: Player, rewards: WeightedRewards, prompts: Sequence[Prompt]) -> None:
+    """Refuse a row that lacks a column which a reward or the environment asks for."""
+    offered = [*BUILT_IN, "turns", *(_INSTANCE if player.environments else ())]
+    first = {tuple(prompt.columns): prompt for prompt in reversed(prompts)}
+    for names, prompt in reversed(first.items()):
+        rewards.check([*offered, *names], prompt.place)
+        if player.environments:
+            player.environments.check(["prompt", *names], prompt.place)
+
+
+def score(player: Player, rewards: WeightedRewards, games: Sequence[Game], rows: int) -> None:
+    """Give each finished game's episode its reward and its metrics. The data has so many `rows`."""
+    for game in games:
+        calls, metrics = game.episode.calls, game.episode.metrics
+        if player.has_replies:
+            metrics |= {"turns_mean": len(calls), "cut_turns": sum(x.truncated for x in calls)}
+        if player.toolbox:
+            metrics |= {"tool_calls_mean": game.tool_calls, "tool_errors": game.tool_errors}
+        if player.environments and len(rewards):
+            metrics["reward/environment"] = game.episode.total_reward
+    if not (len(rewards) and games):
+        return
+    samples = [_describe(player, game) for game in games]
+    totals, logged = rewards(samples, [game.prompt.place for game in games], rows)
+    totals = np.nan_to_num(totals) if player.environments else totals
+    for game, total, own in zip(games, totals.tolist(), logged, strict=True):
+        game.episode.reward = None if math.isnan(total) else total
+        game.episode.metrics |= own
+
+
+def _describe(player: Player, game: Game) -> Named:
+    calls, turns = game.episode.calls, game.episode.turns
+    sample = Named(
+        copied(game.prompt.columns),
+        prompt=copied(game.prompt.content),
+        completion=game.text,
+        prompt_ids=[*calls[0].context],
+        completion_ids=[token for call in calls for token in call.tokens],
+    )
+    instance = dict.fromkeys(_INSTANCE if player.environments else (), game.environment)
+    sample.extras = {"turns": turns, "_turns": turns, **instance}
+    sample.as_messages = player.toolbox is not None
+    return sample
