@@ -45,8 +45,11 @@ class RunningMoments(nn.Module):
             return
         own = None
         if len(samples):
-            var, mean = torch.var_mean(samples.to(self.mean), 0, correction=0)
-            own = len(samples), var.cpu(), mean.cpu()
+            # Faster than `var_mean`. Measured from the first sample, a constant has no variance.
+            first = samples[0].to(self.mean)
+            offsets = samples.to(first) - first
+            mean = offsets.mean(0)
+            own = len(samples), offsets.sub_(mean).square_().mean(0).cpu(), (first + mean).cpu()
         for count, var, mean in filter(None, distributed.all_gather(own)):
             self.count += count
             share = count / self.count
