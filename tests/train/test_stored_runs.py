@@ -27,9 +27,12 @@ from rl_train._learn.minibatches import Minibatches
 from rl_train._runs import trust
 
 STORED = sorted((Path(__file__).parent / "stored_runs").iterdir())
+AFRESH = "this env's state was not saved, so its episodes start afresh"
 WARNINGS = {
-    "format-1-teams": ["this env's state was not saved, so its episodes start afresh"],
-    "format-1-roles": ["this env's state was not saved, so its episodes start afresh"],
+    "format-1-teams": [AFRESH],
+    "format-1-roles": [AFRESH],
+    "format-1-team-critics": [AFRESH],
+    "format-1-team-mixers": [mock.ANY, AFRESH],  # a new run would be asked for the sides
     "format-1-adapter": [
         "version 0.1.0 began this run and replaced the model's adapter by a new one; a new run "
         "would train it"

@@ -31,7 +31,7 @@ def cross_play(run: Logged, look: charts.Look, *, shown: bool) -> Iterator[str]:
 
 def _cell(wins: float | None, draws: float | None) -> str:
     if wins is None or draws is None:
-        return "-"
+        return '<span class="rate">-</span>'
     lead = 2 * wins + draws - 1
     colour = f"rgb({'0 114 178' if lead > 0 else '213 94 0'} / {abs(lead) / 2:.2f})"
     return f'<span class="rate" style="background: {colour}">{100 * wins:.0f}</span>'
