@@ -7,6 +7,7 @@ before that of the features, under every loss. In a recipe, name one of the thre
 import torch
 from torch import nn
 
+from rl_core.nn import Memory
 from rl_marl import MultiAgentActorCritic
 from rl_offpolicy import QValuePolicy, StochasticActorCritic
 
@@ -29,7 +30,8 @@ class Talk(nn.Module):
 
 def let_talk(module, networks):
     for network in networks.values():
-        network.encoder = Talk(network.encoder)
+        owner = network.encoder if isinstance(network.encoder, Memory) else network
+        owner.encoder = Talk(owner.encoder)  # so that a memory has what was heard
         network.in_keys = [*network.in_keys, "mask"]
     module.in_keys = [*module.in_keys, *((team, "mask") for team in networks)]
 

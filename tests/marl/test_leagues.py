@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 from levels import Keep
 from runs import checkpoints
 from team_games import game, on_policy
@@ -38,6 +39,19 @@ def test_two_against_two_with_shared_weights_win_as_sides():
         rl_train.evaluate(run, opponent="random", overrides={"env.sides": {}})
 
 
+def test_teams_whose_rewards_cancel_are_not_taken_for_sides():
+    across = {"first": ["red_0", "blue_0"], "second": ["red_1", "blue_1"]}
+    run = rl_train.train(on_policy(game("TwoOnTwo", group_map=across), 1))
+    with pytest.raises(UsageError, match="the team 'first' cancel, so its agents are rivals"):
+        rl_train.evaluate(run, opponent="random")
+
+
+def test_the_default_opponent_depends_on_the_game_alone(duel):
+    assert all("win_rate" in rl_train.evaluate(duel, episodes=1, seed=x) for x in range(6))
+    frozen = rl_train.train(on_policy(game("Duel"), 1), overrides={"teams.red.frozen": True})
+    assert "win_rate" not in rl_train.evaluate(frozen, episodes=4)
+
+
 def test_an_opponent_is_any_checkpoint_or_a_function(duel):
     def wins(opponent):
         return rl_train.evaluate(duel, opponent=opponent, stochastic=True, episodes=200)["win_rate"]
@@ -58,6 +72,8 @@ def test_a_search_beats_an_untrained_policy_and_a_function_keeps_to_the_mask(cli
     run = rl_train.train(on_policy(CONNECT_FOUR, 1), out="run")
     options = "--opponent", SEARCH, "--stochastic", "--episodes", 20, "--json"
     assert json.loads(cli("eval", "run", *options).out)["loss_rate"] > 0.8
+    usual = lambda seen: Discrete(7).sample(seen["action_mask"])  # noqa: E731
+    assert rl_train.evaluate(run, opponent=usual, episodes=2)["length_mean"] >= 7
     with pytest.raises(UsageError, match="an action that the mask forbids"):
         rl_train.evaluate(run, opponent=lambda seen: 0, stochastic=True)
 

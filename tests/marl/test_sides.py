@@ -9,7 +9,7 @@ import torch
 from device_recipes import RECIPES, TEAM_RECIPES, merged
 from levels import Keep
 from runs import rows
-from team_games import OneReward, game, off_policy, on_policy
+from team_games import OneReward, TwoOnTwo, game, off_policy, on_policy
 from tensordict import TensorDict
 from thorough import few
 from torch.testing import assert_close
@@ -66,7 +66,8 @@ def test_one_reward_for_all_is_not_divided_by_the_dead(loss):
     ],
 )
 def test_an_agent_dies_for_a_reward_of_all_but_not_to_raise_a_mean(loss, sides, name, dies):
-    env = game(name, **{"sides": sides} if sides else {})
+    options = {"sides": sides} | ({"individual_rewards": True} if name == "Shirker" else {})
+    env = game(name, **options if sides else {})
     run = rl_train.train(recipe_of(loss, env, 1200, agent_id=True), quiet=True)
     assert rl_train.load_policy(run)({"agent_0": [0.0]})["agent_0"] == dies
     if sides:
@@ -369,6 +370,18 @@ def test_a_team_starts_from_anothers_weights():
     [
         (off_policy(game("Unlike"), 1, "qmix"), "must know the sides of the teams scout, runner"),
         (off_policy(game("Unlike"), 1, "vdn"), "must know the sides"),
+        (on_policy(game("Shirker", sides=BOTH), 1), "set env.individual_rewards = true"),
+        (
+            on_policy(
+                game("Differ", sides={x: [x] for x in BOTH["all"]}, transforms=["common-reward"]), 1
+            ),
+            "would mix the rewards of the sides",
+        ),
+        (
+            off_policy(game("Unlike", sides=UNLIKE), 1, "vdn")
+            | {"teams": {"scout": {"loss": {"name": "dqn"}}}},
+            "or name a loss",
+        ),
         (
             off_policy(game("Duel", group_map={"both": ["red", "blue"]}), 200, "vdn"),
             "always add up to 0, so its agents are rivals",
@@ -397,3 +410,62 @@ def test_vdn_on_tic_tac_toe_has_each_sides_own_reward():
     values = loss.value_network(view.copy())["action_value"].gather(-1, view["action"][..., None])
     assert reward.any()
     assert_close(loss(view)["td_error"], (values[..., 0] - reward).abs())
+
+
+def test_a_side_is_cut_or_ends_by_itself_and_counts_what_a_leaver_is_paid():
+    class Staggered(TwoOnTwo):
+        """Red is cut in step 1. blue_0 leaves then, and is paid 4 when blue_1 ends in step 2."""
+
+        def step(self, actions):
+            first, present = len(actions) == 4, self.agents
+            self.agents = ["blue_1"] * first
+            cut = {x: x.startswith("red") for x in present}
+            ended = {x: not cut[x] and x not in self.agents for x in present}
+            rewards = {} if first else {"blue_0": 4.0}
+            return {x: self.see(x) for x in present}, rewards, ended, cut, {}
+
+    sides = {x: [f"{x}_0", f"{x}_1"] for x in ("red", "blue")}
+    steps = rl_core.rollout(PettingZooEnv(Staggered, sides=sides), 2)["next"]
+    flags = {
+        (x, y): steps[x, y][..., 0].tolist() for x in sides for y in ("terminated", "truncated")
+    }
+    assert flags["red", "truncated"] == [[1, 1], [0, 0]]
+    assert flags["blue", "terminated"] == [[0, 0], [1, 1]]
+    assert flags["red", "terminated"] == flags["blue", "truncated"] == [[0, 0], [0, 0]]
+    assert steps["blue", "reward"][..., 0].tolist() == [[0, 0], [2, 2]]
+
+
+def test_a_game_that_is_won_in_self_play_is_not_valued_further():
+    env = {"name": "tensor-team", "id": "connect_four_v3", "num_envs": 8}
+    changes, keep = {"collector.name": "self-play", "collector.steps": 20}, Keep()
+    run = rl_train.train(off_policy(env, 1, "vdn"), overrides=changes, hooks=[keep])
+    steps = keep.batches[0].reshape(-1)
+    view = team_view(steps[steps["next", "done"][:, 0]], "player", ["player"])
+    loss = run.components["loss"]["player"]
+    values = loss.value_network(view.copy())["action_value"].gather(-1, view["action"][..., None])
+    errors = (values - view["next", "reward"]).abs() * view["mask"]
+    assert len(view)
+    assert_close(loss(view)["td_error"], errors[..., 0])
+
+
+def test_a_sides_second_team_may_have_a_memory():
+    recipe = off_policy(game("Unlike", sides=UNLIKE), 128, "qmix")
+    run = rl_train.train(recipe, overrides={"teams.runner.module.memory": "gru"}, out="run")
+    assert run.metrics["scout/updates"]
+    with pytest.raises(UsageError, match="made for the old ones"):
+        rl_train.resume(
+            "run", frames=200, overrides={"env.sides": {"a": ["scout"], "b": ["runner"]}}
+        )
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_a_loaded_policy_hears_a_leaver_as_it_did_in_training(memory):
+    name, keep = f"{EXAMPLES}/team_network.py:TalkingActorCritic", Keep()
+    recipe = on_policy(game("Martyrs", sides=BOTH), 1, name=name, memory=memory)
+    run = rl_train.train(recipe, overrides={"learner.learning_rate": 0.0}, hooks=[keep])
+    steps = keep.batches[0]["agent"]
+    (step, *_) = steps[~steps["acted"].all(-2)[..., 0]]
+    policy, heard = rl_train.load_policy(run), []
+    policy.module.register_forward_hook(lambda *call: heard.append(call[-1]["agent", "logits"]))
+    policy({"agent_1": [1.0]}, step.get("recurrent_state", None))
+    assert_close(heard[0][1], step["logits"][1], atol=1e-7, rtol=1e-4)

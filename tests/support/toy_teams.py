@@ -75,7 +75,7 @@ class SavedSkirmish(PettingZooWrapper):
     """The same in an env that can be checkpointed, with one kind of action for both teams."""
 
     def __init__(self, actions: str = "discrete", sides=None, has_state=True):
-        super().__init__(_Alike(actions, has_state), sides=sides)
+        super().__init__(_Alike(actions, has_state), sides=sides, individual_rewards=True)
 
     def state_dict(self):
         return {"pickled": pickle.dumps(vars(self))}

@@ -13,13 +13,15 @@ from rl_core import UsageError, did_you_mean
 class SideRewards:
     """For an env with teams: checks its sides, and gives each agent its side's reward.
 
-    That is the mean over the side's agents. An env that has always paid them alike gives one reward
-    for all, so the mean then leaves out those that are not there.
+    That is the mean over the side's agents.
 
     Args:
         sides: The agents of each side, each named once; or nothing, if they are not known.
         group_map: The agents of each team.
         device: Where the rewards are.
+        individual_rewards: Each agent is paid for its own part, so an absent one counts with 0.
+            If false, all are paid one reward, and the mean leaves the absent out. None takes
+            that to be so, and raises an error once the rewards show otherwise where it matters.
 
     Attributes:
         sides: As lists, for the env's attribute of that name.
@@ -31,6 +33,7 @@ class SideRewards:
         sides: Mapping[str, Sequence[str]],
         group_map: Mapping[str, Sequence[str]],
         device: torch.device | str = "cpu",
+        individual_rewards: bool | None = None,
     ) -> None:
         agents = [agent for team in group_map.values() for agent in team]
         _check(sides, agents)
@@ -40,7 +43,7 @@ class SideRewards:
         side_of = {agent: i for i, members in enumerate(sides.values()) for agent in members}
         numbers = torch.tensor([side_of.get(agent, 0) for agent in agents], device=device)
         self._allies = numbers.unsqueeze(1) == numbers  # [agents, agents]
-        self._paid_alike = torch.ones_like(self._allies)
+        self._individual, self._has_differed, self._has_lacked = individual_rewards, False, False
 
     def share(self, following: TensorDictBase, present: Tensor | None = None) -> None:
         """Replace each team's `reward` in the entries of `next`.
@@ -51,16 +54,25 @@ class SideRewards:
             return
         own = torch.cat([following[team, "reward"] for team in self._sizes], -2)
         counted = self._allies
-        if present is not None:
-            there = counted & present
-            differs = (there & present.unsqueeze(1) & (own != own.T)).any(1)
-            self._paid_alike &= ~(counted & differs).any(1, keepdim=True)
-            counted = there.where(self._paid_alike, counted)
+        if present is not None and not self._individual:
+            counted = counted & present
+            if self._individual is None:
+                self._check_paid_alike(own, counted & present.unsqueeze(1), present)
         shared = own.mT.where(counted, 0).sum(-1) / counted.sum(-1).clamp(min=1)
         for team, reward in zip(
             self._sizes, shared.split([*self._sizes.values()], -1), strict=True
         ):
             following[team, "reward"] = reward.unsqueeze(-1)
+
+    def _check_paid_alike(self, own: Tensor, pairs: Tensor, present: Tensor) -> None:
+        self._has_differed |= bool((pairs & (own != own.T)).any())
+        self._has_lacked |= bool((self._allies & ~present & (own != 0)).any())
+        if self._has_differed and self._has_lacked:
+            raise UsageError(
+                "this env pays a side's agents unequally, and some are absent at times. If each is "
+                "paid for its own part, set env.individual_rewards = true. If each is paid the "
+                "side's reward, give or take, set it to false, which leaves the absent out"
+            )
 
 
 def _check(sides: Mapping[str, Sequence[str]], agents: Sequence[str]) -> None:

@@ -299,7 +299,9 @@ def _check(loss: Loss, n_steps: int, *, in_team: bool) -> None:
 
 
 def has_memory(loss: Loss) -> bool:
-    return isinstance(loss, DQNLoss) and isinstance(loss.value_network, RecurrentQNetwork)
+    return isinstance(loss, DQNLoss) and any(
+        isinstance(x, RecurrentQNetwork) for x in loss.modules()
+    )
 
 
 def _places(keys: Sequence[NestedKey], team: Team) -> Iterator[NestedKey]:

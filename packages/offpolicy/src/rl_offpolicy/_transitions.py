@@ -27,7 +27,7 @@ def present_next(td: TensorDictBase) -> Tensor:
     following = td["next"]
     staying = ~following["terminated"].bool()
     present = staying.where(td["mask"], following.get("mask", torch.zeros_like(staying)))
-    return present | following["present"] if "present" in following else present
+    return present | (following["present"] & staying) if "present" in following else present
 
 
 def by_row(td: TensorDictBase, agents: int) -> TensorDictBase:

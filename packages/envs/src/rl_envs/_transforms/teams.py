@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from rl_core import Composite, UsageError, checked
+from rl_core import Composite, Env, UsageError, checked, refuse, sides_by_team
 from rl_envs._transforms.transformed_env import Entries, Transform
 
 _FLAGS = ("done", "terminated", "truncated")
@@ -24,6 +24,11 @@ class CommonReward(Transform):
     @checked
     def __init__(self, reduction: Literal["sum", "mean"] = "sum") -> None:
         self.reduction = reduction
+
+    def check_env(self, env: Env) -> None:
+        for team, side in sides_by_team(env).items():
+            if sum(bool(places[team]) for places in side.seats.values()) > 1:
+                refuse(f"a common reward would mix the rewards of the sides in the team {team!r}")
 
     def transform_spec(self, spec: Composite, groups: Sequence[Any]) -> Composite:
         if not all(groups):

@@ -33,6 +33,9 @@ class Transform:
         """The observation spec after this transform. It is called once, before all else."""
         return spec
 
+    def check_env(self, env: Env) -> None:
+        """Raise `UsageError` if it would be wrong for this env."""
+
     def reset(self, entries: Entries) -> Entries:
         """What to write at the start of an episode, given its first observation."""
         return {}
@@ -82,6 +85,7 @@ class TransformedEnv(Env):
         for each in self.transforms:
             if not isinstance(each, Transform):
                 raise UsageError(f"{each!r} is not an instance of rl_envs.Transform")
+            each.check_env(env)
         if cutters := [type(each).__name__ for each in self.transforms if each.ends_episodes]:
             self._refuse_autoreset(env, cutters[0])
         self.base_env: Any = env

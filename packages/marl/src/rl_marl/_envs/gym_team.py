@@ -33,6 +33,8 @@ class GymTeamEnv(PettingZooWrapper):
         group_map: Each team's agents. By default, those with equal spaces are a team.
         sides: The agents of each side, who win together and share one reward. By default these are
             the env's own `sides`, if it has any.
+        individual_rewards: Whether a side's agents are each paid for their own part, so that one
+            who has left counts with 0 in their mean. By default, they are taken to get one reward.
         return_state: Give what the env's method `state()` returns as `state`, if it has one.
         action_mask: Whether to keep to an `action_mask` in the info, which has a part for each
             agent. By default, if the first info has one.
@@ -49,6 +51,7 @@ class GymTeamEnv(PettingZooWrapper):
         max_episode_steps: Annotated[int, Interval(ge=1)] | None = None,
         group_map: GroupMap | None = None,
         sides: Sides | None = None,
+        individual_rewards: bool | None = None,
         return_state: bool | Literal["auto"] = "auto",
         action_mask: bool | None = None,
         info_keys: Sequence[str] = (),
@@ -62,6 +65,7 @@ class GymTeamEnv(PettingZooWrapper):
             _ByAgent(env),
             group_map=group_map,
             sides=own_sides(env.unwrapped) if sides is None else sides,
+            individual_rewards=individual_rewards,
             return_state=return_state,
             action_mask=action_mask,
             info_keys=info_keys,

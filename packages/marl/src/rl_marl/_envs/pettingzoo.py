@@ -48,7 +48,7 @@ class PettingZooWrapper(Env):
     the env gives them in its observations or its infos, `action_mask`. An agent's flags end its
     own trace, even if it stays in the env's `agents`; the root flags are set once no agent is left.
     `acted` is false for an agent that waits: for its turn, or with a mask that allows nothing.
-    One that leaves a side also waits until the episode ends, and so shares what the others earn.
+    One that leaves a side also waits until the last has left, and so shares what the others earn.
 
     Args:
         env: The env.
@@ -56,6 +56,8 @@ class PettingZooWrapper(Env):
             are a team.
         sides: The agents of each side, who win together and share one reward. By default these are
             the env's own `sides`, or those of an MPE or classic game; `{}` leaves them unknown.
+        individual_rewards: Whether a side's agents are each paid for their own part, so that one
+            who has left counts with 0 in their mean. By default, they are taken to get one reward.
         return_state: Give the env's global state as `state`, if it has one. True gives only a
             state that has a `state_space`.
         action_mask: Whether to give an `action_mask`. By default, if the env has that key in its
@@ -75,6 +77,7 @@ class PettingZooWrapper(Env):
         *,
         group_map: GroupMap | None = None,
         sides: Sides | None = None,
+        individual_rewards: bool | None = None,
         return_state: bool | Literal["auto"] = "auto",
         action_mask: bool | None = None,
         info_keys: Sequence[str] = (),
@@ -95,9 +98,10 @@ class PettingZooWrapper(Env):
         game = getattr(env, "unwrapped", env)
         sides = own_sides(game) if sides is None else sides
         given = known_sides(game, [*ids]) if sides is None else sides
-        self._side_rewards = rl_core.load("adapter", "side-rewards")(given, self.group_map)
+        share = rl_core.load("adapter", "side-rewards")
+        self._side_rewards = share(given, self.group_map, individual_rewards=individual_rewards)
         self.sides = self._side_rewards.sides
-        self._leavers_wait = any(len(agents) > 1 for agents in (sides or {}).values())
+        self._allies = [{ids[x] for x in side} for side in (sides or {}).values() if side[1:]]
         self._waiting: set[Any] = set()  # those that have left
         masks = any(isinstance(x, Mapping) and "action_mask" in x for x in infos.values())
         self._teams = {
@@ -107,7 +111,7 @@ class PettingZooWrapper(Env):
                 *spaces[names[0]],
                 masks_in_info=masks,
                 action_mask=action_mask,
-                may_wait=isinstance(env, Turns) or self._leavers_wait,
+                may_wait=isinstance(env, Turns) or bool(self._allies),
             )
             for team, names in self.group_map.items()
         }
@@ -147,7 +151,8 @@ class PettingZooWrapper(Env):
         alive = self._alive()
         left = acting - alive
         cut = (left & truncated) - terminated
-        ends = self._endings(acting, left, cut)
+        paid = acting | {x for x in self._waiting if np.any(rewards.get(x, 0))}
+        ends = self._endings(left, cut)
         self._latest = self._observe(observations, infos, cut=cut)
         if cut and not any(self._latest.get((x, "acted"), _YES).any() for x in self._teams):
             # The env has emptied its masks, as many do at an episode's end.
@@ -158,10 +163,10 @@ class PettingZooWrapper(Env):
                 f"the env's rewards have the key {unknown.pop()!r}, which is not in its "
                 f"possible_agents, and none for {(acting - rewards.keys()).pop()!r}"
             )
-        if any(np.any(rewards.get(agent, 0)) for agent in self._known - acting):
+        if any(np.any(rewards.get(agent, 0)) for agent in self._known - paid):
             _warn_of_lost_reward()
         for name, team in self._teams.items():
-            rows = [rewards.get(x, 0.0) if x in acting else 0.0 for x in team.agents]
+            rows = [rewards.get(x, 0.0) if x in paid else 0.0 for x in team.agents]
             reward = convert.to_array(rows, _REWARD, f"the env's {name}.reward", batch=(len(rows),))
             following[name].set("reward", torch.from_numpy(reward[:, None]))
             for key, ended in ends.items():
@@ -170,18 +175,24 @@ class PettingZooWrapper(Env):
                 column = convert.info_column([infos.get(agent) for agent in team.agents], key)
                 following[name].set(("info", key), torch.from_numpy(column))
         if self._side_rewards.are_shared:
-            present = torch.cat([team.flags(acting)[:, 0] for team in self._teams.values()])
+            present = torch.cat([team.flags(paid)[:, 0] for team in self._teams.values()])
             self._side_rewards.share(following, present)
         over = not alive
         flags = {"done": over, "terminated": over and not cut, "truncated": over and bool(cut)}
         return td.set("next", following.update({k: torch.tensor([x]) for k, x in flags.items()}))
 
-    def _endings(self, acting: Set[Any], left: Set[Any], cut: Set[Any]) -> dict[str, Set[Any]]:
+    def _endings(self, left: Set[Any], cut: Set[Any]) -> dict[str, Set[Any]]:
         """The agents whose own trace ends in this step, by flag."""
-        if self._leavers_wait:
-            everyone, alive = acting | self._waiting, self._alive()
-            left = set() if alive else everyone
-            self._waiting, cut = {*everyone} - alive - left, left if cut else set()
+        alive = self._alive()
+        self._waiting -= alive
+        for side in self._allies:
+            if side & alive:
+                self._waiting |= side & left
+                left, cut = left - side, cut - side
+            else:
+                ending = side & (left | self._waiting)
+                self._waiting -= side
+                left, cut = left | ending, cut | ending if side & cut else cut
         return {"done": left, "terminated": left - cut, "truncated": cut}
 
     def _alive(self) -> set[Any]:
@@ -270,6 +281,8 @@ class PettingZooEnv(PettingZooWrapper):
             are a team.
         sides: The agents of each side, who win together and share one reward. By default these are
             the env's own `sides`, or those of an MPE or classic game; `{}` leaves them unknown.
+        individual_rewards: Whether a side's agents are each paid for their own part, so that one
+            who has left counts with 0 in their mean. By default, they are taken to get one reward.
         return_state: Give the env's global state as `state`, if it has one. True gives only a
             state that has a `state_space`.
         action_mask: Whether to give an `action_mask`. By default, if the env has that key in its
@@ -286,6 +299,7 @@ class PettingZooEnv(PettingZooWrapper):
         *,
         group_map: GroupMap | None = None,
         sides: Sides | None = None,
+        individual_rewards: bool | None = None,
         return_state: bool | Literal["auto"] = "auto",
         action_mask: bool | None = None,
         info_keys: Sequence[str] = (),
@@ -311,6 +325,7 @@ class PettingZooEnv(PettingZooWrapper):
             make(**convert.copy_options(registered | kwargs)),
             group_map=group_map,
             sides=sides,
+            individual_rewards=individual_rewards,
             return_state=return_state,
             info_keys=info_keys,
             action_mask=action_mask,

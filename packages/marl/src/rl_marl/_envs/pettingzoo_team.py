@@ -73,6 +73,7 @@ class Team:
         masked: Set[Any],
     ) -> TensorDictBase:
         absent = [index for index, agent in enumerate(self.agents) if agent not in observations]
+        absent += [index for index, agent in enumerate(self.agents) if agent in waiting]
         for index in absent:
             if self.agents[index] in alive:
                 raise UsageError(

@@ -59,8 +59,8 @@ def _actors_of_others(keys: Sequence[NestedKey], side: Side | None) -> dict[str,
     for team in teams:
         if team not in actors or "is_init" in actors[team].in_keys:
             raise UsageError(
-                f"the critic reads the actions of the team {team!r}, so the loss needs a `side` in "
-                "which that team has an actor with no memory; or set module.critic_sees = 'team'"
+                f"the critic reads the actions of the team {team!r}, which the loss foresees only "
+                "from an actor with no memory, in its `side`; set module.critic_sees = 'team'"
             )
     return {team: actors[team] for team in teams}
 

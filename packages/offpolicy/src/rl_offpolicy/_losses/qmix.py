@@ -14,7 +14,7 @@ from rl_offpolicy._losses.base import ROW_KEYS, keys_of_steps, recipe_defaults
 from rl_offpolicy._losses.dqn import DQNLoss
 from rl_offpolicy._modules.centralized import CHOICE_KEYS
 from rl_offpolicy._modules.networks import allowed_only, best_choice
-from rl_offpolicy._modules.q_networks import STATE
+from rl_offpolicy._modules.q_networks import STATE, RecurrentQNetwork
 from rl_offpolicy._seats import seat_table
 from rl_offpolicy._transitions import Transitions, by_row
 
@@ -47,6 +47,8 @@ class _SideLoss(DQNLoss):
         others = side.others if side and side.seats else []
         networks = {team: side.module.value_network[team] for team in others if side}
         self.other_networks = nn.ModuleDict(networks)
+        if any(isinstance(network, RecurrentQNetwork) for network in networks.values()):
+            self.minibatch_unit = "sequence"
         self.target_other_networks = self.make_target(self.other_networks)
         self._inputs_of_others = {
             team: [*(key for key in network.in_keys if key != "is_init"), "mask", "action_mask"]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rl_core import Env, UsageError, refuse
 from rl_train._collect.collector import act
-from rl_train._collect.sides import Scoreboard, Side
+from rl_train._collect.sides import ASK, Scoreboard, Side
 
 Seats = Mapping[str, Tensor]
 """For each team, `[envs, agents]` flags of those that the opponent plays."""
@@ -35,13 +35,12 @@ class Opponent:
 
 
 def sides_of(board: Scoreboard) -> list[Side]:
-    ask = 'say who wins together, as in env.sides = { red = ["red_0", "red_1"], blue = ["blue_0"] }'
     if board.groups == [()]:
         raise UsageError("an opponent needs an env with several teams or agents")
     if len(board.sides) < 2:
-        raise UsageError(f"an opponent needs an env with two sides or more; {ask}")
+        raise UsageError(f"an opponent needs an env with two sides or more; {ASK}")
     if len(board.sides) > 2 and not board.knows_sides:
-        refuse(f"any of {', '.join(side.name for side in board.sides)} may be allies; {ask}")
+        refuse(f"any of {', '.join(side.name for side in board.sides)} may be allies; {ASK}")
     return board.sides
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tensordict import TensorDictBase
 
-from rl_core import Env, optional, sides_by_team
+from rl_core import Env, optional, refuse, sides_by_team
 from rl_core.batch import blank, real_steps, team_view
 
 MOST_PLAYERS = 8
+ASK = 'say who wins together, as in env.sides = { red = ["red_0", "red_1"], blue = ["blue_0"] }'
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Scoreboard:
             seats = [{x: [*range(n)]} for x, n in zip(self.groups, self.sizes, strict=True)]
         else:
             seats = [{team: [place]} for place in range(len(self.players))]
+        self._cancels: dict[str, bool] = {}  # whether all of a team's rewards so far have
         first = self.width - len(seats)
         self.sides = [Side(self._names[i], x, i) for i, x in enumerate(seats, first)]
 
@@ -59,6 +61,9 @@ class Scoreboard:
         rewards = [reward for reward, _ in each.values()]
         if self.groups == [()]:
             return rewards[0]
+        for team, (own, _) in each.items() if self.groups[1:] and not self._known else ():
+            if self._cancels.get(team, True) and own.any():
+                self._cancels[team] = bool((abs(own.sum(-1)) <= 1e-6 * abs(own).sum(-1)).all())
         columns = [x.mean(-1, keepdims=True) for x in rewards] + rewards * bool(self.players)
         for side in self.sides if self._known else ():  # all of its agents have its one reward
             total, count = (
@@ -68,10 +73,11 @@ class Scoreboard:
             columns.append(total / np.maximum(count, 1))
         return np.concatenate(columns, -1)
 
-    def is_zero_sum(self, episodes: NDArray[Any]) -> bool:
-        """Whether the agents' returns cancel in all these episodes, though they are not all 0."""
-        largest = np.abs(episodes[:, : self.width]).max()
-        return bool(np.abs(self._overall(episodes)).max() < 1e-6 * largest)
+    def cancel(self, episodes: NDArray[Any]) -> bool:
+        """Whether in each of these episodes the agents' returns add up to 0, or else the sides'."""
+        of_sides = episodes[:, [side.column for side in self.sides]]
+        sums = self._overall(episodes), of_sides.sum(1)
+        return any(abs(total).max() <= 1e-6 * abs(of_sides).max() for total in sums)
 
     def _overall(self, episodes: NDArray[Any]) -> NDArray[Any]:
         return episodes[:, : len(self.groups)] @ self.sizes / sum(self.sizes)
@@ -97,6 +103,8 @@ class Scoreboard:
 
     def outcomes(self, returns: NDArray[Any], side: Side) -> dict[str, NDArray[np.bool_]]:
         """For each episode, how the side's return compares with the best of the others'."""
+        for team in (team for team, cancels in self._cancels.items() if cancels):
+            refuse(f"the rewards of the team {team!r} cancel, so its agents are rivals; {ASK}")
         others = returns[:, [x.column for x in self.sides if x != side]].max(1)
         own = returns[:, side.column]
         draw = np.isclose(own, others, rtol=1e-6, atol=1e-9)

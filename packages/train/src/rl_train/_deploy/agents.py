@@ -1,6 +1,6 @@
 """Dicts by agent name, as a PettingZoo loop has them, to and from a policy's dicts by team."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class ByAgent:
         group_map: Each team's agents.
         inputs: The specs of what the policy reads, with the agent axis.
         masks: What converts each team's action mask.
+        waiting: The teams in which an agent that is not given has left its side, and so waits.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class ByAgent:
         group_map: GroupMap,
         inputs: Mapping[Path, Spec],
         masks: Mapping[Path, convert.ActionMasks],
+        waiting: Collection[str],
     ) -> None:
         seats = {x: (team, i) for team, names in group_map.items() for i, x in enumerate(names)}
         self._seats = {key: seats[str(key)] for key in given if key != "state"}
@@ -67,9 +69,8 @@ class ByAgent:
         self.by_team: dict[str, Any] = {"state": given["state"]} if "state" in given else {}
         for path, rows in values.items():
             spec: Any = inputs[path].unbatched(1)
-            filler = torch.full(
-                (*self._batch, *spec.shape), path[1] == "action_mask", dtype=spec.dtype
-            )
+            is_set = path[1] == "action_mask" or (path[1] == "mask" and path[0] in waiting)
+            filler = torch.full((*self._batch, *spec.shape), is_set, dtype=spec.dtype)
             filler = as_the_simulator_counts(filler, spec)
             each = [rows.get(index, filler) for index in range(self._sizes[path[0]])]
             put(self.by_team, path, torch.stack([x.cpu() for x in each], len(self._batch)))

@@ -36,7 +36,7 @@ from rl_train._runs.run_folder import RunPath
 
 log = logging.getLogger("rl_train")
 EPISODES, MAX_ENVS, MAX_STEPS = 100, 25, 100_000
-_TRIAL_STEPS = 1000
+_TRIAL_EPISODES, _TRIAL_STEPS = 20, 1000
 _Policy = Callable[[TensorDictBase], TensorDictBase]
 
 
@@ -193,14 +193,19 @@ class Evaluator:
 
     def _default_opponent(self) -> str:
         """Against itself, any policy returns 0 in a zero-sum game, which random play shows."""
-        board = self._board
-        if self.shared or len(board.sides) < 2 or (len(board.sides) > 2 and not board.knows_sides):
+        board, sides = self._board, len(self._board.sides)
+        if self.shared or self._frozen or sides < 2 or (sides > 2 and not board.knows_sides):
             return "none"
+        random = functools.partial(rl_core.act_at_random, self.env)
+        trial = np.zeros((0, board.width + 1))
         with self._same_episodes():
-            random = functools.partial(rl_core.act_at_random, self.env)
-            episodes, _ = self._round(lambda: None, random, 0, min(self.max_steps, _TRIAL_STEPS))
+            while len(trial) < _TRIAL_EPISODES and (not len(trial) or board.cancel(trial)):
+                trial = np.concatenate(
+                    [trial, self._round(lambda: None, random, 0, _TRIAL_STEPS)[0]]
+                )
         self._infos.means()  # which forgets them
-        return "random" if board.is_zero_sum(episodes) else "none"
+        paid = trial[:, [side.column for side in board.sides]].any()
+        return "random" if paid and board.cancel(trial) else "none"
 
     def _against(
         self, player: Player, opponent: Player, sides: list[Side], watch: Callable[[], object]

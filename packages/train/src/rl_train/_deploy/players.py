@@ -97,13 +97,10 @@ class _Function:
         entries: dict[str, Any] = {}
         specs: Composite = self._env.observation_spec[team].unbatched(2)
         for path, spec in specs.leaves():
-            if path[0] in ("observation", "action_mask"):
-                value = (
-                    own[path]
-                    if path[0] == "action_mask"
-                    else as_the_simulator_counts(own[path], spec)
-                )
-                put(entries, path, value.numpy().copy()[()])
+            if path[0] == "observation":
+                put(entries, path, as_the_simulator_counts(own[path], spec).numpy().copy()[()])
+            elif path[0] == "action_mask":
+                put(entries, path, own[path].to(torch.int8).numpy())
         observation = entries["observation"] if len(entries) == 1 else entries
         if len(entries) > 1 and isinstance(entries["observation"], Mapping):
             observation = {**entries["observation"], "action_mask": entries["action_mask"]}

@@ -90,6 +90,8 @@ class TrainedPolicy(nn.Module):
         self.state_key: Any = carried[0] if carried else None
         self.has_state = bool(carried or (self._transforms and self._transforms.has_state))
         self._group_map = dict(optional.Env(env).group_map)
+        allies = {x for side in optional.Env(env).sides.values() if side[1:] for x in side}
+        self._waiting = [team for team, agents in self._group_map.items() if allies & {*agents}]
 
     def forward(self, observation: Any, state: Any = None) -> Any:
         return self._act(observation, state, InteractionType.DETERMINISTIC)
@@ -142,7 +144,7 @@ class TrainedPolicy(nn.Module):
 
     def _by_agent(self, given: Any, inputs: Mapping[Path, Spec]) -> ByAgent | None:
         if is_by_agent(given, self._group_map):
-            return ByAgent(given, self._group_map, inputs, self._masks)
+            return ByAgent(given, self._group_map, inputs, self._masks, self._waiting)
         return None
 
     def _act(self, observation: Any, state: Any, acting: InteractionType) -> Any:

@@ -87,8 +87,10 @@ def refuse_divided_side(side: Side, roles: Mapping[str, Role]) -> None:
     """One loss trains this side's teams, so its settings are those of the first."""
     first, *others = side.teams
     for team in (team for team in side.teams if team in roles and others):
-        if roles[team].frozen or (team != first and {"loss", "learner"} & roles[team].given.keys()):
+        given = roles[team].given
+        differs = team != first and {"loss", "learner"} & given.keys()
+        if roles[team].frozen or differs or "name" in given.get("loss", {}):
             raise UsageError(
                 f"one loss trains the teams {', '.join(side.teams)} as a side, so none of them can "
-                f"be frozen alone, and only teams.{first} can have a loss or a learner table"
+                f"be frozen alone or name a loss, and only teams.{first} can set its options"
             )

@@ -93,6 +93,10 @@ class Changes:
                 raise self._refusal([key], "the random generators go on from their saved state")
             if key in ("init_from", "init_checkpoint"):
                 raise self._refusal([key], "it has weights of its own by now")
+            if key == "env.sides":
+                raise self._refusal(
+                    [key], "its networks and its rewards were made for the old ones"
+                )
             if table == "teams" and (fixed := _fixed_for_a_team(old, new, changeable)):
                 raise self._refusal([key], f"its {fixed} is settled when the run starts")
             if table == "teams" and bool(plan.teams) != ("teams" in self.before):
