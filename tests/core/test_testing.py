@@ -211,7 +211,8 @@ def test_all_our_own_components_pass(cli, plugin):
     result = cli("check-plugin", plugin)
     assert result.status == 0, result.out
     skipped = {x.split()[2] for x in result.out.splitlines() if x.startswith("skipped")}
-    assert skipped <= {"batched:", "mujoco:", "distill:"}  # which need a user's code or run
+    # These need a user's code, run or data.
+    assert skipped <= {"batched:", "mujoco:", "tensor-team:", "distill:", "dpo:", "gkd:"}
 
 
 def test_check_plugin_reports_each_component(cli, install):

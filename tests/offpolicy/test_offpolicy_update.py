@@ -135,7 +135,7 @@ def test_each_team_learns_its_own_values_from_one_buffer_and_resumes_exactly():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"learner.n_steps": 2}, "n_steps is for one agent"),
+        ({"learner.n_steps": 2, "teams.red.loss.gamma": 0.3}, "to have one gamma"),
         ({"learner": {"name": "offline", "dataset": "x"}}, "offline learning is for one agent"),
     ],
 )

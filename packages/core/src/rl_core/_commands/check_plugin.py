@@ -98,8 +98,9 @@ def _check(component: Component, target: Callable[..., Any]) -> None:
             batch = testing.example_batch(parts["module"], env.observation_spec, team=team)
             try:
                 testing.check_loss(loss, batch)
-            except KeyError:
-                _skip_if_it_declares_more(loss, batch)
+            except (KeyError, UsageError) as error:
+                if isinstance(error, KeyError) or "has no entry" in str(error):
+                    _skip_if_it_declares_more(loss, batch)
                 raise
         return None
 

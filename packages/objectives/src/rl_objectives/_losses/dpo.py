@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rl_core import Policy, checked
+from rl_core.batch import real_steps
 from rl_objectives import _scoring
 from rl_objectives._reading import read
 
@@ -44,7 +45,7 @@ class DPOLoss(nn.Module):
     ) -> None:
         super().__init__()
         self.actor_network, self.beta, self.loss_type = actor_network, beta, loss_type
-        self.in_keys = [*actor_network.in_keys, "action", "acted", "chosen", "ref_log_prob"]
+        self.in_keys = [*actor_network.in_keys, "action", "acted", "chosen", "ref_log_prob", "mask"]
 
     @property
     def kl_to_ref_coeff(self) -> float:
@@ -56,6 +57,8 @@ class DPOLoss(nn.Module):
         log_prob = dist.log_prob(read(td, "action"))
         log_ratio = log_prob - read(td, "ref_log_prob", log_prob.shape)
         acted, is_chosen = read(td, "acted").squeeze(-1), read(td, "chosen", log_prob.shape)
+        if (unmasked := real_steps(td, acted.shape)) is not None:
+            acted = acted & unmasked
         sides = torch.stack([acted & is_chosen, acted & ~is_chosen])
         sums = log_ratio.where(sides, 0).sum(2)
         chosen, rejected = sums / sides.sum(2).clamp(min=1) if self.loss_type == "ipo" else sums
