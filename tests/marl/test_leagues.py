@@ -14,7 +14,7 @@ import rl_train
 from rl_core import UsageError
 from rl_train._deploy.cross_play import elo_ratings
 
-SEARCH = f"{Path(__file__).parents[2]}/examples/two_move_search.py:play"
+SEARCH = f"{Path(__file__).parents[2]}/examples/teams/two_move_search.py:play"
 SHARED = {"group_map": {"all": ["red_0", "red_1", "blue_0", "blue_1"]}}
 SIDES = {"sides": {"red": ["red_0", "red_1"], "blue": ["blue_0", "blue_1"]}}
 CONNECT_FOUR = {"name": "tensor-team", "id": "connect_four_v3"}

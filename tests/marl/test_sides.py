@@ -33,7 +33,7 @@ from rl_offpolicy import (
     VDNLoss,
 )
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples/teams"
 BOTH, UNLIKE = {"all": ["agent_0", "agent_1"]}, {"all": ["scout", "runner"]}
 ROWS, GAMMA = 12, 0.9
 

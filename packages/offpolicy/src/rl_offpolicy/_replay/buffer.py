@@ -175,7 +175,8 @@ class ReplayBuffer:
         every, ahead = torch.from_numpy(slots.ravel()), np.arange(n_steps)
         masks = [key for key in layout if key[1:] == ("mask",) and key[0] != "next"]
         # A team's sum also ends before a step in which other agents are there than in the first.
-        for mask in (_array(x).reshape(*slots.shape, -1) for x in read(every, masks).values()):
+        for key in masks:
+            mask = _array(read(every, [key])[key]).reshape(*slots.shape, -1)
             counts = np.minimum(counts, (mask == mask[:, :1]).all(-1).cumprod(1).sum(1))
         last = torch.from_numpy(slots[np.arange(len(slots)), counts - 1])
         sample = read(index, [key for key in layout if key[0] != "next"])
