@@ -12,7 +12,9 @@ from typing import Any
 
 import rl_core
 
-PACKAGES = "rl_core rl_train rl_envs rl_objectives rl_offpolicy rl_marl rl_envs_llm rl_compile"
+PACKAGES = (
+    "rl_core rl_train rl_envs rl_objectives rl_offpolicy rl_marl rl_envs_llm rl_agents rl_compile"
+)
 
 
 def pages() -> dict[str, str]:

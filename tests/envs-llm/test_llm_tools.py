@@ -160,8 +160,8 @@ def test_a_rows_tools_join_the_envs():
         ('<tool_call>\n{"name": "add", "arg', "malformed: Unterminated string"),
         ("<tool_call>[1]</tool_call>", 'must be an object with a "name"'),
         (hermes("ad", a=1), "no tool 'ad'. Did you mean 'add'?"),
-        (hermes("add", a=1), "TypeError: add() missing 1 required"),
-        (hermes("add", a=1, b="x"), "TypeError: unsupported operand"),
+        (hermes("add", a=1), "TypeError: missing a required argument: 'b'"),
+        (hermes("add", a=1, b="x"), "TypeError: argument 'b': Input should be a valid integer"),
         (hermes("\ud800"), "no tool"),
     ],
 )

@@ -15,4 +15,8 @@ from ._search.mcts import mcts as mcts
 from ._search.state import SearchResult as SearchResult
 from ._turns.episode import Call as Call
 from ._turns.episode import Episode as Episode
+from ._turns.game import Caller as Caller
+from ._turns.messaging import Chat as Chat
+from ._turns.requests import Request as Request
+from ._turns.requests import RequestQueue as RequestQueue
 from ._turns.sampler import Sampler as Sampler

@@ -7,6 +7,15 @@ from urllib.parse import unquote, urlparse
 
 # The project's own plugins, by folder, with the components that users name.
 CATALOGUE = {
+    "agents": {
+        "command": "serve",
+        "adapter": "agent-host",
+        "sampler": "vllm",
+        "env": "verifiers",
+        "agent": "openenv notes",
+        "prompts": "notes",
+        "recipe": "agent-grpo",
+    },
     "bench": {"command": "bench"},
     "compile": {"adapter": "compiled"},
     "envs": {

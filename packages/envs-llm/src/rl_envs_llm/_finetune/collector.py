@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from rl_core import Env, Loss, UsageError, checked, optional
 from rl_envs_llm._finetune import memory, summary
 from rl_envs_llm._finetune.batches import make_batch
 from rl_envs_llm._finetune.demonstrations import PreferenceEnv, WrittenEnv
+from rl_envs_llm._finetune.overlap import Overlap
 from rl_envs_llm._finetune.prompt_env import PromptEnv, overridden
 from rl_envs_llm._model import adapters
 from rl_envs_llm._model.causal_lm import CausalLM
@@ -25,6 +26,15 @@ from rl_envs_llm._turns.sampler import Sampler
 
 log = logging.getLogger("rl_envs_llm")
 MAX_STEPS = 10**8  # in a batch
+
+
+class _Collected(NamedTuple):
+    """A batch's episodes, the tokens computed for them, and the states that they left."""
+
+    episodes: list[Episode]
+    computed: int
+    drawn: int
+    generator: Tensor
 
 
 class _Collector:
@@ -110,6 +120,11 @@ class CompletionCollector(_Collector):
             reward still counts in its group's baseline.
         kl_penalty: Take this times `action_log_prob - ref_log_prob` from each token's reward, as
             PPO and RLOO do to stay near the first model. Reported returns stay raw.
+        max_resamples: Replace the groups whose returns are all equal by groups of new prompts, as
+            DAPO does, up to so many times for a batch. They still count in the reported returns.
+        max_staleness: Sample in a thread while the learner updates, up to so many batches ahead.
+            The loss's ratio is then to the older weights that sampled.
+        sampler: What generates the turns, such as a `sampler` component; by default, the module.
         loss: If it has a `kl_to_ref_coeff`, batches get the `ref_log_prob` of the model as it is
             now, from a frozen copy of the weights that train.
         seed: Seeds the sampling.
@@ -129,6 +144,9 @@ class CompletionCollector(_Collector):
         micro_batch_size: Annotated[int, Interval(ge=1, le=10**8)] | None = None,
         mask_truncated_completions: bool = False,
         kl_penalty: Annotated[float, Interval(ge=0, le=1e6)] = 0.0,
+        max_resamples: Annotated[int, Interval(ge=0, le=1000)] = 0,
+        max_staleness: Annotated[int, Interval(ge=0, le=64)] = 0,
+        sampler: Sampler | None = None,
         loss: Loss | None = None,
         seed: int = 0,
         rank: int = 0,
@@ -150,8 +168,13 @@ class CompletionCollector(_Collector):
         if needs_reward and is_stock and not env.is_rewarded:
             raise UsageError("the env 'prompts' needs a reward, or an environment that gives one")
         self._rewarded = needs_reward or env.is_rewarded
-        if kl_penalty and not needs_reward:
-            raise UsageError("kl_penalty changes the rewards, which this loss does not read")
+        for name, value in {"kl_penalty": kl_penalty, "max_resamples": max_resamples}.items():
+            if value and not needs_reward:
+                raise UsageError(f"{name} is about the rewards, which this loss does not read")
+        if max_resamples and samples < 2:
+            raise UsageError("max_resamples compares a group's returns, so samples must be above 1")
+        if max_staleness:
+            _check_overlap(module, loss)
         for method in overridden(env, module):
             log.warning(
                 "%s does not act in training: the collector 'completions' generates whole "
@@ -160,7 +183,10 @@ class CompletionCollector(_Collector):
             )
         self.samples, self.kl_penalty = samples, kl_penalty
         self.mask_truncated_completions = mask_truncated_completions
-        self.sampler = Sampler(module, batch_size=micro_batch_size)
+        self.max_resamples, self._max_staleness = max_resamples, max_staleness
+        self.sampler = sampler or Sampler(module)
+        self.sampler.batch_size = micro_batch_size or self.sampler.batch_size
+        self._overlap: Overlap[_Collected] | None = None
         reference = bool(kl_penalty or optional.Loss(loss).kl_to_ref_coeff)
         rows = min(micro_batch_size or MAX_STEPS, env.num_envs * samples)
         new_tokens = min(env.most_sampled, module.context_length or MAX_STEPS)
@@ -169,21 +195,58 @@ class CompletionCollector(_Collector):
         super().__init__(env, module, loss, sizes)
         mixed = np.random.SeedSequence([seed, rank, *b"completions"]).generate_state(1)
         self._generator = torch.Generator().manual_seed(int(mixed[0]))
-        self._episodes = 0
+        self._episodes, self._generator_state = 0, self._generator.get_state()
         self.examples: list[dict[str, Any]] = []
 
     def collect(self) -> list[Episode]:
         """The episodes of the next batch. An override may call this as often as it likes."""
-        start = self.env.reset()
-        noise = self._noise(len(start) * self.samples, self.env.most_sampled)
-        return self.env.play(self.sampler, start, samples=self.samples, noise=noise)
+        episodes = latest = self._play(self.env.reset())
+        for _ in range(self.max_resamples):
+            groups = [latest[x : x + self.samples] for x in range(0, len(latest), self.samples)]
+            equal = [group for group in groups if len({*summary.group_returns(group)[0]}) < 2]
+            if not equal:
+                break
+            for call in (call for group in equal for x in group for call in x.calls):
+                call.trained = False
+            latest = self._play(self.env.draw(len(equal)))
+            episodes = episodes + latest
+        return episodes
+
+    def close(self) -> None:
+        if self._overlap:
+            self._overlap.close()
+        self.sampler.close()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"generator": self._generator.get_state(), "episodes": self._episodes}
+        state = self._generator_state if self._overlap else self._generator.get_state()
+        return {"generator": state, "episodes": self._episodes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._generator.set_state(state["generator"].cpu())
         self._episodes = int(state["episodes"])
+
+    def _play(self, start: TensorDictBase) -> list[Episode]:
+        noise = self._noise(len(start) * self.samples, self.env.most_sampled)
+        return self.env.play(self.sampler, start, samples=self.samples, noise=noise)
+
+    def _collect_and_count(self) -> _Collected:
+        backbone = self.sampler.model.backbone
+        before, episodes = backbone.tokens_computed, self.collect()
+        self.sampler.release()
+        computed = backbone.tokens_computed - before
+        return _Collected(episodes, computed, self.env.drawn, self._generator.get_state())
+
+    def _next_episodes(self) -> tuple[_Collected, dict[str, float]]:
+        if not self._max_staleness:
+            return self._collect_and_count(), {}
+        if self._overlap is None:
+            arguments = (self.sampler, self._collect_and_count, self._max_staleness)
+            self._overlap = Overlap(self.module, *arguments)
+        collected, staleness = self._overlap.take()
+        # A checkpoint is of the batches that have been learnt from, so a resume skips no prompt.
+        self.env.counted, self._generator_state = collected.drawn, collected.generator
+        self.module.expects_gap |= bool(staleness)
+        return collected, {"staleness": staleness}
 
     def _noise(self, rows: int, steps: int) -> Tensor:
         """The uniform number that picks each token of each episode."""
@@ -191,10 +254,8 @@ class CompletionCollector(_Collector):
 
     def _next_batch(self) -> TensorDictBase:
         backbone, rewarded = self.module.backbone, self._rewarded
-        before, episodes = backbone.tokens_computed, self.collect()
-        self.sampler.release()
-        self._metrics = summary.metrics(episodes)
-        self._metrics["tokens_computed_sampling"] = backbone.tokens_computed - before
+        (episodes, computed, *_), lag = self._next_episodes()
+        self._metrics = {**summary.metrics(episodes), "tokens_computed_sampling": computed, **lag}
         trained = [*map(_without_cuts, episodes)] if self.mask_truncated_completions else episodes
         batch = make_batch(self.module, trained, rewarded=rewarded)
         if self.mask_truncated_completions and not (self._episodes or batch["acted"].any()):
@@ -220,6 +281,17 @@ class CompletionCollector(_Collector):
         batch["next", "raw_reward"] = batch["next", "reward"]
         batch["next", "reward"] = batch["next", "reward"] - self.kl_penalty * log_ratio
         self._metrics["kl_to_ref"] = float(log_ratio.sum() / batch["acted"].sum().clamp(min=1))
+
+
+def _check_overlap(module: CausalLM, loss: Loss | None) -> None:
+    declared = optional.Loss(loss)
+    if declared.one_update or "action_log_prob" not in (declared.in_keys or ["action_log_prob"]):
+        raise UsageError(
+            f"max_staleness needs a loss with an importance ratio, such as 'grpo' or 'cispo', "
+            f"and {type(loss).__name__} has none"
+        )
+    if module.backbone.shards:
+        raise UsageError("max_staleness samples with a copy of the model, which shard rules out")
 
 
 def _without_cuts(episode: Episode) -> Episode:

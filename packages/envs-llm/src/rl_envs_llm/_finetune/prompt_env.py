@@ -1,7 +1,6 @@
 """The env that fine-tuning runs in: a user's prompts, and a reward for each completion."""
 
 import collections
-import contextlib
 import itertools
 import logging
 import math
@@ -27,11 +26,15 @@ from rl_envs_llm._model.causal_lm import CausalLM
 from rl_envs_llm._rewards.function import RewardSource
 from rl_envs_llm._rewards.weighted import WeightedRewards
 from rl_envs_llm._turns import rewarding
+from rl_envs_llm._turns.agent import Agents, AgentSource
 from rl_envs_llm._turns.chat import ChatFormat
 from rl_envs_llm._turns.environment import Environments, EnvironmentSource
 from rl_envs_llm._turns.episode import Call, Episode
+from rl_envs_llm._turns.game import Game
 from rl_envs_llm._turns.messages import Prompt
-from rl_envs_llm._turns.playing import Game, Player
+from rl_envs_llm._turns.messaging import Chat
+from rl_envs_llm._turns.playing import Player
+from rl_envs_llm._turns.running import Runner
 from rl_envs_llm._turns.sampler import Sampler
 from rl_envs_llm._turns.tools import Toolbox, ToolSource
 
@@ -51,12 +54,22 @@ class PromptEnv(LLMHashingEnv):
             which are added up. A function asks by parameter name for any of `prompt`,
             `completion`, `prompt_ids`, `completion_ids` and the columns.
         reward_weights: One for each reward.
+        agent: A function, as in "agent.py:run", that plays an episode through an OpenAI client.
+            It returns a reward, or something for `reward` to score. It needs the plugin rl-agents.
+        override_sampling: Ignore an agent's own `temperature`, `top_p` and `seed`, not refuse them.
         environment: A class, as in "game.py:Game", with an instance for each episode. Its
             `reset(**columns)` may return text to add to the prompt, and its `step(text)` answers
-            a turn with `(reply, reward, done)`.
+            a turn with `(reply, reward, done)`. With no `step`, its methods are tools.
         tools: Functions, as in ["tools.py:add"], that the model can call through its template.
+            A method of the environment is given by its name.
         tool_timeout: The seconds after which a call gets an error as its reply.
-        max_turns: Cut an episode after this many turns; by default 8, if turns are answered.
+        max_turns: Cut an episode after this many turns; by default 8, or 32 calls of an agent.
+        concurrency: The most episodes to play at once.
+        timeout: The seconds for which an agent or an environment may keep the model waiting.
+        failure_reward: The reward of an episode that raises an exception or times out. By default
+            it is left out, and the run stops if most are.
+        lockstep: Let all episodes take each turn together, and run an environment's plain methods
+            in order in the main thread, so that a run repeats to the last bit.
         num_envs: How many prompts make a batch.
         max_new_tokens: Cut a turn after this many tokens.
         max_length: The most tokens in a call, with its context; by default, what the model holds.
@@ -89,10 +102,16 @@ class PromptEnv(LLMHashingEnv):
         prompts: PromptSource,
         reward: RewardSource | list[RewardSource] | None = None,
         reward_weights: list[float] | None = None,
+        agent: AgentSource | None = None,
+        override_sampling: bool = False,
         environment: EnvironmentSource | None = None,
         tools: list[ToolSource] | None = None,
         tool_timeout: Annotated[float, Interval(gt=0, le=86_400)] = 60.0,
         max_turns: Annotated[int, Interval(ge=1, le=10_000)] | None = None,
+        concurrency: Annotated[int, Interval(ge=1, le=65_536)] = 256,
+        timeout: Annotated[float, Interval(gt=0, le=10**7)] = 600.0,
+        failure_reward: Annotated[float, Interval(ge=-1e9, le=1e9)] | None = None,
+        lockstep: bool = False,
         num_envs: Annotated[int, Interval(ge=1, le=65_536)] = 4,
         max_new_tokens: Annotated[int, Interval(ge=1, le=1_000_000)] = 64,
         max_length: Annotated[int, Interval(ge=2, lt=2**31)] | None = None,
@@ -108,7 +127,6 @@ class PromptEnv(LLMHashingEnv):
     ) -> None:
         if not isinstance(module, CausalLM):
             raise UsageError(f"prompts need the module 'causal-lm', not {type(module).__name__}")
-        self.is_rewarded = bool(reward) or environment is not None
         self.prompts: list[Prompt] = []
         super().__init__(
             module.vocab_size,
@@ -118,16 +136,27 @@ class PromptEnv(LLMHashingEnv):
         )
         self.num_envs, self.max_new_tokens = num_envs, max_new_tokens
         self.pass_reward, self._groups = pass_reward, itertools.count()
-        toolbox = Toolbox(tools, tool_timeout) if tools else None
+        agents = None
+        if agent is not None:
+            unused = {"environment": environment, "tools": tools, "stop": stop, "system": system}
+            for name in (name for name, x in {**unused, "lockstep": lockstep}.items() if x):
+                raise UsageError(f"an agent makes its own calls, so env.{name} cannot go with it")
+            messages = Chat(module, chat_template_kwargs=chat_template_kwargs)
+            agents = Agents(
+                agent, module, messages, override_sampling, bool(reward), failure_reward
+            )
+        environments = None if environment is None else Environments(environment)
+        toolbox = Toolbox.of(tools or [], environments, tool_timeout)
         schemas = toolbox.schemas if toolbox else ()
         self._chat = ChatFormat(
             module, chat=chat, system=system, tools=schemas, options=chat_template_kwargs
         )
-        environments = None if environment is None else Environments(environment)
+        runner = Runner(concurrency, timeout, lockstep, failure_reward)
         limits = (_listed(stop), max_turns, max_length)
-        self._player = Player(module, self._chat, environments, toolbox, *limits)
-        device = module.backbone.device
-        self._rewards = WeightedRewards(_listed(reward), reward_weights, device, not environments)
+        self._player = Player(module, self._chat, runner, agents, environments, toolbox, *limits)
+        self.is_rewarded = bool(reward or agents or self._player.is_rewarding)
+        device, alone = module.backbone.device, not self._player.is_rewarding
+        self._rewards = WeightedRewards(_listed(reward), reward_weights, device, alone)
 
         rows = self._read(prompts, prompt_column)
         rows, unseen = split(rows, holdout if eval_prompts is None else 0.0, self._is_usable)
@@ -200,16 +229,17 @@ class PromptEnv(LLMHashingEnv):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the env is in its order of prompts."""
-        return {"seed": self._seed, "drawn": self._drawn}
+        return {"seed": self._seed, "drawn": self.counted or self.drawn}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._seed, self._drawn = int(state["seed"]), int(state["drawn"])
+        self._seed, self.drawn = int(state["seed"]), int(state["drawn"])
+        self.counted = 0  # if a collector draws ahead, how many of those draws it has delivered
         self._order: tuple[int, Any] = (-1, None)  # a pass's number and its prompts
 
     @property
     def passes(self) -> float:
         """How many passes over its prompts it has made."""
-        return self._drawn / len(self._own)
+        return (self.counted or self.drawn) / len(self._own)
 
     @property
     def most_sampled(self) -> int:
@@ -219,12 +249,21 @@ class PromptEnv(LLMHashingEnv):
     def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
         """Draw the next prompts. With `_reset`, the marked rows go back to the ones they have."""
         if td is None or "_reset" not in td:
-            drawn = [self._draw() for _ in range(self.num_envs)]
-            chains = [self._chat.context(self._chat.open(self.prompts[row])) for row in drawn]
-            tokens, mask = token_chains.pad_left(chains, self._pad)
-            td = TensorDict(observation=tokens, attention_mask=mask, batch_size=[self.num_envs])
-            td["prompt_index"] = torch.tensor(drawn).unsqueeze(1)
+            td = self.draw(self.num_envs).exclude("prompt_length")
         return super().reset(td).set("prompt_index", td["prompt_index"])
+
+    def draw(self, count: int) -> TensorDictBase:
+        """So many of the next prompts, as a `start` for `play`."""
+        rows = [self._next_row() for _ in range(count)]
+        chains = [self._chat.context(self._chat.open(self.prompts[row])) for row in rows]
+        tokens, mask = token_chains.pad_left(chains, self._pad)
+        start = TensorDict(observation=tokens, attention_mask=mask, batch_size=[count])
+        start["prompt_index"] = torch.tensor(rows).unsqueeze(1)
+        return start.set("prompt_length", mask.sum(1, keepdim=True))
+
+    def close(self) -> None:
+        if self._player.agents:
+            self._player.agents.host.close()
 
     def play(
         self,
@@ -249,15 +288,12 @@ class PromptEnv(LLMHashingEnv):
         start = self.reset() if start is None else start
         games = [game for game, _ in self._games(start, samples)]
         if not greedy:
-            steps = int(min(self.most_sampled, max_steps))
+            steps = int(min(self.most_sampled, math.inf if self._player.agents else max_steps))
             draws = torch.rand(len(games), steps) if noise is None else noise
             for game, own in zip(games, draws, strict=True):
                 game.noise = own
-        with contextlib.ExitStack() as stack:
-            self._player.begin(games, stack, self.max_new_tokens)
-            size = sampler.batch_size or len(games) or 1
-            for part in (games[first : first + size] for first in range(0, len(games), size)):
-                self._player.play(sampler, part, self.max_new_tokens, max_steps)
+        limits, keep = (self.max_new_tokens, max_steps), self._rewards.ask_for(rewarding.INSTANCE)
+        with self._player.playing(sampler, games, *limits, keep_open=keep):
             sampler.release()  # a reward model, and then the update, may need its memory
             rewarding.score(self._player, self._rewards, games, len(self.prompts))
         return [game.episode for game in games]
@@ -286,12 +322,12 @@ class PromptEnv(LLMHashingEnv):
             **summary.metrics(played),
         }
 
-    def _draw(self) -> int:
-        number, place = divmod(self._drawn, len(self._own))
+    def _next_row(self) -> int:
+        number, place = divmod(self.drawn, len(self._own))
         if self._order[0] != number:
             order = np.random.default_rng([self._seed, number]).permutation(len(self._own))
             self._order = (number, order)
-        self._drawn += 1
+        self.drawn += 1
         return self._own[self._order[1][place]]
 
     def _games(self, state: TensorDictBase, samples: int = 1) -> list[tuple[Game, list[int]]]:
@@ -312,7 +348,7 @@ class PromptEnv(LLMHashingEnv):
     def _append(self, td: TensorDictBase) -> TensorDictBase:
         if self._player.has_replies:
             raise UsageError(
-                "an env with an environment or tools cannot be stepped a token at a time; "
+                "an env with an agent, an environment or tools cannot be stepped a token at a time; "
                 "the collector 'completions' and evaluation play its episodes"
             )
         following = super()._append(td).set("prompt_index", td["prompt_index"])
@@ -331,7 +367,7 @@ class PromptEnv(LLMHashingEnv):
         pairs, stops = self._games(state[rows]), self._player.stops
         games = [game for game, _ in pairs]
         calls = [stops.finish(Call(game.context or [], tokens)) for game, tokens in pairs]
-        self._player.answer(games, calls)
+        self._player.complete(games, calls)
         rewarding.score(self._player, self._rewards, games, len(self.prompts))
         return torch.tensor([game.episode.total_reward for game in games], device=rows.device)
 

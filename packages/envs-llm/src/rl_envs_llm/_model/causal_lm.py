@@ -75,7 +75,7 @@ class CausalLM(nn.Module):
     value_network, time_dim = None, 1
     _stepping: tuple[object, Decoder] | None = None  # for `forward`, with the weights' version
     gaps: dict[str, float] | None = None  # a collector's, for the next `get_dist` to fill
-    _warned_of_gap = False
+    expects_gap = False  # since it has been warned of, or the samples are from older weights
 
     @checked
     def __init__(
@@ -248,9 +248,11 @@ class CausalLM(nn.Module):
         td.set("action", action.view(*batch, 1)).set("state_value", value.view(*batch, 1))
         return td.set("action_log_prob", log_prob.view(batch))
 
-    def pick(self, output: Output, noise: Tensor | None) -> list[Tensor]:
+    def pick(
+        self, output: Output, noise: Tensor | None, settings: sampling.Settings | None = None
+    ) -> list[Tensor]:
         """Each row's token, log-probability and value, on the CPU. With no noise, the likeliest."""
-        log_probs = self._settings.log_probs(output.logits)
+        log_probs = (settings or self.settings).log_probs(output.logits)
         action = log_probs.argmax(1, True) if noise is None else sampling.sample(log_probs, noise)
         picked: Any = {
             "token": action,
@@ -268,7 +270,7 @@ class CausalLM(nn.Module):
         return self.value_head(nn.functional.rms_norm(hidden, hidden.shape[-1:]))
 
     @property
-    def _settings(self) -> sampling.Settings:
+    def settings(self) -> sampling.Settings:
         return sampling.Settings(self.temperature, self.top_k, self.top_p)
 
     def decoder(self) -> Decoder:
@@ -314,9 +316,7 @@ class CausalLM(nn.Module):
         share, budget = self.share_prompts, self.token_budget
         computed = scoring.compute(backbone, batch, share=share, budget=budget, balance=balance)
         steps = (computed.rows, td["action"], batch.written)
-        return TokenDistribution(
-            backbone, computed.hidden, *steps, self._settings, budget
-        ), computed
+        return TokenDistribution(backbone, computed.hidden, *steps, self.settings, budget), computed
 
     @torch.no_grad()
     def _compare_with_sampling(
@@ -326,8 +326,8 @@ class CausalLM(nn.Module):
         gaps = (dist.log_prob(td["action"]) - td["action_log_prob"]).abs().cpu()
         gaps = gaps[torch.from_numpy(batch.scored)]
         gap = float(gaps.max())
-        if gap > max(0.01, 128 * self.backbone.precision) and not self._warned_of_gap:
-            self._warned_of_gap = True
+        if gap > max(0.01, 128 * self.backbone.precision) and not self.expects_gap:
+            self.expects_gap = True
             log.warning(
                 "before any update, %s scores a token %.2g from the log-probability with which it "
                 "sampled it, so the ratios are not 1. Rounding can do this, and so does "

@@ -23,7 +23,8 @@ class PrefixCache:
     Args:
         example: What the model's cache holds for one token.
         max_bytes: The most keys and values to hold at once: half in the pool, and half in the
-            batch that the model is reading. With none, the pool holds twice the largest request.
+            batch that the model is reading. With none, the pool holds twice the most chains that
+            have been asked for at once.
     """
 
     def __init__(self, example: Past, max_bytes: int | None) -> None:
@@ -50,7 +51,7 @@ class PrefixCache:
         self._clock += 1
         self._most_rows = max(self._most_rows, rows)
         if not self._bounded:
-            self.capacity = max(self.capacity, 2 * rows * length)
+            self.capacity = max(self.capacity, 2 * self._most_rows * length)
         self.check_fits(rows * length)
         for slot in sorted(self.states, key=self._used.__getitem__)[: -4 * self._most_rows]:
             del self.states[slot]

@@ -49,11 +49,11 @@ class Reward:
         parameters = signature.parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._wanted = {p.name for p in named}
+        self.wanted = {p.name for p in named}
         self._required = [p.name for p in named if p.default is p.empty]
-        of_one = bool(self._wanted & _PLURAL.keys())
+        of_one = bool(self.wanted & _PLURAL.keys())
         plurals = {"completions", "environments", *(() if of_one else ["prompts"])}
-        self._batched = bool(plurals & self._wanted)
+        self._batched = bool(plurals & self.wanted)
         # TRL's `f(answer, **kwargs)` takes lists, but could as well take one sample's.
         self._may_be_batched = self._takes_all and not (self._batched or of_one)
 
@@ -129,8 +129,8 @@ class Reward:
         return value is None or _has_score(value) or finite(value) is not None
 
     def _arguments(self, sample: Sample) -> dict[str, Any]:
-        extras = {k: x for k, x in getattr(sample, "extras", {}).items() if k in self._wanted}
-        return extras | {k: x for k, x in sample.items() if self._takes_all or k in self._wanted}
+        extras = {k: x for k, x in getattr(sample, "extras", {}).items() if k in self.wanted}
+        return extras | {k: x for k, x in sample.items() if self._takes_all or k in self.wanted}
 
     def _lists(self, samples: Sequence[Sample]) -> dict[str, Any]:
         rows = [Named({_PLURAL.get(k, k): x for k, x in sample.items()}) for sample in samples]

@@ -49,6 +49,9 @@ class WeightedRewards:
     def __len__(self) -> int:
         return len(self._rewards)
 
+    def ask_for(self, names: Collection[str]) -> bool:
+        return any(reward.wanted.intersection(names) for reward in self._rewards.values())
+
     def check(self, offered: Collection[str], where: str) -> None:
         for reward in self._rewards.values():
             reward.check([*offered, "log_metric"], where)

@@ -3,26 +3,31 @@
 import functools
 import inspect
 import reprlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 import rl_core
 from rl_core import UsageError, did_you_mean
-from rl_envs_llm._calling import Call, call_all, users_line
 from rl_envs_llm._model.turn_ends import Message
 from rl_envs_llm._rewards.function import finite
-from rl_envs_llm._turns.messages import read_content
+from rl_envs_llm._turns.game import Game
+from rl_envs_llm._turns.messages import copied, read_content
 
 EnvironmentSource = Callable[..., Any] | str
 
 
 class Environments:
-    """Calls the instances of a batch, and checks what they give. `places` name them, for errors.
+    """Calls each game's instance, and checks what that gives.
 
     Args:
         source: The class, another function that makes an instance, or its name.
+
+    Attributes:
+        methods: The class's public functions that could be tools, by name.
+        has_step: Whether it answers turns. If not, all of those are tools.
+        is_rewarding: Whether it gives rewards.
     """
 
     def __init__(self, source: EnvironmentSource) -> None:
@@ -33,8 +38,20 @@ class Environments:
                 f"environment must be a class, so that each episode has its own, not an instance "
                 f"of {self._name}"
             )
-        if inspect.isclass(self._make) and not hasattr(self._make, "step"):
-            raise UsageError(f"the environment {self._name} needs a method step(text)")
+        kind = getattr(self._make, "func", self._make)  # of a functools.partial
+        functions = inspect.getmembers(kind, inspect.isfunction) if inspect.isclass(kind) else []
+        self.methods = {
+            name: function
+            for name, function in functions
+            if not name.startswith("_") and name not in ("reset", "step", "get_reward", "close")
+        }
+        self.has_step = hasattr(kind, "step") or not inspect.isclass(kind)
+        self._has_score = not self.has_step and hasattr(kind, "get_reward")
+        self.is_rewarding = self.has_step or self._has_score
+        if not (self.has_step or self.methods):
+            raise UsageError(
+                f"the environment {self._name} needs a method step(text), or others to be its tools"
+            )
 
     def check(self, columns: Collection[str], where: str) -> None:
         """Refuse a class whose `reset` needs more than these columns."""
@@ -47,62 +64,50 @@ class Environments:
                     f"{did_you_mean(each.name, columns)}"
                 )
 
-    def make(self, place: str) -> Any:
-        return self._call("__init__", [self._make], [place])[0]
+    async def open(self, game: Game) -> str:
+        """Make and reset the game's instance, and return the text to add to its prompt."""
+        game.environment = await game.run(f"{self._name}.__init__", self._make)
+        if not hasattr(game.environment, "reset"):
+            return ""
+        parameters = inspect.signature(game.environment.reset).parameters
+        takes_all = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+        row = copied({**game.prompt.columns, "prompt": game.prompt.content})
+        wanted = {name: x for name, x in row.items() if takes_all or name in parameters}
+        text = await self._call(game, "reset", **wanted)
+        if not isinstance(text, str | None):
+            raise self._misfit("reset", text, game, "a string to add to the prompt, or None")
+        return text or ""
 
-    def reset(
-        self, instances: Sequence[Any], rows: Sequence[Mapping[str, Any]], places: Sequence[str]
-    ) -> list[str]:
-        """The text to add to each prompt."""
-        texts = self._call("reset", list(map(_resetting, instances, rows)), places)
-        for text, place in zip(texts, places, strict=True):
-            if not isinstance(text, str | None):
-                raise self._misfit("reset", text, place, "a string to add to the prompt, or None")
-        return [text or "" for text in texts]
+    async def step(self, game: Game) -> tuple[str | list[Message], float, bool]:
+        """The reply to the latest turn, its reward, and whether the episode is done."""
+        result = await self._call(game, "step", game.text)
+        fits = isinstance(result, tuple | list) and len(result) == 3
+        reply, reward, done = result if fits else (None, None, None)
+        if not (_is_reply(reply) and finite(reward) is not None and _is_flag(done)):
+            wanted = "(reply, reward, done): text or messages, a finite number and a boolean"
+            raise self._misfit("step", result, game, wanted)
+        what = f"the reply of {self._name}.step for {game.prompt.place}"
+        return read_content(reply or "", what), float(reward), bool(done)  # type: ignore[arg-type]
 
-    def step(
-        self, instances: Sequence[Any], texts: Sequence[str], places: Sequence[str]
-    ) -> list[tuple[str | list[Message], float, bool]]:
-        """Each one's reply, reward and whether it is done."""
-        calls = [functools.partial(x.step, text) for x, text in zip(instances, texts, strict=True)]
-        outcomes = []
-        for result, place in zip(self._call("step", calls, places), places, strict=True):
-            fits = isinstance(result, tuple | list) and len(result) == 3
-            reply, reward, done = result if fits else (None, None, None)
-            if not (_is_reply(reply) and finite(reward) is not None and _is_flag(done)):
-                wanted = "(reply, reward, done): text or messages, a finite number and a boolean"
-                raise self._misfit("step", result, place, wanted)
-            reply = read_content(reply or "", f"the reply of {self._name}.step for {place}")
-            outcomes.append((reply, float(reward), bool(done)))  # type: ignore[arg-type]
-        return outcomes
+    async def final_reward(self, game: Game) -> float:
+        result = await self._call(game, "get_reward") if self._has_score else 0
+        if (reward := finite(result)) is None:
+            raise self._misfit("get_reward", result, game, "a finite number")
+        return reward
 
-    def close(self, instances: Sequence[Any], places: Sequence[str]) -> None:
-        self._call("close", [getattr(x, "close", lambda: None) for x in instances], places)
+    async def close(self, game: Game) -> None:
+        if hasattr(game.environment, "close"):
+            await self._call(game, "close")
 
-    def _call(self, method: str, calls: Sequence[Call], places: Sequence[str]) -> list[Any]:
-        results = call_all(calls)
-        for error, place in zip(results, places, strict=True):
-            if isinstance(error, Exception):
-                raise UsageError(
-                    f"{self._name}.{method} raised {error!r} for {place}{users_line(error)}"
-                ) from error
-        return results
+    async def _call(self, game: Game, method: str, /, *args: Any, **columns: Any) -> Any:
+        job = functools.partial(getattr(game.environment, method), *args, **columns)
+        return await game.run(f"{self._name}.{method}", job)
 
-    def _misfit(self, method: str, result: object, place: str, wanted: str) -> UsageError:
+    def _misfit(self, method: str, result: object, game: Game, wanted: str) -> UsageError:
         return UsageError(
-            f"{self._name}.{method} returned {reprlib.repr(result)} for {place}; "
+            f"{self._name}.{method} returned {reprlib.repr(result)} for {game.prompt.place}; "
             f"it must return {wanted}"
         )
-
-
-def _resetting(instance: Any, row: Mapping[str, Any]) -> Call:
-    """`reset` gets the columns that it asks for by name, or all."""
-    reset = getattr(instance, "reset", lambda: None)
-    parameters = inspect.signature(reset).parameters
-    takes_all = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
-    return functools.partial(
-        reset, **{k: x for k, x in row.items() if takes_all or k in parameters}
-    )
 
 
 def _is_flag(done: object) -> bool:

@@ -44,6 +44,7 @@ class Episode:
         truncated: Whether a limit on tokens or turns ended it.
         turns: The messages after the prompt: the model's, and the replies.
         metrics: Numbers to log, each as its mean over the episodes that have it.
+        error: Why it failed, if its environment or its agent raised an exception or timed out.
     """
 
     calls: list[Call]
@@ -53,6 +54,7 @@ class Episode:
     truncated: bool = False
     turns: list[Message] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
 
     @property
     def total_reward(self) -> float:

@@ -1,45 +1,27 @@
-"""Playing a batch of episodes in lockstep: all take a turn, and then all are answered."""
+"""Playing episodes: each takes its turns, and is answered, at its own pace."""
 
+import asyncio
 import contextlib
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
-from torch import Tensor
+from collections.abc import Iterator, Sequence
 
 from rl_core import UsageError, refuse
 from rl_envs_llm._model.causal_lm import CausalLM
 from rl_envs_llm._model.turn_ends import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, Message
 from rl_envs_llm._turns import tools
-from rl_envs_llm._turns.chat import ChatFormat, Conversation
+from rl_envs_llm._turns.agent import Agents
+from rl_envs_llm._turns.chat import ChatFormat
 from rl_envs_llm._turns.environment import Environments
-from rl_envs_llm._turns.episode import Call, Episode
-from rl_envs_llm._turns.messages import Prompt, copied
+from rl_envs_llm._turns.episode import Call
+from rl_envs_llm._turns.game import Caller, Game
+from rl_envs_llm._turns.messages import Prompt
+from rl_envs_llm._turns.requests import Request
+from rl_envs_llm._turns.running import Runner
 from rl_envs_llm._turns.sampler import Sampler, Stops
 from rl_envs_llm._turns.tool_calls import TurnReader
 
-_DEFAULT_TURNS = 8
-
-
-@dataclass
-class Game:
-    """An episode while it is played. `context` is that of its next call, or None once it ends."""
-
-    prompt: Prompt
-    conversation: Conversation
-    context: list[int] | None
-    episode: Episode
-    noise: Tensor | None = None
-    environment: Any = None
-    text: str = ""
-    """What the model said in its latest turn."""
-    tool_calls: int = 0
-    tool_errors: int = 0
-
-    @property
-    def sampled(self) -> int:
-        return sum(len(call.tokens) for call in self.episode.calls)
+_DEFAULT_TURNS, _DEFAULT_CALLS = 8, 32
 
 
 class Player:
@@ -48,6 +30,8 @@ class Player:
     Args:
         lm: The model.
         chat: How conversations are written.
+        runner: What runs the episodes side by side.
+        agents: The user's agent, if any, which then plays them.
         environments: The user's environment, if any.
         toolbox: The tools, if any.
         stop: Strings that end a turn.
@@ -59,103 +43,129 @@ class Player:
         self,
         lm: CausalLM,
         chat: ChatFormat,
+        runner: Runner,
+        agents: Agents | None,
         environments: Environments | None,
         toolbox: tools.Toolbox | None,
         stop: Sequence[str],
         max_turns: int | None,
         max_length: int | None,
     ) -> None:
-        self.has_replies = bool(environments or toolbox)
+        self.has_replies = bool(agents or environments or toolbox)
         if (max_turns or 1) > 1 and not self.has_replies:
             raise UsageError("max_turns needs an environment or tools, to answer a turn")
-        self.max_turns = max_turns or (_DEFAULT_TURNS if self.has_replies else 1)
+        default = _DEFAULT_CALLS if agents else _DEFAULT_TURNS if self.has_replies else 1
+        self.max_turns, self.agents, self._runner = max_turns or default, agents, runner
         self.max_length = min(max_length or math.inf, lm.context_length or math.inf)
         self.environments, self.toolbox, self.stops = environments, toolbox, Stops(lm, stop)
         self._chat, written_call = chat, None
+        self._has_step = environments is not None and environments.has_step
+        self.is_rewarding = environments is not None and environments.is_rewarding
         if self.has_replies and chat.chat:  # a template that cannot show a reply is refused now
             example = chat.open(Prompt([QUESTION], {}, "an episode"))
-            for turn in [(CALL, RESULT)] * bool(toolbox) + [(ANSWER, FOLLOW_UP)] * bool(
-                environments
-            ):
+            for turn in [(CALL, RESULT)] * bool(toolbox) + [(ANSWER, FOLLOW_UP)] * self._has_step:
                 if fault := chat.fault(example.then(*turn)):
                     refuse(fault)
             written_call = chat.turn_text(example, CALL) if toolbox else None
         self._reader = TurnReader(lm, written_call)
 
-    def begin(self, games: Sequence[Game], stack: contextlib.ExitStack, new_tokens: int) -> None:
-        """Give each game its environment, until `stack` closes, and its prompt what that adds."""
-        if self.environments is None:
-            return
-        instances, places = list[Any](), list[str]()
-        stack.callback(self.environments.close, instances, places)
-        for game in games:
-            game.environment = self.environments.make(game.prompt.place)
-            instances.append(game.environment)
-            places.append(game.prompt.place)
-        rows = [copied({**game.prompt.columns, "prompt": game.prompt.content}) for game in games]
-        for game, text in zip(games, self.environments.reset(instances, rows, places), strict=True):
-            if text:
-                game.prompt = game.prompt.extended(text)
-                game.conversation = self._chat.open(game.prompt)
-                game.context = self._chat.context(game.conversation)
-                if len(game.context) + new_tokens > self.max_length:
-                    raise UsageError(
-                        f"with what the environment adds, {game.prompt.place} has "
-                        f"{len(game.context):,} tokens; with max_new_tokens, that is past the "
-                        f"model's context or max_length, of {self.max_length:,}"
-                    )
+    @contextlib.contextmanager
+    def playing(
+        self,
+        sampler: Sampler,
+        games: Sequence[Game],
+        new_tokens: int,
+        max_steps: float,
+        *,
+        keep_open: bool,
+    ) -> Iterator[None]:
+        """Play each game to its end: `new_tokens` at most in a turn, and `max_steps` in all.
 
-    def play(
-        self, sampler: Sampler, games: Sequence[Game], new_tokens: int, max_steps: float
-    ) -> None:
-        """Play each game to its end: `new_tokens` at most in a turn, and `max_steps` in all."""
-        for turn in range(1, self.max_turns + 1):
-            if not (games := [game for game in games if game.context is not None]):
-                return
-            contexts = [game.context or [] for game in games]
-            limits = [
-                int(min(new_tokens, self.max_length - len(context), max_steps - game.sampled))
-                for game, context in zip(games, contexts, strict=True)
-            ]
-            noise = [game.noise[game.sampled :] for game in games if game.noise is not None]
+        With `keep_open`, their environments are closed after the block, not as each game ends.
+        """
+        if not self.has_replies:
+            self._complete(sampler, games, int(min(new_tokens, max_steps)))
+            yield
+            return
+        play = functools.partial(self._play, new_tokens=new_tokens, max_steps=max_steps)
+        try:
+            self._runner.run(sampler, games, play, None if keep_open else self._close)
+            self._runner.count_failures(games, next(iter(sampler.model.eos_token_ids), 0))
+            yield
+        finally:
+            if keep_open:
+                self._runner.run(Sampler(sampler.model), games, None, self._close)
+
+    def complete(self, games: Sequence[Game], calls: Sequence[Call]) -> None:
+        """End each game with its one call, which nothing answers."""
+        for game, call in zip(games, calls, strict=True):
+            self._read(game, call)
+            game.episode.truncated = call.truncated
+
+    def _complete(self, sampler: Sampler, games: Sequence[Game], limit: int) -> None:
+        size = sampler.batch_size or len(games) or 1
+        for part in (games[first : first + size] for first in range(0, len(games), size)):
+            contexts = [game.context or [] for game in part]
+            noise = [game.noise for game in part if game.noise is not None]
             calls = sampler.generate(
                 contexts,
-                max_new_tokens=limits,
+                max_new_tokens=[int(min(limit, self.max_length - len(x))) for x in contexts],
                 stop=self.stops.strings,
                 greedy=not noise,
                 noise=noise or None,
-                continued=turn < self.max_turns,
             )
-            self.answer(games, calls)
-            for game in games:
-                if game.context is not None and game.sampled >= max_steps:
-                    game.context, game.episode.truncated = None, True
+            self.complete(part, calls)
 
-    def answer(self, games: Sequence[Game], calls: Sequence[Call]) -> None:
-        """Each game has just made its call. End it, or give it the context of the next."""
-        calling, others = list[tuple[Game, Message | ValueError]](), list[Game]()
-        for game, call in zip(games, calls, strict=True):
-            game.context = None
-            game.episode.calls.append(call)
-            outcome = self._read(game, call)
-            if self.toolbox and (isinstance(outcome, ValueError) or "tool_calls" in outcome):
-                calling.append((game, outcome))
-            else:
-                others.append(game)
-        self._call_tools(calling)
-        if self.environments is None:
-            for game in others:
-                game.episode.truncated = game.episode.calls[-1].truncated
+    async def _play(self, game: Game, new_tokens: int, max_steps: float) -> None:
+        if self.agents:
+            caller = Caller(game, self.max_turns, new_tokens, self.max_length, max_steps)
+            await self.agents.play(game, caller)
             return
-        instances, texts = [game.environment for game in others], [game.text for game in others]
-        outcomes = self.environments.step(instances, texts, [x.prompt.place for x in others])
-        for game, (reply, reward, done) in zip(others, outcomes, strict=True):
-            game.episode.calls[-1].reward += reward
+        if self.environments and (text := await self.environments.open(game)):
+            self._extend_prompt(game, text, new_tokens)
+        while (context := game.context) is not None:
+            if game.sampled >= max_steps:
+                game.episode.truncated = True
+                break
+            limit = min(new_tokens, self.max_length - len(context), max_steps - game.sampled)
+            noise = None if game.noise is None else game.noise[game.sampled :]
+            request = Request(context, int(limit), noise, self.stops.strings)
+            await self._answer(game, await asyncio.wrap_future(game.ask(request)))
+        if self.environments:
+            game.episode.calls[-1].reward += await self.environments.final_reward(game)
+
+    async def _close(self, game: Game) -> None:
+        if self.environments:
+            await self.environments.close(game)
+
+    def _extend_prompt(self, game: Game, text: str, new_tokens: int) -> None:
+        game.prompt = game.prompt.extended(text)
+        game.conversation = self._chat.open(game.prompt)
+        game.context = self._chat.context(game.conversation)
+        if len(game.context) + new_tokens > self.max_length:
+            raise UsageError(
+                f"with what the environment adds, {game.prompt.place} has "
+                f"{len(game.context):,} tokens; with max_new_tokens, that is past the "
+                f"model's context or max_length, of {self.max_length:,}"
+            )
+
+    async def _answer(self, game: Game, call: Call) -> None:
+        """The game has just made this call. End it, or give it the context of the next."""
+        outcome = self._read(game, call)
+        if self.toolbox and (isinstance(outcome, ValueError) or "tool_calls" in outcome):
+            await self._call_tools(self.toolbox, game, outcome)
+        elif self.environments and self._has_step:
+            reply, reward, done = await self.environments.step(game)
+            call.reward += reward
             if not done:
                 self._reply(game, reply)
+        else:
+            game.episode.truncated = call.truncated
 
     def _read(self, game: Game, call: Call) -> Message | ValueError:
         """Note the latest turn as a message, and return that, or what is wrong with its calls."""
+        game.context = None
+        game.episode.calls.append(call)
         message: Message = {"role": "assistant", "content": call.text}
         conversation, fault = game.conversation, None
         if conversation.messages:
@@ -172,20 +182,19 @@ class Player:
         game.episode.turns.append(message)
         return fault or message
 
-    def _call_tools(self, calling: list[tuple[Game, Message | ValueError]]) -> None:
-        for game, _ in calling:  # no tool is run whose answer the model could not read
-            game.episode.truncated = len(game.episode.calls) >= self.max_turns
-        calling = [(game, outcome) for game, outcome in calling if not game.episode.truncated]
-        every = [x for _, each in calling if isinstance(each, dict) for x in each["tool_calls"]]
-        results = iter(self.toolbox(every) if self.toolbox else ())
-        for game, outcome in calling:
-            if isinstance(outcome, ValueError):
-                replies = [(tools.reply("unknown", "call00000", outcome), True)]
-            else:
-                replies = [next(results) for _ in outcome["tool_calls"]]
-            game.tool_calls += len(replies)
-            game.tool_errors += sum(failed for _, failed in replies)
-            self._reply(game, [message for message, _ in replies], from_tools=True)
+    async def _call_tools(
+        self, toolbox: tools.Toolbox, game: Game, outcome: Message | ValueError
+    ) -> None:
+        if len(game.episode.calls) >= self.max_turns:  # the model could not read their answers
+            game.episode.truncated = True
+            return
+        if isinstance(outcome, ValueError):
+            replies = [(tools.reply("unknown", "call00000", outcome), True)]
+        else:
+            replies = await toolbox(game, outcome["tool_calls"])
+        game.tool_calls += len(replies)
+        game.tool_errors += sum(failed for _, failed in replies)
+        self._reply(game, [message for message, _ in replies], from_tools=True)
 
     def _reply(self, game: Game, reply: str | list[Message], *, from_tools: bool = False) -> None:
         """A reply cuts the episode if it leaves the model no turn, no room, or nothing to see."""

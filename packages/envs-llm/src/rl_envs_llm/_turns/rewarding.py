@@ -3,43 +3,46 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from rl_envs_llm._rewards.function import BUILT_IN, Named
 from rl_envs_llm._rewards.weighted import WeightedRewards
+from rl_envs_llm._turns.game import Game
 from rl_envs_llm._turns.messages import Prompt, copied
-from rl_envs_llm._turns.playing import Game, Player
+from rl_envs_llm._turns.playing import Player
 
-_INSTANCE = ("environment", "environments")  # as a reward of one sample, or of a batch, asks
+INSTANCE = ("environment", "environments")  # as a reward of one sample, or of a batch, asks
 
 
 def check_columns(player: Player, rewards: WeightedRewards, prompts: Sequence[Prompt]) -> None:
     """Refuse a row that lacks a column which a reward or the environment asks for."""
-    offered = [*BUILT_IN, "turns", *(_INSTANCE if player.environments else ())]
+    offered = [*BUILT_IN, "turns", *(INSTANCE if player.environments else ())]
+    offered += ["result"] * bool(player.agents)
     first = {tuple(prompt.columns): prompt for prompt in reversed(prompts)}
     for names, prompt in reversed(first.items()):
         rewards.check([*offered, *names], prompt.place)
         if player.environments:
             player.environments.check(["prompt", *names], prompt.place)
+        if player.agents:
+            player.agents.host.check(["prompt", *names], prompt.place)
 
 
 def score(player: Player, rewards: WeightedRewards, games: Sequence[Game], rows: int) -> None:
     """Give each finished game's episode its reward and its metrics. The data has so many `rows`."""
+    games = [game for game in games if game.episode.error is None]
     for game in games:
         calls, metrics = game.episode.calls, game.episode.metrics
         if player.has_replies:
             metrics |= {"turns_mean": len(calls), "cut_turns": sum(x.truncated for x in calls)}
         if player.toolbox:
             metrics |= {"tool_calls_mean": game.tool_calls, "tool_errors": game.tool_errors}
-        if player.environments and len(rewards):
+        if player.is_rewarding and len(rewards):
             metrics["reward/environment"] = game.episode.total_reward
     if not (len(rewards) and games):
         return
     samples = [_describe(player, game) for game in games]
     totals, logged = rewards(samples, [game.prompt.place for game in games], rows)
-    totals = np.nan_to_num(totals) if player.environments else totals
     for game, total, own in zip(games, totals.tolist(), logged, strict=True):
-        game.episode.reward = None if math.isnan(total) else total
+        is_rewarded = player.is_rewarding or "reward/agent" in game.episode.metrics
+        game.episode.reward = total if not math.isnan(total) else 0.0 if is_rewarded else None
         game.episode.metrics |= own
 
 
@@ -52,7 +55,8 @@ def _describe(player: Player, game: Game) -> Named:
         prompt_ids=[*calls[0].context],
         completion_ids=[token for call in calls for token in call.tokens],
     )
-    instance = dict.fromkeys(_INSTANCE if player.environments else (), game.environment)
-    sample.extras = {"turns": turns, "_turns": turns, **instance}
+    instance = dict.fromkeys(INSTANCE if player.environments else (), game.environment)
+    result = {"result": game.result} if player.agents else {}
+    sample.extras = {"turns": turns, "_turns": turns, **instance, **result}
     sample.as_messages = player.toolbox is not None
     return sample

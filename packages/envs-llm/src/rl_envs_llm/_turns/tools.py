@@ -1,60 +1,122 @@
 """Python functions that the model can call."""
 
+import asyncio
+import contextlib
 import functools
+import inspect
 import json
-from collections.abc import Callable, Sequence
-from typing import Any
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import pydantic
 
 import rl_core
 from rl_core import UsageError, did_you_mean, import_extra
-from rl_envs_llm._calling import call_all
+from rl_envs_llm._calling import MAX_AT_ONCE, Job, Worker, outcome
 from rl_envs_llm._model.turn_ends import Message
+from rl_envs_llm._turns.environment import Environments
+from rl_envs_llm._turns.game import Game
 
 ToolSource = Callable[..., Any] | str
+
+
+class _Tool:
+    """A function, or a method of each episode's environment, with the types of its arguments."""
+
+    def __init__(self, function: Callable[..., Any], *, is_method: bool) -> None:
+        self._function, self.is_method = function, is_method
+        describe = import_extra("transformers", "transformers").utils.get_json_schema
+        try:
+            self.schema: Message = describe(function)
+            hints = typing.get_type_hints(function, include_extras=True)
+        except Exception as error:
+            raise UsageError(
+                f"the tool {getattr(function, '__name__', function)} must be a function with type "
+                f"hints, and a docstring whose `Args:` describe each parameter: {error}"
+            ) from error
+        self.name: str = self.schema["function"]["name"]
+        self._types: dict[str, pydantic.TypeAdapter[Any]] = {}
+        for name in self.schema["function"]["parameters"]["properties"].keys() & hints.keys():
+            with contextlib.suppress(pydantic.PydanticUserError):  # a class that JSON cannot hold
+                self._types[name] = pydantic.TypeAdapter(hints[name])
+
+    def bind(self, environment: object, arguments: Mapping[str, Any]) -> Job:
+        """The call, once its arguments have been checked."""
+        function = getattr(environment, self.name) if self.is_method else self._function
+        inspect.signature(function).bind(**arguments)
+        checked = dict(arguments)
+        for name in (name for name in arguments if name in self._types):
+            try:
+                checked[name] = self._types[name].validate_python(arguments[name])
+            except pydantic.ValidationError as error:
+                raise TypeError(f"argument {name!r}: {error.errors()[0]['msg']}") from None
+        return functools.partial(function, **checked)
 
 
 class Toolbox:
     """Tools by name, with the schemas that their signatures and docstrings give.
 
     Args:
-        sources: Functions, or their names as in "tools.py:add".
+        sources: Functions, their names as in "tools.py:add", or the names of some `methods`.
+        methods: Those of the environment's class.
         timeout: The seconds that a call may take.
     """
 
-    def __init__(self, sources: Sequence[ToolSource], timeout: float) -> None:
-        describe = import_extra("transformers", "transformers").utils.get_json_schema
-        self._timeout, self._tools = timeout, dict[str, Callable[..., Any]]()
-        self.schemas: list[Message] = []
+    def __init__(
+        self, sources: Sequence[ToolSource], methods: Mapping[str, Any], timeout: float
+    ) -> None:
+        self._timeout, self._tools = timeout, dict[str, _Tool]()
         for source in sources:
-            tool = rl_core.load("tool", source) if isinstance(source, str) else source
-            try:
-                self.schemas.append(describe(tool))
-            except Exception as error:
-                raise UsageError(
-                    f"the tool {getattr(tool, '__name__', tool)} must be a function with type "
-                    f"hints, and a docstring whose `Args:` describe each parameter: {error}"
-                ) from error
-            if (name := self.schemas[-1]["function"]["name"]) in self._tools:
-                raise UsageError(f"two tools are named {name!r}")
-            self._tools[name] = tool
+            if isinstance(source, str) and source in methods:
+                tool = _Tool(methods[source], is_method=True)
+            else:
+                function = rl_core.load("tool", source) if isinstance(source, str) else source
+                tool = _Tool(function, is_method=False)
+            if tool.name in self._tools:
+                raise UsageError(f"two tools are named {tool.name!r}")
+            self._tools[tool.name] = tool
+        self.schemas = [tool.schema for tool in self._tools.values()]
 
-    def __call__(self, calls: Sequence[Message]) -> list[tuple[Message, bool]]:
-        """Make all the calls at once. For each, give the reply and whether that is an error."""
-        functions = [call["function"] for call in calls]
-        jobs = [functools.partial(self._call, x["name"], x["arguments"]) for x in functions]
-        results = call_all(jobs, threads=True, timeout=self._timeout)
-        replies = []
-        for call, result in zip(calls, results, strict=True):
-            if isinstance(result, TimeoutError) and not result.args:
-                result = TimeoutError(f"no answer within {self._timeout:g} s")
-            message = reply(call["function"]["name"], call["id"], result)
-            replies.append((message, isinstance(result, Exception)))
-        return replies
+    @classmethod
+    def of(
+        cls, sources: Sequence[ToolSource], environments: Environments | None, timeout: float
+    ) -> Self | None:
+        """These tools, with all the methods of an environment that has no `step`."""
+        methods = environments.methods if environments else {}
+        if environments and not environments.has_step:
+            sources = [*sources, *(name for name in methods if name not in sources)]
+        return cls(sources, methods, timeout) if sources else None
 
-    def _call(self, name: str, arguments: dict[str, Any]) -> Any:
+    async def __call__(self, game: Game, calls: Sequence[Message]) -> list[tuple[Message, bool]]:
+        """Make a turn's calls. For each, give the reply and whether that is an error.
+
+        Functions run side by side. Methods share their instance, and so run in order.
+        """
+        together, in_order = asyncio.Semaphore(MAX_AT_ONCE), asyncio.Semaphore()
+
+        async def answer(call: Message) -> tuple[Message, bool]:
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            is_method = name in self._tools and self._tools[name].is_method
+            async with in_order if is_method else together:
+                result = await self._result(game, name, arguments)
+            return reply(name, call["id"], result), isinstance(result, Exception)
+
+        with game.clock.paused():
+            return await asyncio.gather(*map(answer, calls))
+
+    async def _result(self, game: Game, name: str, arguments: Mapping[str, Any]) -> object:
         if name not in self._tools:
-            raise LookupError(f"there is no tool {name!r}. {did_you_mean(name, self._tools)}")
-        return self._tools[name](**arguments)
+            return LookupError(f"there is no tool {name!r}. {did_you_mean(name, self._tools)}")
+        tool, limit = self._tools[name], asyncio.timeout(self._timeout)
+        try:
+            with contextlib.closing(Worker()) as own:
+                worker = game.worker if tool.is_method else own
+                async with limit:
+                    return await outcome(tool.bind(game.environment, arguments), worker.submit)
+        except Exception as error:
+            late = TimeoutError(f"no answer within {self._timeout:g} s")
+            return late if limit.expired() else error
 
 
 def reply(name: str, call_id: str, result: object) -> Message:

@@ -33,6 +33,7 @@ SAFE_CLASSES: list[Any] = [
 
 # A recipe does not record an option that is new, or that a user's subclass passes on or hides.
 _DEFAULTS_OF_FORMAT_1: dict[str, dict[str, Any]] = {
+    "rl_envs_llm.PromptEnv": {"lockstep": True},
     "rl_marl.PettingZooEnv": {"sides": {}},
     "rl_marl.MultiAgentActorCritic": {"critic_sees": "team"},
     "rl_offpolicy.Explorer": {"critic_sees": "team"},

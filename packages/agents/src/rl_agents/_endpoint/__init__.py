@@ -1,0 +1,1 @@
+"""The HTTP server, and the requests that it answers."""
