@@ -263,6 +263,13 @@ RECIPES = {
     "language, distilled, top-p": merged(
         _LANGUAGE, {"module": {"top_p": 0.9}, "loss": {"name": "gkd", "teacher_model": "hybrid"}}
     ),
+    "language, agent": merged(
+        _LANGUAGE,
+        {
+            "env": {"agent": "llm_agents:chat_twice"},
+            "module": {"chat_template": "{% for m in messages %}{{ m.content }} j {% endfor %}"},
+        },
+    ),
     "language, ppo, bfloat16": merged(
         _LANGUAGE, {"module": {"dtype": "bfloat16"}, "loss": {"name": "ppo-clip"}}
     ),

@@ -140,11 +140,15 @@ class Scripted(Sampler):
 
     def __init__(self, lm, turns):
         super().__init__(lm)
-        self.turns, self.contexts = iter(turns), []
+        self.turns, self.contexts = list(turns), []
 
     def generate(self, prompts, **options):
-        tokens = next(self.turns)
-        self.contexts.append(prompts[0])
+        return [*map(self._call, prompts)]
+
+    def _call(self, context):
+        if context not in self.contexts:
+            self.contexts.append(context)
+        tokens = self.turns[self.contexts.index(context)]
         is_cut = tokens[-1] not in self.model.eos_token_ids
         text = self.model.tokenizer.decode(tokens[: None if is_cut else -1], True)
-        return [Call(x, tokens, [0.0] * len(tokens), None, text, is_cut) for x in prompts]
+        return Call(context, tokens, [0.0] * len(tokens), None, text, is_cut)

@@ -1,4 +1,4 @@
-"""The agent of the recipe `agent-grpo`. It is written for any OpenAI client, and knows no trainer."""
+"""The agent of the recipe `agent-grpo`, which is written for any OpenAI client."""
 
 import re
 from typing import Annotated, Any
@@ -19,17 +19,16 @@ def run(client: OpenAI, prompt: str, contents: dict[str, str], answer: str) -> f
         )
         return reply.choices[0].message.content or ""
 
-    result = open_container(ask(f"Name the container to open. {prompt}", 4), contents)
-    summary = ask(f"Sum up in a few words what was found: {result}", 6)
-    return float(
-        _words(ask(f"Repeat only the last word of these notes: {summary}", 3))[-1:] == [answer]
-    )
+    history = open_container(ask(prompt, 5), contents)
+    summary = ask(f"Shorten this: {history}", 6)
+    reply = ask(f"Notes: {summary}\nWhat was found? Reply with one word.", 3)
+    return float(answer in _words(reply))
 
 
 def open_container(name: str, contents: dict[str, str]) -> str:
     """The tool, which opens the first container that is named."""
     named = [word for word in _words(name) if word in contents]
-    return f"Found: {contents[named[0]]}" if named else "There is no such container."
+    return f"The {named[0]} holds a {contents[named[0]]}." if named else "Nothing was opened."
 
 
 def _words(text: str) -> list[str]:

@@ -14,6 +14,7 @@ _BENCHMARKS = {
     "marl": "Multi-agent networks and MAPPO and QMIX end to end, against TorchRL.",
     "llm": "The hashing env and the prefix forest, against TorchRL.",
     "llm-grpo": "A GRPO step on distilgpt2, against no sharing and against TRL.",
+    "agents": "An agent's episodes, against transformers' continuous batching and TRL.",
     "scaling": "Time and memory at ten times the usual size.",
 }
 _AGAINST_OTHER_COMPILERS = {

@@ -14,6 +14,7 @@ from rl_objectives import GroupRelativeEstimator, GRPOLoss
 from rl_train import OnPolicyLearner
 
 LEARNING_RATE = 1e-6
+WORDS = [" the", " river", " and", " house", " saw", " a", " green", " of", " dog", " was"]
 
 
 class _Shape(NamedTuple):
@@ -29,10 +30,9 @@ class _Shape(NamedTuple):
 
     def texts(self) -> list[str]:
         """Each word is one token."""
-        words = [" the", " river", " and", " house", " saw", " a", " green", " of", " dog", " was"]
         draw = random.Random(0).choices  # after one repeated word, a group's samples are all equal
-        common, own = draw(words, k=self.common_tokens), self.prompt_tokens - self.common_tokens
-        return ["".join(common + draw(words, k=own)) for _ in range(self.prompts)]
+        common, own = draw(WORDS, k=self.common_tokens), self.prompt_tokens - self.common_tokens
+        return ["".join(common + draw(WORDS, k=own)) for _ in range(self.prompts)]
 
 
 def rows() -> Rows:
@@ -76,18 +76,22 @@ def _ours(shape: _Shape, share: bool) -> Side:
     return _stepping(CausalLM(MODEL, share_prompts=share), shape)
 
 
-def _stepping(model: CausalLM, shape: _Shape) -> Side:
-    model.eos_token_ids = []  # so that every step does the same work
-    sizes = {"num_envs": shape.prompts, "max_new_tokens": shape.new_tokens}
-    env = PromptEnv(model, prompts=shape.texts(), reward=_length, holdout=0, **sizes)  # type: ignore[arg-type]
-    batches = iter(CompletionCollector(env, model, samples=shape.samples))
-    learner = OnPolicyLearner(
+def grpo_learner(model: CausalLM) -> OnPolicyLearner:
+    return OnPolicyLearner(
         GRPOLoss(model, entropy_coeff=0.0),
         GroupRelativeEstimator(),
         epochs=1,
         minibatch_size=None,
         learning_rate=LEARNING_RATE,
     )
+
+
+def _stepping(model: CausalLM, shape: _Shape) -> Side:
+    model.eos_token_ids = []  # so that every step does the same work
+    sizes = {"num_envs": shape.prompts, "max_new_tokens": shape.new_tokens}
+    env = PromptEnv(model, prompts=shape.texts(), reward=_length, holdout=0, **sizes)  # type: ignore[arg-type]
+    batches = iter(CompletionCollector(env, model, samples=shape.samples))
+    learner = grpo_learner(model)
 
     def step() -> _Shape:
         batch = next(batches)
@@ -106,21 +110,20 @@ def _unshared(shape: _Shape) -> dict[str, Side]:
     return {"share_prompts = false": _ours(shape, share=False)}
 
 
-def _trl(shape: _Shape) -> dict[str, Side]:
+def trl_trainer(inputs: list[dict[str, str]], samples: int, new_tokens: int) -> Any:
     """Its fastest form in float32: no dropout, checkpointing, reference, logging or saving."""
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
     loaded = CausalLM(MODEL)
     loaded.tokenizer.pad_token = loaded.tokenizer.eos_token
-    inputs = [{"prompt": text} for text in shape.texts() for _ in range(shape.samples)]
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             folder,
             per_device_train_batch_size=len(inputs),
-            num_generations=shape.samples,
-            max_completion_length=shape.new_tokens,
-            generation_kwargs={"min_new_tokens": shape.new_tokens},
+            num_generations=samples,
+            max_completion_length=new_tokens,
+            generation_kwargs={"min_new_tokens": new_tokens},
             learning_rate=LEARNING_RATE,
             bf16=False,
             use_cpu=True,
@@ -137,6 +140,12 @@ def _trl(shape: _Shape) -> dict[str, Side]:
         )
     trainer.create_optimizer()
     trainer.current_gradient_accumulation_steps = 1
+    return trainer
+
+
+def _trl(shape: _Shape) -> dict[str, Side]:
+    inputs = [{"prompt": text} for text in shape.texts() for _ in range(shape.samples)]
+    trainer = trl_trainer(inputs, shape.samples, shape.new_tokens)
 
     def step() -> _Shape:
         trainer.training_step(trainer.model, inputs, None)

@@ -348,8 +348,8 @@ class PromptEnv(LLMHashingEnv):
     def _append(self, td: TensorDictBase) -> TensorDictBase:
         if self._player.has_replies:
             raise UsageError(
-                "an env with an agent, an environment or tools cannot be stepped a token at a time; "
-                "the collector 'completions' and evaluation play its episodes"
+                "an env with an agent, an environment or tools cannot be stepped a token at a "
+                "time; the collector 'completions' and evaluation play its episodes"
             )
         following = super()._append(td).set("prompt_index", td["prompt_index"])
         if (stops := self._player.stops).strings:

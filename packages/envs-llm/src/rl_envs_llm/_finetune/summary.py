@@ -9,7 +9,7 @@ import numpy as np
 
 from rl_envs_llm._finetune.batches import lay_out
 from rl_envs_llm._model.tree import common_length
-from rl_envs_llm._turns.episode import Episode
+from rl_envs_llm._turns.episode import Call, Episode
 
 _PROMPT, _COMPLETION = 2000, 8000  # the most characters of a sample to show
 
@@ -66,19 +66,27 @@ def pass_at_k(groups: Sequence[Sequence[float]], size: int, threshold: float) ->
 def examples(
     episodes: Sequence[Episode], tokenizer: Any, *, rewarded: bool
 ) -> list[dict[str, Any]]:
-    """The best and the worst episode of the first group, as their last calls had them."""
+    """The best and the worst episode of the first group. Each chain of its calls is a paragraph."""
     group = (x for x in episodes if x.group == episodes[0].group and x.reward is not None)
     ranked, shown = sorted(group, key=lambda episode: -episode.total_reward), {}
     for episode in ranked[:1] + ranked[-1:]:
-        last = episode.calls[-1]
-        chain = [*last.context, *last.tokens]
-        start = common_length(np.array(episode.calls[0].context), np.array(chain))
-        shown[tuple(chain)] = {
-            "prompt": _shortened(tokenizer.decode(chain[:start]), _PROMPT),
-            "completion": _shortened(tokenizer.decode(chain[start:]), _COMPLETION),
+        prompt, chains = episode.calls[0].context, list[list[int]]()
+        for call in episode.calls:
+            if chains and _is_continued(chains[-1], call, tokenizer):
+                chains.pop()
+            chains.append([*call.context, *call.tokens])
+        starts = [common_length(np.array(prompt), np.array(chain)) for chain in chains]
+        texts = [tokenizer.decode(x[start:]) for x, start in zip(chains, starts, strict=True)]
+        shown[tuple(texts)] = {
+            "prompt": _shortened(tokenizer.decode(prompt[: starts[0]]), _PROMPT),
+            "completion": _shortened("\n\n".join(texts), _COMPLETION),
             **({"reward": episode.total_reward} if rewarded else {}),
         }
     return list(shown.values())
+
+
+def _is_continued(chain: list[int], call: Call, tokenizer: Any) -> bool:
+    return tokenizer.decode(call.context).startswith(tokenizer.decode(chain))
 
 
 def _shortened(text: str, most: int) -> str:
