@@ -209,7 +209,8 @@ def run(base_url, api_key, prompt, answer):
         if len(open("run/metrics.jsonl").readlines()) >= 3:
             os.kill(os.getpid(), signal.SIGKILL)
     client = CLIENT.with_options(base_url=base_url, api_key=api_key)
-    reply = client.chat.completions.create(model="x", messages=[{"role": "user", "content": prompt}])
+    messages = [{"role": "user", "content": prompt}]
+    reply = client.chat.completions.create(model="x", messages=messages)
     return reply.choices[0].message.content == answer
 
 CLIENT = OpenAI(base_url="http://127.0.0.1:1", api_key="unused")

@@ -97,8 +97,9 @@ def test_a_stream_adds_up_to_the_whole_answer_and_never_shows_a_stop_string(clie
     ],
 )
 def test_a_bad_request_gets_openais_error(client, options, status, message):
-    with pytest.raises(openai.APIStatusError, match=message) as caught:
+    with pytest.raises(openai.APIStatusError) as caught:
         ask(client, **options)
+    assert message in str(caught.value.body)
     assert caught.value.status_code == status
     assert caught.value.body.keys() == {"message", "type", "param", "code"}
 

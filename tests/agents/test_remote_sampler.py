@@ -43,8 +43,8 @@ def test_an_agents_calls_are_sampled_by_each_new_adapter_with_the_modules_settin
             for call in calls:
                 wanted = plain_log_prob(lm.model, call.context, call.tokens, 0.7)
                 assert call.log_probs == pytest.approx(wanted.tolist(), abs=1e-4)
-            assert len(os.listdir("adapters")) == 1
-    assert not os.listdir("adapters")
+            assert len([*Path("adapters").iterdir()]) == 1
+    assert not any(Path("adapters").iterdir())
 
 
 def test_a_server_that_would_spoil_training_is_refused(monkeypatch):

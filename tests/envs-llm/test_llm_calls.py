@@ -248,3 +248,27 @@ def test_in_one_pass_the_ranks_meet_each_row_once(monkeypatch):
         seen += env.reset()["prompt_index"].flatten().tolist()
         assert env.passes == 1
     assert sorted(seen) == list(range(8))
+
+
+def test_the_cache_does_not_outlast_a_step_of_a_fused_optimiser():
+    lm = tiny_lm()
+    sampler, optimizer = Sampler(lm), torch.optim.AdamW(lm.parameters(), 0.1, fused=True)
+    batch = make_batch(lm, [Episode(sampler.generate([[2, 3, 4]], max_new_tokens=2))])
+    lm.get_dist(batch).log_prob(batch["action"]).sum().backward()
+    optimizer.step()
+    (call,) = sampler.generate([[2, 3, 4]], max_new_tokens=2)
+    wanted = plain_log_prob(lm.model, call.context, call.tokens)
+    assert call.log_probs == pytest.approx(wanted.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_wide_layers_sample_as_transformers_computes_them_and_are_left_as_they_were(kind):
+    wide = {"n_inner": 2**14} if kind == "gpt2" else {"intermediate_size": 2**14, "mlp_bias": True}
+    model = tiny_model(kind, **wide)
+    for name, weight in model.named_parameters():
+        weight.detach().add_(0.1 * name.endswith("bias"))
+    sampler = Sampler(CausalLM(model, tokenizer=word_tokenizer()))
+    for call in sampler.generate([[2, 3, 4], [2, 5]], max_new_tokens=3):
+        wanted = plain_log_prob(model, call.context, call.tokens)
+        assert call.log_probs == pytest.approx(wanted.tolist(), abs=1e-3)
+    assert not any("forward" in vars(layer) for layer in model.modules())

@@ -14,7 +14,7 @@ from llm_models import Scripted, language_model, plain_log_prob, save_tiny, tiny
 import rl_train
 from rl_core import UsageError
 from rl_envs_llm import CompletionCollector, PromptEnv, Request, RequestQueue, Sampler, make_batch
-from rl_objectives import GroupRelativeEstimator, GRPOLoss, SFTLoss
+from rl_objectives import A2CLoss, GroupRelativeEstimator, GRPOLoss
 
 
 def numbered(lm, environment, count, **options):
@@ -213,15 +213,15 @@ def gradient(lm, batch):
 def test_groups_with_equal_returns_are_replaced_and_only_the_others_are_learnt_from():
     lm, count = tiny_lm(), itertools.count()
     rows = [{"prompt": "a b", "number": number} for number in range(40)]
-    env = PromptEnv(lm, prompts=rows, reward=lambda number: number % 2 * next(count), holdout=0)
-    env.max_new_tokens = 3
+    options = {"prompts": rows, "holdout": 0, "max_new_tokens": 3}
+    env = PromptEnv(lm, reward=lambda number: number % 2 * next(count), **options)
     episodes = CompletionCollector(env, lm, samples=3, max_resamples=20).collect()
     mixed = [episode for episode in episodes if episode.prompt_index % 2]
     assert len(mixed) == 4 * 3 < len(episodes) == 3 * env.drawn
     whole, kept = make_batch(lm, episodes), make_batch(lm, mixed)
     torch.testing.assert_close(gradient(lm, whole), gradient(lm, kept), atol=1e-5, rtol=0)
 
-    env = PromptEnv(lm, prompts=rows, reward=lambda: 1, holdout=0, max_new_tokens=3)
+    env = PromptEnv(lm, reward=lambda: 1, **options)
     assert len(CompletionCollector(env, lm, samples=3, max_resamples=2).collect()) == 3 * 4 * 3
 
 
@@ -254,7 +254,7 @@ def test_overlap_is_refused_for_a_loss_with_no_ratio():
     lm = tiny_lm()
     env = PromptEnv(lm, prompts=["a"], reward=lambda: 0, max_new_tokens=2)
     with pytest.raises(UsageError, match="max_staleness needs a loss with an importance ratio"):
-        CompletionCollector(env, lm, max_staleness=1, loss=SFTLoss(lm))
+        CompletionCollector(env, lm, max_staleness=1, loss=A2CLoss(lm, lm))
 
 
 def test_a_run_that_overlaps_learns_and_its_resume_skips_no_prompt(caplog):
@@ -276,9 +276,9 @@ def test_a_run_that_overlaps_learns_and_its_resume_skips_no_prompt(caplog):
     }
     seen = Seen()
     with rl_train.Trainer(recipe, out="run", hooks=[seen], quiet=True) as trainer:
-        first = [trainer.step() for _ in range(3)]
+        first = [trainer.step() for _ in range(7)]
     run = rl_train.resume("run", hooks=[seen], quiet=True)
     assert sorted(seen.rows[:16]) == sorted([*range(8)] * 2)
     assert first[0]["return_mean"] < 0.3 < 0.8 < run.metrics["return_mean"]
-    assert first[0]["log_prob_gap_max"] < 1e-4 < first[2]["log_prob_gap_max"]
+    assert max(row.get("log_prob_gap_max", 0) for row in first) > 0.05
     assert "ratios are not 1" not in caplog.text

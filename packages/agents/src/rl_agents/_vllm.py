@@ -78,7 +78,7 @@ class VLLMSampler(Sampler):
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
         self._folder = Path(adapter_dir or tempfile.gettempdir()).expanduser().absolute()
-        self._adapter, self._version = "", object()
+        self._adapter, self._version = "", b""
         self._loading, self._loads, self._warned_at = threading.Lock(), 0, -float("inf")
 
     def answer(self, queue: RequestQueue) -> None:
@@ -172,7 +172,10 @@ class VLLMSampler(Sampler):
 
     def _publish(self, queue: RequestQueue) -> None:
         """Each version has a name of its own, so that no cache can hold an older one's prefixes."""
-        if (version := self.model.backbone.weights_version()) == self._version:
+        digest = hashlib.sha256()  # since not every optimiser's writes count as a new version
+        for weight in (x for x in self.model.model.parameters() if x.requires_grad):
+            digest.update(weight.detach().float().cpu().contiguous().numpy().data)
+        if (version := digest.digest()) == self._version:
             return
         is_first = not self._adapter
         self._withdraw()

@@ -54,7 +54,7 @@ class Worker:
             context = contextvars.copy_context()
             threading.Thread(target=context.run, args=arguments, daemon=True).start()
         future = Future[Any]()
-        future.add_done_callback(lambda done: done.cancelled() and self.close())  # it may hang
+        future.add_done_callback(self._leave_if_cancelled)
         self._jobs.put(functools.partial(settle, future, job))
         return future
 
@@ -63,6 +63,10 @@ class Worker:
         if self._jobs is not None:
             self._jobs.put(None)
         self._jobs = None
+
+    def _leave_if_cancelled(self, future: Future[Any]) -> None:
+        if future.cancelled():  # its job may hang
+            self.close()
 
     @staticmethod
     @torch.no_grad()

@@ -78,15 +78,18 @@ def _sampling_row() -> dict[str, Any]:
 
 
 def _continuous_batching(episodes: int) -> dict[str, Side]:
-    """With no HTTP. Each next turn is sent as one ends, and prefixes are shared in pages."""
+    """With no HTTP. Each next turn is sent as one ends, and prefixes are shared in pages.
+
+    Its default pages of 256 tokens would share little. These sizes were the fastest of those tried.
+    """
     import transformers
 
     loaded, scripts = _model(), _scripts(episodes)
     generation = transformers.GenerationConfig(do_sample=True, top_k=None, eos_token_id=-1)
 
-    def play(page_size: int, batch_tokens: int) -> int:
+    def play() -> int:
         config = transformers.ContinuousBatchingConfig(
-            page_size=page_size, num_blocks=2**14 // page_size, max_batch_tokens=batch_tokens
+            page_size=16, num_blocks=1024, max_batch_tokens=64
         )
         texts = [text for text in _prompts() for _ in range(episodes // _TASKS)]
         turns, sampled = [0] * episodes, 0
@@ -109,7 +112,7 @@ def _continuous_batching(episodes: int) -> dict[str, Side]:
                     send(row)
         return sampled
 
-    return {"transformers": functools.partial(play, 16, 256)}
+    return {"transformers": play}
 
 
 def _update_row() -> dict[str, Any]:
@@ -127,7 +130,7 @@ def _update_row() -> dict[str, Any]:
 
 
 def _trl(episodes: list[Episode]) -> dict[str, Side]:
-    """Each call is a row. They go in order of length, eight at a time, so that little is padding."""
+    """Each call is a row. They go by length, eight at a time, so that little is padding."""
     calls = [(call, (-1.0) ** n) for n, episode in enumerate(episodes) for call in episode.calls]
     calls.sort(key=lambda pair: len(pair[0].context))
     total, parts = sum(len(call.tokens) for call, _ in calls), []

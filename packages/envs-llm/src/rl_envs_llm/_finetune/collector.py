@@ -284,11 +284,10 @@ class CompletionCollector(_Collector):
 
 
 def _check_overlap(module: CausalLM, loss: Loss | None) -> None:
-    declared = optional.Loss(loss)
-    if declared.one_update or "action_log_prob" not in (declared.in_keys or ["action_log_prob"]):
+    if loss is not None and not hasattr(loss, "clip_epsilon"):
         raise UsageError(
-            f"max_staleness needs a loss with an importance ratio, such as 'grpo' or 'cispo', "
-            f"and {type(loss).__name__} has none"
+            "max_staleness needs a loss with an importance ratio and a clip_epsilon, as 'grpo', "
+            f"'cispo' and 'ppo-clip' have; {type(loss).__name__} would not correct for old weights"
         )
     if module.backbone.shards:
         raise UsageError("max_staleness samples with a copy of the model, which shard rules out")

@@ -63,7 +63,7 @@ class Backbone:
         self._accepts = set(inspect.signature(self.model.forward).parameters)
         self._cache_name = "cache" if "cache" in self._accepts else "past_key_values"
         self._head_is_last = False
-        self.tokens_computed = 0
+        self.tokens_computed = self.training_passes = 0
         self.sharing: dict[str, Sharing | None] = {}  # what the probe has found to be exact
 
     @property
@@ -93,11 +93,16 @@ class Backbone:
     def weights(self) -> list[Tensor]:
         return [*(self.shards.weights if self.shards else self.model.parameters())]
 
-    def weights_version(self) -> list[tuple[int, int]]:
-        """A value that changes when a weight is written to or moved."""
+    def weights_version(self) -> object:
+        """A value that changes when a weight is written to or moved.
+
+        torch does not count a fused optimiser's writes, so it also changes with each training pass.
+        """
         if self.shards:
-            return [(_version(x), _version(local_part(x))) for x in self.shards.weights]
-        return [(x.data_ptr(), _version(x)) for x in self.model.parameters()]
+            each = [(_version(x), _version(local_part(x))) for x in self.shards.weights]
+        else:
+            each = [(x.data_ptr(), _version(x)) for x in self.model.parameters()]
+        return self.training_passes, each
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.head.weight.dtype, device=self.device)

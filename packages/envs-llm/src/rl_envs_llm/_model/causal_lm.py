@@ -286,6 +286,7 @@ class CausalLM(nn.Module):
         of those to score and value. Nothing after a row's last scored step is computed.
         """
         self._stepping = None  # the weights are about to change
+        self.backbone.training_passes += torch.is_grad_enabled()
         batch = scoring.read(td)
         balance = bool(self.router_aux_loss_coef) and torch.is_grad_enabled()
         dist, (hidden, rows, balancing_loss) = self._compute(self.backbone, td, batch, balance)

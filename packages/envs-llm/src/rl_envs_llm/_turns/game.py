@@ -96,7 +96,7 @@ class Game:
             raise EpisodeError(fault) from error
 
     def _submit(self, job: Job) -> Future[Any]:
-        if self.queue.lockstep and not self.queue.error:
+        if self.queue.lockstep:
             return self.clock.pause_until(self.queue.run_in_order(self.number, job))
         return self.worker.submit(job)
 
@@ -154,8 +154,9 @@ class Caller:
             request.future.cancel()
             whole = request.call
             if count:
-                parts = [x and x[:count] for x in (whole.log_probs, whole.values)]
-                calls.append(finish(request, Call(whole.context, whole.tokens[:count], *parts)))
+                scores, values = (x and x[:count] for x in (whole.log_probs, whole.values))
+                part = Call(whole.context, whole.tokens[:count], scores, values)
+                calls.append(finish(request, part))
         return calls
 
     def _free_turn(self, request: Request, turn: int, future: Future[Call]) -> None:

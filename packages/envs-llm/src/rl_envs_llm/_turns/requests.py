@@ -97,6 +97,13 @@ class RequestQueue:
             self._changed.notify()
         return chore.future
 
+    def do_chores(self) -> None:
+        """Call the functions that `run_in_order` has been given."""
+        with self._changed:
+            chores, self._chores = sorted(self._chores, key=lambda chore: chore.order), []
+        for chore in chores:
+            settle(chore.future, chore.job)
+
     def expect(self, callers: int) -> None:
         """Once so many wait, there is no other to wait for."""
         with self._changed:
@@ -107,8 +114,8 @@ class RequestQueue:
         """No more will come. With an error, the sampler raises that and leaves those that wait."""
         with self._changed:
             self._closed, self.error = True, self.error or error
-            for each in (*self._requests, *self._chores) if error else ():
-                each.future.cancel()  # type: ignore[attr-defined]
+            for request in self._requests if error else ():
+                request.future.cancel()
             self._changed.notify()
 
     def waiting(self) -> int:
@@ -128,11 +135,9 @@ class RequestQueue:
             with self._changed:
                 while (delay := self._delay(gather)) > 0:
                     self._changed.wait(min(delay, 1))
-                chores, self._chores = sorted(self._chores, key=lambda x: x.order), []
-                if not chores:
+                if not self._chores:
                     return self._pop(most)
-            for chore in chores:
-                settle(chore.future, chore.job)
+            self.do_chores()
 
     def take_waiting(self, most: int | None) -> list[Request]:
         """The same, without waiting."""

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import logging
 import threading
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
@@ -50,7 +51,9 @@ class Runner:
         except BaseException as error:
             running.cancel()
             queue.close(error)
-            ended.wait(_GRACE)
+            deadline = time.monotonic() + _GRACE
+            while not ended.wait(0.01) and time.monotonic() < deadline:
+                queue.do_chores()
             raise
         if (fault := running.result()) is not None:
             raise fault
@@ -121,9 +124,16 @@ class Runner:
                 game.episode.error = await self._watch(game, play)
         finally:
             if close:
-                if error := await self._watch(game, close):
-                    self._warn(error)
-                game.worker.close()
+                closing = asyncio.create_task(self._close(game, close))
+                try:
+                    await asyncio.shield(closing)
+                finally:  # even if the run stops meanwhile
+                    await closing
+
+    async def _close(self, game: Game, close: Stage) -> None:
+        if error := await self._watch(game, close):
+            self._warn(error)
+        game.worker.close()
 
     async def _watch(self, game: Game, stage: Stage) -> str | None:
         """Run a stage, and return why it failed, if it did."""
@@ -142,5 +152,5 @@ class Runner:
         if task.cancelled():
             return f"the episode of {game.prompt.place} cancelled itself"
         if error is None or isinstance(error, EpisodeError):
-            return error and str(error)
+            return None if error is None else str(error)
         raise error

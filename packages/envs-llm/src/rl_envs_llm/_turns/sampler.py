@@ -15,6 +15,7 @@ from rl_envs_llm._env.text import decoder
 from rl_envs_llm._model.backbone import Output
 from rl_envs_llm._model.causal_lm import CausalLM
 from rl_envs_llm._model.decoder import Decoder
+from rl_envs_llm._model.products import for_few_rows
 from rl_envs_llm._model.turn_ends import Message
 from rl_envs_llm._turns.chat import ChatFormat
 from rl_envs_llm._turns.episode import Call
@@ -140,10 +141,10 @@ class Sampler:
 
     def answer(self, queue: RequestQueue) -> None:
         """Finish each request of a queue. Those that come join the batch between two tokens."""
-        batch: list[Request] = []
+        batch, backbone = list[Request](), self.model.backbone
         while batch := batch or queue.take(self.batch_size):
             try:
-                with self.model.backbone.autocast(enabled=False):
+                with backbone.autocast(enabled=False), for_few_rows(backbone):
                     batch = self._decode(batch, queue)
             except BaseException:
                 for request in batch:
@@ -211,7 +212,7 @@ class Sampler:
 
     def _pick(self, batch: list[Request], output: Output) -> None:
         """Add a token to each request's call."""
-        alike = collections.defaultdict(list)
+        alike = collections.defaultdict[tuple[Any, ...], list[int]](list)
         for row, x in enumerate(batch):
             alike[x.noise is None, x.top_log_probs, *x.settings.items()].append(row)
         for (greedy, top, *settings), rows in alike.items():
