@@ -18,6 +18,8 @@ class VerifiersEnv(PromptEnv):
         id: An installed environment's; or a function that makes one, as in
             "wordle.py:load_environment".
         args: The arguments of its `load_environment`.
+        prompts: Not to be set, since they are its dataset.
+        agent: Not to be set, since it plays its own episodes.
     """
 
     @checked
@@ -27,6 +29,8 @@ class VerifiersEnv(PromptEnv):
         *,
         id: str | Callable[..., Any],
         args: dict[str, Any] | None = None,
+        prompts: None = None,
+        agent: None = None,
         **options: Any,
     ) -> None:
         verifiers = import_extra("verifiers", "'verifiers<0.4'")
@@ -46,8 +50,8 @@ class VerifiersEnv(PromptEnv):
             raise UsageError("this verifiers environment has no dataset to train on")
         if theirs.build_eval_dataset() is not None:
             options.setdefault("eval_prompts", _rows(theirs.get_eval_dataset()))
-        agent = functools.partial(_rollout, theirs, verifiers.OpenAIChatCompletionsClient)
-        super().__init__(module, prompts=_rows(theirs.get_dataset()), agent=agent, **options)
+        play = functools.partial(_rollout, theirs, verifiers.OpenAIChatCompletionsClient)
+        super().__init__(module, prompts=_rows(theirs.get_dataset()), agent=play, **options)
 
 
 def _rows(dataset: Any) -> list[dict[str, Any]]:
