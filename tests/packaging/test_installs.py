@@ -123,8 +123,11 @@ def test_each_wheel_imports_with_only_its_declared_dependencies(tmp_path, dist, 
     environment = from_wheels(tmp_path / "venv", dist, name)
     heavy = run(environment.python, "-c", IMPORT_ALL, name.replace("-", "_")).split()
     assert heavy == ["gymnasium"] * (name == "rl-envs")
-    plugins = environment.plugins()
-    assert {x: plugins[x]["status"] for x in plugins} == {"rl-core": "ok", name: "ok"}
+    plugins, names = (
+        environment.plugins(),
+        ["rl-core", name, *["rl-envs-llm"] * (name == "rl-agents")],
+    )
+    assert {x: plugins[x]["status"] for x in plugins} == dict.fromkeys(names, "ok")
     if name == "rl-envs-llm":
         search = ("search", "--model", "distilbert/distilgpt2", "--prompt", "Hello")
         assert "pip install transformers" in run(environment.command, *search, status=2)

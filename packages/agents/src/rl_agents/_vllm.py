@@ -23,7 +23,12 @@ from rl_envs_llm import Call, CausalLM, Request, RequestQueue, Sampler
 
 log = logging.getLogger("rl_agents")
 Json = dict[str, Any]
-_PASSING = (openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError)
+_PASSING = (
+    openai.APIConnectionError,
+    openai.InternalServerError,
+    openai.RateLimitError,
+    ConnectionAbortedError,
+)
 _MOST_GAP = 0.2  # in a token's log-probability, on average, between the server's model and ours
 # vLLM takes what a request leaves out from the model's generation_config.json.
 _PLAIN = {
@@ -142,9 +147,10 @@ class VLLMSampler(Sampler):
                     self._load()
             return self._client.post("/completions", body=body, cast_to=object)
 
-        reply = self._retrying(send, queue)
         try:
-            return _read(reply["choices"][0], body)
+            return self._retrying(lambda: _read(send()["choices"][0], body), queue)
+        except UsageError:
+            raise
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
             raise UsageError(
                 f"the sampler at {self._url} did not answer with token ids and their "
@@ -234,6 +240,8 @@ class VLLMSampler(Sampler):
 
 
 def _read(choice: Json, body: Json) -> tuple[Call, list[dict[int, float]]]:
+    if choice["finish_reason"] == "abort":  # as when the server is shutting down
+        raise ConnectionAbortedError("It gave up the request.")
     tokens, scores = [*map(int, choice["token_ids"])], choice["logprobs"]
     log_probs = [*map(float, scores["token_logprobs"])]
     if choice["finish_reason"] not in ("stop", "length"):

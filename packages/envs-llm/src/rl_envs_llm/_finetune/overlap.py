@@ -59,7 +59,7 @@ class Overlap(Generic[_T]):
         for future in self._coming:
             future.cancel()
         self._worker.close()
-        self._sampler.close()
+        self._sampler.interrupt()
         if self._busy.acquire(timeout=_GRACE):
             self._busy.release()
 

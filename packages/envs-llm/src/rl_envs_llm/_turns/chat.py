@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import re
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from rl_envs_llm._model.causal_lm import CausalLM
 
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+_ENCODING = threading.Lock()  # a tokenizer keeps a call's options in itself, for every thread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -271,7 +273,8 @@ class ChatFormat:
         has_bos = bool(bos := self._tokenizer.bos_token) and text.startswith(bos)
         try:
             if conversation.has_quotes:
-                tokens = encode_marked_chat(self._tokenizer, text)
+                with _ENCODING:
+                    tokens = encode_marked_chat(self._tokenizer, text)
             else:
                 tokens = self._tokens(text, special=not (conversation.messages or has_bos))
         except (TypeError, ValueError) as error:  # as for half of a surrogate pair, out of JSON
@@ -279,8 +282,8 @@ class ChatFormat:
         return self._known(tokens, conversation.place)
 
     def _tokens(self, text: str, *, special: bool) -> list[int]:
-        # The caller, not the tokenizer, reports a length.
-        return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        with _ENCODING:  # The caller, not the tokenizer, reports a length.
+            return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
     def _known(self, chain: list[int], place: str) -> list[int]:
         if max(chain, default=0) >= self._lm.vocab_size:

@@ -105,7 +105,7 @@ class Caller:
     """How one episode's agent calls the model. Any thread may use it.
 
     Attributes:
-        is_cut: Whether a call has been refused, for being past a limit of the env.
+        is_cut: Whether its latest call was refused, for being past a limit of the env.
     """
 
     def __init__(
@@ -125,8 +125,8 @@ class Caller:
             if self._is_over:
                 raise UsageError("this episode is over")
             room, steps = self._max_length - len(context), sum(self._heard.values())
-            if room < 1 or count > len(self._free) or steps >= self._max_steps:
-                self.is_cut = True
+            self.is_cut = room < 1 or count > len(self._free) or steps >= self._max_steps
+            if self.is_cut:
                 raise UsageError(self._describe_limit(len(context), steps))
             most = min(max_new_tokens or self._new_tokens, self._new_tokens)
             limit, noise, requests = int(min(most, room, self._max_steps - steps)), None, []

@@ -70,7 +70,7 @@ class Sampler:
     ) -> None:
         self.model, self.batch_size, self._chat = model, batch_size, ChatFormat(model)
         self._cache: tuple[object, Decoder] | None = None  # with the version of its weights
-        self._queue, self._closed = RequestQueue(), False
+        self._queue, self._interrupted = RequestQueue(), False
 
     @torch.no_grad()
     def generate(
@@ -157,15 +157,19 @@ class Sampler:
         """Answer a request with a call that has its tokens, and lacks `text` and `truncated`."""
         request.answer(Stops(self.model, request.stop, request.stop_tokens).finish(call))
 
-    def close(self) -> None:
+    def interrupt(self) -> None:
         """Stop for good. Another thread that is sampling gets a `CancelledError`."""
-        self._closed = True
+        self._interrupted = True
         self._attend(self._queue)
+
+    def close(self) -> None:
+        """Free what it holds. A collector calls this as its run ends."""
+        self.release()
 
     def _attend(self, queue: RequestQueue) -> None:
         self._queue = queue
-        if self._closed:
-            queue.close(CancelledError("the sampler is closed"))
+        if self._interrupted:
+            queue.close(CancelledError("the sampler was interrupted"))
 
     def release(self) -> None:
         """Free the cache. Until then, or until the weights change, later calls find prefixes."""
