@@ -130,11 +130,11 @@ def _update_row() -> dict[str, Any]:
 
 
 def _trl(episodes: list[Episode]) -> dict[str, Side]:
-    """Each call is a row. They go by length, eight at a time, so that little is padding."""
+    """Each call is a row. They go by length, four at a time, so that little is padding."""
     calls = [(call, (-1.0) ** n) for n, episode in enumerate(episodes) for call in episode.calls]
     calls.sort(key=lambda pair: len(pair[0].context))
     total, parts = sum(len(call.tokens) for call, _ in calls), []
-    for part in (calls[first : first + 8] for first in range(0, len(calls), 8)):
+    for part in (calls[first : first + 4] for first in range(0, len(calls), 4)):
         inputs = {"advantages": torch.tensor([advantage for _, advantage in part])}
         for name, side, chains in (
             ("prompt", "left", [torch.tensor(call.context) for call, _ in part]),
