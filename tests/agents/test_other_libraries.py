@@ -1,4 +1,4 @@
-"""verifiers, OpenEnv and OpenAI's Agents SDK. Each test runs only where its library is installed."""
+"""verifiers, OpenEnv and OpenAI's Agents SDK. Each test runs only where its library is there."""
 
 import contextlib
 import socket
