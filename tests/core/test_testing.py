@@ -212,7 +212,8 @@ def test_all_our_own_components_pass(cli, plugin):
     assert result.status == 0, result.out
     skipped = {x.split()[2] for x in result.out.splitlines() if x.startswith("skipped")}
     # These need a user's code, run or data.
-    assert skipped <= {"batched:", "mujoco:", "tensor-team:", "distill:", "dpo:", "gkd:"}
+    needy = {"batched:", "mujoco:", "tensor-team:", "distill:", "dpo:", "gkd:", "verifiers:"}
+    assert skipped <= needy
 
 
 def test_check_plugin_reports_each_component(cli, install):
