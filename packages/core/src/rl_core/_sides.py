@@ -32,6 +32,16 @@ class Side:
         """The names of those teams, less its own. A team's view has them under `others`."""
         return [team for team in self.teams if team != self.team]
 
+    @property
+    def is_first(self) -> bool:
+        """Whether its team has what the side's teams share. If sides are not known, each has."""
+        return not self.seats or self.team == next(iter(self.teams))
+
+    @property
+    def is_split(self) -> bool:
+        """Whether its team's agents are on several sides."""
+        return sum(bool(places[self.team]) for places in self.seats.values()) > 1
+
 
 def sides_by_team(env: Any, module: Any = None) -> dict[str, Side]:
     """Each team's `Side`. A module asks for this as its parameter `team_sides`."""

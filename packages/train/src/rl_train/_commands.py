@@ -115,14 +115,28 @@ def evaluate(argv: list[str]) -> None:
     parser.add_argument("--video", metavar="FILE", help="film one episode into an .mp4 or .gif")
     parser.add_argument("--record", metavar="FILE", help="save the episodes as a dataset")
     parser.add_argument("--device", help="where to run the policy (default: cpu)")
+    _measure("evaluate", parser, argv, _print_scores)
+
+
+def _measure(
+    function: str,
+    parser: argparse.ArgumentParser,
+    argv: list[str],
+    show: Callable[[Any, str], None],
+) -> None:
+    """Print what the function returns as JSON, or else `show` it with the run's folder."""
     parser.add_argument("--json", action="store_true", help="print JSON")
     options = _parse_with_set(parser, argv)
     as_json = options.pop("json", False)
     with running_user_code(prints_to_stderr=as_json):
-        result = rl_train.evaluate(**options)
+        result = getattr(rl_train, function)(**options)
     if as_json:
         print(json.dumps(result))
-        return
+    else:
+        show(result, options["run"])
+
+
+def _print_scores(result: dict[str, float], run: str) -> None:
     for key, value in result.items():
         print(f"{printable(key):{max(map(len, result))}}  {value:g}")
 
@@ -137,14 +151,10 @@ def cross_play(argv: list[str]) -> None:
     parser.add_argument("--deterministic", action="store_true", help="take the likeliest actions")
     parser.add_argument("--seed", type=int, metavar="N", help="picks the episodes (default: 0)")
     parser.add_argument("--device", help="where to run the policies (default: cpu)")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    options = _parse_with_set(parser, argv)
-    as_json = options.pop("json", False)
-    with running_user_code(prints_to_stderr=as_json):
-        players = rl_train.cross_play(**options)
-    if as_json:
-        print(json.dumps(players))
-        return
+    _measure("cross_play", parser, argv, _print_table)
+
+
+def _print_table(players: list[dict[str, Any]], run: str) -> None:
     names = [printable(player["name"]) for player in players]
     width, numbers = max(map(len, [*names, "Player"])), range(1, len(players) + 1)
     print(f"    {'Player':{width}}    Elo", *(f"{number:3}" for number in numbers))
@@ -152,7 +162,7 @@ def cross_play(argv: list[str]) -> None:
         rates = ("  -" if x is None else f"{100 * x:3.0f}" for x in player["win_rates"])
         print(f"{number:2}  {name:{width}} {player['elo']:6.0f}", *rates)
     print("A cell has the percentage of games that its row won against its column.")
-    print(f"To draw it: {launched('rl-core')} report {printable(shlex.quote(options['run']))}")
+    print(f"To draw it: {launched('rl-core')} report {printable(shlex.quote(run))}")
 
 
 def sweep(argv: list[str]) -> int:

@@ -137,9 +137,7 @@ class Resolver:
 
 
 def _is_left_to_another(loss: object, side: Side | None) -> bool:
-    if side is None or not (side.seats and optional.Loss(loss).learns_whole_side):
-        return False
-    return side.team != next(iter(side.teams))
+    return side is not None and optional.Loss(loss).learns_whole_side and not side.is_first
 
 
 def _may_be_scalar(annotation: Any) -> bool:

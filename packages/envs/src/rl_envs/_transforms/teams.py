@@ -27,7 +27,7 @@ class CommonReward(Transform):
 
     def check_env(self, env: Env) -> None:
         for team, side in sides_by_team(env).items():
-            if sum(bool(places[team]) for places in side.seats.values()) > 1:
+            if side.is_split:
                 refuse(f"a common reward would mix the rewards of the sides in the team {team!r}")
 
     def transform_spec(self, spec: Composite, groups: Sequence[Any]) -> Composite:

@@ -128,7 +128,7 @@ class Blueprint:
         """Made by the user's `own` class, if one is given."""
         width = self.action.shape.numel()
         if centralized:
-            if self.side and sum(bool(x[self.side.team]) for x in self.side.seats.values()) > 1:
+            if self.side and self.side.is_split:
                 raise UsageError(
                     f"the agents of the team {self.side.team!r} are on several sides, but with "
                     "centralised critics of continuous actions they would all raise each other's "

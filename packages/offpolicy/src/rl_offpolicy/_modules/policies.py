@@ -87,7 +87,7 @@ class QValuePolicy(Explorer):
             mixers = {
                 team: plan.mixing(mixer, mixing_embed_dim)
                 for team, plan in self._blueprints.items()
-                if not (plan.side and plan.side.seats) or team == next(iter(plan.side.teams))
+                if plan.side is None or plan.side.is_first
             }
             self.mixer_network = TeamNetworks(mixers)  # a side's is under its first team
         masks, actions = (

@@ -39,7 +39,7 @@ def sides_of(board: Scoreboard) -> list[Side]:
         raise UsageError("an opponent needs an env with several teams or agents")
     if len(board.sides) < 2:
         raise UsageError(f"an opponent needs an env with two sides or more; {ASK}")
-    if len(board.sides) > 2 and not board.knows_sides:
+    if len(board.sides) > 2 and not board.known_sides:
         refuse(f"any of {', '.join(side.name for side in board.sides)} may be allies; {ASK}")
     return board.sides
 

@@ -39,14 +39,13 @@ class Scoreboard:
         if len(self.groups) == 1 and 1 < size <= MOST_PLAYERS:
             unnamed = [f"{team}_{index}" for index in range(size)]
             self.players = list(optional.Env(env).group_map.get(team, unnamed))
-        self._known = list(optional.Env(env).sides)
-        self.knows_sides = bool(self._known)
-        self._names = [*self.groups, *self.players, *self._known]
+        self.known_sides = list(optional.Env(env).sides)
+        self._names = [*self.groups, *self.players, *self.known_sides]
         self.width = len(self._names)
         seats: list[Mapping[str, list[int]]]
-        if self._known:
+        if self.known_sides:
             every = {k: x for side in sides_by_team(env).values() for k, x in side.seats.items()}
-            seats = [{k: x for k, x in every[name].items() if x} for name in self._known]
+            seats = [{k: x for k, x in every[name].items() if x} for name in self.known_sides]
         elif len(self.groups) > 1:
             seats = [{x: [*range(n)]} for x, n in zip(self.groups, self.sizes, strict=True)]
         else:
@@ -57,21 +56,26 @@ class Scoreboard:
 
     def rewards(self, steps: TensorDictBase) -> NDArray[np.float64]:
         """The env's own, as `[..., width]`. They are 0 in a step that is not real."""
-        each = {team: self._of_agents(steps, team) for team in self.groups}
-        rewards = [reward for reward, _ in each.values()]
         if self.groups == [()]:
-            return rewards[0]
-        for team, (own, _) in each.items() if self.groups[1:] and not self._known else ():
+            return self._of_agents(steps, ())[0]
+        rewards, counted = {}, {}
+        for team in self.groups:
+            rewards[team], real = self._of_agents(steps, team)
+            shape = rewards[team].shape
+            by_agent = real is not None and real.shape == shape
+            counted[team] = real.numpy(force=True) if by_agent else np.broadcast_to(True, shape)
+        columns = [x.mean(-1, keepdims=True) for x in rewards.values()]
+        columns += [*rewards.values()] * bool(self.players)
+        if self.known_sides:  # all of a side's agents have its one reward
+            columns += [_sum(x, rewards) / np.maximum(_sum(x, counted), 1) for x in self.sides]
+        elif len(self.groups) > 1:
+            self._note_cancelling(rewards)
+        return np.concatenate(columns, -1)
+
+    def _note_cancelling(self, rewards: Mapping[str, NDArray[np.float64]]) -> None:
+        for team, own in rewards.items():
             if self._cancels.get(team, True) and own.any():
                 self._cancels[team] = bool((abs(own.sum(-1)) <= 1e-6 * abs(own).sum(-1)).all())
-        columns = [x.mean(-1, keepdims=True) for x in rewards] + rewards * bool(self.players)
-        for side in self.sides if self._known else ():  # all of its agents have its one reward
-            total, count = (
-                sum(each[k][i][..., x].sum(-1, keepdims=True) for k, x in side.seats.items())
-                for i in (0, 1)
-            )
-            columns.append(total / np.maximum(count, 1))
-        return np.concatenate(columns, -1)
 
     def cancel(self, episodes: NDArray[Any]) -> bool:
         """Whether in each of these episodes the agents' returns add up to 0, or else the sides'."""
@@ -114,8 +118,10 @@ class Scoreboard:
             "loss_rate": (own < others) & ~draw,
         }
 
-    def _of_agents(self, steps: TensorDictBase, team: str | tuple[()]) -> tuple[Any, Any]:
-        """Their rewards, and whether each counts."""
+    def _of_agents(
+        self, steps: TensorDictBase, team: str | tuple[()]
+    ) -> tuple[NDArray[np.float64], Any]:
+        """Their rewards, and the mask that those were blanked by, if any."""
         view = team_view(steps, team, self.groups) if team else steps
         raw = view["next"].get("raw_reward", None)
         reward = (view["next", "reward"] if raw is None else raw).cpu().double()
@@ -124,7 +130,9 @@ class Scoreboard:
         else:
             real = real_steps(view)
         reward = reward if real is None else blank(reward, real.cpu())
-        rewards = (reward.squeeze(-1) if team else reward).numpy(force=True)
-        if real is None or real.shape != rewards.shape:
-            return rewards, np.broadcast_to(True, rewards.shape)
-        return rewards, real.numpy(force=True)
+        return (reward.squeeze(-1) if team else reward).numpy(force=True), real
+
+
+def _sum(side: Side, by_team: Mapping[str, NDArray[Any]]) -> Any:
+    """Over the side's agents, as a column."""
+    return sum(by_team[team][..., x].sum(-1, keepdims=True) for team, x in side.seats.items())

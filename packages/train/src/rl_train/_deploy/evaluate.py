@@ -194,7 +194,7 @@ class Evaluator:
     def _default_opponent(self) -> str:
         """Against itself, any policy returns 0 in a zero-sum game, which random play shows."""
         board, sides = self._board, len(self._board.sides)
-        if self.shared or self._frozen or sides < 2 or (sides > 2 and not board.knows_sides):
+        if self.shared or self._frozen or sides < 2 or (sides > 2 and not board.known_sides):
             return "none"
         random = functools.partial(rl_core.act_at_random, self.env)
         trial = np.zeros((0, board.width + 1))

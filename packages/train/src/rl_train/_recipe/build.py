@@ -162,7 +162,7 @@ class Builder:
                 side, part = sides[team], parts[team]
                 if optional.Loss(part.target).learns_whole_side and side.seats:
                     refuse_divided_side(side, roles)
-                    if team != next(iter(side.teams)):
+                    if not side.is_first:
                         continue
                 self.built["module"] = whole.teams[team]
                 own = self._call(part, **changes, **{"side": side} if "side" in part.needs else {})
