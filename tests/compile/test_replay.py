@@ -26,6 +26,7 @@ def test_the_faster_tanh_and_the_products_are_right():
         small = [wide @ narrow, wide.T @ wide[:, :3], narrow.T @ wide.T, wide[:, :1] @ narrow[:1]]
         rows = [wide[:1] @ wide.T, wide[:, 3:20] @ wide[5:22], torch.addmm(narrow[0], wide, narrow)]
         blocks = [
+            large.T @ large[:, :18],
             large @ large.T,
             large.T @ large,
             large[:290] @ large[:290, 1:].repeat(2, 1)[:531],

@@ -43,7 +43,8 @@ def _product(a: Tensor, b: Tensor) -> Any:
     narrow_rows, narrow_columns = rows <= _NARROW, columns <= _NARROW
     if (narrow_columns and a.stride(-1) == 1) or (narrow_rows and b.stride(-2) == 1):
         return (_laid_out(a).unsqueeze(-2) * _laid_out(b.mT).unsqueeze(-3)).sum(-1)
-    if narrow_columns and not narrow_rows and a.stride(-2) == 1:
+    if columns < min(rows, inner) and a.stride(-2) == 1 and b.stride(-1) == 1:
+        # A weight's gradient. This way round, the smaller factor is the one to be transposed.
         return (b.mT @ a.mT).mT.contiguous()
     return NotImplemented
 

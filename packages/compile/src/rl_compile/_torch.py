@@ -1,6 +1,7 @@
 """torch's internals, which no other file here uses. Where one fails, the run is eager."""
 
 import contextlib
+import gc
 import itertools
 import logging
 import re
@@ -33,6 +34,7 @@ INDUCTOR = {
 }
 INDUCTOR_ON_CPU = INDUCTOR | {
     "fx_graph_cache": False,
+    "use_joint_graph_passes": False,  # they find nothing here, and take half a second to load
     "cpp.vec_isa_ok": True,  # trying out the processor would take longer than compiling
     # Inductor writes a value out anew for each use, which in a chain takes exponential time.
     "realize_opcount_threshold": 12,
@@ -65,11 +67,14 @@ def captured(
     def call(*args: Any) -> Any:
         if torch._C._len_torch_dispatch_stack():  # Dynamo would run it uncompiled, and then raise
             raise Uncompilable("a TorchDispatchMode is active")
-        restore = configure()
+        restore, collecting = configure(), gc.isenabled()
+        gc.disable()  # capturing makes so many objects that a tenth of its time would go to this
         try:
             return optimized(*args)
         finally:
             restore()
+            if collecting:
+                gc.enable()
 
     return call
 
@@ -227,7 +232,9 @@ def build_library(source: Path) -> Path:
     from torch._inductor import config, cpp_builder, cpu_vec_isa, exc
 
     with config.patch(INDUCTOR_ON_CPU):
-        flags = cpp_builder.CppTorchDeviceOptions(cpu_vec_isa.pick_vec_isa(), device_type="cpu")
+        flags = cpp_builder.CppTorchDeviceOptions(
+            cpu_vec_isa.pick_vec_isa(), device_type="cpu", extra_flags=["-w", "-g0"]
+        )
         builder = cpp_builder.CppBuilder(source.stem, str(source), flags, str(source.parent))
         try:
             builder.build()
