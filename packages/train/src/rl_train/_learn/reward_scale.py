@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from tensordict import TensorDictBase
 
 from rl_core.batch import real_steps
@@ -24,39 +25,40 @@ class ReturnScaler:
 
     def __init__(self) -> None:
         self.moments = RunningMoments()
-        self._ids, self._sums = torch.zeros(0, dtype=torch.int64), torch.zeros(0)
+        self._ids: NDArray[np.int64] = np.zeros(0, np.int64)
+        self._sums: NDArray[np.float32] = np.zeros(0, np.float32)
 
     def update(self, data: TensorDictBase, gamma: float) -> float:
         """Add a batch, and return the factor for its rewards."""
-        reward = data["next", "reward"].cpu()
-        mask = real_steps(data, reward.shape[:-1])
-        real = torch.ones_like(reward, dtype=torch.bool) if mask is None else mask.cpu()[..., None]
-        returns = reward.float().where(real, 0)
-        decay = gamma * (real & ~data["next", "done"].cpu())
-        ids = data.get(("collector", "traj_ids"), torch.arange(len(data))).cpu()
-        ids = ids.reshape(len(data), -1)
+        returns = data["next", "reward"].float().numpy(force=True).copy()  # NumPy starts sooner
+        mask = real_steps(data, returns.shape[:-1])
+        real = np.broadcast_to(mask is None or mask.numpy(force=True)[..., None], returns.shape)
+        returns[~real] = 0
+        decay = np.float32(gamma) * (real & ~data["next", "done"].numpy(force=True))
+        ids = data.get(("collector", "traj_ids"), torch.arange(len(data)))
+        ids = ids.numpy(force=True).reshape(len(data), -1)
 
-        known, kept = len(self._ids), self._sums.view(-1, *returns.shape[2:])
-        every, place = torch.cat([self._ids, ids[:, 0]]).unique(return_inverse=True)
-        table = kept.new_zeros(len(every), *kept.shape[1:]).index_copy_(0, place[:known], kept)
-        carried = table[place[known:]].numpy()  # NumPy's small operations start sooner
+        known, kept = len(self._ids), self._sums.reshape(-1, *returns.shape[2:])
+        every, place = np.unique(np.concatenate([self._ids, ids[:, 0]]), return_inverse=True)
+        table = np.zeros((len(every), *kept.shape[1:]), np.float32)
+        table[place[:known]] = kept
+        carried = table[place[known:]]
         with np.errstate(all="ignore"):
-            for step, rate in zip(
-                *(x.numpy(force=True).swapaxes(0, 1) for x in (returns, decay)), strict=True
-            ):
+            for step, rate in zip(returns.swapaxes(0, 1), decay.swapaxes(0, 1), strict=True):
                 step += carried
                 carried = step * rate
-        latest = torch.from_numpy(carried)
-        waiting, going = ~torch.isin(self._ids, ids[:, 0]), latest.flatten(1).any(1)
-        self._ids = torch.cat([self._ids[waiting], ids[going, -1]])
-        self._sums = torch.cat([kept[waiting], latest[going]])
+        waiting = ~np.isin(place[:known], place[known:])
+        going = carried.reshape(len(data), -1).any(1)
+        self._ids = np.concatenate([self._ids[waiting], ids[going, -1]])
+        self._sums = np.concatenate([kept[waiting], carried[going]])
 
-        self.moments.update(returns[real])
+        self.moments.update(torch.from_numpy(returns[real]))
         return 1 / unit_of(self.moments.var)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"moments": dict(self.moments.state_dict()), "ids": self._ids, "sums": self._sums}
+        ids, sums = torch.from_numpy(self._ids), torch.from_numpy(self._sums)
+        return {"moments": dict(self.moments.state_dict()), "ids": ids, "sums": sums}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.moments.load_state_dict(state["moments"])
-        self._ids, self._sums = state["ids"], state["sums"]
+        self._ids, self._sums = (state[key].numpy(force=True) for key in ("ids", "sums"))
