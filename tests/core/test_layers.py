@@ -1,9 +1,10 @@
 import pytest
 import torch
 import torchrl.modules
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from rl_core.nn import MLP, ConvNet
+from rl_core.nn import MLP, ConvNet, activation
 
 
 @pytest.mark.parametrize(
@@ -26,3 +27,19 @@ def test_networks_equal_torchrls(ours, theirs, options, shape):
 def test_options_that_disagree_on_the_depth():
     with pytest.raises(ValueError, match="disagree on the number of layers"):
         ConvNet(num_cells=[4, 4], strides=[1, 1, 1])
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+def test_the_default_tanh_is_torchs_with_its_derivatives_and_under_transforms(rows):
+    layer, x = activation("tanh")(), (4 * torch.randn(64, rows)).T.requires_grad_()
+
+    def derivatives(tanh):
+        (first,) = torch.autograd.grad((y := tanh(x)).sin().sum(), x, create_graph=True)
+        return y, first, *torch.autograd.grad(first.square().sum(), x)
+
+    assert_close(derivatives(layer), derivatives(torch.tanh))
+    assert ("Numpy" in layer(x).grad_fn.name()) == (rows == 300)
+    stacked = torch.stack([x, -x]).detach()
+    assert_close(torch.vmap(layer)(stacked), stacked.tanh())
+    traced = make_fx(layer)(stacked[0])
+    assert_close(traced(stacked[1]), stacked[1].tanh())

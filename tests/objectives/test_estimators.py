@@ -12,7 +12,7 @@ from torchrl.objectives.value import functional as theirs
 
 import rl_core
 import rl_objectives
-from rl_core import Categorical, Composite, Unbounded, UsageError
+from rl_core import Bounded, Categorical, Composite, Unbounded, UsageError
 from rl_core.nn import ActorCritic
 from rl_objectives import functional as ours
 
@@ -395,3 +395,18 @@ def test_a_stock_critics_values_of_a_large_batch_are_those_of_each_step():
     rl_objectives.GAE(value_network=critic)(batch)
     for valued, plain in ((batch, seen[:, :-1]), (batch["next"], following)):
         torch.testing.assert_close(valued["state_value"], critic(plain.copy())["state_value"])
+
+
+def test_a_critic_of_images_sees_each_frame_once(monkeypatch):
+    spec = Composite(observation=Bounded(0, 255, (8, 8), dtype=torch.uint8))
+    critic, seen = ActorCritic(spec, Categorical(2)).critic_network, spec.rand((2, 7))
+    done = torch.zeros(2, 6, 1, dtype=torch.bool)
+    batch = seen[:, :-1].clone()
+    batch["next"] = seen[:, 1:].clone().update({"reward": done.float(), "done": done})
+    expected, rows = critic(batch["next"].copy())["state_value"], []
+    convolve = torch.nn.functional.conv2d
+    monkeypatch.setattr(
+        "torch.nn.functional.conv2d", lambda x, *rest: rows.append(len(x)) or convolve(x, *rest)
+    )
+    assert_close(rl_objectives.GAE(value_network=critic)(batch)["next", "state_value"], expected)
+    assert rows == [12] * 3 + [2] * 3  # through three layers

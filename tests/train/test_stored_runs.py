@@ -83,16 +83,20 @@ def drawing_as_then(monkeypatch):
         def normal(x):
             return x.copy_(torch.from_numpy(rng.standard_normal(x.shape, np.float32)))
 
-        def exponential(x):
-            return x.copy_(torch.from_numpy(np.exp(-rng.gumbel(size=x.shape))))
+        def uniform(x, low, high):
+            return x.copy_(torch.from_numpy(np.exp(-np.exp(-rng.gumbel(size=x.shape)))))
 
         def from_numpy(output):
-            with mock.patch.multiple(torch.Tensor, normal_=normal, exponential_=exponential):
+            with mock.patch.multiple(torch.Tensor, normal_=normal, uniform_=uniform):
                 return sample(output)
 
         return sample and from_numpy
 
+    def by_exponentials(dist):
+        return (dist.scores - torch.empty_like(dist.scores).exponential_().log()).argmax(-1)
+
     monkeypatch.setattr(_arrays, "_sampler", sampler)
+    monkeypatch.setattr("rl_core.nn.MaskedCategorical.sample", by_exponentials)
     monkeypatch.setattr("rl_offpolicy._learners.ReplayLearner._can_sample_ahead", lambda _: False)
     monkeypatch.setattr(Minibatches, "_common_size", lambda *_: None)
 

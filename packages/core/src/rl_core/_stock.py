@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 
 _METHODS = (
@@ -42,6 +43,18 @@ def is_unmodified(module: object, *types: type, methods: Collection[str] = ()) -
     if not known or any(name in getattr(module, "__dict__", ()) for name in methods):
         return False
     return not (isinstance(module, nn.Module) and "forward" in methods and _may_have_hooks(module))
+
+
+def runs_eagerly() -> bool:
+    """Whether no compiler, tracer or transform is watching, so that NumPy may stand in."""
+    if torch.compiler.is_compiling():
+        return False
+    try:
+        transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+        traced = torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack()
+        return not (transformed or traced)
+    except AttributeError:
+        return False
 
 
 def _may_have_hooks(module: nn.Module) -> bool:

@@ -1,6 +1,6 @@
 """Networks, action distributions, and an actor-critic sized from an env's specs."""
 
-from rl_core._stock import is_unmodified
+from rl_core._stock import is_unmodified, runs_eagerly
 from rl_core.nn._actor_critic import Actor, ActorCritic, Critic
 from rl_core.nn._distributions import (
     ActionDistribution,
@@ -39,5 +39,6 @@ __all__ = [
     "activation",
     "init_orthogonal",
     "is_unmodified",
+    "runs_eagerly",
     "update_statistics",
 ]

@@ -10,14 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rl_core._stock import is_unmodified
+from rl_core.nn._distributions import LEAST_UNIFORM
 from rl_core.nn._encoder import RunningMoments
 from rl_core.nn._heads import ActionHead, Choice, Continuous
 from rl_core.nn._layers import MLP
+from rl_core.nn._tanh import Tanh
 
 ArrayPolicy = Callable[[Any], dict[str, Any]]
 _Stage = Callable[[NDArray[np.float32]], NDArray[np.float32]]
 _ACTIVATIONS: dict[type, _Stage] = {
-    nn.Tanh: lambda x: np.tanh(x, x),
+    **dict.fromkeys([Tanh, nn.Tanh], lambda x: np.tanh(x, x)),
     nn.ReLU: lambda x: np.maximum(x, 0, out=x),
 }
 _ONE_THREAD = 2**18  # multiply-adds; NumPy gives a larger product threads that torch cannot limit
@@ -95,9 +97,9 @@ def _sampler(part: nn.Module) -> ArrayPolicy | None:
 
         def choose(output: NDArray[np.float32]) -> dict[str, Any]:
             logits = output.reshape(-1, *part.shape)
-            noise, clocks = memory(logits.shape)
-            noise.exponential_()
-            return {"logits": logits, "action": (logits - np.log(clocks)).argmax(-1)}
+            noise, uniform = memory(logits.shape)
+            noise.uniform_(LEAST_UNIFORM, 1)
+            return {"logits": logits, "action": (logits - np.log(-np.log(uniform))).argmax(-1)}
 
         return choose
     if not isinstance(part, Continuous):

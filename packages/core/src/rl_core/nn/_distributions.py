@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+LEAST_UNIFORM = 1e-30  # at 0, the only choice that a mask allows could lose
 
 
 class ActionDistribution(torch.distributions.Distribution, ABC):
@@ -87,11 +88,12 @@ class MaskedCategorical(ActionDistribution):
         return self.logits.exp()
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        # The first of several exponential clocks to ring; faster than torch.multinomial.
+        # The Gumbel-max trick, from uniform numbers, which torch draws the fastest.
         scores = self.scores
         if sample_shape or scores.dtype.itemsize < 4:  # half precision would tie too often
             scores = scores.float().expand(*sample_shape, *scores.shape)
-        return (scores - torch.empty_like(scores).exponential_().log_()).argmax(-1)
+        uniform = torch.empty_like(scores).uniform_(LEAST_UNIFORM, 1)
+        return (scores - uniform.log_().neg_().log_()).argmax(-1)
 
     @property
     def mode(self) -> Tensor:

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from rl_core._errors import UsageError, did_you_mean
 from rl_core._plugins.registry import load
+from rl_core.nn._tanh import Tanh
 
 Activation = Callable[[], nn.Module]
 _Network = TypeVar("_Network", bound=nn.Module)
 
 _ACTIVATIONS: dict[str, Activation] = {
-    "tanh": nn.Tanh,
+    "tanh": Tanh,
     "relu": nn.ReLU,
     "elu": nn.ELU,
     "gelu": nn.GELU,

@@ -8,10 +8,10 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_core import Module, Policy, UsageError, checked, eval_mode
+from rl_core.nn import runs_eagerly
 from rl_objectives import _scoring
 from rl_objectives._estimators import functions, stock_critic
 from rl_objectives._reading import Keyed, KeyMap, blank_inputs, read, read_acted, read_mask
-from rl_objectives._torch import runs_eagerly
 
 _Unit = Annotated[float, Interval(ge=0, le=1)]
 _Cap = Annotated[float, Interval(gt=0, le=1e6)]

@@ -6,22 +6,28 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rl_core.nn import MLP, Critic, ObservationEncoder, is_unmodified
+from rl_core.nn import MLP, Critic, ObservationEncoder, activation, is_unmodified
 
-_LAYERS = (MLP, nn.Linear, nn.LayerNorm, nn.Tanh, nn.ReLU, nn.ELU, nn.GELU, nn.SiLU)
+_ACTIVATIONS: Any = [nn.Tanh, *map(activation, ["tanh", "relu", "elu", "gelu", "silu"])]
+_LAYERS = (MLP, nn.ModuleList, nn.Linear, nn.Conv2d, nn.LayerNorm, *_ACTIVATIONS)
 _MOST_ROWS = 4096  # in one pass; for more, the system's fresh pages cost as much as the arithmetic
 
 
 def is_stock(critic: Any) -> bool:
-    """Whether it is an MLP on numbers, with no part of the user's."""
+    """Whether it is an MLP on numbers or images, with no part of the user's."""
     return (
         is_unmodified(critic, Critic)
         and is_unmodified(critic.encoder, ObservationEncoder)
         and not critic.encoder.agent_ids
-        and all(type(x).__module__ == ObservationEncoder.__module__ for x in critic.encoder.parts)
         and not hasattr(critic.encoder, "extractor")
+        and all(map(_is_stock_part, critic.encoder.parts.modules()))
         and all(is_unmodified(x, *_LAYERS) for x in critic.network.modules())
     )
+
+
+def _is_stock_part(part: nn.Module) -> bool:
+    of_the_core = [type(part)] if type(part).__module__.startswith("rl_core.nn.") else []
+    return is_unmodified(part, *_LAYERS, *of_the_core)
 
 
 def values(critic: Any, steps: TensorDictBase) -> Tensor:

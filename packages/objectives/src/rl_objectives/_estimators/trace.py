@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rl_core import UsageError
-from rl_objectives._torch import runs_eagerly
+from rl_core.nn import runs_eagerly
 
 Rate = float | Tensor
 _HAS_NUMBA = importlib.util.find_spec("numba") is not None
