@@ -16,6 +16,7 @@ from rl_core import Bounded, Categorical, Composite, Unbounded, UsageError
 from rl_core.batch import team_view
 from rl_offpolicy import (
     DeterministicActorCritic,
+    DistributionalDQNLoss,
     DQNLoss,
     MADDPGLoss,
     MASACLoss,
@@ -284,3 +285,14 @@ def test_a_positive_agent_dim_counts_from_the_front(centralized, shared):
     assert_close(front(x), back(x))
     with pytest.raises(ValueError, match="agents on axis 1"):
         front(x[0])
+
+
+def test_a_team_widens_only_its_own_range_of_returns():
+    seen = Composite(red=SEEN["red"], blue=SEEN["red"])
+    action = Composite(action=Categorical(2)).batched(AGENTS)
+    actions = Composite(red=action, blue=action)
+    module = QValuePolicy(seen, actions, groups=["red", "blue"], num_atoms=3, v_min=0, v_max=4)
+    networks = module.value_network
+    DistributionalDQNLoss(networks["red"]).after_batch({"cut_below": 0.0, "cut_above": 1.0})
+    assert networks["red"].support.tolist() == [0, 4, 8]
+    assert networks["blue"].support.tolist() == [0, 2, 4]

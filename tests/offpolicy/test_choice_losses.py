@@ -144,6 +144,13 @@ def test_iql_on_choices_is_torchrls():
         ours(data.set("action", data["action"] + 0.5))
 
 
+def test_iql_imitates_only_the_policys_own_decisions():
+    module, data = StochasticActorCritic(*SPECS, hidden=[16], state_value=True), transitions()
+    loss = IQLLoss(module.actor_network, module.qvalue_network, module.value_network)
+    expected = loss(data[:10])["loss_actor"]
+    assert_close(loss(data.set("acted", torch.arange(24)[:, None] < 10))["loss_actor"], expected)
+
+
 def test_sac_takes_torchrls_networks_for_choices():
     module, data = StochasticActorCritic(*SPECS, hidden=[16]), transitions()
     foreign = SACLoss(*sac_networks(module))

@@ -12,7 +12,7 @@ from rl_core.batch import team_view
 
 
 class RewardScales:
-    """A factor for each loss. A running one is as it is today, however old a sampled step is."""
+    """Keeps a running factor for each loss. A sampled step gets today's, however old it is."""
 
     def __init__(self, losses: Mapping[Any, Loss]) -> None:
         self._losses = losses
@@ -26,8 +26,12 @@ class RewardScales:
             self._factors[team] = self._scaler(team).update(view, 1.0 if gamma is None else gamma)
 
     def apply(self, rows: TensorDictBase, team: Any, scale: float | str) -> TensorDictBase:
-        """The other teams' rewards get the same factor, since a loss may add them to its own."""
+        """A copy of `rows` with scaled rewards. The sample stays as it is for the other teams.
+
+        The rewards under `others` get the same factor, since a loss may add them to its own.
+        """
         factor = self._factors[team] if isinstance(scale, str) else scale
+        rows = rows.copy()
         following = rows.get("next", {})
         for node in (following, *following.get("others", {}).values()):
             if "reward" in node:
@@ -35,7 +39,7 @@ class RewardScales:
         return rows
 
     def moments(self) -> dict[str, Tensor]:
-        """Under the name of each team that a loss trains."""
+        """The running moments, under the name of each team that their loss trains."""
         return {
             f"{name}/reward_{key}" if name else f"reward_{key}": tensor
             for team, loss in self._losses.items()

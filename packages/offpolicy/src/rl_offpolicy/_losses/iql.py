@@ -63,7 +63,7 @@ class IQLLoss(OffPolicyLoss):
         log_prob = log_density(self.actor_network.get_dist(steps.now), steps.action, rows)
         return terms | {
             "loss_value": steps.mean(side * advantage.square()),
-            "loss_actor": -steps.mean(weight * log_prob),
+            "loss_actor": -steps.policy_mean(weight * log_prob),
         }
 
     def _value(self, td: TensorDictBase) -> Tensor:

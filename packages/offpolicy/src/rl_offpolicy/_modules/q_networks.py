@@ -56,7 +56,8 @@ class QNetwork(Head):
     ) -> None:
         super().__init__(encoder, network, "action_value")
         self.waits, self.state_value = waits, state_value
-        self.register_buffer("support", support)
+        # A copy, since a loss widens it in place and other teams were given the same.
+        self.register_buffer("support", None if support is None else support.clone())
         self.register_load_state_dict_pre_hook(_keep_support_unless_saved)
         self.in_keys += ["acted"] * waits + ["action_mask"] * state_value
         self.out_keys += [LOGITS] * (support is not None) + ["state_value"] * state_value
