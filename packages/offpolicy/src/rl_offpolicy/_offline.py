@@ -70,7 +70,7 @@ class OfflineLearner(ReplayLearner):
             self._bounds = bounds_to_clip_to(self.buffer, one, recorded_in)
         self._fix_normalisers(networks_in(module), networks_in(loss))
         if isinstance(module, Explorer):
-            module._offline = True
+            module.is_offline = True
 
     def _fix_normalisers(self, *networks: nn.Module) -> None:
         for rows in chunks(self.buffer):

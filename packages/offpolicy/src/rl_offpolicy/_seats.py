@@ -7,7 +7,7 @@ def seat_table(side: Side) -> list[list[int]]:
     """For each side, its agents' places among those of all the teams, joined in order.
 
     Sides that share a mixer must line up, so each has as many seats for a team as any has. An empty
-    seat holds the place after the last. Unless the sides are known, the team is one by itself.
+    seat holds the place after the last. If the sides are not known, the team counts as one side.
     """
     if not side.seats:
         return [list(range(side.teams[side.team]))]

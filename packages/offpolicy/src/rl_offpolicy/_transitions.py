@@ -7,7 +7,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from rl_core import UsageError
+from rl_core import Module, UsageError
 from rl_core.batch import SHARED_KEYS, blank, real_steps
 from rl_offpolicy._replay.rows import name
 
@@ -23,7 +23,7 @@ def read(td: TensorDictBase, key: str, shape: Sequence[int] | None = None, at: s
 
 
 def present_next(td: TensorDictBase) -> Tensor:
-    """The agents that `next` is to be valued with: also those whose episode was only cut there."""
+    """Which agents count when `next` is valued. One whose episode was only truncated does."""
     following = td["next"]
     staying = ~following["terminated"].bool()
     present = staying.where(td["mask"], following.get("mask", torch.zeros_like(staying)))
@@ -50,7 +50,7 @@ class Transitions:
     Attributes:
         batch: The steps as they came, for a network that needs them in sequence.
         now: The networks' inputs, as a TensorDict that may be written to.
-        next: The same after the step.
+        next: The networks' inputs after the step.
         action: `[steps, *shape]`.
         reward: `[steps]`; with n-step returns, the discounted sum.
         terminated: `[steps]`.
@@ -74,8 +74,8 @@ class Transitions:
 
         self.discount: Tensor | float = gamma
         if "steps_to_next_obs" in td:
-            self.discount = gamma ** self._by_row(td, "steps_to_next_obs", (*td.shape, 1))
-        weight = self._by_row(td, "priority_weight", td.shape) if "priority_weight" in td else None
+            self.discount = gamma ** self._per_agent("steps_to_next_obs", (*td.shape, 1))
+        weight = self._per_agent("priority_weight", td.shape) if "priority_weight" in td else None
         self._real = real = real_steps(td, self.shape)
         if real is not None:
             self._real = real = real.reshape(-1)
@@ -88,7 +88,7 @@ class Transitions:
             weight, self.count = real.to(self.reward), real.sum()
         else:
             self.count = torch.full((), self.shape.numel(), device=self.reward.device)
-        self._share = None if weight is None else weight / weight.sum().clamp(min=1e-38)
+        self._weights = None if weight is None else weight / weight.sum().clamp(min=1e-38)
 
     def _flat(self, td: TensorDictBase) -> TensorDictBase:
         if td.shape == self.shape:
@@ -111,29 +111,27 @@ class Transitions:
             lambda x: x.flatten(0, td.ndim), batch_size=[self.shape.numel()], filter_empty=False
         )  # type: ignore[return-value]
 
-    def _by_row(self, td: TensorDictBase, key: str, shape: Sequence[int]) -> Tensor:
-        """An entry that the buffer gives once for a row, for each of that row's agents."""
-        values = read(td, key, shape).reshape(-1).to(self.reward)
-        return values if td.shape == self.shape else values.repeat_interleave(self.shape[-1])
+    def _per_agent(self, key: str, shape: Sequence[int]) -> Tensor:
+        """An entry that the buffer gives once for a row, repeated for each of the row's agents."""
+        values = read(self.batch, key, shape).reshape(-1).to(self.reward)
+        return values.repeat_interleave(self.shape[-1]) if self.of_team else values
 
     def _blank(self, real: Tensor, reads_mask: bool) -> None:
-        if self.shape == self.batch.shape or "mask" not in self.batch:
+        if not self.of_team or "mask" not in self.batch:
             self.now, self.next = blank(self.now, real), blank(self.next, real)
         else:  # a critic or a mixer that sees the whole team must know who is there
-            here, ahead = self.batch["mask"], present_next(self.batch)
+            here = self.batch["mask"]
             here = here | self.batch["present"] if "present" in self.batch else here
-            here, ahead = here.reshape(-1, 1), ahead.reshape(-1, 1)
-            self.now, self.next = (
-                self._blank_team(self.now, here),
-                self._blank_team(self.next, ahead),
-            )
+            here, ahead = here.reshape(-1, 1), present_next(self.batch).reshape(-1, 1)
+            self.now = self._blank_team(self.now, here)
+            self.next = self._blank_team(self.next, ahead)
             if reads_mask:
                 self.now["mask"], self.next["mask"] = here, ahead
         self.action, self.reward = blank(self.action, real), blank(self.reward, real)
         self.discount = blank(self.discount, real)
 
     def _blank_team(self, td: TensorDictBase, present: Tensor) -> TensorDictBase:
-        """What the team shares counts while any agent is there."""
+        """Blank each absent agent's entries, and the shared ones only where no agent is there."""
         anyone = present.view(self.shape).any(-1, keepdim=True).expand(self.shape).reshape(-1)
         blanked = blank(td.exclude(*SHARED_KEYS), present[:, 0])
         for key in (key for key in SHARED_KEYS if key in td):
@@ -148,7 +146,7 @@ class Transitions:
         """What a network has made of `by_agent`'s steps, along one axis again."""
         return x.flatten(0, 1) if self.of_team else x
 
-    def run(self, network: Any, td: TensorDictBase) -> Any:
+    def run(self, network: Module, td: TensorDictBase) -> Any:
         """A network's outputs for `now` or `next`, by key. It may mix a team's agents."""
         outputs = network(self.by_agent(td))
         if not self.of_team:
@@ -163,7 +161,7 @@ class Transitions:
     @property
     def weighted(self) -> bool:
         """Whether masks or importance weights make `mean` differ from a plain mean."""
-        return self._share is not None
+        return self._weights is not None
 
     def target(self, next_value: Tensor) -> Tensor:
         """`r + discount * next_value`, or `r` alone where the episode terminated."""
@@ -185,12 +183,12 @@ class Transitions:
                 f"cannot average shape {list(x.shape)}: the last axis must be the "
                 f"{len(self.reward)} steps"
             )
-        if self._share is not None:
-            return (x * self._share).sum()
+        if self._weights is not None:
+            return (x * self._weights).sum()
         return x.mean() if x.ndim == 1 else x.mean(-1).sum()
 
     def policy_mean(self, x: Tensor) -> Tensor:
-        """The same over the policy's decisions alone: steps whose `acted` is false are left out."""
+        """The mean over the policy's decisions, which leaves out steps whose `acted` is false."""
         if self._acted is None:
             return self.mean(x)
         return self.mean(x.where(self._acted, 0)) / self.mean(self._acted.to(x)).clamp(min=1e-38)
@@ -202,7 +200,7 @@ class Transitions:
 
 
 def check_choices(steps: Transitions) -> None:
-    """For a loss whose actions are choices."""
+    """Refuse a batch whose actions are not choices, or whose action mask is not in `next` too."""
     if steps.action.ndim != 1 or steps.action.is_floating_point():
         raise UsageError(
             f"'action' must be one index for each step, not {steps.action.dtype} of shape "

@@ -1,7 +1,7 @@
 """What the losses share: the temporal-difference error, target networks and the step count."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import torch
@@ -10,7 +10,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rl_core import Module, Side, UsageError, checked
+from rl_core import Module, Options, Side, UsageError, checked
 from rl_core.batch import MASK_KEYS
 from rl_offpolicy._torch import lerp_all
 from rl_offpolicy._transitions import Transitions
@@ -21,7 +21,7 @@ Tau = Annotated[float, Interval(gt=0, le=1)]
 Positive = Annotated[float, Interval(gt=0, le=1e6)]
 NotNegative = Annotated[float, Interval(ge=0, le=1e6)]
 _Network = TypeVar("_Network", bound=nn.Module)
-_DISTANCES: dict[str, Any] = {
+_DISTANCES: dict[str, Callable[..., Tensor]] = {
     "l1": functional.l1_loss,
     "l2": functional.mse_loss,
     "smooth_l1": functional.smooth_l1_loss,
@@ -46,13 +46,13 @@ def recipe_defaults(module: str, learner: str = "off-policy", **options: Any) ->
 
 
 def keys_of_steps(inputs: Sequence[NestedKey]) -> list[NestedKey]:
-    """All that `Transitions` reads of one agent or team, given its networks' inputs."""
+    """The keys that `Transitions` reads of one agent or team, given its networks' inputs."""
     now = [*inputs, "acted", "present"]
     following = (unravel_key(("next", key)) for key in [*now, "reward", "terminated"])
     return [*now, "action", "mask", *following]
 
 
-def _actors_of_others(keys: Sequence[NestedKey], side: Side | None) -> dict[str, Any]:
+def _actors_of_others(keys: Sequence[NestedKey], side: Side | None) -> dict[str, Module]:
     """The policies of the teams whose actions are among `keys`."""
     teams = [str(key[1]) for key in keys if key[:1] == ("others",) and key[2:3] == ("action",)]
     actors = getattr(side.module, "actor_network", {}) if side and teams else {}
@@ -65,7 +65,8 @@ def _actors_of_others(keys: Sequence[NestedKey], side: Side | None) -> dict[str,
     return {team: actors[team] for team in teams}
 
 
-def _layout(network: nn.Module) -> list[Any]:
+def _layout(network: nn.Module) -> list[nn.Module | Tensor]:
+    """Its layers and weights, by which to tell whether any were added or replaced."""
     return [*network.modules(), *network.parameters()]
 
 
@@ -91,9 +92,11 @@ class OffPolicyLoss(nn.Module):
         **REPLAY_DEFAULTS,
         "learner": {"name": "off-policy"},
     }
-    _steps: Tensor
     extra_keys: ClassVar[Sequence[NestedKey]] = ()
     """Other entries to store, and to put in `steps.now` and `steps.next` if a batch has them."""
+    _unused_options: ClassVar[Mapping[str, str]] = {}
+    """The options of this class that a subclass would ignore, each with the reason to refuse it."""
+    _steps: Tensor
 
     @checked
     def __init__(
@@ -108,27 +111,29 @@ class OffPolicyLoss(nn.Module):
         super().__init__()
         self.gamma, self.loss_function = gamma, loss_function
         self.tau, self.target_update_interval = tau, target_update_interval
+        for name, reason in self._unused_options.items():
+            if getattr(self, name) != Options(OffPolicyLoss)[name].default:
+                raise UsageError(f"{type(self).__name__} {reason}, and takes no {name}")
         self.policy_delay = 1
         keys = [*self.extra_keys, *(key for network in networks for key in network.in_keys)]
         keys.append("action_mask")
-        self._other_actors = _actors_of_others(keys, side)  # which it does not train
+        self._other_actors = _actors_of_others(keys, side)  # a dict, so they are not trained
         self._others_inputs = [
             unravel_key(("next", "others", team, key))
             for team, actor in self._other_actors.items()
             for key in actor.in_keys
         ]
         self._inputs = [key for key in dict.fromkeys(keys) if key != "action"]
-        self._weights: tuple[list[Tensor], list[Tensor]] = [], []  # targets, and their sources
-        self._statistics: list[tuple[nn.Module, nn.Module, str]] = []
-        self._pairs: list[tuple[nn.Module, nn.Module, list[Any]]] = []  # target, source, its layout
+        # Each target network with its source, and the source's layout when it was copied.
+        self._pairs: list[tuple[nn.Module, nn.Module, list[nn.Module | Tensor]]] = []
+        self._pair_tensors()
         self.register_buffer("_steps", torch.zeros((), dtype=torch.int64), persistent=False)
-        self._since_actor = (
-            0  # Python's state changes only with a delayed actor, so replays are native
-        )
+        # This stays 0 unless the actor is delayed, so that a compiled update can be replayed.
+        self._since_actor = 0
 
     @property
     def in_keys(self) -> list[NestedKey]:
-        """All that it may read."""
+        """Every entry that the loss may read."""
         return [*keys_of_steps(self._inputs), *ROW_KEYS, *self._others_inputs]
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
@@ -204,10 +209,11 @@ class OffPolicyLoss(nn.Module):
 
     @torch.no_grad()
     def _follow_sources(self) -> None:
+        """Copy anew each source whose layers have changed. Old weights keep their lag."""
         for target, source, layout in self._pairs:
             if list(map(id, layout)) == list(map(id, now := _layout(source))):
                 continue
-            lagging = dict(zip(*reversed(self._weights), strict=True))
+            lagging = dict(zip(self._source_weights, self._target_weights, strict=True))
             vars(target).clear()  # in place, since a subclass keeps it under a name of its own
             vars(target).update(copy.deepcopy(vars(source), {id(source): target}))
             target.requires_grad_(False).eval()
@@ -217,10 +223,13 @@ class OffPolicyLoss(nn.Module):
             self._pair_tensors()
 
     def _pair_tensors(self) -> None:
-        self._weights, self._statistics = ([], []), []
+        """List the weights that `after_step` moves, and the buffers that it copies."""
+        self._target_weights: list[Tensor] = []
+        self._source_weights: list[Tensor] = []
+        self._statistics: list[tuple[nn.Module, nn.Module, str]] = []
         for target, source, layout in self._pairs:
-            self._weights[0].extend(target.parameters())
-            self._weights[1].extend(x for x in layout if isinstance(x, Tensor))
+            self._target_weights.extend(target.parameters())
+            self._source_weights.extend(x for x in layout if isinstance(x, Tensor))
             saved = source.state_dict().keys() & target.state_dict().keys()
             for path, _ in source.named_buffers():
                 if path in saved:  # by name, since `.to()` replaces buffers
@@ -240,7 +249,7 @@ class OffPolicyLoss(nn.Module):
         if due is not True and due.is_cpu and not torch.compiler.is_compiling():
             due = bool(due)
         if due is not False:  # a graph or a device takes a step of 0, and so needs no branch
-            lerp_all(*self._weights, self.tau * due)
+            lerp_all(self._target_weights, self._source_weights, self.tau * due)
             for target, source, key in self._statistics:
                 old, new = getattr(target, key), getattr(source, key)
                 old.copy_(new if due is True else new.where(due, old))

@@ -12,7 +12,8 @@ from rl_core.nn import MaskedCategorical, TanhNormal
 from rl_offpolicy._losses.base import REPLAY_DEFAULTS, NotNegative
 from rl_offpolicy._transitions import read
 
-_INSIDE = 0.999  # of the range, beyond which a tanh is so flat that a policy would stop learning
+# Actions are kept within this share of their range, since a tanh is too flat to learn beyond it.
+_INSIDE = 0.999
 
 
 class BCLoss(nn.Module):
@@ -71,7 +72,7 @@ class BCLoss(nn.Module):
 
     @staticmethod
     def _weight(td: TensorDictBase) -> Tensor:
-        """Each step's: 0 unless it is real and was the policy's decision."""
+        """Each step's weight, which is 0 unless it is real and was the policy's decision."""
         weight = td.get("priority_weight", None)
         if weight is None:
             weight = torch.ones(td.shape, device=next(iter(td.values(True, True))).device)

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 import torch
 from annotated_types import Interval
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from rl_core import Module, checked
-from rl_offpolicy._losses import tuned
+from rl_core import Module, checked, optional
 from rl_offpolicy._losses.base import NotNegative, Positive, recipe_defaults
-from rl_offpolicy._losses.sac import Pass, SACLoss, log_density
+from rl_offpolicy._losses.sac import Fit, SACLoss, log_density
 from rl_offpolicy._modules.networks import Range
 from rl_offpolicy._transitions import Transitions
 
@@ -31,7 +31,7 @@ class CQLLoss(SACLoss):
     """
 
     recipe_defaults = recipe_defaults("stochastic-actor-critic", "offline")
-    tuned_defaults = staticmethod(tuned.for_none)
+    tuned_defaults = staticmethod(optional.Loss.tuned_defaults)  # none, in place of SAC's
 
     @checked
     def __init__(
@@ -51,20 +51,24 @@ class CQLLoss(SACLoss):
         self.min_q_weight, self.temperature = min_q_weight, temperature
         self.num_random, self.deterministic_backup = num_random, deterministic_backup
 
-    def _next_value(self, value: Tensor, penalty: Tensor) -> Tensor:
-        return value if self.deterministic_backup else value - penalty
+    def _fit_critics(self, steps: Transitions, next_action: Tensor, penalty: Tensor) -> Fit:
+        penalty = torch.zeros_like(penalty) if self.deterministic_backup else penalty
+        return super()._fit_critics(steps, next_action, penalty)
 
-    def _amend(self, steps: Transitions, found: Pass) -> dict[str, Tensor]:
-        critics, draws = self.qvalue_network, (self.num_random, *steps.reward.shape)
+    def _further_terms(
+        self, steps: Transitions, fit: Fit, policy: Distribution | None, next_policy: Distribution
+    ) -> dict[str, Tensor]:
+        draws = (self.num_random, *steps.reward.shape)
         with torch.no_grad():
             low, high = self.range.of(steps.action)
             unit = low.new_empty((self.num_random, *steps.action.shape)).uniform_()
             actions = [torch.lerp(low, high, unit)]
             densities = [-(high - low).expand(steps.action.shape[1:]).log().sum().expand(draws)]
-            here = self.actor_network.get_dist(steps.now) if found.policy is None else found.policy
-            for policy in (here, found.next_policy):
-                actions.append(policy.rsample((self.num_random,)))
-                densities.append(log_density(policy, actions[-1], draws))
-        scores = critics.score(critics.repeat(found.state, 3 * self.num_random), torch.cat(actions))
+            policy = self.actor_network.get_dist(steps.now) if policy is None else policy
+            for dist in (policy, next_policy):
+                actions.append(dist.rsample((self.num_random,)))
+                densities.append(log_density(dist, actions[-1], draws))
+        states = fit.state.expand(3 * self.num_random, *fit.state.shape)
+        scores = self.qvalue_network.score(states, torch.cat(actions))
         soft = ((scores - torch.cat(densities)) / self.temperature).logsumexp(1) * self.temperature
-        return {"loss_cql": self.min_q_weight * steps.mean(soft - found.values)}
+        return {"loss_cql": self.min_q_weight * steps.mean(soft - fit.values)}

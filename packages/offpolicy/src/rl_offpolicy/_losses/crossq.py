@@ -1,15 +1,15 @@
 """SAC without target networks."""
 
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rl_core import Module, UsageError, checked
-from rl_offpolicy._losses import tuned
+from rl_core import Module, UsageError, checked, optional
 from rl_offpolicy._losses.base import REPLAY_DEFAULTS, Positive, recipe_defaults
 from rl_offpolicy._losses.sac import Fit, SACLoss
+from rl_offpolicy._modules.critics import Critics
 from rl_offpolicy._transitions import Transitions
 
 
@@ -22,11 +22,12 @@ def with_batch_norm(**adam: Any) -> dict[str, Any]:
     }
 
 
-def both_steps(critics: Any, steps: Transitions, next_action: Tensor) -> tuple[Any, Tensor]:
-    """The encoded states and the actions of one batch that has the steps and then their next."""
-    inputs: list[Any] = [x.select(*critics.in_keys, strict=False) for x in (steps.now, steps.next)]
-    joined: TensorDictBase = torch.cat(inputs)  # type: ignore[assignment]
-    return critics.encode(joined), torch.cat([steps.action, next_action])
+def both_steps(
+    critics: Critics, steps: Transitions, next_action: Tensor
+) -> tuple[TensorDictBase, Tensor]:
+    """The critics' inputs and the actions of one batch, which has the steps and then their next."""
+    inputs: Any = [td.select(*critics.in_keys, strict=False) for td in (steps.now, steps.next)]
+    return cast(TensorDictBase, torch.cat(inputs)), torch.cat([steps.action, next_action])
 
 
 class CrossQLoss(SACLoss):
@@ -45,8 +46,11 @@ class CrossQLoss(SACLoss):
     recipe_defaults = recipe_defaults(
         "stochastic-actor-critic", hidden=(128, 128), critic_hidden=(256, 256), norm="batch"
     ) | with_batch_norm(betas=(0.5, 0.999))
-    tuned_defaults = staticmethod(tuned.for_none)
+    tuned_defaults = staticmethod(optional.Loss.tuned_defaults)  # none, in place of SAC's
     _has_target = False
+    _unused_options: ClassVar = dict.fromkeys(
+        ["tau", "target_update_interval"], "has no target networks"
+    )
 
     @checked
     def __init__(
@@ -60,11 +64,10 @@ class CrossQLoss(SACLoss):
         super().__init__(actor_network, qvalue_network, alpha_init=alpha_init, **options)
         if self._of_choices:
             raise UsageError('CrossQ needs continuous actions; for choices, take the loss "pqn"')
-        if self.tau != 0.005 or self.target_update_interval != 1:
-            raise UsageError("CrossQ has no target networks, so no tau or target_update_interval")
 
     def _fit_critics(self, steps: Transitions, next_action: Tensor, penalty: Tensor) -> Fit:
-        state, actions = both_steps(self.qvalue_network, steps, next_action)
+        inputs, actions = both_steps(self.qvalue_network, steps, next_action)
+        state = self.qvalue_network.encode(inputs)
         values, ahead = self.qvalue_network.score(state, actions).chunk(2, -1)
         target = steps.target(ahead.detach().amin(0) - penalty)
         return Fit(self.td_loss(steps, values, target), state[: len(penalty)], values)

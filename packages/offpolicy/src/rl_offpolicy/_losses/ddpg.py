@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rl_core import Module, UsageError, checked
 from rl_offpolicy._losses.base import OffPolicyLoss, recipe_defaults
-from rl_offpolicy._modules.critics import as_ensemble, values_choices
+from rl_offpolicy._modules.critics import ChoiceCritics, Critics, as_ensemble
 from rl_offpolicy._modules.networks import allowed_only
 from rl_offpolicy._transitions import Transitions
 
@@ -17,7 +17,7 @@ _LOGIT_PENALTY = 1e-3  # MADDPG's, without which a softmax saturates and stops e
 class DeterministicLoss(OffPolicyLoss):
     """The critics regress on `r + gamma * min Q'(s', a')`, and the actor climbs the first."""
 
-    def __init__(self, actor: Any, critics: Any, delay_actor: bool, /, **options: Any) -> None:
+    def __init__(self, actor: Any, critics: Critics, delay_actor: bool, /, **options: Any) -> None:
         super().__init__(actor, critics, **options)
         if hasattr(actor, "build_dist_from_params"):
             raise UsageError(
@@ -29,6 +29,7 @@ class DeterministicLoss(OffPolicyLoss):
         self.target_qvalue_network = self.make_target(critics)
 
     def _smooth(self, action: Tensor) -> Tensor:
+        """The next action as the target values it. TD3 adds noise here."""
         return action
 
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
@@ -44,9 +45,9 @@ class DeterministicLoss(OffPolicyLoss):
         return terms
 
     def _gain(self, steps: Transitions, state: Any) -> Tensor:
-        """What the actor climbs. For choices, it is the exact mean value under their softmax."""
+        """The value that the actor climbs. For choices, it is the mean under their softmax."""
         critics, outputs = self.qvalue_network, steps.run(self.actor_network, steps.now)
-        if not values_choices(critics):
+        if not isinstance(critics, ChoiceCritics):
             return critics.score(state, outputs["action"], members=slice(1), frozen=True).squeeze(0)
         probs = allowed_only(outputs["logits"], steps.now).softmax(-1)
         with torch.no_grad():

@@ -1,7 +1,7 @@
 """Q-learning of the distribution of returns."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -34,6 +34,7 @@ class DistributionalDQNLoss(DQNLoss):
     recipe_defaults = recipe_defaults(
         "q-value", annealing_num_steps=10_000, eps_end=0.05, num_atoms=51
     )
+    _unused_options: ClassVar = {"loss_function": "minimises a cross-entropy"}
 
     @checked
     def __init__(
@@ -45,23 +46,21 @@ class DistributionalDQNLoss(DQNLoss):
             raise UsageError(
                 f'this loss needs a network that writes {LOGITS!r}, as "q-value" has with num_atoms'
             )
-        if self.loss_function != "l2":
-            raise UsageError("this loss is a cross-entropy, and takes no loss_function")
 
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
-        now, judge, ahead = self._outputs(steps)
-        support: Tensor = self.value_network.support  # type: ignore[attr-defined]
-        atoms: Any = self.target_value_network.support  # which may not have been widened yet
+        online, slow = self.value_network, self.target_value_network
+        now, judge, ahead = self._outputs(steps, online, slow)
         choice = best_choice(judge["action_value"], steps.next)
-        taken, best = _of(now[LOGITS], steps.action.long()), _of(ahead[LOGITS], choice)
-        atoms = atoms[:, None].expand(-1, len(choice))
-        return categorical_terms(steps, taken[None], support, best, atoms)
+        taken, best = _logits_of(now, steps.action.long()), _logits_of(ahead, choice)
+        # The target network's support may not have been widened yet.
+        atoms = slow.support[:, None].expand(-1, len(choice))
+        return categorical_terms(steps, taken[None], online.support, best, atoms)
 
     def after_batch(self, metrics: Mapping[str, float]) -> None:
         """Widen the support on a side where the cuts would add up to much of it."""
         super().after_batch(metrics)
         if self.widen:
-            widen_support(self.value_network.support, metrics, self.gamma, 1)  # type: ignore[attr-defined]
+            widen_support(self.value_network.support, metrics, self.gamma, 1)
 
 
 def categorical_terms(
@@ -99,7 +98,7 @@ def categorical_terms(
 def widen_support(
     support: Tensor, metrics: Mapping[str, float], gamma: float, share: float
 ) -> None:
-    """Add that share of its span on each side where a batch's targets were cut by too much."""
+    """Add `share` of the support's span on each side where targets were cut by too much."""
     if not (metrics.get("cut_below") or metrics.get("cut_above")):
         return
     low, high = support[[0, -1]].tolist()
@@ -110,8 +109,9 @@ def widen_support(
         support.copy_(torch.linspace(low - below, high + above, len(support)))
 
 
-def _of(logits: Tensor, choice: Tensor) -> Tensor:
-    """From `[steps, choices, atoms]` to `[steps, atoms]`."""
+def _logits_of(outputs: Mapping[str, Tensor], choice: Tensor) -> Tensor:
+    """The `[steps, atoms]` logits of one choice in each step."""
+    logits = outputs[LOGITS]
     return logits.gather(1, choice.view(-1, 1, 1).expand(-1, 1, logits.shape[-1])).squeeze(1)
 
 

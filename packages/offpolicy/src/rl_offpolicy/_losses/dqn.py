@@ -1,5 +1,6 @@
 """Deep Q-learning."""
 
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -10,7 +11,7 @@ from rl_core import Module, UsageError, checked
 from rl_offpolicy._losses import tuned
 from rl_offpolicy._losses.base import OffPolicyLoss, Period, Tau, recipe_defaults
 from rl_offpolicy._modules.networks import best_choice
-from rl_offpolicy._modules.q_networks import RecurrentQNetwork
+from rl_offpolicy._modules.q_networks import STATE, RecurrentQNetwork
 from rl_offpolicy._transitions import Transitions, check_choices
 
 
@@ -49,30 +50,28 @@ class DQNLoss(OffPolicyLoss):
         if isinstance(value_network, RecurrentQNetwork):
             self.minibatch_unit = "sequence"
             self._inputs.remove("is_init")  # a sequence is of one episode, from its stored state
-        self.value_network = value_network
-        self.target_value_network = self.make_target(cast(nn.Module, value_network))
+        self.value_network: Any = value_network
+        self.target_value_network: Any = self.make_target(cast(nn.Module, value_network))
 
     @property
     def in_keys(self) -> list[NestedKey]:
-        """A sequence needs only the state that it starts from."""
-        unused = [("next", "recurrent_state")] * isinstance(self.value_network, RecurrentQNetwork)
+        """Every entry that the loss may read. A sequence needs no state but its first."""
+        unused = [("next", STATE)] if isinstance(self.value_network, RecurrentQNetwork) else []
         return [key for key in super().in_keys if key not in unused]
 
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
-        taken, ahead = self._values(steps)
-        return self.td_loss(steps, taken, steps.target(ahead))
-
-    def _values(self, steps: Transitions) -> tuple[Tensor, Tensor]:
-        """`Q(s, a)` and `Q'(s', a')`, for each step."""
-        values, judge, ahead = (x["action_value"] for x in self._outputs(steps))
+        outputs = self._outputs(steps, self.value_network, self.target_value_network)
+        values, judge, ahead = (each["action_value"] for each in outputs)
         if self.double_dqn or "action_mask" in steps.next:
             ahead = ahead.gather(1, best_choice(judge, steps.next).unsqueeze(1))
-        return values.gather(1, steps.action.long().unsqueeze(1)).squeeze(1), ahead.amax(1)
+        taken = values.gather(1, steps.action.long().unsqueeze(1)).squeeze(1)
+        return self.td_loss(steps, taken, steps.target(ahead.amax(1)))
 
-    def _outputs(self, steps: Transitions, *networks: Any) -> tuple[Any, Any, Any]:
-        """The trained network's now, those that pick `a'`, and the target network's next."""
+    def _outputs(
+        self, steps: Transitions, online: Module, slow: Any
+    ) -> tuple[Mapping[str, Tensor], ...]:
+        """The online outputs for `s`, those that pick `a'`, and the slow ones for `s'`."""
         check_choices(steps)
-        online, slow = networks or (self.value_network, self.target_value_network)
         if isinstance(online, RecurrentQNetwork):
             now, following = online.unroll(steps.batch)
             with torch.no_grad():

@@ -1,13 +1,12 @@
 """SAC on residual, normalised networks, with categorical critics."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from rl_core import Module, UsageError, checked
-from rl_offpolicy._losses import tuned
+from rl_core import Module, checked, optional
 from rl_offpolicy._losses.base import Positive, Tau, recipe_defaults
 from rl_offpolicy._losses.crossq import both_steps, with_batch_norm
 from rl_offpolicy._losses.distributional import categorical_terms, widen_support
@@ -49,9 +48,10 @@ class FlashSACLoss(SACLoss):
         )
         | with_batch_norm()
     )
-    tuned_defaults = staticmethod(tuned.for_none)
+    tuned_defaults = staticmethod(optional.Loss.tuned_defaults)  # none, in place of SAC's
     _critics_kind = CategoricalQEnsemble
     _entropy_of_a_value = -0.5
+    _unused_options: ClassVar = {"loss_function": "minimises a cross-entropy"}
 
     @checked
     def __init__(
@@ -64,8 +64,6 @@ class FlashSACLoss(SACLoss):
         **options: Any,
     ) -> None:
         super().__init__(actor_network, qvalue_network, alpha_init=alpha_init, tau=tau, **options)
-        if self.loss_function != "l2":
-            raise UsageError("this loss is a cross-entropy, and takes no loss_function")
         self._give_targets_batch_moments()
 
     def _give_targets_batch_moments(self) -> None:
@@ -75,12 +73,13 @@ class FlashSACLoss(SACLoss):
 
     def _fit_critics(self, steps: Transitions, next_action: Tensor, penalty: Tensor) -> Fit:
         critics, slow, count = self.qvalue_network, self.target_qvalue_network, len(penalty)
+        inputs, actions = both_steps(critics, steps, next_action)
         with torch.no_grad():
-            ahead = slow.outputs(*both_steps(slow, steps, next_action))[:, count:]
+            ahead = slow.outputs(slow.encode(inputs), actions)[:, count:]
             least = slow.mean(ahead).argmin(0)
             ahead = ahead.gather(0, least.view(1, -1, 1).expand(1, -1, ahead.shape[-1]))[0]
             atoms = slow.support[:, None] - penalty
-        state, actions = both_steps(critics, steps, next_action)
+        state = critics.encode(inputs)
         logits = critics.outputs(state, actions)[:, :count]
         terms = categorical_terms(steps, logits, critics.support.detach(), ahead, atoms)
         return Fit(terms, state[:count], critics.mean(logits))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rl_core import Module, checked
 from rl_offpolicy._losses.base import NotNegative, OffPolicyLoss, recipe_defaults
 from rl_offpolicy._losses.sac import log_density, stochastic
-from rl_offpolicy._modules.critics import as_ensemble, values_choices
+from rl_offpolicy._modules.critics import ChoiceCritics, as_ensemble
 from rl_offpolicy._transitions import Transitions, check_choices, read
 
 
@@ -51,18 +51,18 @@ class IQLLoss(OffPolicyLoss):
 
     def terms(self, steps: Transitions) -> dict[str, Tensor]:
         critics, slow, rows = self.qvalue_network, self.target_qvalue_network, steps.reward.shape
-        if values_choices(critics):
+        if isinstance(critics, ChoiceCritics):
             check_choices(steps)
         with torch.no_grad():
             target = steps.target(self._value(steps.next))
             worth = slow.score(slow.encode(steps.now), steps.action).amin(0)
         terms = self.td_loss(steps, critics.score(critics.encode(steps.now), steps.action), target)
         advantage = worth - self._value(steps.now)
-        side = torch.where(advantage > 0, self.expectile, 1 - self.expectile)
+        asymmetry = torch.where(advantage > 0, self.expectile, 1 - self.expectile)
         weight = (advantage.detach() * self.temperature).exp().clamp(max=100)
         log_prob = log_density(self.actor_network.get_dist(steps.now), steps.action, rows)
         return terms | {
-            "loss_value": steps.mean(side * advantage.square()),
+            "loss_value": steps.mean(asymmetry * advantage.square()),
             "loss_actor": -steps.policy_mean(weight * log_prob),
         }
 

@@ -55,7 +55,7 @@ class PQNLoss(OffPolicyLoss):
 
     @property
     def in_keys(self) -> list[NestedKey]:
-        """The estimator has valued the next step already."""
+        """Every entry that the loss may read. The estimator has valued `next` already."""
         outcomes = [("next", "reward"), ("next", "terminated")]
         return [key for key in super().in_keys if key[0] != "next" or key in outcomes]
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from rl_core import Module, Side, UsageError, checked, refuse
 from rl_core.batch import SHARED_KEYS, blank, real_steps
+from rl_offpolicy import _migrations
 from rl_offpolicy._losses.base import ROW_KEYS, keys_of_steps, recipe_defaults
 from rl_offpolicy._losses.dqn import DQNLoss
 from rl_offpolicy._modules.centralized import CHOICE_KEYS
@@ -20,16 +21,16 @@ from rl_offpolicy._transitions import Transitions, by_row
 
 _EXPLORATION: dict[str, Any] = {"annealing_num_steps": 10_000, "eps_end": 0.05}
 _ASK = 'say who wins together, as in env.sides = { red = ["red_0", "red_1"], blue = ["blue_0"] }'
-_ENOUGH_REWARDS = 256  # sampled steps with a reward, before it says that they all cancel
+_ENOUGH_REWARDS = 256  # so many sampled steps must have had a reward, to show that all cancel
 _Agents = dict[str, Tensor]
 """Entries of `[rows, agents, ...]`; or once they are seated, of `[rows, sides, seats, ...]`."""
 
 
 class _SideLoss(DQNLoss):
-    """A side's episode terminates when none of its agents is left.
+    """DQN on the value of a side, whose episode terminates when none of its agents is left.
 
-    Its reward is its agents' mean. While they have always been paid alike, that is one reward for
-    all, so the mean leaves out the agents that are not there.
+    A side's reward is its agents' mean. While they have always been paid alike, that is one reward
+    for all, so the mean leaves out the agents that are not there.
     """
 
     extra_keys = ("mask",)
@@ -55,17 +56,18 @@ class _SideLoss(DQNLoss):
             for team, network in networks.items()
         }
         self._shared_inputs: list[NestedKey] = []
-        self._keywords: list[str] = []
+        self._choice_keys: list[str] = []
         table = seat_table(side) if side else []
         self._count_of_agents = sum(side.teams.values()) if side else 0
         self.register_buffer("_seats", torch.tensor(table) if table[1:] else None, persistent=False)
         self.register_buffer("paid_alike", torch.tensor(True))
+        self.register_load_state_dict_pre_hook(_migrations.add_paid_alike)
         # How many sampled steps had a reward for an agent, and how many had one for the side.
         self.register_buffer("_rewarded", torch.zeros(2, dtype=torch.int64), persistent=False)
 
     @property
     def in_keys(self) -> list[NestedKey]:
-        """With those of the side's other teams."""
+        """Every entry that the loss may read, those of the side's other teams included."""
         keys = [*super().in_keys, *self._shared_inputs]
         keys += [unravel_key(("next", key)) for key in self._shared_inputs]
         for team, inputs in self._inputs_of_others.items():
@@ -88,14 +90,12 @@ class _SideLoss(DQNLoss):
         now, following = (self._seated(each) for each in zip(*teams, strict=True))
         sides = Transitions(self._as_agents(steps.batch, now, following), (), self.gamma)
         with torch.no_grad():
-            ahead = self._mix(following, steps, steps.next, steps.batch["next"])
-        value = self._mix(now, steps, steps.now, steps.batch)
+            ahead = self._mix(following, steps, is_next=True)
+        value = self._mix(now, steps, is_next=False)
         return self.td_loss(sides, value, sides.target(ahead)) | {"count": sides.count}
 
-    def _mix(
-        self, agents: _Agents, steps: Transitions, inputs: TensorDictBase, whole: TensorDictBase
-    ) -> Tensor:
-        """Each side's value in each row, flat. `inputs` is `steps.now` or `steps.next`."""
+    def _mix(self, agents: _Agents, steps: Transitions, *, is_next: bool) -> Tensor:
+        """Each side's value in each row, along one axis. With `is_next`, it is the target's."""
         raise NotImplementedError
 
     def _of_team(self, steps: Transitions, online: Any, slow: Any) -> tuple[_Agents, _Agents]:
@@ -108,12 +108,14 @@ class _SideLoss(DQNLoss):
         now |= {"reward": steps.reward, "real": here if real is None else real.reshape(-1)}
         following = self._choices(ahead, best_choice(judge, steps.next), stays, steps.next)
         rows = (-1, steps.shape[-1])
-        now, following = ({k: x.unflatten(0, rows) for k, x in y.items()} for y in (now, following))
-        return now, following
+        return (
+            {key: entry.unflatten(0, rows) for key, entry in now.items()},
+            {key: entry.unflatten(0, rows) for key, entry in following.items()},
+        )
 
     def _choices(self, values: Tensor, action: Tensor, here: Tensor, td: TensorDictBase) -> _Agents:
         entries = {"value": values.gather(1, action.unsqueeze(1)).squeeze(1).where(here, 0)}
-        if self._keywords:
+        if self._choice_keys:
             entries["action_value"], entries["action"] = blank(values, here), blank(action, here)
             entries["action_mask"] = allowed_only(torch.zeros_like(values), td) == 0
         return entries | {"here": here}
@@ -135,18 +137,19 @@ class _SideLoss(DQNLoss):
 
     @torch.no_grad()
     def _reward(self, now: _Agents) -> Tensor:
+        """Each side's reward. It also notes whether rewards are alike, and whether they cancel."""
         rewards, real = now["reward"], now["real"]
-        highest, lowest = rewards.where(real, -torch.inf).amax(-1), rewards.where(real, torch.inf)
-        self.paid_alike.logical_and_((highest <= lowest.amin(-1)).all())
-        sizes: Any = rewards.shape[-1]
+        highest = rewards.where(real, -torch.inf).amax(-1)
+        lowest = rewards.where(real, torch.inf).amin(-1)
+        self.paid_alike.logical_and_((highest <= lowest).all())
+        sizes: Tensor | int = rewards.shape[-1]
         if self._seats is not None:
             sizes = (self._seats < self._count_of_agents).sum(-1)
         total = rewards.sum(-1)
         if not self._knows_sides:
             gross = rewards.abs().sum(-1)
-            self._rewarded.add_(
-                torch.stack([(gross > 0).sum(), (total.abs() > 1e-5 * gross).sum()])
-            )
+            paid, earned = gross > 0, total.abs() > 1e-5 * gross
+            self._rewarded.add_(torch.stack([paid.sum(), earned.sum()]))
         return total / real.sum(-1).clamp(min=1).where(self.paid_alike, sizes)
 
     def _as_agents(self, batch: TensorDictBase, now: _Agents, following: _Agents) -> TensorDictBase:
@@ -154,7 +157,8 @@ class _SideLoss(DQNLoss):
         column = (*batch.shape, *([] if self._seats is None else [len(self._seats)]), 1)
         sides = batch.select("priority_weight", "steps_to_next_obs", strict=False)
         ended, reward = ~following["here"].any(-1), self._reward(now).view(column)
-        sides["action"], sides["mask"] = reward, now["real"].any(-1).view(column)
+        sides["mask"] = now["real"].any(-1).view(column)
+        sides["action"] = reward  # `Transitions` needs one, which nothing reads
         outcome = {"reward": reward, "terminated": ended.view(column)}
         return sides.set("next", TensorDict(outcome, batch.shape))
 
@@ -165,17 +169,10 @@ class _SideLoss(DQNLoss):
         if paid >= _ENOUGH_REWARDS and not earned:
             refuse(f"this team's rewards always add up to 0, so its agents are rivals; {_ASK}")
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        state.setdefault(f"{prefix}paid_alike", torch.tensor(False))  # it was saved without this
-        super()._load_from_state_dict(state, prefix, *args)
-
 
 def _view_of(td: TensorDictBase, team: str) -> TensorDictBase:
     """Another team's view, from the `others` of a team's."""
-    entries = {
-        **dict(td.select(*ROW_KEYS, strict=False).items()),
-        **dict(td["others", team].items()),
-    }
+    entries = dict(td.select(*ROW_KEYS, strict=False).items()) | dict(td["others", team].items())
     following = TensorDict(dict(td["next", "others", team].items()), td.batch_size)
     return TensorDict({**entries, "next": following}, td.batch_size)
 
@@ -198,9 +195,7 @@ class VDNLoss(_SideLoss):
             raise UsageError('VDN needs an env with teams; for one agent, take the loss "dqn"')
         super().__init__(value_network, **options)
 
-    def _mix(
-        self, agents: _Agents, steps: Transitions, inputs: TensorDictBase, whole: TensorDictBase
-    ) -> Tensor:
+    def _mix(self, agents: _Agents, steps: Transitions, *, is_next: bool) -> Tensor:
         return agents["value"].sum(-1).flatten()
 
 
@@ -222,7 +217,7 @@ class QMixerLoss(_SideLoss):
         super().__init__(value_network, **options)
         for key in mixer_network.in_keys:
             if key in CHOICE_KEYS:
-                self._keywords.append(str(key))
+                self._choice_keys.append(str(key))
             elif (key if isinstance(key, str) else key[0]) in SHARED_KEYS:
                 self._shared_inputs.append(key)
             elif key not in (*self._inputs, "chosen_action_value"):
@@ -230,14 +225,13 @@ class QMixerLoss(_SideLoss):
         self.mixer_network = mixer_network
         self.target_mixer_network = self.make_target(cast(nn.Module, mixer_network))
 
-    def _mix(
-        self, agents: _Agents, steps: Transitions, inputs: TensorDictBase, whole: TensorDictBase
-    ) -> Tensor:
+    def _mix(self, agents: _Agents, steps: Transitions, *, is_next: bool) -> Tensor:
+        inputs, whole = (steps.next, steps.batch["next"]) if is_next else (steps.now, steps.batch)
         td, anyone = by_row(inputs, steps.shape[-1]), agents["here"].flatten(1).any(1)
         for key in (key for key in self._shared_inputs if key in whole):
             td[key] = blank(whole[key].flatten(0, whole.ndim - 1), anyone)
-        entries = {key: agents[key] for key in self._keywords}
+        entries = {key: agents[key] for key in self._choice_keys}
         for key, x in (entries | {"chosen_action_value": agents["value"].unsqueeze(-1)}).items():
             td[key] = x.squeeze(1) if self._seats is None else x
-        mixer = self.mixer_network if inputs is steps.now else self.target_mixer_network
+        mixer = self.target_mixer_network if is_next else self.mixer_network
         return mixer(td)["chosen_action_value"].flatten()

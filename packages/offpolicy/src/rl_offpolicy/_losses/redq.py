@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_core import Module, UsageError, checked
-from rl_offpolicy._losses import tuned
+from rl_core import Module, UsageError, checked, optional
 from rl_offpolicy._losses.base import Period, Positive, recipe_defaults
-from rl_offpolicy._losses.sac import Pass, SACLoss
+from rl_offpolicy._losses.sac import Fit, SACLoss
 from rl_offpolicy._transitions import Transitions
 
 
@@ -27,7 +26,7 @@ class REDQLoss(SACLoss):
     """
 
     recipe_defaults = recipe_defaults("stochastic-actor-critic", num_qvalue_nets=10)
-    tuned_defaults = staticmethod(tuned.for_none)
+    tuned_defaults = staticmethod(optional.Loss.tuned_defaults)  # none, in place of SAC's
 
     @checked
     def __init__(
@@ -57,5 +56,7 @@ class REDQLoss(SACLoss):
     def _temperature_parts(self, log_prob: Tensor, next_log_prob: Tensor) -> tuple[Tensor, Tensor]:
         return self.log_alpha.exp(), (log_prob + next_log_prob) / 2  # as TorchRL has it
 
-    def _amend(self, steps: Transitions, found: Pass) -> dict[str, Tensor]:
-        return {"loss_qvalue": found.terms["loss_qvalue"] / self.qvalue_network.size}
+    def _fit_critics(self, steps: Transitions, next_action: Tensor, penalty: Tensor) -> Fit:
+        fit = super()._fit_critics(steps, next_action, penalty)
+        fit.terms["loss_qvalue"] = fit.terms["loss_qvalue"] / self.qvalue_network.size
+        return fit

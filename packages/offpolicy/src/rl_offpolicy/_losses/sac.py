@@ -13,12 +13,13 @@ from torch.distributions import Distribution
 from rl_core import Module, UsageError, checked
 from rl_offpolicy._losses import tuned
 from rl_offpolicy._losses.base import OffPolicyLoss, Period, Positive, recipe_defaults
-from rl_offpolicy._modules.critics import as_ensemble, values_choices
+from rl_offpolicy._modules.critics import ChoiceCritics, Critics, as_ensemble
 from rl_offpolicy._modules.networks import Range
 from rl_offpolicy._transitions import Transitions, check_choices
 
 
 def stochastic(actor: Any, loss: object) -> Any:
+    """The actor, which is refused unless it has a distribution."""
     if not hasattr(actor, "build_dist_from_params"):
         raise UsageError(
             f"{type(loss).__name__} needs a stochastic actor, as the module "
@@ -49,16 +50,6 @@ class Fit(NamedTuple):
     values: Tensor
 
 
-class Pass(NamedTuple):
-    """What SAC has computed on a batch."""
-
-    terms: dict[str, Tensor]
-    state: Tensor | TensorDictBase  # as the critics encode it
-    values: Tensor  # of the batch's actions
-    policy: Distribution | None  # None in a step that skips the actor
-    next_policy: Distribution
-
-
 class SACLoss(OffPolicyLoss):
     """Soft actor-critic with a learnt temperature (Haarnoja et al. 2018, arXiv:1812.05905).
 
@@ -86,7 +77,7 @@ class SACLoss(OffPolicyLoss):
     tuned_defaults = staticmethod(tuned.for_sac)
     log_alpha: Tensor
     _has_target = True
-    _critics_kind: type | None = None
+    _critics_kind: type[Critics] | None = None
     _entropy_of_a_value = -1.0  # in nats, for each value of an action from -1 to 1
 
     @checked
@@ -106,7 +97,7 @@ class SACLoss(OffPolicyLoss):
     ) -> None:
         critics = as_ensemble(qvalue_network, options.get("side"), kind=self._critics_kind)
         super().__init__(actor_network, critics, **options)
-        self._of_choices = values_choices(critics)
+        self._of_choices = isinstance(critics, ChoiceCritics)
         self.target_entropy_weight = target_entropy_weight
         if not (min_alpha or 0) <= alpha_init <= (max_alpha or math.inf):
             raise UsageError(
@@ -121,9 +112,8 @@ class SACLoss(OffPolicyLoss):
         start = torch.tensor(math.log(alpha_init), device=device)
         self.log_alpha = nn.Parameter(start, requires_grad=not fixed_alpha)
         self._limits = [x and math.log(x) for x in (min_alpha, max_alpha)]
-        if target_entropy == "auto" and isinstance(
-            bounds := getattr(actor_network, "range", 0), Range
-        ):
+        bounds = getattr(actor_network, "range", None)
+        if target_entropy == "auto" and isinstance(bounds, Range):
             narrowing = bounds.radius.log().clamp(max=0)
             target_entropy = float((narrowing + self._entropy_of_a_value).sum())
         self.target_entropy, self.policy_delay = target_entropy, policy_delay
@@ -138,32 +128,32 @@ class SACLoss(OffPolicyLoss):
             action, next_log_prob = self._draw(ahead, steps)
             if ("next", "acted") in steps.batch:  # one who waits draws nothing
                 next_log_prob = next_log_prob * steps.batch["next", "acted"].reshape(-1)
-        terms, state, values = self._fit_critics(steps, action, alpha * next_log_prob)
-        terms["alpha"], dist = alpha, None
+        fit = self._fit_critics(steps, action, alpha * next_log_prob)
+        terms, dist = fit.terms | {"alpha": alpha}, None
         if self.actor_due:
             dist = self.actor_network.get_dist(steps.by_agent(steps.now))
             action, log_prob = self._draw(dist, steps)
-            value = self._value(critics, state, action, self._pool)
+            value = self._value(critics, fit.state, action, self._pool)
             terms["loss_actor"] = steps.policy_mean(alpha * log_prob - value)
             factor, log_prob = self._temperature_parts(log_prob.detach(), next_log_prob)
             terms["entropy"] = -steps.policy_mean(log_prob)
             if self.log_alpha.requires_grad:
                 wanted = self._wanted_entropy(steps, action)
                 terms["loss_alpha"] = factor * steps.policy_mean(-wanted - log_prob)
-        return terms | self._amend(steps, Pass(terms, state, values, dist, ahead))
+        return terms | self._further_terms(steps, fit, dist, ahead)
 
     def _fit_critics(self, steps: Transitions, next_action: Tensor, penalty: Tensor) -> Fit:
-        """The critics' part, given what `_draw` gave for the next step and alpha times its log."""
+        """Regress the critics on their target. `penalty` is `alpha * log p(next_action)`."""
         critics, slow = self.qvalue_network, self.target_qvalue_network
         with torch.no_grad():
             value = self._value(slow, slow.encode(steps.next), next_action, _least, self._subset())
-            target = steps.target(self._next_value(value, penalty))
+            target = steps.target(value - penalty)
         state = critics.encode(steps.now)
         values = critics.score(state, steps.action)
         return Fit(self.td_loss(steps, values, target), state, values)
 
     def _draw(self, policy: Any, steps: Transitions) -> tuple[Tensor, Tensor]:
-        """An action and its log-probability; or each choice's probability, and the mean log."""
+        """An action and its log-probability. For choices, their probabilities and the mean log."""
         if self._of_choices:
             return steps.flat(policy.probs), -steps.flat(policy.entropy())
         action = policy.rsample()
@@ -178,7 +168,7 @@ class SACLoss(OffPolicyLoss):
         pool: Callable[[Tensor], Tensor],
         members: Tensor | None = None,
     ) -> Tensor:
-        """What the critics expect of what `_draw` gave, which alone gets a gradient."""
+        """The critics' pooled value of what `_draw` gave. The gradient reaches only `drawn`."""
         if not self._of_choices:
             return pool(critics.score(state, drawn, members=members, frozen=True))
         with torch.no_grad():
@@ -195,21 +185,22 @@ class SACLoss(OffPolicyLoss):
         allowed = steps.now["action_mask"].sum(-1)
         return self.target_entropy_weight * allowed.where(allowed > 0, drawn.shape[-1]).log()
 
-    def _next_value(self, value: Tensor, penalty: Tensor) -> Tensor:
-        return value - penalty
-
     def _subset(self) -> Tensor | None:
+        """The indices of the critics that make the target, or None for all."""
         return None
 
     def _pool(self, values: Tensor) -> Tensor:
+        """The value that the actor climbs, given `[critics, steps]` values."""
         return values.min(0).values
 
     def _temperature_parts(self, log_prob: Tensor, next_log_prob: Tensor) -> tuple[Tensor, Tensor]:
         """What multiplies the excess entropy in `loss_alpha`, and what that is measured on."""
         return self.log_alpha, log_prob
 
-    def _amend(self, steps: Transitions, found: Pass) -> dict[str, Tensor]:
-        """The terms that a variant adds or replaces."""
+    def _further_terms(
+        self, steps: Transitions, fit: Fit, policy: Distribution | None, next_policy: Distribution
+    ) -> dict[str, Tensor]:
+        """The terms that a variant adds. `policy` is None in a step that skips the actor."""
         return {}
 
     @torch.no_grad()

@@ -40,8 +40,8 @@ class TD3Loss(DeterministicLoss):
         target_update_interval: Period = 2,
         **options: Any,
     ) -> None:
-        options["target_update_interval"] = target_update_interval
         critics = as_ensemble(qvalue_network, options.get("side"))
+        options["target_update_interval"] = target_update_interval
         super().__init__(actor_network, critics, True, **options)
         own = getattr(actor_network, "range", None)  # a team's spec also has the other teams
         in_team = isinstance(action_spec, Composite) and "action" not in action_spec
@@ -51,7 +51,6 @@ class TD3Loss(DeterministicLoss):
 
     def _smooth(self, action: Tensor) -> Tensor:
         low, high = self.range.of(action)
-        noise = (torch.randn_like(action) * self.policy_noise).clamp(
-            -self.noise_clip, self.noise_clip
-        )
+        noise = torch.randn_like(action) * self.policy_noise
+        noise = noise.clamp(-self.noise_clip, self.noise_clip)
         return torch.addcmul(action, noise, high - low, value=0.5).clamp(low, high)

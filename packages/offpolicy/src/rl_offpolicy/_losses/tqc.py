@@ -1,6 +1,6 @@
 """SAC on quantiles of the return."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from annotated_types import Interval
@@ -30,6 +30,7 @@ class TQCLoss(SACLoss):
 
     recipe_defaults = recipe_defaults("stochastic-actor-critic", num_quantiles=25)
     _critics_kind = QuantileQEnsemble
+    _unused_options: ClassVar = {"loss_function": "minimises a quantile Huber loss"}
 
     @checked
     def __init__(
@@ -41,8 +42,6 @@ class TQCLoss(SACLoss):
         **options: Any,
     ) -> None:
         super().__init__(actor_network, qvalue_network, **options)
-        if self.loss_function != "l2":
-            raise UsageError("this loss is a quantile Huber loss, and takes no loss_function")
         if top_quantiles_to_drop_per_net >= (count := self.qvalue_network.quantiles):
             raise UsageError(
                 f"top_quantiles_to_drop_per_net = {top_quantiles_to_drop_per_net} would leave none "

@@ -27,7 +27,7 @@ def for_dqn(spaces: Collection[str], recipe: Mapping[str, Any]) -> _Tables:
     return tables
 
 
-def for_sac(spaces: Collection[str], recipe: Mapping[str, Any]) -> _Tables:
+def for_sac(spaces: Collection[str], recipe: Mapping[str, Any]) -> Mapping[str, Any]:
     if "image" in spaces:
         return {}
     tables = _shared("stochastic-actor-critic", spaces, recipe)
@@ -37,7 +37,3 @@ def for_sac(spaces: Collection[str], recipe: Mapping[str, Any]) -> _Tables:
         tables["loss"] |= {"alpha_init": 0.05, "target_entropy_weight": 0.2}
         tables["learner"]["updates_per_frame"] = 0.25
     return tables
-
-
-def for_none(spaces: Collection[str], recipe: Mapping[str, Any]) -> _Tables:
-    return {}

@@ -36,7 +36,10 @@ Critic = str | Callable[..., nn.Module]
 
 @dataclass
 class Blueprint:
-    """The specs are one agent's, without batch axes. Each network gets an encoder of its own."""
+    """Builds the networks of one agent or team, each with an encoder of its own.
+
+    The specs are one agent's, without batch axes.
+    """
 
     observation: Spec
     action: Spec
@@ -46,7 +49,7 @@ class Blueprint:
     waits: bool
     side: Side | None
     others: Mapping[str, "Blueprint"]
-    """Those of the other teams on its side."""
+    """The blueprints of the other teams on its side."""
     critics_see_others: bool
     actor_keys: Sequence[str] | None
     critic_keys: Sequence[str] | None
@@ -67,20 +70,19 @@ class Blueprint:
 
     @property
     def choices(self) -> int:
-        """How many there are, if the action is one choice; or else 0."""
-        one = isinstance(self.action, Categorical) and not len(self.action.shape)
-        return int(self.action.n) if one else 0  # type: ignore[attr-defined]
+        """How many choices there are, if the action is one choice; or else 0."""
+        action = self.action
+        return int(action.n) if isinstance(action, Categorical) and not action.shape else 0
 
     def q_network(
         self, memory: Any, state_size: int, dueling: bool, support: Tensor | None, state_value: bool
     ) -> Head:
         if not self.choices:
+            for_vmas = ", or give VMAS continuous_actions = false" if self.agents else ""
             raise UsageError(
                 f"DQN needs an action that is one choice, not {self.action}; "
                 'for several choices, take the loss "ppo-clip"; '
-                'for continuous actions, take the loss "sac" or "td3"'
-                + ", or give VMAS continuous_actions = false"
-                * bool(self.agents)
+                f'for continuous actions, take the loss "sac" or "td3"{for_vmas}'
             )
         if memory and self.norm == "batch":
             raise UsageError('batch norm would count the padding of sequences; take norm = "layer"')
@@ -113,9 +115,8 @@ class Blueprint:
             layers = self._layers(inputs, self.choices, members)
             return CentralizedChoiceQEnsemble(team, layers, size, self.agents, self.choices)
         encoder = self._encoder()
-        return ChoiceQEnsemble(
-            encoder, self._layers(encoder.out_features, self.choices, members), size
-        )
+        layers = self._layers(encoder.out_features, self.choices, members)
+        return ChoiceQEnsemble(encoder, layers, size)
 
     def critics(
         self,
@@ -125,7 +126,7 @@ class Blueprint:
         quantiles: int | None = None,
         atoms: int | None = None,
     ) -> QEnsemble:
-        """Made by the user's `own` class, if one is given."""
+        """Q-functions of a continuous action, made by the user's `own` class if one is given."""
         width = self.action.shape.numel()
         if centralized:
             if self.side and self.side.is_split:
@@ -170,15 +171,14 @@ class Blueprint:
             "device": None,
         }
         made = _made("mixer", make, offered)
-        given = [*inspect.signature(made.forward).parameters.values()]
-        keywords = [x.name for x in given[1:] if x.name in CHOICE_KEYS]
-        others_given = (x for x in given[1:] if x.name not in keywords)
-        reads = any(
-            x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in others_given
+        _, *further = inspect.signature(made.forward).parameters.values()
+        keywords = [each.name for each in further if each.name in CHOICE_KEYS]
+        takes_state = "state_shape" in wanted or any(
+            each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
+            for each in further
+            if each.name not in keywords
         )
-        return Mixing(
-            team if reads or "state_shape" in wanted else None, made, len(seats), keywords
-        )
+        return Mixing(team if takes_state else None, made, len(seats), keywords)
 
     def _encoder(self, *, for_policy: bool = False) -> ObservationEncoder:
         return ObservationEncoder(
@@ -197,9 +197,12 @@ class Blueprint:
         return self._team_encoder(others, actions)
 
     def _team_encoder(
-        self, others: Mapping[str, "Blueprint"], actions: Mapping[str, Any] | None = None
+        self, others: Mapping[str, "Blueprint"], actions: Mapping[str, nn.Module] | None = None
     ) -> TeamEncoder:
-        """It sees the state, or else these `others` too; and any `actions`, by their encoders."""
+        """Encodes the global state, or else the observations of the team and of `others`.
+
+        `actions` has an encoder for each other team whose actions are to be seen as well.
+        """
         seen = {team: x._encoder() for team, x in others.items() if self.state is None}
         sizes = {team: x.agents for team, x in others.items()}
         more = [OthersEncoder(each, sizes) for each in (seen, actions) if each]

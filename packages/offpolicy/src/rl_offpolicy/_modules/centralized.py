@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from rl_core import Spec
 from rl_core.nn import ObservationEncoder, OthersEncoder
-from rl_offpolicy._modules.critics import ChoiceQEnsemble, QEnsemble, chosen
+from rl_offpolicy._modules.critics import ChoiceQEnsemble, Critics, QEnsemble, chosen
 from rl_offpolicy._modules.networks import gumbel_like
-from rl_offpolicy._modules.stack import Stack
+from rl_offpolicy._modules.stack import Members, Stack
 from rl_offpolicy._transitions import by_row
 
 CHOICE_KEYS = ("action_value", "action", "action_mask")
@@ -84,14 +84,16 @@ def _with_ids(x: Tensor, count: int) -> Tensor:
 
 
 class _Seen(NamedTuple):
+    """A team's encoded state, and which of its agents act in it."""
+
     features: Tensor
     acting: Tensor | None
 
 
-class _SeesTeam:
-    encoder: Any
+class _SeesTeam(Critics):
+    """Critics whose state is the whole team's. A loss gives them each agent's step as a row."""
+
     agents: int
-    score: Any
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         values = self.score(self._see(td), td["action"])
@@ -119,12 +121,7 @@ class CentralizedQEnsemble(_SeesTeam, QEnsemble):
         self.in_keys.append("acted")
 
     def score(
-        self,
-        state: Any,
-        action: Tensor,
-        *,
-        members: slice | Tensor | None = None,
-        frozen: bool = False,
+        self, state: Any, action: Tensor, *, members: Members = None, frozen: bool = False
     ) -> Tensor:
         batch = action.shape[: action.ndim - len(self.range.shape)]
         actions = self.range.to_unit(action).reshape(*state.features.shape[:-1], self.agents, -1)
@@ -151,20 +148,17 @@ class CentralizedChoiceQEnsemble(_SeesTeam, ChoiceQEnsemble):
         self.agents, self.choices = agents, choices
         self.in_keys.append("acted")
 
-    def score_all(
-        self, state: Any, *, members: slice | Tensor | None = None, drawn: Any = None
-    ) -> Tensor:
+    def score_all(self, state: Any, *, members: Members = None, drawn: Any = None) -> Tensor:
         return self._given(state, (drawn.log() + gumbel_like(drawn)).argmax(-1), members)
 
     def score(self, state: Any, action: Tensor, **options: Any) -> Tensor:
         return chosen(self._given(state, action, options.get("members")), action)
 
-    def _given(self, state: _Seen, action: Tensor, members: slice | Tensor | None) -> Tensor:
+    def _given(self, state: _Seen, action: Tensor, members: Members) -> Tensor:
+        """The values of all of each agent's choices, if the others take theirs of `action`."""
         features = _with_ids(state.features, self.agents)
         taken = functional.one_hot(action.long().reshape(features.shape[:-1]), self.choices)
         taken = taken.to(features) if state.acting is None else (taken * state.acting).to(features)
         of_others = taken.unsqueeze(-3) * (1 - features[..., -self.agents :, None])
-        values = super().score_all(
-            torch.cat([features, of_others.flatten(-2)], -1), members=members
-        )
-        return values.reshape(-1, *action.shape, self.choices)
+        inputs = torch.cat([features, of_others.flatten(-2)], -1)
+        return super().score_all(inputs, members=members).reshape(-1, *action.shape, self.choices)

@@ -1,7 +1,7 @@
 """Ensembles of Q-functions. A loss encodes a state once, and then scores actions in it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,47 +10,71 @@ from torch import Tensor, nn
 
 from rl_core import Side, Spec, UsageError
 from rl_offpolicy._modules.networks import Range
+from rl_offpolicy._modules.stack import Members
 from rl_offpolicy._transitions import read
 
 log = logging.getLogger("rl_offpolicy")
 
 
-class QEnsemble(nn.Module):
-    """Several Q-functions on one encoder, each layer of which is one batched product.
+class Critics(nn.Module):
+    """Several Q-functions. Calling it writes the least of their values as `state_action_value`.
 
-    Calling it writes the least of their values as `state_action_value`.
+    Args:
+        in_keys: The entries that they read.
+        size: How many there are.
     """
 
-    def __init__(self, encoder: Any, network: nn.Module, spec: Spec, size: int) -> None:
+    encoder: nn.Module
+
+    def __init__(self, in_keys: Iterable[NestedKey], size: int) -> None:
         super().__init__()
-        self.encoder, self.range, self.size = encoder, Range(spec), size
-        self.in_keys: list[NestedKey] = [*encoder.in_keys, "action"]
+        self.in_keys, self.size = list(dict.fromkeys(in_keys)), size
         self.out_keys: list[NestedKey] = ["state_action_value"]
-        self.network = network
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
         values = self.score(self.encode(td), td["action"])
         return td.set("state_action_value", values.amin(0).unsqueeze(-1))
 
-    def encode(self, td: TensorDictBase) -> Tensor:
+    def encode(self, td: TensorDictBase) -> Any:
+        """The state of each step, in the form that `score` takes."""
         return self.encoder(td)
 
-    def repeat(self, state: Tensor, times: int) -> Tensor:
-        """An encoded state with a new first axis, to score several actions in it."""
-        return state.expand(times, *state.shape)
-
     def score(
-        self,
-        state: Tensor,
-        action: Tensor,
-        *,
-        members: slice | Tensor | None = None,
-        frozen: bool = False,
+        self, state: Any, action: Tensor, *, members: Members = None, frozen: bool = False
     ) -> Tensor:
         """`[members, *batch]` values of the actions in an encoded state.
 
         When `frozen`, the gradient reaches the action alone.
         """
+        raise NotImplementedError
+
+
+class ChoiceCritics(Critics):
+    """Q-functions for an action that is one choice. Each values all the choices at once."""
+
+    def score_all(
+        self, state: Any, *, members: Members = None, drawn: Tensor | None = None
+    ) -> Tensor:
+        """`[members, *batch, choices]` values in an encoded state.
+
+        `drawn` has the policy's probabilities, for a critic that sees other agents' choices.
+        """
+        raise NotImplementedError
+
+    def score(self, state: Any, action: Tensor, **options: Any) -> Tensor:
+        return chosen(self.score_all(state, **options), action)
+
+
+class QEnsemble(Critics):
+    """Q-functions of a continuous action on one encoder. Each layer is one batched product."""
+
+    def __init__(self, encoder: Any, network: nn.Module, spec: Spec, size: int) -> None:
+        super().__init__([*encoder.in_keys, "action"], size)
+        self.encoder, self.range, self.network = encoder, Range(spec), network
+
+    def score(
+        self, state: Tensor, action: Tensor, *, members: Members = None, frozen: bool = False
+    ) -> Tensor:
         return self.mean(self.outputs(state, action, members=members, frozen=frozen))
 
     def mean(self, outputs: Tensor) -> Tensor:
@@ -58,14 +82,9 @@ class QEnsemble(nn.Module):
         return outputs.squeeze(-1)
 
     def outputs(
-        self,
-        state: Tensor,
-        action: Tensor,
-        *,
-        members: slice | Tensor | None = None,
-        frozen: bool = False,
+        self, state: Tensor, action: Tensor, *, members: Members = None, frozen: bool = False
     ) -> Tensor:
-        """As `score`, with a last axis for each network's outputs."""
+        """The networks' `[members, *batch, outputs]` outputs, from which `score` is made."""
         bounds, state = self.range, state.detach() if frozen else state
         batch = state.shape[:-1]
         if action.shape != (expected := batch + bounds.shape):
@@ -106,7 +125,7 @@ class OwnCritics(nn.ModuleList):
         super().__init__(members)
         self.features, self.outputs = features, outputs
 
-    def forward(self, x: Tensor, members: slice | Tensor | None, frozen: bool) -> Tensor:
+    def forward(self, x: Tensor, members: Members, frozen: bool) -> Tensor:
         rows, values = x.reshape(-1, x.shape[-1]), []
         inputs = rows[:, : self.features], rows[:, self.features :]
         for member in self:
@@ -118,7 +137,7 @@ class OwnCritics(nn.ModuleList):
 
 
 def _call(network: nn.Module, inputs: tuple[Any, ...], frozen: bool) -> Any:
-    """When `frozen`, its weights get no gradient, and its batch norm goes by running moments."""
+    """Call a network. If `frozen`, it gets no gradient and its batch norm uses running moments."""
     if not frozen:
         return network(*inputs)
     weights = {key: x.detach() for key, x in network.named_parameters()}
@@ -132,61 +151,38 @@ def _call(network: nn.Module, inputs: tuple[Any, ...], frozen: bool) -> Any:
             layer.training = True
 
 
-class ChoiceQEnsemble(nn.Module):
-    """The same for an action that is one choice: each Q-function values all the choices at once."""
+class ChoiceQEnsemble(ChoiceCritics):
+    """Q-functions of a choice on one encoder. Each layer is one batched product."""
 
     def __init__(self, encoder: Any, network: nn.Module, size: int) -> None:
-        super().__init__()
-        self.encoder, self.network, self.size = encoder, network, size
-        self.in_keys: list[NestedKey] = [*encoder.in_keys, "action"]
-        self.out_keys: list[NestedKey] = ["state_action_value"]
+        super().__init__([*encoder.in_keys, "action"], size)
+        self.encoder, self.network = encoder, network
 
-    forward, encode = QEnsemble.forward, QEnsemble.encode
-
-    def score_all(
-        self, state: Tensor, *, members: slice | Tensor | None = None, drawn: Tensor | None = None
-    ) -> Tensor:
-        """`[members, *batch, choices]` values in an encoded state.
-
-        `drawn` has the policy's probabilities, for a critic that sees other agents' choices.
-        """
+    def score_all(self, state: Tensor, *, members: Members = None, drawn: object = None) -> Tensor:
         values = self.network(state, members if self.size > 1 else None)
         return values if self.size > 1 else values.unsqueeze(0)
 
-    def score(self, state: Tensor, action: Tensor, **options: Any) -> Tensor:
-        """`[members, *batch]` values of those choices."""
-        return chosen(self.score_all(state, **options), action)
-
 
 def chosen(values: Tensor, action: Tensor) -> Tensor:
+    """The value of each step's action, given a last axis with the values of all choices."""
     return values.gather(-1, action.long().expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)
 
 
-class QList(nn.Module):
-    """Gives any modules that write `state_action_value` the methods of a `QEnsemble`.
+class QList(Critics):
+    """Any modules that write `state_action_value`.
 
     For a team of so many `agents`, each is called on `[rows, agents]` steps, which it may mix.
     """
 
     def __init__(self, members: Sequence[Any], agents: int = 0) -> None:
-        super().__init__()
-        self.agents = agents
-        self.members, self.size = nn.ModuleList(members), len(members)
-        self.in_keys = list(dict.fromkeys(key for member in members for key in member.in_keys))
-        self.out_keys: list[NestedKey] = ["state_action_value"]
-
-    forward = QEnsemble.forward
+        super().__init__((key for member in members for key in member.in_keys), len(members))
+        self.members, self.agents = nn.ModuleList(members), agents
 
     def encode(self, td: TensorDictBase) -> TensorDictBase:
         return td.select(*self.in_keys, strict=False).exclude("action")
 
     def score(
-        self,
-        state: TensorDictBase,
-        action: Tensor,
-        *,
-        members: slice | Tensor | None = None,
-        frozen: bool = False,
+        self, state: Any, action: Tensor, *, members: Members = None, frozen: bool = False
     ) -> Tensor:
         values = []
         for member in self.members:
@@ -197,22 +193,14 @@ class QList(nn.Module):
     def _by_agent(self, td: TensorDictBase) -> TensorDictBase:
         return td.reshape(-1, self.agents) if self.agents else td
 
-    def repeat(self, state: TensorDictBase, times: int) -> TensorDictBase:
-        return state.expand(times, *state.shape)
 
+class ChoiceQList(ChoiceCritics, QList):
+    """Any modules that write `action_value`."""
 
-class ChoiceQList(QList):
-    """Gives any modules that write `action_value` the methods of a `ChoiceQEnsemble`."""
-
-    def score_all(
-        self, state: TensorDictBase, *, members: slice | Tensor | None = None, drawn: Any = None
-    ) -> Tensor:
+    def score_all(self, state: Any, *, members: Members = None, drawn: object = None) -> Tensor:
         each = (member(self._by_agent(state.copy()))["action_value"] for member in self.members)
         values = [x.reshape(*state.shape, -1) for x in each]
         return torch.stack(values)[slice(None) if members is None else members]
-
-    def score(self, state: TensorDictBase, action: Tensor, **options: Any) -> Tensor:
-        return chosen(self.score_all(state, **options), action)
 
 
 _DISTRIBUTIONS = {
@@ -221,16 +209,16 @@ _DISTRIBUTIONS = {
 }
 
 
-def values_choices(critics: object) -> bool:
-    return isinstance(critics, ChoiceQEnsemble | ChoiceQList)
-
-
 def as_ensemble(
     network: Any, side: Side | None = None, *, several: bool = True, kind: type | None = None
 ) -> Any:
-    """The critics, of which the algorithm has `several` or else one.
+    """What a loss was given as its Q-functions, as `Critics`.
 
-    `kind` is their class, if the algorithm learns a distribution of returns.
+    Args:
+        network: A module's ensemble, a list of modules, or one module.
+        side: For a team, its side.
+        several: Whether the algorithm is meant for several critics, and not for one.
+        kind: The class that they must have, if the algorithm learns a distribution of returns.
     """
     for each, (option, loss) in _DISTRIBUTIONS.items():
         if isinstance(network, each) and kind is not each:
@@ -243,7 +231,7 @@ def as_ensemble(
         written = {key for member in members for key in member.out_keys}
         of_choices = "action_value" in written and "state_action_value" not in written
         network = (ChoiceQList if of_choices else QList)(members, agents)
-    elif not isinstance(network, QEnsemble | ChoiceQEnsemble):
+    elif not isinstance(network, Critics):
         if several:
             raise UsageError("qvalue_network must be a list of modules, one for each critic")
         network = QList([network], agents)

@@ -17,12 +17,13 @@ from rl_offpolicy._modules.blueprint import Blueprint
 from rl_offpolicy._modules.networks import exploring
 from rl_offpolicy._modules.norms import Norm
 
+RANDOM_PHASE, EPSILON = 0, 1  # their places in `Explorer.starts`
 Frames = Annotated[int, Interval(ge=0, le=10**12)]
 _Sizes = Annotated[Sequence[Annotated[int, Interval(ge=1, le=16_384)]], MaxLen(64)]
 
 
 def frames_of(batch: TensorDictBase) -> int:
-    """Its steps, and those of the other ranks. Masked ones count, so that all ranks agree."""
+    """How many steps all ranks' batches have. Masked ones count, so that the ranks agree."""
     return batch.shape.numel() * distributed.world_size()
 
 
@@ -42,7 +43,7 @@ class Explorer(nn.Module):
             can take different roles.
         actor_keys: The entries of a dict observation that the policy reads, by default all. A
             loaded or exported policy takes only these. "!name" leaves one out.
-        critic_keys: The same for the critics, which may know what a real robot could not.
+        critic_keys: The entries that the critics read. They may know what a real robot could not.
         encoder: A feature extractor of your own, which maps `[batch, *shape]` observations to
             `[batch, features]`. The policy has it, and the critics have a copy of their own.
         hidden: The layer sizes of each network.
@@ -66,6 +67,8 @@ class Explorer(nn.Module):
         "annealing_num_steps",
         "sigma",
     )
+    is_offline = False
+    """Whether it learns from a dataset alone, and so never explores."""
     frames: Tensor
     starts: Tensor | None
     """The `frames` at which the random phase and epsilon last began, unless both began at 0."""
@@ -143,7 +146,6 @@ class Explorer(nn.Module):
             team: blueprint(team, extractor, sides[team].others if team else ())
             for team, extractor in zip(teams, extractors, strict=True)
         }
-        self._offline = False
         self.init_random_frames = init_random_frames
         self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
         self.register_buffer("starts", None)
@@ -165,24 +167,25 @@ class Explorer(nn.Module):
         networks = {team: make(blueprint) for team, blueprint in self._blueprints.items()}
         return networks[()] if () in networks else TeamNetworks(networks)
 
-    def _run(self, network: Any, td: TensorDictBase) -> TensorDictBase:
-        return (
-            network(td, self._act) if isinstance(network, TeamNetworks) else self._act(network, td)
-        )
+    def _run(self, network: nn.Module, td: TensorDictBase) -> TensorDictBase:
+        if isinstance(network, TeamNetworks):
+            return network(td, self._act)
+        return self._act(network, td)
 
     def _act(self, network: Any, td: TensorDictBase) -> TensorDictBase:
         """Act for one agent, or for one team."""
         raise NotImplementedError
 
     def _explores(self) -> bool:
-        return exploring() and not self._offline
+        return exploring() and not self.is_offline
 
     def _warming_up(self) -> Tensor:
-        return self._frames_since(0) < self.init_random_frames
+        return self._frames_since(RANDOM_PHASE) < self.init_random_frames
 
     def _frames_since(self, start: int) -> Tensor:
         return self.frames if self.starts is None else self.frames - self.starts[start]
 
 
 def _expect_starts(module: Explorer, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+    """Make room for `starts` before weights are loaded, if those have it."""
     module.starts = module.frames.new_zeros(2) if f"{prefix}starts" in state else None

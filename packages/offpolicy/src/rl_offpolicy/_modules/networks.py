@@ -7,31 +7,13 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import InteractionType, interaction_type
 from torch import Tensor, nn
 
-from rl_core import UsageError
-from rl_core.nn import ObservationEncoder, TanhNormal
+from rl_core import Spec, UsageError
+from rl_core.nn import Memory, ObservationEncoder, TanhNormal
 from rl_offpolicy._transitions import read
 
 
-def action_bounds(spec: Any) -> tuple[Tensor, Tensor]:
-    """The lowest and highest continuous action of a spec of ours or of TorchRL's."""
-    if hasattr(spec, "keys") and list(spec.keys()) == ["action"]:
-        spec = spec["action"]
-    if not (
-        hasattr(spec, "low")
-        and spec.dtype.is_floating_point
-        and (spec.high - spec.low).isfinite().all()
-        and (spec.low < spec.high).all()
-    ):
-        raise UsageError(
-            f"this algorithm needs one continuous action with finite bounds, each low below its "
-            f"high, not {spec}; a batched env takes env.clip_actions; "
-            'for a choice among actions, take the loss "dqn" or "sac"'
-        )
-    return spec.low.float().cpu().clone(), spec.high.float().cpu().clone()
-
-
 class Range(nn.Module):
-    """An action's bounds, which follow `.to()` and are not saved."""
+    """The bounds of an action spec, ours or TorchRL's. They follow `.to()`, and are not saved."""
 
     low: Tensor
     high: Tensor
@@ -40,7 +22,16 @@ class Range(nn.Module):
 
     def __init__(self, spec: Any) -> None:
         super().__init__()
-        low, high = action_bounds(spec)
+        if hasattr(spec, "keys") and list(spec.keys()) == ["action"]:
+            spec = spec["action"]
+        continuous = hasattr(spec, "low") and spec.dtype.is_floating_point
+        if not (continuous and ((spec.high - spec.low).isfinite() & (spec.low < spec.high)).all()):
+            raise UsageError(
+                "this algorithm needs one continuous action with finite bounds, each low below its "
+                f"high, not {spec}; a batched env takes env.clip_actions; "
+                'for a choice among actions, take the loss "dqn" or "sac"'
+            )
+        low, high = spec.low.float().cpu().clone(), spec.high.float().cpu().clone()
         values = {"low": low, "high": high, "centre": (low + high) / 2, "radius": (high - low) / 2}
         for key, value in values.items():
             self.register_buffer(key, value, persistent=False)
@@ -61,7 +52,9 @@ class Range(nn.Module):
 class Head(nn.Module):
     """Writes `network(encoder(td))` as its one output."""
 
-    def __init__(self, encoder: ObservationEncoder, network: nn.Module, out_key: str) -> None:
+    def __init__(
+        self, encoder: ObservationEncoder | Memory, network: nn.Module, out_key: str
+    ) -> None:
         super().__init__()
         self.encoder, self.network, self.out_key = encoder, network, out_key
         self.in_keys: list[NestedKey] = list(encoder.in_keys)
@@ -72,7 +65,7 @@ class Head(nn.Module):
 
 
 class _Actor(Head):
-    def __init__(self, encoder: ObservationEncoder, network: nn.Module, spec: Any) -> None:
+    def __init__(self, encoder: ObservationEncoder, network: nn.Module, spec: Spec) -> None:
         super().__init__(encoder, network, "action")
         self.range = Range(spec)
 
@@ -105,7 +98,7 @@ class ChoiceActor(Head):
 class GaussianActor(_Actor):
     """A tanh-normal policy. The network gives its `loc` and then the logarithm of its `scale`."""
 
-    def __init__(self, encoder: ObservationEncoder, network: nn.Module, spec: Any) -> None:
+    def __init__(self, encoder: ObservationEncoder, network: nn.Module, spec: Spec) -> None:
         super().__init__(encoder, network, spec)
         self.out_keys = ["loc", "scale", "pre_tanh", "action", "action_log_prob"]
 
@@ -138,7 +131,7 @@ def exploring() -> bool:
 
 
 def allowed_only(values: Tensor, td: TensorDictBase) -> Tensor:
-    """Minus infinity for the choices that `action_mask` forbids, unless it forbids all."""
+    """The values, with -inf where `action_mask` forbids a choice, unless it forbids all."""
     if "action_mask" not in td:
         return values
     allowed = read(td, "action_mask", values.shape).bool()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rl_core import Composite, Spec, UsageError, checked
 from rl_core.nn import TeamNetworks
 from rl_offpolicy._modules.blueprint import Blueprint, Critic
-from rl_offpolicy._modules.explorer import Explorer
+from rl_offpolicy._modules.explorer import EPSILON, Explorer
 from rl_offpolicy._modules.networks import (
     ChoiceActor,
     GaussianActor,
@@ -81,7 +81,7 @@ class QValuePolicy(Explorer):
             raise UsageError("a Q-network is the policy itself, so it reads only actor_keys")
         support = torch.linspace(v_min, v_max, num_atoms) if num_atoms else None
         self.value_network = self._for_each_team(
-            lambda x: x.q_network(memory, state_size, dueling, support, state_value)
+            lambda plan: plan.q_network(memory, state_size, dueling, support, state_value)
         )
         if mixer is not None:
             mixers = {
@@ -100,7 +100,7 @@ class QValuePolicy(Explorer):
     @property
     def epsilon(self) -> Tensor:
         """The present chance of a random choice."""
-        done = (self._frames_since(1) / self.annealing_num_steps).clamp(max=1)
+        done = (self._frames_since(EPSILON) / self.annealing_num_steps).clamp(max=1)
         return (self.eps_init + done * (self.eps_end - self.eps_init)).where(~self._warming_up(), 1)
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
@@ -229,7 +229,7 @@ class StochasticActorCritic(Explorer):
         self.actor_network = self._for_each_team(Blueprint.stochastic_actor)
         if state_value:
             self.value_network = self._for_each_team(
-                lambda x: Head(*x.network(1, for_policy=False), "state_value")
+                lambda plan: Head(*plan.network(1, for_policy=False), "state_value")
             )
         self.in_keys, self.out_keys = self.actor_network.in_keys, self.actor_network.out_keys
 
@@ -241,9 +241,8 @@ class StochasticActorCritic(Explorer):
             return network(td)
         trained = ~self._warming_up()
         if not isinstance(network, GaussianActor):
-            dist = network.build_dist_from_params(
-                td.set("logits", network.get_dist(td).scores.where(trained, 0))
-            )
+            td.set("logits", network.get_dist(td).scores.where(trained, 0))
+            dist = network.build_dist_from_params(td)
             action = dist.sample()
             return td.set("action", action).set("action_log_prob", dist.log_prob(action))
         normal = network.get_dist(td).normal

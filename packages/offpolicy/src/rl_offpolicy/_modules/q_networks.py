@@ -7,6 +7,8 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from rl_core import UsageError
+from rl_core.nn import Memory, ObservationEncoder
+from rl_offpolicy import _migrations
 from rl_offpolicy._modules.networks import Head, best_choice
 from rl_offpolicy._transitions import present_next
 
@@ -31,7 +33,7 @@ class Dueling(nn.Module):
 
 
 class QNetwork(Head):
-    """Values each choice.
+    """Writes `action_value`, which has a value for each choice.
 
     Args:
         encoder: Maps a TensorDict to features.
@@ -47,7 +49,7 @@ class QNetwork(Head):
 
     def __init__(
         self,
-        encoder: Any,
+        encoder: ObservationEncoder | Memory,
         network: nn.Module,
         *,
         waits: bool,
@@ -58,7 +60,7 @@ class QNetwork(Head):
         self.waits, self.state_value = waits, state_value
         # A copy, since a loss widens it in place and other teams were given the same.
         self.register_buffer("support", None if support is None else support.clone())
-        self.register_load_state_dict_pre_hook(_keep_support_unless_saved)
+        self.register_load_state_dict_pre_hook(_migrations.add_support)
         self.in_keys += ["acted"] * waits + ["action_mask"] * state_value
         self.out_keys += [LOGITS] * (support is not None) + ["state_value"] * state_value
 
@@ -87,18 +89,10 @@ class QNetwork(Head):
         return {"action_value": (outputs.softmax(-1) * support).sum(-1), LOGITS: outputs}
 
 
-def _keep_support_unless_saved(
-    network: QNetwork, state: dict[str, Any], prefix: str, *_: object
-) -> None:
-    """Weights that were saved with a fixed support do not have it."""
-    if network.support is not None:
-        state.setdefault(f"{prefix}support", network.support)
-
-
 class RecurrentQNetwork(QNetwork):
-    """Its encoder is a `Memory`. Calling it takes one step."""
+    """A Q-network whose encoder is a `Memory`. Calling it takes one step."""
 
-    encoder: Any
+    encoder: Memory
 
     def __init__(self, encoder: Any, network: nn.Module, **options: Any) -> None:
         super().__init__(encoder, network, **options)

@@ -12,6 +12,8 @@ from rl_core import UsageError
 from rl_offpolicy._modules.norms import NORMS, BatchNorm, Norm, Pick
 from rl_offpolicy._torch import own_parameters
 
+Members = slice | Tensor | None
+"""Which of several networks to run, or None for all."""
 _CACHED = 2**17  # a CPU's cache holds a few layers' outputs of this many numbers
 
 
@@ -51,7 +53,7 @@ class Stack(nn.Module):
             )
         self.activation = torch.relu_ if activation is nn.ReLU else activation()
         self.size, self.agents, self.residual = size, agents, residual
-        self._rows = max(256, _CACHED // (max(widths) * (size or 1)))
+        self._rows_in_cache = max(256, _CACHED // (max(widths) * (size or 1)))
         networks = (size or 1, agents) if agents else (size,) if size else ()
         row = (*networks, 1) if networks else ()
         for depth, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
@@ -63,9 +65,7 @@ class Stack(nn.Module):
         self.input_norm = BatchNorm(*row, widths[0]) if norm == "batch" else None
         self.norms = norm and nn.ModuleList(NORMS[norm](*row, x) for x in hidden[residual:])
 
-    def forward(
-        self, x: Tensor, members: slice | Tensor | None = None, frozen: bool = False
-    ) -> Tensor:
+    def forward(self, x: Tensor, members: Members = None, frozen: bool = False) -> Tensor:
         """Run only `members`, if given. When `frozen`, the weights get no gradient."""
 
         def pick(weight: Tensor) -> Tensor:
@@ -85,8 +85,8 @@ class Stack(nn.Module):
             return run(x)
         rows = x.reshape(-1, x.shape[-1])
         in_parts = x.is_cpu and self.input_norm is None and not torch.compiler.is_compiling()
-        if in_parts and rows.shape[0] > self._rows:
-            out = torch.cat([run(part) for part in rows.split(self._rows)], -2)
+        if in_parts and rows.shape[0] > self._rows_in_cache:
+            out = torch.cat([run(part) for part in rows.split(self._rows_in_cache)], -2)
         else:
             out = run(rows)
         return out.view(*out.shape[:-2], *x.shape[:-1], out.shape[-1])
