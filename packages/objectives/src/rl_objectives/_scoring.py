@@ -13,9 +13,9 @@ from rl_objectives._reading import Keys, constant, listed, read
 
 
 def score(
-    dist: Any, td: TensorDictBase, keys: Keys, mask: Tensor | None, bonus: bool
+    dist: Any, td: TensorDictBase, keys: Keys, mask: Tensor | None, with_entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The stored action's log-probability, summed over its parts; with `bonus`, the entropy."""
+    """The stored action's log-probability, summed over its parts, and the entropy if asked."""
     composite = hasattr(dist, "dists")  # tensordict's, which finds its parts by key
     action = td.select(*listed(keys.action)) if composite else read(td, keys.action)
     if mask is not None:
@@ -23,7 +23,7 @@ def score(
         if isinstance(action, Tensor) and not isinstance(dist, ActionDistribution):
             # Zero may lie outside a stranger's support; one of its own samples does not.
             action = action + blank(dist.sample(), ~mask)
-    return _summed(dist.log_prob(action)), entropy(dist) if bonus else None
+    return _summed(dist.log_prob(action)), entropy(dist) if with_entropy else None
 
 
 def stored_log_prob(td: TensorDictBase, keys: Keys, steps: torch.Size) -> Tensor:

@@ -30,31 +30,39 @@ Entries = dict[str, Tensor]
 
 
 class Steps(NamedTuple):
-    """A minibatch's numbers. They share one shape and are 0 in masked steps.
+    """A minibatch's numbers, which share one shape and are 0 in masked steps.
 
-    What does not apply is None. `mask` marks the policy's decisions; `every` the real steps, on
-    all of which a critic learns; and `scored` the decisions that the policy was run on.
+    Attributes:
+        log_prob: The action's log-probability under the present policy.
+        old_log_prob: That under the policy that acted; None for a loss that has no ratio.
+        advantage: It is standardised, if the loss is set to do that.
+        entropy: None unless there is an entropy bonus.
+        mask: The steps that were the policy's decisions. Each mask is None if it would be all.
+        every: The real steps, on all of which a critic learns.
+        scored: The decisions that the policy was run on.
+        td: The minibatch as it came.
+        inputs: The networks' inputs, with all that the policy has written into them.
+        dist: The present policy's distribution.
     """
 
     log_prob: Tensor
     old_log_prob: Tensor | None
     advantage: Tensor
-    value: Any
-    old_value: Any
-    target: Any
     entropy: Tensor | None
     mask: Tensor | None
     every: Tensor | None
     scored: Tensor | None
     td: TensorDictBase
+    inputs: TensorDictBase
     dist: Distribution
 
     @property
     def log_ratio(self) -> Tensor:
-        """Or the log-probability itself, for a loss that has no ratio."""
+        """The log of the probability ratio; or the log-probability, if the loss has no ratio."""
         return self.log_prob if self.old_log_prob is None else self.log_prob - self.old_log_prob
 
     def real(self, x: Any, fill: int = 0) -> Any:
+        """`x`, with `fill` in the steps that `mask` leaves out."""
         return x if self.mask is None else blank(x, self.mask, fill)
 
     def mean(self, x: Tensor) -> Tensor:
@@ -108,7 +116,7 @@ class PolicyLoss(Keyed):
         self.kl_to_ref_coeff, self.use_bias_correction_kl = kl_to_ref_coeff, use_bias_correction_kl
         self.reduction = reduction
         self._actor_skips = optional.Module(actor_network).scores_only_acted
-        # With what the policy stored as it acted, such as an action's value before a tanh.
+        # The policy also gets what it stored as it acted, such as an action's value before a tanh.
         self._network_keys: list[NestedKey] = [*actor_network.in_keys, *actor_network.out_keys]
 
     @property
@@ -130,10 +138,7 @@ class PolicyLoss(Keyed):
             out["entropy"] = steps.mean(steps.entropy)
         out |= self._policy_terms(steps) | self._kl_to_ref(steps)
         out |= _scoring.aux_losses(steps.dist)
-        # The critic learns on every real step, unless the actor computes only its decisions.
-        alike = steps.every is steps.mask or self._actor_skips
-        out |= self._critic(steps if alike else steps._replace(mask=steps.every))
-        return TensorDict({**out, "count": self._count(steps)})
+        return TensorDict({**out, **self._critic_terms(steps), "count": self._count(steps)})
 
     def _evaluate(self, td: TensorDictBase) -> Steps:
         """Run the networks, and check that every entry has the shape that it should."""
@@ -149,12 +154,10 @@ class PolicyLoss(Keyed):
         if (acted := read_acted(td, keys.acted, shape)) is not None:
             mask = acted if every is None else every & acted
 
-        def tidied(x: Any, real: Tensor | None = mask) -> Any:
-            if x is not None and x.ndim > len(shape):
-                x = x.squeeze(-1)
-            return x if x is None or real is None else blank(x, real)
+        def masked(x: Any) -> Any:
+            return x if mask is None else blank(x, mask)
 
-        advantage = tidied(advantage)
+        advantage = masked(advantage.squeeze(-1))
         if self.normalize_advantage:
             apart = self.normalize_advantage_exclude_dims
             advantage = reductions.standardize(advantage, mask, apart)
@@ -175,16 +178,13 @@ class PolicyLoss(Keyed):
         old = _scoring.ratio_base(td, keys, shape) if self._weighs_by_ratio else None
         if entropy is not None and entropy.shape != shape:
             raise UsageError(f"the entropy has shape {list(entropy.shape)}, expected {list(shape)}")
-        values = self._values(td, inputs, torch.Size([*shape, 1]))
-        value, old_value, target = (tidied(x, every) for x in values)
-        log_prob, old, entropy = map(tidied, (log_prob, old, entropy))
+        log_prob, old, entropy = map(masked, (log_prob, old, entropy))
         if scored is not None and scored is not mask and old is not None:
             # The other steps keep their ratio of 1, and -log p is an estimate of their entropy.
             log_prob = log_prob.where(scored, old)
             entropy = None if entropy is None else entropy.where(scored, -old)
             scored = scored | ~scored.any()
-        numbers = (log_prob, old, advantage, value, old_value, target, entropy)
-        return Steps(*numbers, mask, every, scored, td, dist)
+        return Steps(log_prob, old, advantage, entropy, mask, every, scored, td, inputs, dist)
 
     def _worth_scoring(self, advantage: Tensor, mask: Tensor | None) -> Tensor | None:
         """The steps of `mask`, less any that are known not to affect the gradient."""
@@ -193,7 +193,7 @@ class PolicyLoss(Keyed):
     def objective(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
         """Each step's value to maximise. Override this to change the algorithm.
 
-        Masks, advantage normalisation, the entropy bonus, the critic and metrics are seen to.
+        The base class handles masks, normalisation, the entropy bonus, the critic and metrics.
 
         Args:
             log_ratio: The action's log-probability now, less that when it was taken; `[*steps]`.
@@ -204,6 +204,10 @@ class PolicyLoss(Keyed):
     def _policy_terms(self, steps: Steps) -> Entries:
         """`loss_objective`, and the losses and metrics that go with it."""
         return {"loss_objective": self._reduce(-self._gain(steps.log_ratio, steps), steps)}
+
+    def _critic_terms(self, steps: Steps) -> Entries:
+        """`loss_critic` and its metrics, for a loss that has a critic."""
+        return {}
 
     def _kl_to_ref(self, steps: Steps) -> Entries:
         if not self.kl_to_ref_coeff:
@@ -226,14 +230,6 @@ class PolicyLoss(Keyed):
             )
         return gain
 
-    def _values(
-        self, td: TensorDictBase, inputs: TensorDictBase, shape: torch.Size
-    ) -> tuple[Any, Any, Any]:
-        return None, None, None
-
-    def _critic(self, steps: Steps) -> Entries:
-        return {}
-
     def _read_advantage(self, td: TensorDictBase) -> Tensor:
         if self.tensor_keys.advantage not in td:
             raise UsageError(
@@ -254,7 +250,7 @@ class PolicyLoss(Keyed):
 
 
 class ActorCriticLoss(PolicyLoss):
-    """The same, with a critic that learns `value_target`.
+    """A policy objective with an entropy bonus, and a critic that learns `value_target`.
 
     Args:
         critic_network: Writes `state_value`. Without one there is no `loss_critic`.
@@ -295,23 +291,30 @@ class ActorCriticLoss(PolicyLoss):
             real = read_mask(batch, self.tensor_keys.mask, targets.shape)
             update(targets.flatten() if real is None else targets[real])
 
-    def _values(
-        self, td: TensorDictBase, inputs: TensorDictBase, shape: torch.Size
-    ) -> tuple[Any, Any, Any]:
-        critic, keys = self.critic_network, self.tensor_keys
-        if critic is None:
-            return None, None, None
-        if keys.value not in inputs or not self._actor_values_as_critic():
-            inputs = critic(inputs)
-        old = None if self.clip_value is None else constant(read(td, keys.value, shape))
-        value, target = (
-            read(inputs, keys.value, shape),
-            constant(read(td, keys.value_target, shape)),
+    def _critic_terms(self, steps: Steps) -> Entries:
+        if self.critic_network is None:
+            return {}
+        if not self._actor_skips:  # or else a shared trunk has computed only the decisions
+            steps = steps._replace(mask=steps.every)
+        keys, outputs = self.tensor_keys, steps.inputs
+        if keys.value not in outputs or not self._actor_values_as_critic():
+            outputs = self.critic_network(outputs)
+        scale = optional.Module(self.critic_network).value_scale if self._scales_values else None
+
+        def column(td: TensorDictBase, key: NestedKey) -> Tensor:
+            values = read(td, key, (*steps.log_prob.shape, 1)).squeeze(-1)
+            return steps.real(values if scale is None else values / scale)
+
+        value, target = column(outputs, keys.value), constant(column(steps.td, keys.value_target))
+        out = {"explained_variance": reductions.explained_variance(value, target, steps.mask)}
+        old, limit = None, self.clip_value
+        if limit is not None:
+            old = constant(column(steps.td, keys.value))
+            out["value_clip_fraction"] = steps.mean((value - old).abs() > limit)
+        loss = terms.value_loss(
+            value, target, self.loss_critic_type, old_value=old, clip_value=limit
         )
-        if not self._scales_values:
-            return value, old, target
-        scale: Any = optional.Module(critic).value_scale
-        return value / scale, None if old is None else old / scale, target / scale
+        return {"loss_critic": self._reduce(loss, steps) * self.critic_coeff, **out}
 
     def _actor_values_as_critic(self) -> bool:
         """Whether a value that the actor has just written, from a shared trunk, is the critic's."""
@@ -321,17 +324,3 @@ class ActorCriticLoss(PolicyLoss):
             return True
         same = is_unmodified(critic, Critic) and critic.encoder is actor.encoder
         return same and critic.network is actor.value_head
-
-    def _critic(self, steps: Steps) -> Entries:
-        if steps.value is None:
-            return {}
-        value, target, kind = steps.value, steps.target, self.loss_critic_type
-        out = {"explained_variance": reductions.explained_variance(value, target, steps.mask)}
-        loss = terms.value_loss(
-            value, target, kind, old_value=steps.old_value, clip_value=self.clip_value
-        )
-        if self.clip_value is not None:
-            out["value_clip_fraction"] = steps.mean(
-                (value - steps.old_value).abs() > self.clip_value
-            )
-        return {"loss_critic": self._reduce(loss, steps) * self.critic_coeff, **out}

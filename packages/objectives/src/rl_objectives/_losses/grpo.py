@@ -128,7 +128,7 @@ class CISPOLoss(GRPOLoss):
         return self._weight(log_ratio) * advantage * log_ratio
 
     def _gain(self, log_ratio: Tensor, steps: Steps) -> Tensor:
-        """With the constant that turns `log r` into the paper's `log p`."""
+        """The objective, plus the constant that turns its `log r` into the paper's `log p`."""
         constant = self._weight(log_ratio) * steps.advantage * steps.real(steps.old_log_prob)
         return super()._gain(log_ratio, steps) + constant
 

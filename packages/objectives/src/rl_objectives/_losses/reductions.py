@@ -17,7 +17,7 @@ def mean(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def mean_over(x: Tensor, mask: Tensor | None, dims: int | list[int]) -> Tensor:
-    """The same along `dims`, which are kept."""
+    """The mean over the real steps along `dims`, which are kept."""
     if mask is None:
         return x.mean(dims, keepdim=True)
     return x.where(mask, 0).sum(dims, keepdim=True) / mask.sum(dims, keepdim=True).clamp(min=1)

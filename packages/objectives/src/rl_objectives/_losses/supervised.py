@@ -33,5 +33,5 @@ class SFTLoss(PolicyLoss):
         return log_prob
 
     def _read_advantage(self, td: TensorDictBase) -> Tensor:
-        """There is none; these ones give the steps' shape."""
+        """Imitation has no advantage, so ones stand in for it and give the steps' shape."""
         return torch.ones_like(read(td, listed(self.tensor_keys.sample_log_prob)[0])).unsqueeze(-1)
