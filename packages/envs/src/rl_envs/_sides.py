@@ -11,9 +11,7 @@ from rl_core import UsageError, did_you_mean
 
 
 class SideRewards:
-    """For an env with teams: checks its sides, and gives each agent its side's reward.
-
-    That is the mean over the side's agents.
+    """Checks an env's sides, and gives each agent its side's reward: the mean over its agents.
 
     Args:
         sides: The agents of each side, each named once; or nothing, if they are not known.
@@ -24,7 +22,7 @@ class SideRewards:
             that to be so, and raises an error once the rewards show otherwise where it matters.
 
     Attributes:
-        sides: As lists, for the env's attribute of that name.
+        sides: The agents of each side, in lists, for the env's attribute of that name.
         are_shared: Whether any side has several agents.
     """
 
@@ -59,9 +57,8 @@ class SideRewards:
             if self._individual is None:
                 self._check_paid_alike(own, counted & present.unsqueeze(1), present)
         shared = own.mT.where(counted, 0).sum(-1) / counted.sum(-1).clamp(min=1)
-        for team, reward in zip(
-            self._sizes, shared.split([*self._sizes.values()], -1), strict=True
-        ):
+        by_team = shared.split([*self._sizes.values()], -1)
+        for team, reward in zip(self._sizes, by_team, strict=True):
             following[team, "reward"] = reward.unsqueeze(-1)
 
     def _check_paid_alike(self, own: Tensor, pairs: Tensor, present: Tensor) -> None:

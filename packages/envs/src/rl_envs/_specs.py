@@ -1,4 +1,4 @@
-"""Specs for envs that keep their data in tensors."""
+"""Making specs for a simulator's data, and checking actions against them."""
 
 import copy
 from collections.abc import Mapping
@@ -8,6 +8,15 @@ import torch
 from torch import Tensor
 
 from rl_core import Bounded, Composite, Spec, Unbounded, UsageError
+
+NUMBER, FLAG = Unbounded(1, dtype=torch.float32), Unbounded(1, dtype=torch.bool)
+
+
+def clipped_action(spec: Spec, action: Tensor) -> Tensor:
+    """A copy of the action within its bounds, for a simulator that may keep it or write into it."""
+    if action.shape != spec.shape:
+        raise UsageError(f"'action' has shape {list(action.shape)}, expected {list(spec.shape)}")
+    return action.clamp(spec.low, spec.high) if isinstance(spec, Bounded) else action.clone()
 
 
 def on_device(spec: Any, device: torch.device) -> Any:

@@ -8,7 +8,7 @@ from rl_core import Options, UsageError
 
 
 def make_task(base: type, kind: str, id: Any, options: dict[str, Any]) -> Any:
-    """From its name among the components of this `kind`, its maker, or an instance to copy."""
+    """A new task, given its name among the components of `kind`, its maker, or one to copy."""
     maker = rl_core.load(kind, id) if isinstance(id, str) else id
     label = id if isinstance(id, str) else getattr(id, "__name__", type(id).__name__)
     if isinstance(maker, base):

@@ -12,25 +12,14 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 import rl_core
-from rl_core import (
-    Bounded,
-    Composite,
-    Env,
-    Options,
-    Unbounded,
-    UsageError,
-    checked,
-    convert,
-    optional,
-)
+from rl_core import Composite, Env, Options, Spec, UsageError, checked, convert, optional
 from rl_envs._batched.actions import action_space
 from rl_envs._batched.interfaces import Outcome, find, interface_of, layers
 from rl_envs._batched.log import Log
 from rl_envs._gym import infos
 from rl_envs._gym.spaces import OBSERVATION, codec, is_unbatched
-from rl_envs._specs import on_device, spec_of_rows
+from rl_envs._specs import FLAG, NUMBER, clipped_action, on_device, spec_of_rows
 
-_REWARD, _FLAG = Unbounded(1, dtype=torch.float32), Unbounded(1, dtype=torch.bool)
 _AGES = ("episode_length_buf", "max_episode_length")
 _MOST_TRIAL_STEPS, _MOST_TIME_OUTS = 1000, 20
 
@@ -106,7 +95,7 @@ class BatchedEnv(Env):
             raise
         self.render_fps = (find(self.simulator, "metadata") or {}).get("render_fps") or 30
         self._log = Log()
-        self._time_outs_in_a_row = -math.inf
+        self._time_outs_in_a_row = -math.inf  # counted from the first step that is no time-out
         self._seed: int | None = None
         self._latest: Any = None  # the observation from which each row goes on
 
@@ -129,7 +118,7 @@ class BatchedEnv(Env):
             self.action_spec = Composite(action=self.action_spec, shape=self.batch_size)
 
     def _match(self, keys: Sequence[str]) -> tuple[str, ...]:
-        """Wildcards are matched in steps of zero actions, until an episode ends."""
+        """`keys`, with their wildcards matched in steps of zero actions until an episode ends."""
 
         def trial() -> Iterator[Mapping[str, Any]]:
             for _ in range(_MOST_TRIAL_STEPS):
@@ -161,7 +150,7 @@ class BatchedEnv(Env):
             raise UsageError("reset the env before its first step")
         outcome = self._interface.step(self._for_simulator(td["action"]))
         following: dict[Any, Any] = self._flags(outcome)
-        following["reward"] = self._column(outcome.reward, _REWARD, "reward")
+        following["reward"] = self._column(outcome.reward, NUMBER, "reward")
         before, self._latest = self._latest, self._observe(outcome.observation)
         following["observation"] = self._latest
         if self.autoreset:
@@ -180,7 +169,7 @@ class BatchedEnv(Env):
         return td.set("next", TensorDict(following, self.batch_size))
 
     def _stagger(self) -> None:
-        """Only once, since later resets may be for an evaluation."""
+        """Give the episodes random ages. It does so once, as later resets may be for evaluation."""
         ages, limit = (find(self.simulator, name) for name in _AGES)
         ages[:] = (torch.rand(self._rows, device=ages.device) * limit).long()
         self._staggers = False
@@ -189,7 +178,7 @@ class BatchedEnv(Env):
         return self._for_simulator(self._action.zero())
 
     def _for_simulator(self, action: Any) -> Any:
-        """A new one, since the simulator may keep it or write into it."""
+        """A copy of the action in the simulator's form, since it may keep that or write into it."""
         if not self._takes_tensors:
             return self._actions.to_gym(action)
         return _in_tensors(self._action, action)
@@ -199,17 +188,17 @@ class BatchedEnv(Env):
         converted = convert.to_tensor(value, self._row, OBSERVATION, batch=batch, start=self._start)
         return converted.detach().clone() if self._takes_tensors else converted
 
-    def _column(self, value: Any, spec: Unbounded, name: str) -> Tensor:
+    def _column(self, value: Any, spec: Spec, name: str) -> Tensor:
         column = convert.to_tensor(value, spec, f"the env's {name}", batch=(self._rows,))
         return column.detach().to(self.device, copy=True)
 
     def _flags(self, outcome: Outcome) -> dict[str, Tensor]:
-        terminated = self._column(outcome.terminated, _FLAG, "terminated")
-        truncated = self._column(outcome.truncated, _FLAG, "truncated")
+        terminated = self._column(outcome.terminated, FLAG, "terminated")
+        truncated = self._column(outcome.truncated, FLAG, "truncated")
         return {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
 
     def _check_restarts(self, truncated: Tensor) -> None:
-        """Without restarts, all rows come to time out in every step, as they did not at first."""
+        """Refuse a simulator that does not restart: its rows come to time out in every step."""
         self._time_outs_in_a_row = self._time_outs_in_a_row + 1 if truncated.all() else 0
         if self._time_outs_in_a_row == _MOST_TIME_OUTS:
             raise UsageError(
@@ -226,26 +215,23 @@ class BatchedEnv(Env):
             if given.any():
                 result[given] = self._observe(final[given.numpy()], int(given.sum()))
         elif final is not None:
-            result[ended] = self._merged(final, outcome.observation, before)[ended]
+            merged = self._merged(final, outcome.observation, before, self._row, self._start)
+            result[ended] = merged[ended]
         return result
 
-    def _merged(self, final: Any, latest: Any, before: Any) -> Any:
+    def _merged(self, final: Any, latest: Any, before: Any, spec: Spec, start: Any) -> Any:
         """`before`, with the entries of `final` that are there and were not written over."""
-
-        def merge(final: Any, latest: Any, before: Any, spec: Any, start: Any) -> Any:
-            if isinstance(spec, Composite) and isinstance(final, Mapping):
-                parts = {
-                    key: merge(final[key], latest[key], before[key], x, (start or {}).get(key))
-                    for key, x in spec.items()
-                    if key in final
-                }
-                return before.copy().update(parts)
-            if _address(final) == _address(latest):
-                return before
-            name = "the env's final observation"
-            return convert.to_tensor(final, spec, name, batch=(self._rows,), start=start).detach()
-
-        return merge(final, latest, before, self._row, self._start)
+        if isinstance(spec, Composite) and isinstance(final, Mapping):
+            parts = {
+                key: self._merged(final[key], latest[key], before[key], x, (start or {}).get(key))
+                for key, x in spec.items()
+                if key in final
+            }
+            return before.copy().update(parts)
+        if _address(final) == _address(latest):
+            return before
+        name = "the env's final observation"
+        return convert.to_tensor(final, spec, name, batch=(self._rows,), start=start).detach()
 
     def rl_log(self) -> dict[str, float]:
         """The means of what the simulator has had under `info["log"]` since the last call."""
@@ -256,7 +242,7 @@ class BatchedEnv(Env):
         self._owner(name).set_attr(name, value)
 
     def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method that is found in the same way."""
+        """Call a method of the outermost wrapper that has it, or of the simulator."""
         if name == "rl_log":
             return [self.rl_log()]
         if name.startswith("rl_"):  # a VecEnv would look for it in its workers, and lose them
@@ -274,7 +260,7 @@ class BatchedEnv(Env):
         return image[0] if np.ndim(image) == 4 else image
 
     def state_dict(self) -> dict[str, Any]:
-        """The simulator's own, if it has `state_dict` and `load_state_dict`; or else empty."""
+        """The simulator's state, if it has `state_dict` and `load_state_dict`; or else nothing."""
         own = optional.Env(self.simulator)
         if own.load_state_dict is None or self._latest is None:
             return {}
@@ -314,7 +300,7 @@ def _make(
 
 
 def _refuse_unkept(simulator: Any, observation: Any, info: Mapping[str, Any]) -> None:
-    """What a policy would need in use, and that this env would not keep for it."""
+    """Refuse running statistics and action masks, which this env cannot hand to a policy."""
     for layer in layers(simulator):
         if {"obs_rms", "ret_rms", "return_rms"} & getattr(layer, "__dict__", {}).keys():
             raise UsageError(
@@ -331,11 +317,8 @@ def _refuse_unkept(simulator: Any, observation: Any, info: Mapping[str, Any]) ->
 def _in_tensors(spec: Any, action: Any) -> Any:
     if isinstance(spec, Composite):
         return {key: _in_tensors(x, action[key]) for key, x in spec.items()}
-    if action.shape != spec.shape:
-        raise UsageError(f"'action' has shape {list(action.shape)}, expected {list(spec.shape)}")
-    if isinstance(spec, Bounded):
-        return action.clamp(spec.low, spec.high)
-    return action.clone() if getattr(spec, "start", None) is None else action + spec.start
+    action = clipped_action(spec, action)
+    return action if getattr(spec, "start", None) is None else action + spec.start
 
 
 def _address(value: Any) -> int:

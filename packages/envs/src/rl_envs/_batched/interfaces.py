@@ -11,9 +11,8 @@ from gymnasium.vector import AutoresetMode
 
 from rl_core import Options, UsageError
 from rl_envs._gym import infos, outcomes
+from rl_envs._gym.autoreset import final_in
 from rl_envs._gym.spaces import unbatched
-
-_FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 
 class Outcome(NamedTuple):
@@ -37,10 +36,6 @@ def layers(simulator: Any) -> Iterator[Any]:
         simulator = next((x for x in inner if hasattr(x, "step")), None)
 
 
-def _final(info: Mapping[str, Any]) -> Any:
-    return next((info[key] for key in _FINAL_KEYS if key in info), None)
-
-
 def find(simulator: Any, name: str) -> Any:
     """The outermost attribute of that name, or None."""
     return next((getattr(x, name) for x in layers(simulator) if hasattr(x, name)), None)
@@ -62,7 +57,7 @@ class GymStyle:
             )
 
     def observation_space(self) -> Any:
-        """A wrapper may have changed the observation, so only the outermost is asked."""
+        """One row's space. Only the outermost layer is asked, since a wrapper may change it."""
         return getattr(self.simulator, "single_observation_space", None)
 
     def action_space(self) -> Any:
@@ -82,10 +77,10 @@ class GymStyle:
         observation, reward, terminated, truncated, info = outcomes.step(self.simulator, action)
         if self._time_outs_end_task:
             terminated = torch.as_tensor(terminated).logical_or(torch.as_tensor(truncated))
-        return Outcome(observation, reward, terminated, truncated, info, _final(info))
+        return Outcome(observation, reward, terminated, truncated, info, final_in(info))
 
     def end_episodes(self, idle: Callable[[], Any]) -> None:
-        """What must come before `reset`. `idle` gives a batch of actions that are zero."""
+        """Do what must come before `reset`. `idle` gives a batch of actions that are zero."""
 
     def _seed(self, seed: int | None) -> None:
         if seed is not None and callable(method := find(self.simulator, "seed")):
@@ -118,10 +113,10 @@ class RslRlStyle(GymStyle):
         timed_out = torch.as_tensor(extras.get("time_outs", False), device=done.device).flatten()
         truncated = done & (timed_out != 0)
         info = {**extras, "log": extras.get("episode", extras.get("log"))}
-        return Outcome(observation, reward, done & ~truncated, truncated, info, _final(extras))
+        return Outcome(observation, reward, done & ~truncated, truncated, info, final_in(extras))
 
     def end_episodes(self, idle: Callable[[], Any]) -> None:
-        """The interface has no reset, but lets a runner say how old the episodes are."""
+        """Make every episode time out, since this interface has no reset."""
         ages = torch.as_tensor(getattr(self.simulator, "episode_length_buf", 0))
         if hasattr(self.simulator, "reset") or not (self._stepped or ages.any()):
             return
@@ -153,13 +148,13 @@ class StableBaselinesStyle(GymStyle):
     def step(self, action: Any) -> Outcome:
         observation, reward, done, rows = self.simulator.step(action)
         truncated = done & np.array([row.get("TimeLimit.truncated", False) for row in rows], bool)
-        final = unbatched([*map(_final, rows)])
+        final = unbatched([*map(final_in, rows)])
         info = {infos.UNMERGED: rows}
         return Outcome(observation, reward, done & ~truncated, truncated, info, final)
 
 
 def interface_of(simulator: Any, *, seeded: bool) -> GymStyle:
-    """`seeded` says whether the simulator was given a seed when it was made."""
+    """The interface that the simulator has. `seeded` says whether it was made with a seed."""
     if hasattr(simulator, "step_wait") and not hasattr(simulator, "single_action_space"):
         return StableBaselinesStyle(simulator, seeded=seeded)
     has_groups = hasattr(simulator, "get_observations")

@@ -1,7 +1,5 @@
 """Action masks, from the three places where Gymnasium envs keep them."""
 
-import contextlib
-import copy
 import functools
 import inspect
 import logging
@@ -22,9 +20,9 @@ from rl_envs._gym.copies import Copies
 from rl_envs._gym.layers import insert_under, layers, layers_by_copy
 from rl_envs._gym.outcomes import reset_result
 from rl_envs._gym.spaces import codec, entry_of, row_of
+from rl_envs._gym.trials import random_steps
 
 log = logging.getLogger("rl_envs")
-_MOST_STEPS = 1000
 
 
 def has_choices(space: spaces.Space[Any]) -> bool:
@@ -55,16 +53,7 @@ def in_info(env: Any) -> bool:
     """
     if "action_mask" in reset_result(env.reset())[1]:
         return True
-    with contextlib.suppress(Exception):  # training will meet the same, and report it
-        actions = copy.deepcopy(env.action_space)
-        actions.seed(0)
-        for _ in range(_MOST_STEPS if may_be_in_info(env) else 0):
-            _, _, terminated, truncated, info = env.step(actions.sample())
-            if "action_mask" not in info and (np.any(terminated) or np.any(truncated)):
-                _, info = env.reset()
-            if "action_mask" in info:
-                return True
-    return False
+    return may_be_in_info(env) and any("action_mask" in info for info, _ in random_steps(env))
 
 
 def may_be_in_info(env: Any) -> bool:
@@ -172,7 +161,7 @@ class ActionMasks:
 
 
 def _row_of_info(info: Mapping[str, Any], key: str, index: int) -> Any:
-    """A vector env's info has an array for each key, and flags under `_key` for who gave one."""
+    """One row's entry of a merged info, or None if the flags under `_key` say it gave none."""
     if key not in info or (f"_{key}" in info and not info[f"_{key}"][index]):
         return None
     if isinstance(value := info[key], Mapping):

@@ -98,9 +98,11 @@ class GymWrapper(Env):
         leaves_observation = action_mask or not isinstance(actions, Dict | Tuple)
         self._watch_for_mask = by_default = action_mask is None
         if by_default:
-            offered = action_masks.in_observation(space) or action_masks.in_method(vector)
             offered = (
-                offered or hasattr(vector.unwrapped, "action_masks") or self._has_mask_in_info()
+                action_masks.in_observation(space)
+                or action_masks.in_method(vector)
+                or hasattr(vector.unwrapped, "action_masks")
+                or self._has_mask_in_info()
             )
             action_mask = offered and action_masks.has_choices(actions)
             if offered and not action_mask:
@@ -129,15 +131,14 @@ class GymWrapper(Env):
     def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
         if td is not None and "_reset" in td and self._latest is not None:
             marked = td["_reset"].numpy(force=True).reshape(-1)
-            same_step = self._mode is AutoresetMode.SAME_STEP
+            same_step = self._mode is _SAME_STEP
             self._restart(marked & ~self._ended if same_step else marked.copy(), None)
         else:
             self._restart(marked := np.ones(len(self._ended), bool), self._seed)
             self._seed = None
         self._ended = self._ended & ~marked
-        entries: dict[Any, Any] = {
-            "observation": self._observations.to_torch(self._own(self._latest))
-        }
+        observation = self._observations.to_torch(self._own(self._latest))
+        entries: dict[Any, Any] = {"observation": observation}
         if self._masks:
             entries |= {key: torch.from_numpy(x) for key, x in self._masks.entries().items()}
         return TensorDict(entries, self.batch_size)
@@ -150,9 +151,8 @@ class GymWrapper(Env):
             result = self.gym_env.reset(seed=seed)
         else:
             # An env's own vector form may ignore `reset_mask` and silently restart every row.
-            if self._mode is not AutoresetMode.DISABLED and not type(
-                self.gym_env.unwrapped
-            ).__module__.startswith("gymnasium.vector"):
+            is_stock = type(self.gym_env.unwrapped).__module__.startswith("gymnasium.vector")
+            if self._mode is not _DISABLED and not is_stock:
                 raise UsageError(
                     f"{self.gym_env} restarts its own rows and cannot reset only some of them; "
                     "make it with vectorization_mode='sync'"
@@ -185,7 +185,7 @@ class GymWrapper(Env):
         outcome: dict[Any, Any] = {}
         if self.autoreset:
             outcome["mask"] = ~self._ended.reshape(column)
-        elif self._mode is _DISABLED and 1 in self._ended.tobytes():
+        elif self._mode is _DISABLED and 1 in self._ended.tobytes():  # faster than `any`
             raise UsageError("an episode has ended; reset its row before the next step")
         observation, reward, terminated, truncated, info = outcomes.step(
             self.gym_env, self._actions.to_gym(action)
@@ -221,6 +221,7 @@ class GymWrapper(Env):
         return self._own(observation), outcome
 
     def _own(self, observation: Any) -> Any:
+        """The observation without its action mask, if the env gives the two as a pair."""
         return entry_of(observation, "observation") if self._unwrap else observation
 
     def set_attr(self, name: str, value: object) -> None:
@@ -228,8 +229,8 @@ class GymWrapper(Env):
         simulators.set_attr(self.gym_env, name, value)
 
     def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method that is found in the same way. An env's own vector form is one env."""
-        return simulators.env_method(self.gym_env, name, args=args, kwargs=kwargs)
+        """Call a method in each copy, found as in `set_attr`. An env's vector form is one copy."""
+        return simulators.env_method(self.gym_env, name, args, kwargs)
 
     def score_goals(self, steps: TensorDictBase) -> TensorDictBase:
         """What the first copy's `compute_reward` says, and its `compute_terminated` if any."""
@@ -248,14 +249,13 @@ class GymWrapper(Env):
         vector: Any = self.gym_env.unwrapped
         makers = vars(vector).pop("env_fns", None)  # closures, and no longer needed
         try:
-            state: dict[str, Any] = {
-                "pickle": copying.pickled((self.gym_env, self._latest, self._ended, self._seed))
-            }
+            pickled = copying.pickled((self.gym_env, self._latest, self._ended, self._seed))
         except Exception:  # whatever the user's env holds may refuse in its own way
             return {}
         finally:
             if makers is not None:
                 vector.env_fns = makers
+        state: dict[str, Any] = {"pickle": pickled}
         state |= {"raw_rewards": self._keeps_raw_rewards, "keys_of_goals": self._keys_of_goals}
         return state | ({"masks": [x.tolist() for x in self._masks.allowed]} if self._masks else {})
 
@@ -267,7 +267,6 @@ class GymWrapper(Env):
         if type(state["pickle"]) is not bytes:  # a runner lets only bytes of a trusted run get here
             raise ValueError("its simulator is not a pickle")
         loaded = migrations.unpickle_simulator(state["pickle"])
-        copying.pickled(loaded)  # an earlier release saved simulators that had lost their state
         self.close()
         self._keeps_raw_rewards = state["raw_rewards"]
         self.gym_env, self._latest, self._ended, self._seed = loaded

@@ -1,6 +1,5 @@
 """When a vector env restarts its rows, and the last observation of a row that has restarted."""
 
-import contextlib
 import copy
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +10,15 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rl_core import UsageError, refuse
 from rl_envs._gym.spaces import is_unbatched, row_of, unbatched
+from rl_envs._gym.trials import random_steps
 
-_FINAL_KEYS = ("final_obs", "final_observation")  # the second is from before Gymnasium 1.0
+# The names of Gymnasium, of its versions before 1.0, and of Stable-Baselines3.
+_FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _MOST_STEPS = 10_000
 
 
 def declared_mode(vector: VectorEnv[Any, Any, Any]) -> AutoresetMode | None:
-    """Gymnasium's and Atari's vector envs write theirs into a `metadata` that others share."""
+    """The mode that the env declares, if any. A `metadata` that others share is not believed."""
     if isinstance(own := getattr(vector.unwrapped, "autoreset_mode", None), AutoresetMode):
         return own
     given = vector.metadata.get("autoreset_mode")
@@ -28,22 +29,18 @@ def declared_mode(vector: VectorEnv[Any, Any, Any]) -> AutoresetMode | None:
 
 def observed_mode(vector: VectorEnv[Any, Any, Any]) -> AutoresetMode:
     """Play at random until an episode ends. A final observation shows that it has restarted."""
-    # A move may be illegal, for example. `check_next_step` then goes on looking.
-    with contextlib.suppress(Exception):
-        actions = copy.deepcopy(vector.action_space)
-        actions.seed(0)
-        vector.reset()
-        for _ in range(_MOST_STEPS):
-            _, _, terminated, truncated, info = vector.step(actions.sample())
-            if np.any(terminated) or np.any(truncated):
-                same_step = _final(info) is not None
-                return AutoresetMode.SAME_STEP if same_step else AutoresetMode.NEXT_STEP
-    return AutoresetMode.NEXT_STEP
+    vector.reset()
+    last = next((info for info, ended in random_steps(vector, _MOST_STEPS) if ended), {})
+    # If no episode ended, this is a guess, and `check_next_step` goes on looking.
+    return AutoresetMode.NEXT_STEP if final_in(last) is None else AutoresetMode.SAME_STEP
 
 
 def check_next_step(vector: VectorEnv[Any, Any, Any], info: Mapping[str, Any], lost: Any) -> None:
-    """For an env that was only taken to spend a step on each restart, and those steps' rewards."""
-    if _final(info) is not None or np.any(lost):
+    """Refuse an env that was wrongly guessed to spend a step on each restart.
+
+    `lost` has the rewards of the steps that were taken for those.
+    """
+    if final_in(info) is not None or np.any(lost):
         refuse(
             f"{vector} restarts a row in the step that ends its episode; set its "
             'metadata["autoreset_mode"] to AutoresetMode.SAME_STEP and give info["final_obs"], or '
@@ -52,7 +49,7 @@ def check_next_step(vector: VectorEnv[Any, Any, Any], info: Mapping[str, Any], l
 
 
 def protect_final_observations(vector: VectorEnv[Any, Any, Any]) -> None:
-    """Gymnasium keeps a copy's last observation as it is, and a reset may then write into that."""
+    """Have each env give a copy of its last observation, which its reset might write into."""
     if isinstance(inner := vector.unwrapped, SyncVectorEnv):
         inner.envs = [x if isinstance(x, _OwnFinal) else _OwnFinal(x) for x in inner.envs]
 
@@ -72,7 +69,7 @@ def with_final(
     vector: VectorEnv[Any, Any, Any], latest: Any, info: Mapping[str, Any], ended: Any
 ) -> Any:
     """The latest observations, with the last of the old episode in each row that has ended."""
-    if (final := _final(info)) is None:
+    if (final := final_in(info)) is None:
         raise UsageError(
             f"{vector} restarts rows in the same step, but its info has no 'final_obs'; "
             'the env "batched" does without one'
@@ -86,5 +83,6 @@ def with_final(
     return unbatched(rows)
 
 
-def _final(info: Mapping[str, Any]) -> Any:
+def final_in(info: Mapping[str, Any]) -> Any:
+    """The last observations of the episodes that ended, or None if `info` has none."""
     return next((info[key] for key in _FINAL_KEYS if key in info), None)

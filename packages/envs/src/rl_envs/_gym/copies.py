@@ -49,7 +49,7 @@ class Copies(VectorEnv[Any, Any, Any]):
 
     @functools.cached_property
     def observation_space(self) -> spaces.Space[Any]:  # type: ignore[override]
-        """Made only if asked for, since it holds the bounds once for each row."""
+        """The batched space. It is made on demand, since it has the bounds of every row."""
         return batch_space(self.single_observation_space, self.num_envs)
 
     @functools.cached_property
@@ -120,7 +120,7 @@ def _arrays_in(value: object) -> list[Any]:
 
 
 def _snapshot(observation: Any, info: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Copies that all write into one array, such as a class attribute, would overwrite this."""
+    """Copy an observation and its mask, in case all envs write theirs into one array."""
     masks = {"action_mask": _cloned(info["action_mask"])} if "action_mask" in info else {}
     return _cloned(observation), {**info, **masks}
 

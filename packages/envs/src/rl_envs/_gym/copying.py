@@ -34,7 +34,7 @@ class _CloudPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pickled(value: object) -> bytes:
-    """It raises if that fails, or if a simulator at any depth would lose its state."""
+    """Pickle `value`. It raises if a simulator at any depth would lose its state."""
     try:
         _Pickler(file := io.BytesIO()).dump(value)
     except (pickle.PicklingError, AttributeError):  # a lambda or a local class has no name to go by
@@ -59,7 +59,7 @@ class Copier:
 
 
 def _take_over_settings(original: Any, rebuilt: Any) -> None:
-    """What was changed since `original` was made is not among its constructor's arguments."""
+    """Copy what was changed since `original` was made, which its constructor does not repeat."""
     plain = bool | int | float | str
     vars(rebuilt).update({k: x for k, x in vars(original).items() if isinstance(x, plain)})
     if pickle.dumps(vars(original).get("model")) != pickle.dumps(vars(rebuilt).get("model")):

@@ -66,7 +66,7 @@ def info_keys(vector: VectorEnv[Any, Any, Any]) -> list[str]:
 
 
 class _Info(dict[Any, float]):
-    """It has 0 under whichever key it is asked for, and keeps that key."""
+    """An info that notes each key that it is asked for, and gives 0 for it."""
 
     def __missing__(self, key: Any) -> float:
         return self.setdefault(key, 0.0)
@@ -79,7 +79,7 @@ class _Info(dict[Any, float]):
 
 
 def _reward_wrappers(vector: VectorEnv[Any, Any, Any]) -> list[Any]:
-    """Those that change what `compute_reward` gives, innermost first."""
+    """The wrappers that change what `compute_reward` gives, innermost first."""
     outside = itertools.takewhile(
         lambda x: not hasattr(x, "compute_reward"), layers_by_copy(vector)[0]
     )
@@ -103,7 +103,7 @@ def _infos(steps: TensorDictBase) -> NDArray[np.object_]:
 def _for_each(
     method: Callable[..., Any], achieved: NDArray[Any], desired: NDArray[Any], infos: NDArray[Any]
 ) -> Any:
-    """In one call if the method takes a batch, as most do; or else step by step."""
+    """The method's result for each step, in one call if it takes a batch, as most do."""
     count = len(infos)
     # With as many rows as a goal has numbers, a result for one goal could pass for a batch's.
     size = next(x for x in itertools.count(count) if x not in achieved.shape[1:])
@@ -120,7 +120,7 @@ def _for_each(
 
 
 def _in_one_call(method: Callable[..., Any], *arguments: NDArray[Any]) -> Any:
-    """None if it takes no batch. A missing entry of `info` is a fault in either form."""
+    """Its result, or None if it takes no batch. A missing entry of `info` still raises."""
     try:
         return method(*arguments)
     except KeyError:

@@ -1,20 +1,17 @@
 """Reading numbers from the `info` of a vector env."""
 
-import contextlib
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from rl_core import Unbounded, UsageError, convert
+from rl_core import UsageError, convert
+from rl_envs._gym.trials import random_steps
+from rl_envs._specs import FLAG, NUMBER
 
 UNMERGED = "unmerged infos"
 """The key under which `Copies` gives each copy's info as it was."""
-_NUMBER, _FLAG = Unbounded(1, dtype=torch.float32), Unbounded(1, dtype=torch.bool)
-_MOST_STEPS = 1000
 
 
 def matching_keys(keys: Sequence[str], env: Any) -> tuple[str, ...]:
@@ -24,15 +21,11 @@ def matching_keys(keys: Sequence[str], env: Any) -> tuple[str, ...]:
 
 def _at_random(env: Any) -> Iterator[Mapping[str, Any]]:
     """The infos of one episode, which is the same each time, so that workers agree on the keys."""
-    actions = copy.deepcopy(env.action_space)
-    actions.seed(0)
     env.reset(seed=0)
-    with contextlib.suppress(Exception):  # a move may be illegal, for example
-        for _ in range(_MOST_STEPS):
-            _, _, terminated, truncated, info = env.step(actions.sample())
-            yield {**info, **info.get("final_info", {})}
-            if np.any(terminated) or np.any(truncated):
-                return
+    for info, ended in random_steps(env):
+        yield {**info, **info.get("final_info", {})}
+        if ended:
+            return
 
 
 def column(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.float32]:
@@ -48,7 +41,7 @@ def column(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.float32]:
 
 
 def _merged(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.float32]:
-    """Gymnasium keeps an array for each key, and under `_key` the rows that gave one."""
+    """Read a merged info, which has an array for each key and under `_key` who gave one."""
     outer, _, inner = key.partition(".")
     if key not in info and inner and isinstance(info.get(outer), Mapping):
         return np.where(_given(info, outer, rows), _merged(info[outer], inner, rows), np.nan)
@@ -57,17 +50,17 @@ def _merged(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.float32]
         return np.full((rows, 1), np.nan, np.float32)
     if isinstance(values, np.ndarray) and values.dtype.hasobject:
         return convert.info_column([{key: value} for value in values], key)
-    numbers = convert.to_array(values, _NUMBER, f"the env's info {key!r}", batch=(rows,))
+    numbers = convert.to_array(values, NUMBER, f"the env's info {key!r}", batch=(rows,))
     return np.where(_given(info, key, rows), numbers, np.nan)
 
 
 def _given(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.bool_]:
     given = info.get(f"_{key}", np.ones(rows, bool))
-    return convert.to_array(given, _FLAG, f"the env's info '_{key}'", batch=(rows,))
+    return convert.to_array(given, FLAG, f"the env's info '_{key}'", batch=(rows,))
 
 
 def column_if_numbers(info: Mapping[str, Any], key: str, rows: int) -> NDArray[np.float32]:
-    """The same, for an entry that the user did not ask for, and which may be anything."""
+    """`column`, for an entry that the user did not ask for. What is no number gives NaN."""
     try:
         return column(info, key, rows)
     except UsageError:

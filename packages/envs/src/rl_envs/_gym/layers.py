@@ -8,7 +8,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """Outermost first."""
+    """The env's wrappers, outermost first, and then the env inside them."""
     yield env
     if isinstance(env, gymnasium.Wrapper | VectorWrapper):
         yield from layers(env.env)
@@ -29,7 +29,7 @@ def insert_under(wrapper: Any, kind: Callable[[Any], Any]) -> None:
 
 
 def drop_inner_time_limits(env: gymnasium.Env[Any, Any]) -> None:
-    """An instance, or a function that calls `gymnasium.make`, comes with a limit of its own."""
+    """Keep only the outermost time limit. An env that the user made may come with another."""
     limits = [x for x in layers(env) if isinstance(x, gymnasium.wrappers.TimeLimit)][1:]
     for layer in list(layers(env))[:-1]:
         while any(layer.env is limit for limit in limits):

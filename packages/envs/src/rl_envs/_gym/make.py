@@ -122,12 +122,12 @@ class GymEnv(GymWrapper):
         return super()._has_mask_in_info() if self._mask_in_info is None else self._mask_in_info
 
     def _take_over_clipping(self, spec: EnvSpec, kwargs: dict[str, Any]) -> None:
-        """Atari's vector form clips rewards. We do it, to keep the score as `raw_reward`."""
+        """Clip the rewards in place of Atari's vector form, to keep the score as `raw_reward`."""
         if _is_atari(spec):
             self._clips_rewards = {**spec.kwargs, **kwargs}.get("reward_clipping", True)
             kwargs["reward_clipping"] = False
 
-    def _give_up_autoreset(self) -> None:
+    def give_up_autoreset(self) -> None:
         """If the vector form was only our choice, take copies, whose rows can be reset at will."""
         if self._make_copies is not None:
             self.close()

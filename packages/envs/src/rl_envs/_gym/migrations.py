@@ -4,6 +4,8 @@ import io
 import pickle
 from typing import Any
 
+from rl_envs._gym import copying
+
 _MOVED_MODULES = {"rl_envs._copies": "rl_envs._gym.copies"}
 
 
@@ -16,7 +18,9 @@ def migrate(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def unpickle_simulator(pickled: bytes) -> Any:
-    return _Unpickler(io.BytesIO(pickled)).load()
+    loaded = _Unpickler(io.BytesIO(pickled)).load()
+    copying.pickled(loaded)  # it raises for a simulator that lost its state when it was saved
+    return loaded
 
 
 class _Unpickler(pickle.Unpickler):

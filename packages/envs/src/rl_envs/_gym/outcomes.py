@@ -17,7 +17,7 @@ _FLOATS = {float, np.float32, np.float64}
 
 
 def reset_result(result: Any) -> tuple[Any, Any]:
-    """The observation and the info. A bare observation of two numbers would unpack as those."""
+    """The observation and the info. A bare observation is refused, even one of two numbers."""
     pair = isinstance(result, (tuple, list)) and len(result) == 2
     if not pair or not (result[1] is None or isinstance(result[1], (dict, Mapping))):
         raise UsageError(

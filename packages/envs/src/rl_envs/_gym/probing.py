@@ -16,7 +16,7 @@ Formula = Literal["unchanged", "standardized", "other"]
 
 
 def adapts(wrapper: Any) -> bool:
-    """Whether its output depends on what it saw long ago, in another episode.
+    """Whether a wrapper's output depends on what it saw long ago, in another episode.
 
     Copies of it are shown different first episodes and then the same one. A wrapper that is merely
     random also differs from a copy that was shown the same first episode.
@@ -37,7 +37,7 @@ def adapts(wrapper: Any) -> bool:
 
 
 def formula(wrapper: Any, attribute: str, epsilon: float) -> Formula:
-    """What it makes of the moments that are in an attribute of it, or for "" in itself."""
+    """What a wrapper does with the moments in its `attribute`, or for "" with its own."""
     shape, found = wrapper.env.observation_space.shape, set[Formula]()
     for deviation in (2.0, 0.01):  # the small one shows what is added to it
         other = _copy(wrapper)
@@ -50,14 +50,10 @@ def formula(wrapper: Any, attribute: str, epsilon: float) -> Formula:
         if outputs.shape != shown.shape:
             return "other"
         standard = (shown - 0.25) / np.sqrt(deviation**2 + epsilon)
-        is_standard = np.allclose(outputs, standard, rtol=0.01)
-        found.add(
-            "standardized"
-            if is_standard
-            else "unchanged"
-            if np.allclose(outputs, shown)
-            else "other"
-        )
+        if np.allclose(outputs, standard, rtol=0.01):
+            found.add("standardized")
+        else:
+            found.add("unchanged" if np.allclose(outputs, shown) else "other")
     return found.pop() if len(found) == 1 else "other"
 
 

@@ -62,7 +62,7 @@ def _unpickle(files: list[str], pickled: bytes, parent: int, index: int) -> _Mak
 
 
 def _seed_globals(seed: int) -> None:
-    """Mixed, so that they do not repeat the draws of an env's own generator of the same seed."""
+    """Seed the global generators, so that they differ from an env's own of the same seed."""
     words = np.random.SeedSequence([seed, 1]).generate_state(3).tolist()
     for start, word in zip((np.random.seed, random.seed, torch.manual_seed), words, strict=True):
         start(word)  # type: ignore[operator]
@@ -132,7 +132,7 @@ def _space(spec: Any) -> spaces.Space[Any]:
 
 
 def _mask_only(info: Mapping[str, Any]) -> dict[str, Any]:
-    """Gymnasium leaves objects as they are, but forces arrays into the first row's form."""
+    """The mask alone, as lists, since Gymnasium forces arrays into the first row's form."""
     return {"action_mask": _as_lists(info["action_mask"])} if "action_mask" in info else {}
 
 

@@ -1,15 +1,14 @@
 """Reaching the simulators inside a vector env, through their wrappers."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import gymnasium
-from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from rl_core import UsageError, convert, optional
 from rl_envs._gym import statistics
-from rl_envs._gym.layers import layers_by_copy
+from rl_envs._gym.layers import layers, layers_by_copy
 
 _OF_STATISTICS: dict[str, Callable[..., Any]] = {
     "rl_statistics": statistics.read,
@@ -25,15 +24,16 @@ def set_attr(vector: VectorEnv[Any, Any, Any], name: str, value: object) -> None
         owner.set_attr(name, convert.copy_options({name: value})[name])
 
 
-def env_method(vector: VectorEnv[Any, Any, Any], name: str, /, **call: Any) -> list[Any]:
-    """`call` has the method's `args` and `kwargs`."""
+def env_method(
+    vector: VectorEnv[Any, Any, Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Any]:
     if name in _OF_STATISTICS and not isinstance(vector.unwrapped, AsyncVectorEnv):
-        return [_OF_STATISTICS[name](own, *call["args"]) for own in layers_by_copy(vector)]
+        return [_OF_STATISTICS[name](own, *args) for own in layers_by_copy(vector)]
     if processes := _in_processes(vector, name):
-        return list(processes.call(name, *call["args"], **call["kwargs"]))
+        return list(processes.call(name, *args, **kwargs))
     results = []
     for owner in _owners(vector, name):
-        own = convert.copy_options(call)
+        own = convert.copy_options({"args": args, "kwargs": kwargs})
         results += owner.env_method(name, *own["args"], **own["kwargs"])
     return results
 
@@ -48,7 +48,7 @@ def keep_raw_rewards(vector: VectorEnv[Any, Any, Any]) -> bool:
 
 
 def first_method(vector: VectorEnv[Any, Any, Any], name: str) -> Callable[..., Any] | None:
-    """The first copy's method, if it has one: for those that change nothing."""
+    """The first copy's method, if it has one. It stands for all, so it must change nothing."""
     first = getattr(vector.unwrapped, "envs", [vector])[0]
     return getattr(_owner(first, name), name, None)
 
@@ -77,9 +77,7 @@ def _owners(vector: VectorEnv[Any, Any, Any], name: str) -> list[optional.Env]:
 
 
 def _owner(env: Any, name: str) -> Any:
-    while isinstance(env, gymnasium.Wrapper | VectorWrapper) and not _has(env, name):
-        env = env.env
-    return env
+    return next((layer for layer in layers(env) if _has(layer, name)), env.unwrapped)
 
 
 def _has(env: object, name: str) -> bool:

@@ -105,7 +105,7 @@ class _Numbers(Codec):
 
     @functools.cached_property
     def _bounds(self) -> list[NDArray[Any]]:
-        """For every row, since broadcasting is slow in small arrays."""
+        """The bounds of every row, since broadcasting is slow in small arrays."""
         return [
             np.broadcast_to(x, self.gym_shape).copy() for x in (self.space.low, self.space.high)
         ]
@@ -117,7 +117,7 @@ class _Numbers(Codec):
 
 
 def _as_ours(bound: NDArray[Any]) -> NDArray[Any]:
-    """In float32, bytes or int64: torch can do little with wider unsigned types."""
+    """The bound in float32, bytes or int64: torch can do little with wider unsigned types."""
     if bound.dtype.kind == "f":
         with np.errstate(over="ignore"):
             return bound.astype(np.float32)

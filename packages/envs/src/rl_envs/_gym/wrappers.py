@@ -13,7 +13,7 @@ Wrapper = str | Mapping[str, Any] | Callable[..., Any]
 
 
 def find_wrapper(wrapper: Wrapper) -> Callable[[Any], Any]:
-    """From a name, a table of `name` and options, or a class or function: what wraps an env."""
+    """A function that wraps an env, given a name, a table of `name` and options, or a class."""
     if callable(wrapper):
         return wrapper
     options = {"name": wrapper} if isinstance(wrapper, str) else dict(wrapper)

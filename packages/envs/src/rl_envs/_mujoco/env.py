@@ -25,10 +25,8 @@ from rl_core import (
     optional,
 )
 from rl_envs._mujoco.task import MujocoTask
-from rl_envs._specs import spec_of_rows
+from rl_envs._specs import FLAG, NUMBER, clipped_action, spec_of_rows
 from rl_envs._tasks import make_task
-
-_NUMBER, _FLAG = Unbounded(1, dtype=torch.float32), Unbounded(1, dtype=torch.bool)
 
 
 class MujocoEnv(Env):
@@ -120,9 +118,9 @@ class MujocoEnv(Env):
         unstable = self._advance(td["action"])
         self._ages += 1
         numbers, reward = self._numbers()
-        terminated = self._column(self.task.terminated(self.sim), _FLAG, "terminated")
+        terminated = self._column(self.task.terminated(self.sim), FLAG, "terminated")
         truncated = self._ages[:, None] >= (self.task.max_episode_steps or np.inf)
-        info = {key: self._column(numbers[key], _NUMBER, key) for key in self.info_keys}
+        info = {key: self._column(numbers[key], NUMBER, key) for key in self.info_keys}
         before, self._latest = self._latest, self._observe()
         if unstable.any():
             self._unstable += int(unstable.sum())
@@ -141,11 +139,9 @@ class MujocoEnv(Env):
         self.sim.refresh(rows)
         self._ages[rows] = 0
 
-    def _advance(self, action: Any) -> NDArray[np.bool_]:
-        spec = self.action_spec
-        if action.shape != spec.shape:
-            raise UsageError(f"'action' has shape {[*action.shape]}, expected {[*spec.shape]}")
-        action = action.clamp(spec.low, spec.high) if isinstance(spec, Bounded) else action.clone()
+    def _advance(self, action: torch.Tensor) -> NDArray[np.bool_]:
+        """Act and step the physics. The result says which copies blew up."""
+        action = clipped_action(self.action_spec, action)
         self.task.act(self.sim, action.numpy(force=True), self._rng)
         return self.sim.advance(self.task.frame_skip)
 
@@ -160,7 +156,7 @@ class MujocoEnv(Env):
         terms = self.task.rewards(self.sim)
         if not isinstance(terms, Mapping) or not terms:
             raise UsageError('a task\'s rewards must be a dict of terms, such as {"speed": speed}')
-        named = {f"reward.{k}": self._column(x, _NUMBER, f"reward.{k}") for k, x in terms.items()}
+        named = {f"reward.{k}": self._column(x, NUMBER, f"reward.{k}") for k, x in terms.items()}
         return {**self.task.info(self.sim), **named}, np.sum([*named.values()], 0)
 
     def _column(self, value: Any, spec: Unbounded, name: str) -> NDArray[Any]:
@@ -191,7 +187,7 @@ class MujocoEnv(Env):
         return self._renderer.image()
 
     def state_dict(self) -> dict[str, Any]:
-        """Empty if the task holds something that cannot be copied."""
+        """The whole simulation; or nothing, if the task holds something that cannot be copied."""
         from rl_envs._mujoco.simulation import attributes_to_save
 
         with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):

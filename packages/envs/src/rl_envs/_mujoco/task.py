@@ -33,7 +33,7 @@ class MujocoTask(ABC):
     camera: str | None = None
     """The camera of the model through which a video looks; by default, its first."""
     action_spec: Spec | None = None
-    """Of one copy; by default, a number for each actuator, within its `ctrlrange`."""
+    """The spec of one copy's action; by default, each actuator's `ctrlrange`."""
 
     def setup(self, sim: Any) -> None:  # noqa: B027
         """Make any arrays that the task keeps for each of the `sim.nsim` copies."""

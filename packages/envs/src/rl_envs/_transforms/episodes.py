@@ -7,7 +7,7 @@ import torch
 from annotated_types import Interval
 
 from rl_core import Bounded, Composite, Spec, Unbounded, UsageError, checked
-from rl_envs._transforms.transformed_env import Entries, Transform, under
+from rl_envs._transforms.transformed_env import Entries, Transform, device_of, under
 
 
 def with_specs(spec: Composite, changes: Mapping[Any, Spec]) -> Composite:
@@ -17,10 +17,6 @@ def with_specs(spec: Composite, changes: Mapping[Any, Spec]) -> Composite:
         inner = with_specs(spec[first], {tuple(rest): leaf}) if rest else leaf
         spec = Composite({**dict(spec.items()), first: inner}, shape=spec.shape)
     return spec
-
-
-def _device(spec: Composite) -> torch.device:
-    return next(leaf.device for _, leaf in spec.leaves())
 
 
 class StepCounter(Transform):
@@ -38,7 +34,7 @@ class StepCounter(Transform):
     def transform_spec(self, spec: Composite, groups: Sequence[Any]) -> Composite:
         self._teams = [group for group in groups if group]
         shape, most = (*spec.shape, 1), self.max_steps or 2**62
-        self._spec = Bounded(0, most, shape, dtype=torch.int64, device=_device(spec))
+        self._spec = Bounded(0, most, shape, dtype=torch.int64, device=device_of(spec))
         return with_specs(spec, {"step_count": self._spec})
 
     def reset(self, entries: Entries) -> Entries:
@@ -65,7 +61,9 @@ class RewardSum(Transform):
 
     def transform_spec(self, spec: Composite, groups: Sequence[Any]) -> Composite:
         self._sums = {
-            under(group, "episode_reward"): Unbounded((*spec[group].shape, 1), device=_device(spec))
+            under(group, "episode_reward"): Unbounded(
+                (*spec[group].shape, 1), device=device_of(spec)
+            )
             for group in groups
         }
         self._rewards = [under(group, "reward") for group in groups]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import torch
 from annotated_types import Interval
-from tensordict import NestedKey
+from tensordict import NestedKey, unravel_key
 from torch import Tensor
 from torch.nn.functional import interpolate
 
@@ -56,7 +56,7 @@ class _OfObservations(Transform):
             for path, leaf in found.items():
                 shape = leaf.shape[len(spec[path[:-1]].shape) :]
                 if self._suits(leaf, shape):
-                    self._shapes[path if path[1:] else path[0]] = shape
+                    self._shapes[unravel_key(path)] = shape
                     changes[path] = self._spec(leaf, shape)
             if len(changes) == count:
                 raise UsageError(
@@ -73,7 +73,7 @@ class _OfObservations(Transform):
         return narrowed
 
     def _suits(self, leaf: Any, shape: torch.Size) -> bool:
-        """`shape` is one observation's, here and below."""
+        """Whether it applies to this entry. `shape` is one observation's, here and below."""
         return True
 
     def _apply(self, x: Tensor, shape: torch.Size) -> Tensor:
@@ -84,7 +84,7 @@ class _OfObservations(Transform):
         raise NotImplementedError
 
     def _spec(self, leaf: Any, shape: torch.Size) -> Spec:
-        """For a transform that mixes pixels: each stays within the range of all."""
+        """The result's spec. Pixels that are mixed stay within the range of all of them."""
         size = [*leaf.shape[: len(leaf.shape) - len(shape)], *self._shape(shape)]
         if isinstance(leaf, Bounded):
             low, high = _unexpanded(leaf.low).min(), _unexpanded(leaf.high).max()
@@ -98,7 +98,7 @@ def _unexpanded(x: Tensor) -> Tensor:
 
 
 def _channel_axis(shape: torch.Size) -> int:
-    """Of a 3-D image: the axis beside two equal ones, or else the shorter end."""
+    """A 3-D image's channels are beside two equal axes, or else at its shorter end."""
     if (shape[0] == shape[1] >= 8) != (shape[1] == shape[2] >= 8):
         return -1 if shape[0] == shape[1] else -3
     return -3 if shape[0] < shape[-1] else -1

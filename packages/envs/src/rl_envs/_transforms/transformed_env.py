@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 from torch import Tensor
 
 from rl_core import Composite, Env, UsageError, array_stepper, check_memory, optional
@@ -45,7 +45,7 @@ class Transform:
         return self.reset(entries)
 
     def only_for(self, keys: Collection[NestedKey]) -> "Transform":
-        """One that need write only these entries. A loaded policy then asks for no others."""
+        """A transform that need write only these entries. A loaded policy asks for no others."""
         return self
 
 
@@ -74,8 +74,6 @@ class TransformedEnv(Env):
         keep_raw: Also give the observation as it was before them, under `raw_observation`.
     """
 
-    info_keys: Sequence[str] = ()
-
     def __init__(
         self, env: Env, transform: Transform | Sequence[Transform] = (), *, keep_raw: bool = False
     ) -> None:
@@ -90,20 +88,18 @@ class TransformedEnv(Env):
             self._refuse_autoreset(env, cutters[0])
         self.base_env: Any = env
         self.batch_size, self.groups, self.action_spec = env.batch_size, env.groups, env.action_spec
-        self.autoreset = optional.Env(env).autoreset
-        self.pure, self.exclusive = optional.Env(env).pure, optional.Env(env).exclusive
-        self.render_fps = optional.Env(env).render_fps
-        self.info_keys = optional.Env(env).info_keys
-        self.group_map = dict(optional.Env(env).group_map)
-        self.sides = dict(optional.Env(env).sides)
+        inner = optional.Env(env)
+        self.autoreset, self.pure, self.exclusive = inner.autoreset, inner.pure, inner.exclusive
+        self.render_fps, self.info_keys = inner.render_fps, inner.info_keys
+        self.group_map, self.sides = dict(inner.group_map), dict(inner.sides)
         self.observation_spec = self.raw_observation_spec = env.observation_spec
         for each in self.transforms:
             self.observation_spec = each.transform_spec(self.observation_spec, env.groups)
             _check_size(self.observation_spec, type(each).__name__)
         self._written: list[Entries] = []  # by each transform, at the last step or reset
         self._hidden: Entries = {}  # the env's own observations that were written over
-        self._raw_keys = [key if key[1:] else key[0] for key, _ in env.observation_spec.leaves()]
-        self._observed = {x if x[1:] else x[0] for x, _ in self.observation_spec.leaves()}
+        self._raw_keys = [unravel_key(path) for path, _ in env.observation_spec.leaves()]
+        self._observed = {unravel_key(path) for path, _ in self.observation_spec.leaves()}
         self._rewards = {under(x, "reward"): under(x, "raw_reward") for x in env.groups}
         if array_stepper(env) is None:
             self.array_step = None  # type: ignore[assignment]
@@ -111,7 +107,7 @@ class TransformedEnv(Env):
     @staticmethod
     def _refuse_autoreset(env: Env, cutter: str) -> None:
         if isinstance(env, GymEnv) and env.autoreset:
-            env._give_up_autoreset()
+            env.give_up_autoreset()
         if optional.Env(env).autoreset or isinstance(env, BatchedEnv):
             raise UsageError(
                 f"{cutter} cannot end the episodes of an env that restarts its own rows; for a "
@@ -123,12 +119,12 @@ class TransformedEnv(Env):
         if td is None:
             out = self.base_env.reset()
         else:
-            out = self.base_env.reset(td if rows is None else self._as_the_env_knows(td))
+            out = self.base_env.reset(td if rows is None else _overlaid(td, self._hidden))
         raw = _flat(out)
         return _overlaid(out, self._keep(raw, self._started(raw, rows, self._written)))
 
     def step(self, td: TensorDictBase) -> TensorDictBase:
-        inner = self.base_env.step(self._as_the_env_knows(td))
+        inner = self.base_env.step(_overlaid(td, self._hidden))
         real = inner["mask"] if self.autoreset else None
         written = self._stepped(_flat(inner["next"]), real)
         if real is not None:
@@ -142,9 +138,6 @@ class TransformedEnv(Env):
         written = self._stepped(raw, raw.pop("mask") if self.autoreset else None)
         return outcome | {key: value.numpy() for key, value in written.items()}
 
-    def _as_the_env_knows(self, td: TensorDictBase) -> TensorDictBase:
-        return _overlaid(td, self._hidden)
-
     def _stepped(self, raw: Entries, real: Tensor | None) -> Entries:
         if self.transforms and not self._written:
             raise UsageError("reset the env before its first step")
@@ -152,8 +145,12 @@ class TransformedEnv(Env):
         for transform, before in zip(self.transforms, self._written, strict=True):
             stages.append(transform.step(entries, before))
             entries.update(stages[-1])
-        if real is not None and entries["done"] is not raw["done"]:
-            self._refuse_endings(entries["done"] & ~raw["done"] & real)
+        done = entries["done"]
+        if real is not None and done is not raw["done"] and (done & ~raw["done"] & real).any():
+            raise UsageError(
+                "a transform ended an episode of an env that restarts its own rows; "
+                "give its class ends_episodes = True"
+            )
         if real is not None and not real.all():  # a filler's `next` starts an episode
             fresh = self._started(raw, ~real, stages)
             stages = [stage | start for stage, start in zip(stages, fresh, strict=True)]
@@ -162,14 +159,6 @@ class TransformedEnv(Env):
             if key in written:
                 written[original] = raw.get(original, raw[key])
         return written
-
-    @staticmethod
-    def _refuse_endings(ended: Tensor) -> None:
-        if ended.any():
-            raise UsageError(
-                "a transform ended an episode of an env that restarts its own rows; "
-                "give its class ends_episodes = True"
-            )
 
     def _started(self, raw: Entries, rows: Tensor | None, others: list[Entries]) -> list[Entries]:
         """Each transform's entries: a new episode's in `rows`, and `others` in the rest."""
@@ -224,10 +213,10 @@ class TransformedEnv(Env):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.base_env.load_state_dict(state["env"])
-        specs: Any = [spec for _, spec in self.observation_spec.leaves()]
+        device = device_of(self.observation_spec)
 
         def placed(entries: Entries) -> Entries:
-            return {key: value.to(specs[0].device) for key, value in entries.items()}
+            return {key: value.to(device) for key, value in entries.items()}
 
         self._written, self._hidden = [*map(placed, state["written"])], placed(state["hidden"])
 
@@ -244,6 +233,10 @@ def _check_size(spec: Composite, transform: str) -> None:
         "lower num_envs, or the size that env.transforms ask for",
         device=leaves[0].device,
     )
+
+
+def device_of(spec: Composite) -> torch.device:
+    return next(leaf.device for _, leaf in spec.leaves())
 
 
 def under(group: str | tuple[()], name: str) -> NestedKey:
