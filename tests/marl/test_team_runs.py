@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 from device_recipes import RECIPES, TEAM_RECIPES, merged
+from gymnasium import spaces
 from levels import Keep
 from runs import assert_same_run, rows, weights
-from team_games import game, off_policy, on_policy
+from team_games import Differ, game, off_policy, on_policy
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
 from thorough import few
@@ -21,7 +22,7 @@ from rl_core import UsageError
 from rl_core.nn import ObservationEncoder
 from rl_marl import MultiAgentActorCritic, PettingZooEnv
 from rl_objectives import A2CLoss, ClipPPOLoss
-from rl_offpolicy import OffPolicyLearner
+from rl_offpolicy import DQNLoss, OffPolicyLearner
 
 SKIRMISH = RECIPES["pettingzoo"] | {"frames": 32}
 NAVIGATION = merged(
@@ -285,3 +286,45 @@ def test_a_waiting_player_has_the_value_of_waiting():
     values = rl_train.load_policy(run).value(dict(zip(["agent_0", "agent_1"], seen, strict=True)))
     outputs = run.components["module"].value_network["agent"].network(torch.ones(1, 1))[0].tolist()
     assert [*values.values()] == pytest.approx([outputs[2], max(outputs[:2])])
+
+
+def test_each_teams_rewards_are_scaled_once_for_a_loss_that_declares_no_keys():
+    sizes = set()
+
+    class Undeclared(DQNLoss):
+        in_keys = None
+
+        def terms(self, steps):
+            sizes.update(steps.reward.abs().tolist())
+            return super().terms(steps)
+
+    recipe = off_policy(game("Duel"), 128, Undeclared)
+    rl_train.train(recipe, overrides={"learner.reward_scale": 2.0})
+    assert sizes == {0, 2}
+
+
+class Privileged(Differ):
+    def observation_space(self, agent):
+        return spaces.Dict(senses=spaces.Box(-9, 9, (1,)), secret=spaces.Box(-9, 9, (2,)))
+
+    def see(self, agent):
+        return {"senses": super().see(agent), "secret": self.rng.random(2, np.float32)}
+
+
+@pytest.mark.parametrize("module", [{}, {"memory": "gru"}, {"critic": "attention"}])
+def test_a_teams_critic_may_see_what_its_actors_do_not(module):
+    env = game("Differ", id=Privileged)
+    run = rl_train.train(on_policy(env, 1, actor_keys=["senses"], **module))
+    policy = rl_train.load_policy(run, overrides={"env.id": Privileged})
+    actions = policy({"agent_0": {"senses": [0.0]}})
+    assert [*(actions[0] if "memory" in module else actions)] == ["agent_0"]
+    values = [policy.value({"agent_0": {"senses": [0.0], "secret": [x, x]}}) for x in (0.0, 1.0)]
+    assert values[0] != values[1]
+
+
+def test_a_teams_critic_reads_only_its_keys_of_every_team():
+    env = game("Differ", id=Privileged, group_map={"a": ["agent_0"], "b": ["agent_1"]})
+    module = rl_train.train(on_policy(env, 1, critic_keys=["secret"])).components["module"]
+    read = {key for key in module.critic_network["a"].in_keys if "observation" in key}
+    assert read == {("observation", "secret"), ("others", "b", "observation", "secret")}
+    assert ("a", "observation", "senses") in module.in_keys

@@ -1,6 +1,5 @@
 """Gymnasium envs whose spaces are a tuple with a part for each agent."""
 
-import inspect
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +9,7 @@ import numpy as np
 from annotated_types import Interval
 
 import rl_core
-from rl_core import Options, UsageError, checked, convert, import_extra, optional
+from rl_core import Options, UsageError, checked, convert, import_extra
 from rl_marl._envs.ids import GYM_TEAM_LIBRARIES
 from rl_marl._envs.pettingzoo import PettingZooWrapper
 from rl_marl._envs.sides import Sides, own_sides
@@ -72,11 +71,8 @@ class GymTeamEnv(PettingZooWrapper):
         )
         self.set_seed(secrets.randbits(32))
 
-    def _owner(self, name: str) -> optional.Env:
-        env = self.pettingzoo_env.env
-        while env is not env.unwrapped and inspect.getattr_static(env, name, env) is env:
-            env = env.env
-        return optional.Env(env)
+    def _simulator(self) -> Any:
+        return self.pettingzoo_env.env
 
 
 def _make(id: str | Callable[..., Any], limit: int | None, options: dict[str, Any]) -> Any:
@@ -121,7 +117,7 @@ def _with_time_limit(env: Any, limit: int | None) -> Any:
 
 
 class _ByAgent:
-    """The env with PettingZoo's parallel interface."""
+    """Gives such an env PettingZoo's parallel interface."""
 
     def __init__(self, env: Any) -> None:
         from gymnasium.spaces import Tuple
@@ -152,7 +148,7 @@ class _ByAgent:
         return getattr(self.env.unwrapped, "state_space", None)
 
     def reset(self, seed: int | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        # The first only shows the env's form, but lbforaging's next one depends on where it ends.
+        # The first reset only shows the env's form. lbforaging's next depends on it, so seed it.
         seed, self._was_reset = seed if self._was_reset else 0, True
         observations, info = self.env.reset(seed=seed)
         self._terminated = self._truncated = np.False_  # by agent, once the env has said

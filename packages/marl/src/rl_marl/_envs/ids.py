@@ -18,7 +18,7 @@ def env_table(id: str) -> dict[str, str] | None:
 
 
 def vmas_scenarios() -> dict[str, Path]:
-    """The file of each, found without importing VMAS."""
+    """The file of each VMAS scenario, found without importing VMAS."""
     spec = importlib.util.find_spec("vmas")
     if spec is None or spec.origin is None:
         return {}

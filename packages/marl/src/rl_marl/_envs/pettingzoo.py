@@ -66,8 +66,6 @@ class PettingZooWrapper(Env):
             number, whose mean at the agents' last steps is logged.
     """
 
-    info_keys: Sequence[str] = ()
-    recipe_defaults: ClassVar[Mapping[str, Any]] = {}
     recipe_fallbacks: ClassVar[Mapping[str, Any]] = {"module": {"name": "multi-agent"}}
 
     @checked
@@ -82,7 +80,7 @@ class PettingZooWrapper(Env):
         action_mask: bool | None = None,
         info_keys: Sequence[str] = (),
     ) -> None:
-        self.info_keys = tuple(info_keys)
+        self.info_keys: Sequence[str] = tuple(info_keys)
         env = Turns(env) if hasattr(type(env), "agent_iter") else env
         self.pettingzoo_env: Any = env
         self.batch_size = torch.Size()
@@ -101,8 +99,9 @@ class PettingZooWrapper(Env):
         share = rl_core.load("adapter", "side-rewards")
         self._side_rewards = share(given, self.group_map, individual_rewards=individual_rewards)
         self.sides = self._side_rewards.sides
+        # The known games' agents never leave early, so they need not be able to wait.
         self._allies = [{ids[x] for x in side} for side in (sides or {}).values() if side[1:]]
-        self._waiting: set[Any] = set()  # those that have left
+        self._waiting: set[Any] = set()  # agents that have left a side which plays on
         masks = any(isinstance(x, Mapping) and "action_mask" in x for x in infos.values())
         self._teams = {
             team: Team(
@@ -212,19 +211,27 @@ class PettingZooWrapper(Env):
         cut: Set[Any] = frozenset(),
         masked: Set[Any] | None = None,
     ) -> TensorDictBase:
-        """An agent whose time has just run out is valued as if it went on, under its mask."""
+        """The entries of every team, and the state.
+
+        Args:
+            observations: The env's, by agent.
+            infos: The env's, by agent.
+            cut: The agents whose time has just run out. They are valued as if they went on.
+            masked: The agents whose action masks count; by default, the living and those in `cut`.
+        """
         alive = self._alive()
         if unknown := alive - self._known:
             raise UsageError(f"the env's agent {unknown.pop()!r} is not in its possible_agents")
         env = self.pettingzoo_env
         seen = alive | ((cut - self._waiting) & observations.keys())
         moving = alive & {env.agent_selection} if isinstance(env, Turns) else seen
-        agents = alive, self._waiting, moving, seen if masked is None else masked
-        entries = {k: x.observe(observations, infos, *agents) for k, x in self._teams.items()}
+        masked = seen if masked is None else masked
+        entries = {
+            name: team.observe(observations, infos, alive, self._waiting, moving, masked)
+            for name, team in self._teams.items()
+        }
         if self._state:
-            entries["state"] = self._state.from_rows(
-                [self.pettingzoo_env.state()], "the env's state"
-            )
+            entries["state"] = self._state.from_rows([env.state()], "the env's state")
         return TensorDict(entries)
 
     def set_attr(self, name: str, value: object) -> None:
@@ -232,11 +239,14 @@ class PettingZooWrapper(Env):
         self._owner(name).set_attr(name, value)
 
     def env_method(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method that is found in the same way."""
+        """Call a method of the outermost wrapper that has it, or of the env."""
         return self._owner(name).env_method(name, *args, **kwargs)
 
+    def _simulator(self) -> Any:
+        return self.pettingzoo_env
+
     def _owner(self, name: str) -> optional.Env:
-        env = self.pettingzoo_env
+        env = self._simulator()
         core = getattr(env, "unwrapped", env)
         while env is not core and inspect.getattr_static(env, name, env) is env:
             env = vars(env).get("aec_env") or vars(env).get("env") or core
@@ -347,7 +357,7 @@ def _registered(id: str | Callable[..., Any]) -> tuple[str | Callable[..., Any],
     return spec.entry_point, limit | spec.kwargs
 
 
-def _find(id: str | Callable[..., Any]) -> tuple[Any, Any]:
+def _find(id: str | Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """What makes the env, and the class or function whose signature has its options."""
     if not isinstance(id, str) or ".py:" in id:
         make = rl_core.load("env", id) if isinstance(id, str) else id

@@ -15,12 +15,12 @@ class Team:
     """Agents that have the same spaces.
 
     Args:
-        name: The team's.
+        name: The team's name.
         agents: Their ids in the env.
         observed: One agent's observation space.
         actions: One agent's action space.
         masks_in_info: Whether the env's first infos had an `action_mask`.
-        action_mask: The wrapper's option.
+        action_mask: Whether to give an action mask; by default, if the env offers one.
         may_wait: Whether an agent may wait though it has no action mask, as for its turn.
     """
 
@@ -72,8 +72,8 @@ class Team:
         moving: Set[Any],
         masked: Set[Any],
     ) -> TensorDictBase:
-        absent = [index for index, agent in enumerate(self.agents) if agent not in observations]
-        absent += [index for index, agent in enumerate(self.agents) if agent in waiting]
+        """The team's entries. Only `moving` agents act, and only those in `masked` have a mask."""
+        absent = [i for i, x in enumerate(self.agents) if x not in observations or x in waiting]
         for index in absent:
             if self.agents[index] in alive:
                 raise UsageError(
@@ -113,7 +113,8 @@ class Team:
     def _mask(self, agent: Any, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> Any:
         if self._wrapped and "action_mask" in observations[agent]:
             return observations[agent]["action_mask"]
-        return mask_in_info(infos, agent)
+        info = infos.get(agent)
+        return info.get("action_mask") if isinstance(info, Mapping) else None
 
     def actions(self, action: Any) -> dict[Any, Any]:
         from gymnasium.vector.utils import iterate
@@ -125,14 +126,9 @@ class Team:
         return torch.tensor([[agent in agents] for agent in self.agents])
 
 
-def _allows_any(td: TensorDictBase) -> Any:
+def _allows_any(td: TensorDictBase) -> torch.Tensor | bool:
     masks = [x.flatten(1) for x in td.select("action_mask", strict=False).values(True, True)]
     return torch.cat(masks, 1).any(1, keepdim=True) if masks else True
-
-
-def mask_in_info(infos: Mapping[Any, Any], agent: Any) -> Any:
-    info = infos.get(agent)
-    return info.get("action_mask") if isinstance(info, Mapping) else None
 
 
 def converter(space: Any, batch: torch.Size) -> Any:

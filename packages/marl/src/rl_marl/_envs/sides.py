@@ -1,21 +1,20 @@
-"""The sides of games that do not say what they are."""
+"""Finding out which of a simulator's agents win together."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 Sides = Mapping[str, Sequence[str]]
 
 
-def own_sides(game: Any) -> Sides | None:
-    """Those that a simulator gives as its attribute `sides`."""
+def own_sides(game: object) -> Sides | None:
+    """The sides that a simulator gives as its attribute `sides`, if it has any."""
     own = getattr(game, "sides", None)
     if not isinstance(own, Mapping):
         return None
     return {str(side): [*map(str, members)] for side, members in own.items()}
 
 
-def known_sides(game: Any, agents: Sequence[str]) -> Sides:
-    """Those of PettingZoo's own games, in which no agent leaves before its side does."""
+def known_sides(game: object, agents: Sequence[str]) -> Sides:
+    """The sides of PettingZoo's own games, in which no agent leaves before its side does."""
     library, _, name = type(game).__module__.rpartition(".")
     if library.startswith("pettingzoo.classic"):
         return {"team": agents} if name == "hanabi" else {agent: [agent] for agent in agents}

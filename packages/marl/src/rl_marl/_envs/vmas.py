@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import io
 import re
 import warnings
@@ -59,8 +58,6 @@ class VmasEnv(Env):
         device: Where to simulate.
     """
 
-    info_keys: Sequence[str] = ()
-    recipe_defaults: ClassVar[Mapping[str, Any]] = {}
     recipe_fallbacks: ClassVar[Mapping[str, Any]] = {"module": {"name": "multi-agent"}}
 
     @checked
@@ -77,7 +74,7 @@ class VmasEnv(Env):
         device: torch.device | str = "cpu",
         **kwargs: Any,
     ) -> None:
-        self.info_keys = tuple(info_keys)
+        self.info_keys: Sequence[str] = tuple(info_keys)
         with contextlib.redirect_stderr(io.StringIO()):  # its import of gym prints a notice
             vmas = import_extra("vmas", "vmas")
         if isinstance(scenario, str) and ":" in scenario:
@@ -99,9 +96,7 @@ class VmasEnv(Env):
             )
         env = self.vmas_env
         names = [agent.name for agent in env.agents]
-        spaces = dict(
-            zip(names, zip(env.observation_space, env.action_space, strict=True), strict=True)
-        )
+        spaces = {x: (env.observation_space[i], env.action_space[i]) for i, x in enumerate(names)}
         self.group_map = teams(spaces, group_map)
         if group_map is None and list(self.group_map) == ["agent"]:
             self.group_map = {"agents": self.group_map["agent"]}
@@ -109,17 +104,19 @@ class VmasEnv(Env):
             t: [names.index(x) for x in agents] for t, agents in self.group_map.items()
         }
         self.groups, self.batch_size = list(self.group_map), torch.Size([num_envs])
-        self.observation_spec, self.action_spec = (
-            Composite(
-                {
-                    team: Composite({key: _spec(spaces[agents[0]][side], device)}).batched(
-                        len(agents)
-                    )
-                    for team, agents in self.group_map.items()
-                }
-            ).batched(num_envs)
-            for side, key in enumerate(("observation", "action"))
-        )
+
+        def spec_of_teams(key: str, each: Sequence[Any]) -> Composite:
+            by_team = {
+                team: Composite({key: _spec(each[members[0]], device)}).batched(len(members))
+                for team, members in self._members.items()
+            }
+            return Composite(by_team).batched(num_envs)
+
+        self.observation_spec = spec_of_teams("observation", env.observation_space)
+        self.action_spec = spec_of_teams("action", env.action_space)
+        self._observed = {  # one agent's spec, by team
+            team: self.observation_spec[team, "observation"].unbatched(2) for team in self.groups
+        }
         self._latest: TensorDictBase | None = None
         sides = own_sides(env.scenario) if sides is None else sides
         self.sides, self._side_rewards = dict(sides or {}), None
@@ -201,24 +198,17 @@ class VmasEnv(Env):
             ) from error
 
     def _by_team(self, observations: list[Any], rewards: list[Any] | None = None) -> TensorDictBase:
+        def stacked(team: str, key: str, values: list[Any], spec: Spec) -> torch.Tensor:
+            each = [self._converted(values[i], spec, f"{team}.{key}") for i in self._members[team]]
+            return torch.stack(each, 1)
+
         found = {}
         for team, members in self._members.items():
-            entries = {"observation": (observations, self._observed[team])}
+            own = {"observation": stacked(team, "observation", observations, self._observed[team])}
             if rewards is not None:
-                entries["reward"] = (rewards, _NUMBER)
-            stacked = {
-                key: torch.stack(
-                    [self._converted(values[i], spec, f"{team}.{key}") for i in members], 1
-                )
-                for key, (values, spec) in entries.items()
-            }
-            found[team] = TensorDict(stacked, [*self.batch_size, len(members)])
+                own["reward"] = stacked(team, "reward", rewards, _NUMBER)
+            found[team] = TensorDict(own, [*self.batch_size, len(members)])
         return TensorDict(found, self.batch_size)
-
-    @functools.cached_property
-    def _observed(self) -> dict[str, Spec]:
-        """One agent's observation, by team."""
-        return {x: self.observation_spec[x, "observation"].unbatched(2) for x in self._members}
 
     def _converted(self, value: object, spec: Spec, name: str) -> Any:
         return convert.to_tensor(value, spec, f"the scenario's {name}", batch=self.batch_size)
@@ -237,7 +227,7 @@ def _spec(space: Any, device: torch.device | str) -> Spec:
 
 @contextlib.contextmanager
 def _refusing_wrong_options(scenario: Any, options: Mapping[str, Any]) -> Iterator[None]:
-    """VMAS only warns of an unused option, and while it tries for ever to place an agent."""
+    """Refuse an unused option or a world with no room for an agent, of which VMAS only warns."""
     known = list(Options(VmasEnv))
     if isinstance(scenario, str):
         files = vmas_scenarios()

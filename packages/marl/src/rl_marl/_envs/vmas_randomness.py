@@ -1,4 +1,4 @@
-"""A random state for each VMAS env. The library's all share one, and only on the CPU."""
+"""A random state for each VMAS env. The library's envs share one, which covers only the CPU."""
 
 import contextlib
 import importlib
@@ -14,7 +14,7 @@ class Randomness:
     """What one env draws from, so that it repeats from its seed whatever else is drawn."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
-        self.on_host: list[Any] = [
+        self._on_host: list[Any] = [
             torch.Generator().manual_seed(seed).get_state(),
             np.random.RandomState(seed % 2**32).get_state(),
             random.Random(seed).getstate(),
@@ -38,7 +38,7 @@ class Randomness:
         """Swap these states with those that VMAS draws from."""
         library = importlib.import_module("vmas.simulator.environment")
         shared = library.Environment.vmas_random_state
-        self.on_host, shared[:] = list(shared), self.on_host
+        self._on_host, shared[:] = list(shared), self._on_host
         if self._device.type != "cpu":
             runtime = torch.get_device_module(self._device)
             state, self._on_device = self._on_device, runtime.get_rng_state(self._device)

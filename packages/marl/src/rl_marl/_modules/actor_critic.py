@@ -15,7 +15,14 @@ from torch import Tensor, nn
 
 from rl_core import Composite, Side, UsageError, checked, sides_by_team
 from rl_core import nn as parts
-from rl_marl._modules.critics import Attention, Centralized, NormalizedCritic, WithOthers, WithState
+from rl_marl._modules.critics import (
+    Attention,
+    Centralized,
+    Features,
+    NormalizedCritic,
+    WithOthers,
+    WithState,
+)
 from rl_marl._networks.mlp_and_conv import MultiAgentMLP
 
 log = logging.getLogger("rl_marl")
@@ -34,6 +41,10 @@ class MultiAgentActorCritic(nn.Module):
         action_spec: The env's.
         groups: The env's teams.
         team_sides: What each of them knows of its side.
+        actor_keys: The entries of a dict observation that the actors read, by default all. A loaded
+            or exported policy takes only these. "!name" leaves one out.
+        critic_keys: The entries that the critics read. If they differ from the actors', a critic
+            shares no layer with them, and has no memory.
         encoder: A feature extractor of your own for the agents' observations, which maps
             `[batch, *shape]` to `[batch, features]`. Each team has one, for all its agents.
         centralized_critic: A team's critic sees the env's global `state`, or its side's
@@ -69,6 +80,8 @@ class MultiAgentActorCritic(nn.Module):
         groups: Sequence[Any],
         *,
         team_sides: Mapping[str, Side] | None = None,
+        actor_keys: Sequence[str] | None = None,
+        critic_keys: Sequence[str] | None = None,
         encoder: parts.Encoder | None = None,
         centralized_critic: bool = True,
         critic_sees: Literal["side", "team"] = "side",
@@ -92,10 +105,13 @@ class MultiAgentActorCritic(nn.Module):
         if critic == "attention" and not (centralized_critic and share_params):
             raise UsageError("an attention critic needs centralized_critic and share_params")
         batch_dims = len(observation_spec.shape)
-        self._layers: Any = {"activation_class": parts.activation(activation)}
-        self._layers["norm_class"] = nn.LayerNorm if norm else None
-        self._critic_hidden = wide = hidden if critic_hidden is None else critic_hidden
-        self._shares = share_params
+        self._layer_options: dict[str, Any] = {
+            "activation_class": parts.activation(activation),
+            "norm_class": nn.LayerNorm if norm else None,
+        }
+        self._critic_hidden = hidden if critic_hidden is None else critic_hidden
+        self._share_params, self._centralized = share_params, centralized_critic
+        self._attends = critic == "attention"
         self.state_encoder = None
         if centralized_critic and "state" in observation_spec:
             state = observation_spec["state"].unbatched(batch_dims)
@@ -103,8 +119,7 @@ class MultiAgentActorCritic(nn.Module):
             self.state_encoder = parts.ObservationEncoder(
                 state, "state", normalize=normalize_observations
             )
-        self.actor_network: Any = parts.TeamNetworks()
-        self.critic_network: Any = parts.TeamNetworks()
+        self.actor_network, self.critic_network = parts.TeamNetworks(), parts.TeamNetworks()
         # Copied now, while a lazy layer can still take each team's own size.
         own = encoder, self.state_encoder
         copies = [own, *(copy.deepcopy(own) for _ in groups[1:])]
@@ -113,17 +128,21 @@ class MultiAgentActorCritic(nn.Module):
         sides = team_sides or sides_by_team(env)
         sees_others = centralized_critic and critic_sees == "side" and self.state_encoder is None
 
-        def encoder_of(team: str, extractor: Any, ids: int = 0) -> parts.ObservationEncoder:
+        def encoder_of(
+            team: str, extractor: parts.Encoder | None, keys: Sequence[str] | None, ids: int = 0
+        ) -> parts.ObservationEncoder:
             spec = observation_spec[team, "observation"].unbatched(batch_dims + 1)
-            options: Any = {"normalize": normalize_observations, "agent_ids": ids}
-            return parts.ObservationEncoder(spec, encoder=extractor, **options)
+            return parts.ObservationEncoder(
+                spec, normalize=normalize_observations, encoder=extractor, agent_ids=ids, keys=keys
+            )
 
         for team, (extractor, state_encoder) in zip(groups, copies, strict=True):
-            size, others = observation_spec[team].shape[batch_dims], None
-            features: Any = encoder_of(team, extractor, size * agent_id)
+            size = observation_spec[team].shape[batch_dims]
+            observed = encoder_of(team, extractor, actor_keys, size * agent_id)
+            features: Features = observed
             if memory:
-                width = features.out_features
-                features = parts.Memory(features, width, state_size, masked=True, cell=memory)
+                width = observed.out_features
+                features = parts.Memory(observed, width, state_size, masked=True, cell=memory)
             head = parts.ActionHead(
                 action_spec[team, "action"].unbatched(batch_dims + 1),
                 distribution=distribution,
@@ -135,22 +154,14 @@ class MultiAgentActorCritic(nn.Module):
             actor = parts.RecurrentActor if memory else parts.Actor
             self.actor_network[team] = actor(features, policy, head)
 
-            if sees_others and sides[team].others:
-                each = {x: encoder_of(x, copy.deepcopy(unused)) for x in sides[team].others}
-                others = parts.OthersEncoder(each, sides[team].teams, pooled=critic == "attention")
-            if state_encoder is not None and (memory or critic == "attention"):
-                features = WithState(features, state_encoder)
-            elif others is not None and critic == "attention":
-                features = WithState(features, others)
-            elif others is not None:
-                state_encoder = WithOthers(features, size, others)  # type: ignore[assignment]
-            if critic == "attention":
-                width, follows = wide[0] if wide else 64, self._layers["activation_class"]()
-                features = Attention(features, width, follows)
-            if centralized_critic and not isinstance(features, WithState | Attention):
-                features, value = self._whole_team(features, state_encoder, size)
-            else:
-                value = self._each_agent(features.out_features, 1, size, wide)
+            if critic_keys != actor_keys:
+                privileged = encoder_of(team, copy.deepcopy(unused), critic_keys, size * agent_id)
+                features = features if privileged.in_keys == observed.in_keys else privileged
+            shared: Features | None = state_encoder
+            if sees_others and (others := sides[team].others):
+                each = {x: encoder_of(x, copy.deepcopy(unused), critic_keys) for x in others}
+                shared = parts.OthersEncoder(each, sides[team].teams, pooled=self._attends)
+            features, value = self._critic_parts(features, shared, size)
             valuer = NormalizedCritic if normalize_values else parts.Critic
             self.critic_network[team] = valuer(features, parts.init_orthogonal(value, 1.0))
 
@@ -164,22 +175,38 @@ class MultiAgentActorCritic(nn.Module):
         parts.update_statistics(batch, *self.children())
 
     def _each_agent(self, inputs: int, outputs: int, size: int, hidden: Sequence[int]) -> nn.Module:
-        network = _AnyNumber if self._shares else MultiAgentMLP
-        options = {"centralized": False, "share_params": self._shares, **self._layers}
+        network = _AnyNumber if self._share_params else MultiAgentMLP
+        options = {"centralized": False, "share_params": self._share_params, **self._layer_options}
         return network(inputs, outputs, size, num_cells=hidden, **options)
 
-    def _whole_team(self, features: Any, state: Any, size: int) -> tuple[Any, nn.Module]:
-        """A centralised critic's encoder and network."""
-        width = features.out_features * size if state is None else state.out_features
-        if self._shares:
-            value: nn.Module = parts.MLP(width, size, num_cells=self._critic_hidden, **self._layers)
+    def _critic_parts(
+        self, own: Features, shared: Features | None, size: int
+    ) -> tuple[Features, nn.Module]:
+        """A critic's encoder and network.
+
+        `own` encodes each agent's observation, and `shared` the global state or the other teams.
+        """
+        hidden, has_state = self._critic_hidden, isinstance(shared, parts.ObservationEncoder)
+        if self._attends or not self._centralized or (has_state and isinstance(own, parts.Memory)):
+            own = own if shared is None else WithState(own, shared)
+            if self._attends:
+                activation = self._layer_options["activation_class"]()
+                own = Attention(own, hidden[0] if hidden else 64, activation)
+            return own, self._each_agent(own.out_features, 1, size, hidden)
+        if shared is None:
+            encoder, width = own, own.out_features * size
         else:
-            value = self._each_agent(width, 1, size, self._critic_hidden)
-        return features if state is None else state, Centralized(value, size, joins=state is None)
+            encoder = shared if has_state else WithOthers(own, size, shared)
+            width = encoder.out_features
+        if self._share_params:
+            value: nn.Module = parts.MLP(width, size, num_cells=hidden, **self._layer_options)
+        else:
+            value = self._each_agent(width, 1, size, hidden)
+        return encoder, Centralized(value, size, joins=shared is None)
 
 
 class _AnyNumber(MultiAgentMLP):
-    """Weights that the agents share can serve a team of another size."""
+    """A shared network that does not count the agents, and so serves a team of any size."""
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.net(*inputs)

@@ -1,16 +1,28 @@
 """The parts of a team's critic."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase
 from torch import Tensor, nn
 
 from rl_core.nn import Critic, RunningMoments
 from rl_marl._networks.mlp_and_conv import MultiAgentMLP
 
 _LEAST_SCALE = 0.1  # targets that hardly vary would otherwise blow up the last layer
+
+
+class Features(Protocol):
+    """A network that turns the entries `in_keys` into `out_features` numbers."""
+
+    out_features: int
+
+    @property
+    def in_keys(self) -> Sequence[NestedKey]: ...
+
+    def __call__(self, td: TensorDictBase, /) -> Tensor: ...
 
 
 class Centralized(nn.Module):
@@ -30,7 +42,7 @@ class Centralized(nn.Module):
 class WithOthers(nn.Module):
     """One vector for a side: the features of a team's agents, followed by the other teams'."""
 
-    def __init__(self, agents: Any, size: int, others: Any) -> None:
+    def __init__(self, agents: Features, size: int, others: Features) -> None:
         super().__init__()
         self.agents, self.others = agents, others
         self.in_keys = [*agents.in_keys, *others.in_keys]
@@ -43,7 +55,7 @@ class WithOthers(nn.Module):
 class WithState(nn.Module):
     """Each agent's features, followed by those of the global state or of the other teams."""
 
-    def __init__(self, agents: Any, state: Any) -> None:
+    def __init__(self, agents: Features, state: Features) -> None:
         super().__init__()
         self.agents, self.state = agents, state
         self.in_keys = [*agents.in_keys, *state.in_keys]
@@ -60,7 +72,7 @@ class Attention(nn.Module):
     No weight depends on the number of agents or on their order.
     """
 
-    def __init__(self, encoder: Any, width: int, activation: nn.Module) -> None:
+    def __init__(self, encoder: Features, width: int, activation: nn.Module) -> None:
         super().__init__()
         self.encoder, self.heads = encoder, math.gcd(width, 4)
         self.embed = nn.Sequential(nn.Linear(encoder.out_features, width), activation)
@@ -86,7 +98,7 @@ class NormalizedCritic(Critic):
     is PopArt (van Hasselt et al. 2016, arXiv:1602.07714).
     """
 
-    def __init__(self, encoder: Any, network: nn.Module) -> None:
+    def __init__(self, encoder: Features, network: nn.Module) -> None:
         super().__init__(encoder, network)
         self.moments = RunningMoments()
 

@@ -63,7 +63,7 @@ class MultiAgentMLP(MultiAgentNetBase):
         return super()._pre_forward_check(inputs)
 
     def _each(self, x: Tensor, axis: int) -> Tensor:
-        """The same as the base class's, without the cost of `vmap`."""
+        """Run every agent's own network by batched products, without the cost of `vmap`."""
         layers: Any = self.net
         if not (self._has_known_layers and is_unmodified(layers, MLP)):
             return super()._each(x, axis)

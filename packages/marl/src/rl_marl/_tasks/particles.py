@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from annotated_types import Interval
@@ -16,7 +16,7 @@ _Count = Annotated[int, Interval(ge=1, le=256)]
 _Cycles = Annotated[int, Interval(ge=1)]
 State = dict[str, Tensor]
 ByTeam = dict[str, Tensor]
-_SECONDS, _DAMPING = 0.1, 0.25  # of a step, and the share of its speed that a disc loses in one
+_SECONDS, _DAMPING = 0.1, 0.25  # a step's length, and the share of its speed that a disc loses
 _CONTACT_FORCE, _CONTACT_MARGIN = 100.0, 1e-3
 
 
@@ -203,7 +203,7 @@ class Tag(_Particles):
     def reset(self, rng: TensorRandom) -> State:
         return _start(rng, len(self.radius), self.obstacles, reach=0.9)
 
-    def step(self, state: State, action: Any, rng: TensorRandom) -> tuple[State, ByTeam, bool]:
+    def step(self, state: State, action: ByTeam, rng: TensorRandom) -> tuple[State, ByTeam, bool]:
         position, reach = state["position"], self.radius + self.radius.T
         force = self.acceleration * _push(torch.cat([action["adversary"], action["agent"]]))
         force = force + _contact(position, position, reach)
