@@ -3,6 +3,7 @@
 python3 dev.py rl-core train cartpole-ppo    any installed command, in the current folder
 python3 dev.py pip install vmas              an extra, for a recipe that needs one
 python3 dev.py test | lint | format          these first add every extra, peer and tool
+python3 dev.py docs                          the same, and then the manual as a site, in site/
 python3 dev.py check-gpu                     tests and speeds on a GPU, in the present environment
 python3 dev.py build [DIR]                   every wheel and sdist, into dist or DIR
 python3 dev.py test-oldest | test-newest     the tests on our lower bounds, or on the latest of all

@@ -7,22 +7,24 @@ the `rl-core` lines run, with training cut short, and so does the install of a l
 import ctypes.util
 import io
 import re
-import runpy
 import shlex
 import subprocess
+import sys
 import tarfile
 import tempfile
 import tomllib
+from importlib import import_module
 from pathlib import Path
 
+from sphinx.util.inventory import InventoryFile
 from thorough import THOROUGH
 
 ROOT = Path(__file__).parents[2]
 PAGES = ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**/*.md", "packages/*/README.md")
 
 
-def shorter(page, command):
-    longer = THOROUGH or page.stem == "experiments"  # which asserts that its run has learnt
+def shorter(page, command, arguments):
+    longer = THOROUGH or "walk.toml" in arguments  # whose page asserts that its run has learnt
     frames = 4000 if longer and command == "train" else 1000
     cut = ["--set", f"frames={frames}"]
     few = ["--episodes", "2", "--max-steps", "20"] * (page.stem == "robots")
@@ -56,10 +58,19 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("page", pages, ids=lambda page: str(page.relative_to(root)))
 
 
-def test_the_api_pages_are_those_that_the_docstrings_give():
-    pages = runpy.run_path(ROOT / "docs/api/generate.py")["pages"]()
-    stored = {x.name: x.read_text(encoding="utf-8") for x in ROOT.glob("docs/api/rl_*.md")}
-    assert stored == pages, "run: python docs/api/generate.py"
+def test_the_site_builds_with_no_warning_and_has_every_public_name(tmp_path):
+    build = ["sphinx", "--quiet", "--fail-on-warning", "--conf-dir", "docs", ".", tmp_path]
+    subprocess.run([sys.executable, "-m", *build], cwd=ROOT, check=True)
+
+    listed = InventoryFile.loads((tmp_path / "objects.inv").read_bytes(), uri="").data
+    documented = {name for names in listed.values() for name in names}
+    modules = set(listed["py:module"])
+    assert modules >= {stub.parent.name for stub in ROOT.glob("packages/*/src/*/__init__.pyi")}
+    public = {f"{module}.{name}" for module in modules for name in import_module(module).__all__}
+    assert public - documented == set()
+
+    for page in tmp_path.rglob("*.html"):
+        assert not re.search(r'(src|<link[^>]* href)="(https?:)?//', page.read_text("utf-8")), page
 
 
 def test_examples_run_and_links_lead_somewhere(page, cli, install, monkeypatch):
@@ -91,7 +102,7 @@ def test_examples_run_and_links_lead_somewhere(page, cli, install, monkeypatch):
                     install_editable(Path(words[3]), install, monkeypatch)
                 elif words[:1] == ["rl-core"]:
                     fewer = ["--trials", "2"] * ("--trials" in words)
-                    result = cli(*words[1:], *shorter(page, words[1]), *fewer)
+                    result = cli(*words[1:], *shorter(page, words[1], words[2:]), *fewer)
                     assert result.status == 0, f"{line}\n{result.err}{result.out}"
     if page.name == "tutorial.md":
         assert namespace["steps_balanced"] > 100

@@ -1,0 +1,91 @@
+"""Sphinx's settings for the manual, which `python3 dev.py docs` builds.
+
+The source folder is the repository's root, so that a relative link means the same on the site as
+in a repository browser.
+"""
+
+import inspect
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from sphinx.application import Sphinx
+
+import rl_core
+
+project = html_title = "rl-core"
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+root_doc = "README"
+include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**"]
+exclude_patterns = [".*", "packages", "runs", "site", "tests"]
+myst_heading_anchors = 3
+
+autodoc_default_options = {"members": True, "undoc-members": True, "show-inheritance": True}
+autodoc_member_order = "alphabetical"
+autodoc_typehints = "none"
+autodoc_inherit_docstrings = False
+add_module_names = False
+default_role = "code"
+napoleon_use_ivar = True
+toc_object_entries_show_parents = "hide"
+
+html_theme = "furo"
+html_static_path = ["site.css"]
+html_css_files = ["site.css"]
+html_show_copyright = html_copy_source = False
+
+SIDEBAR = {
+    "Guides": "training robots multi-agent language-models agents plugins tutorial porting",
+    "Reference": "recipes environments algorithms runs metrics performance large-models search "
+    "reference api/README",
+    "Project": "benchmarks architecture ../CHANGELOG ../CONTRIBUTING",
+}
+
+
+def add_navigation(app: Sphinx, page: str, source: list[str]) -> None:
+    """Give the two index pages their tables of contents, which would clutter plain Markdown."""
+    toctree = "\n```{{toctree}}\n:hidden:\n{}\n```\n"
+    if page == root_doc:
+        for caption, names in SIDEBAR.items():
+            entries = [f"docs/{name}" for name in names.split()]
+            source[0] += toctree.format("\n".join([f":caption: {caption}", *entries]))
+    elif page == "docs/api/README":
+        source[0] += toctree.format("\n".join(re.findall(r"\((\w+)\.rst\)", source[0])))
+
+
+def show_inherited_options(
+    app: Sphinx, what: str, name: str, target: Any, *_: Any
+) -> tuple[str, None] | None:
+    """Spell out the options that a class's `**options` stands for, as `rl-core describe` does."""
+    if what != "class":
+        return None
+    if getattr(target, "_is_protocol", False) or name.startswith("rl_core.optional."):
+        return "", None
+    given = inspect.signature(target).parameters.values()
+    listed = [each for each in given if each.name != "self" and each.kind is not each.VAR_KEYWORD]
+    inherited = [
+        inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=option.default)
+        for option in dict(rl_core.Options(target)).values()
+        if option.name not in {each.name for each in listed}
+    ]
+    listed += inherited or [each for each in given if each.kind is each.VAR_KEYWORD]
+    text = str(inspect.Signature([each.replace(annotation=each.empty) for each in listed]))
+    return re.sub(r"<class '[\w.]*?(\w+)'>", r"\1", re.sub(r"<[^>]* at 0x\w+>", "...", text)), None
+
+
+def escape_patterns(app: Sphinx, what: str, name: str, target: Any, _: Any, doc: list[str]) -> None:
+    """Keep reStructuredText from reading the star of a pattern such as "*.bias" as emphasis."""
+    doc[:] = [line.replace('"*', r'"\*') for line in doc]
+
+
+def add_index_page(app: Sphinx, error: Exception | None) -> None:
+    if error is None:
+        shutil.copy(Path(app.outdir, f"{root_doc}.html"), Path(app.outdir, "index.html"))
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("source-read", add_navigation)
+    app.connect("autodoc-process-signature", show_inherited_options)
+    app.connect("autodoc-process-docstring", escape_patterns)
+    app.connect("build-finished", add_index_page)
