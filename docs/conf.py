@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from sphinx.application import Sphinx
 
 import rl_core
@@ -21,8 +22,8 @@ include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**"]
 exclude_patterns = [".*", "packages", "runs", "site", "tests"]
 myst_heading_anchors = 3
 
-autodoc_default_options = {"members": True, "undoc-members": True, "show-inheritance": True}
-autodoc_member_order = "alphabetical"
+# A class shows the members that it inherits from our own classes, many of which are private.
+autodoc_default_options = {"members": True, "inherited-members": True}
 autodoc_typehints = "none"
 autodoc_inherit_docstrings = False
 add_module_names = False
@@ -54,13 +55,18 @@ def add_navigation(app: Sphinx, page: str, source: list[str]) -> None:
         source[0] += toctree.format("\n".join(re.findall(r"\((\w+)\.rst\)", source[0])))
 
 
+def is_constructed(name: str, kind: type) -> bool:
+    """Whether users call this class, as they do not call a protocol."""
+    return not (getattr(kind, "_is_protocol", False) or name.startswith("rl_core.optional."))
+
+
 def show_inherited_options(
     app: Sphinx, what: str, name: str, target: Any, *_: Any
 ) -> tuple[str, None] | None:
     """Spell out the options that a class's `**options` stands for, as `rl-core describe` does."""
     if what != "class":
         return None
-    if getattr(target, "_is_protocol", False) or name.startswith("rl_core.optional."):
+    if not is_constructed(name, target):
         return "", None
     given = inspect.signature(target).parameters.values()
     listed = [each for each in given if each.name != "self" and each.kind is not each.VAR_KEYWORD]
@@ -74,9 +80,27 @@ def show_inherited_options(
     return re.sub(r"<class '[\w.]*?(\w+)'>", r"\1", re.sub(r"<[^>]* at 0x\w+>", "...", text)), None
 
 
-def escape_patterns(app: Sphinx, what: str, name: str, target: Any, _: Any, doc: list[str]) -> None:
-    """Keep reStructuredText from reading the star of a pattern such as "*.bias" as emphasis."""
-    doc[:] = [line.replace('"*', r'"\*') for line in doc]
+def complete_docstring(
+    app: Sphinx, what: str, name: str, target: Any, _: Any, lines: list[str]
+) -> None:
+    """Describe inherited options, and escape what reStructuredText would misread."""
+    if what == "class" and is_constructed(name, target):
+        described = re.findall(r"(?m)^:param (\w+):", "\n".join(lines))
+        for option in dict(rl_core.Options(target)).values():
+            if option.doc and option.name not in described:
+                lines += ["", f":param {option.name}: {' '.join(option.doc.split())}", ""]
+    for index, line in enumerate(lines):  # as in the pattern "*.bias", or the `n`th row
+        lines[index] = re.sub(r"(`\w+`)(?=\w)", r"\1\\ ", line.replace('"*', r'"\*'))
+
+
+def skip_foreign_member(app: Sphinx, what: str, name: str, member: Any, *_: Any) -> bool | None:
+    """Leave out what a class inherits from torch or the standard library."""
+    if what != "class":
+        return None
+    function = getattr(member, "fget", member)
+    if inspect.isroutine(function):
+        return None if str(getattr(function, "__module__", "")).startswith("rl_") else True
+    return True if hasattr(torch.nn.Module, name) or hasattr(BaseException, name) else None
 
 
 def add_index_page(app: Sphinx, error: Exception | None) -> None:
@@ -87,5 +111,6 @@ def add_index_page(app: Sphinx, error: Exception | None) -> None:
 def setup(app: Sphinx) -> None:
     app.connect("source-read", add_navigation)
     app.connect("autodoc-process-signature", show_inherited_options)
-    app.connect("autodoc-process-docstring", escape_patterns)
+    app.connect("autodoc-process-docstring", complete_docstring)
+    app.connect("autodoc-skip-member", skip_foreign_member)
     app.connect("build-finished", add_index_page)
