@@ -21,6 +21,7 @@ root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**"]
 exclude_patterns = [".*", "packages", "runs", "site", "tests"]
 myst_heading_anchors = 3
+smartquotes = False  # docstrings quote the values of options, which readers copy
 
 # A class shows the members that it inherits from our own classes, many of which are private.
 autodoc_default_options = {"members": True, "inherited-members": True}

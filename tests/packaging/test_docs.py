@@ -73,6 +73,12 @@ def test_the_site_builds_with_no_warning_and_has_every_public_name(tmp_path):
         assert not re.search(r'(src|<link[^>]* href)="(https?:)?//', page.read_text("utf-8")), page
 
 
+def test_the_files_that_the_architecture_page_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    names = re.findall(r"`([\w/]+\.(?:py|cpp))`", text)
+    assert [name for name in names if not any(ROOT.glob(f"packages/*/src/**/{name}"))] == []
+
+
 def test_examples_run_and_links_lead_somewhere(page, cli, install, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "example"}
