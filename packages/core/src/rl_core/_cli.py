@@ -47,8 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _skip_the_last_collections() -> None:
     """As Python exits, it searches all of torch for garbage several times, which takes a second."""
-    gc.collect()
-    gc.freeze()
+    if "triton" not in sys.modules:  # which a GPU's torch loads, and which lists what is left
+        gc.collect()
+        gc.freeze()
 
 
 def _dispatch(name: str = "--help", *arguments: str) -> int | None:
