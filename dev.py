@@ -27,6 +27,7 @@ HATCH = ROOT / ".hatch" / BIN / "hatch"
 ENV = ROOT / ".venv"
 MEMBERS = sorted(ROOT.glob("packages/*/pyproject.toml"))
 EDITABLE = [f"--editable={member.parent}" for member in MEMBERS]
+FRAMEWORKS = ("openenv", "verifiers")  # extras whose own lower bounds are above some of ours
 
 
 def read(file: Path) -> dict[str, Any]:
@@ -76,7 +77,7 @@ def test_at(end: str, args: list[str]) -> int:
         for project in (read(member)["project"] for member in MEMBERS)
         for group in (project["dependencies"], *project.get("optional-dependencies", {}).values())
         for requirement in group
-        if not requirement.startswith("rl-")
+        if not requirement.startswith(("rl-", *(FRAMEWORKS if end == "oldest" else ())))
     }
     wanted = [x.replace(">=", "==") if end == "oldest" else x for x in sorted(declared)]
     for key in ("dependencies", "extra-dependencies"):
