@@ -13,11 +13,13 @@ import threading
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import openai
 import pytest
 import torch
+import transformers
 from llm_agents import agent_env, chat_lm, save_chat_model, say, user
-from llm_models import plain_log_prob
+from llm_models import plain_log_prob, tiny_model, word_tokenizer
 
 import rl_train
 from rl_core import UsageError
@@ -151,6 +153,36 @@ def test_a_result_is_a_reward_or_goes_to_the_envs():
     assert episode.metrics["reward/agent/steps"] == 7
 
 
+def test_rewards_that_read_messages_get_the_agents_answer_and_not_its_drafts():
+    lm, seen = chat_lm(), []
+    config = tiny_model("llama", num_labels=1).config
+    judge = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    judge.save_pretrained("judge")
+    word_tokenizer("{% for m in messages %}{{ m.content }} {% endfor %}").save_pretrained("judge")
+
+    def agent(client):
+        say(client, "b"), say(client, "c")
+        return "d e"
+
+    def as_in_trl(completions, **kwargs):
+        seen.extend(completions)
+        return [0]
+
+    with agent_env(lm, agent, prompts=[user("a")], reward=[as_in_trl, "judge"]) as env:
+        (episode,) = env.play(Sampler(lm))
+    wanted = judge(torch.tensor([lm.tokenizer.encode("a d e")])).logits.item()
+    assert episode.total_reward == pytest.approx(wanted, abs=1e-5)
+    assert seen == [[{"role": "assistant", "content": "d e"}]]
+
+
+def test_an_agents_client_has_its_episodes_key_whatever_openais_variables_say(monkeypatch):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer for-a-gateway")
+    lm = chat_lm()
+    with agent_env(lm, lambda client: len(say(client, "a"))) as env:
+        (episode,) = env.play(Sampler(lm))
+    assert episode.total_reward == len(episode.calls[0].text)
+
+
 def test_an_agent_that_gives_up_at_a_limit_is_cut_and_not_left_out():
     def endless(client):
         while True:
@@ -190,6 +222,7 @@ def test_a_setting_that_would_bias_training_is_refused_unless_it_is_the_models_o
         (lambda client: 1, {}, "made no call"),
         (lambda client: say(client, "a"), {}, "must return a finite number"),
         (lambda client: [say(client, "a"), torch.nan][1], {"reward": lambda: 0}, "returned nan"),
+        (lambda client: [say(client, "a"), np.float32("inf")][1], {"reward": lambda: 0}, "inf"),
         (lambda client: 0, {"stop": "a"}, "env.stop cannot go with it"),
         (lambda client: {}[0], {}, "KeyError.*\n.*test_agent_training.py"),
     ],

@@ -1,6 +1,7 @@
 """Sampling on a server that speaks vLLM's protocol."""
 
 import contextlib
+import http.server
 import json
 import os
 import re
@@ -9,10 +10,11 @@ import sys
 import threading
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from llm_agents import agent_env, chat_twice, save_chat_model
-from llm_models import plain_log_prob
+from llm_models import plain_log_prob, save_tiny
 
 import rl_train
 from rl_agents import ModelServer, VLLMSampler
@@ -118,3 +120,41 @@ def test_an_adapter_that_a_restart_has_lost_is_loaded_again():
         with ModelServer(base, adapters=True, port=port, api_key=server.api_key):
             after = sampler.generate(["a"] * 4, max_new_tokens=5, **options)
     assert [call.tokens for call in before] == [call.tokens for call in after]
+
+
+def test_the_server_is_sent_nothing_of_the_users_openai_account(monkeypatch):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Gateway-Key: private")
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "private")
+    sent = []
+
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            sent.extend(self.headers.values())
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_error(403)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        options = {"url": f"http://127.0.0.1:{server.server_port}", "api_key": "its own"}
+        sampler = VLLMSampler(CausalLM("tiny", lora_rank=2), adapter_dir="adapters", **options)
+        with pytest.raises(UsageError, match="403"), contextlib.closing(sampler):
+            sampler.generate(["a"], max_new_tokens=1)
+        server.shutdown()
+    assert "Bearer its own" in sent
+    assert "private" not in sent
+
+
+def test_an_adapter_that_trains_biases_leaves_the_served_base_model_as_it_was():
+    options = {"r": 2, "bias": "all", "target_modules": ["c_attn"], "fan_in_fan_out": True}
+    config = peft.LoraConfig(task_type="CAUSAL_LM", **options)
+    lm = CausalLM(peft.get_peft_model(CausalLM(save_tiny("biased")).model, config))
+    with torch.no_grad():
+        for weight in (x for x in lm.model.parameters() if x.requires_grad):
+            weight.normal_(std=0.2)
+    base = CausalLM("biased")
+    with ModelServer(base, adapters=True) as server, connect(lm, server) as sampler:
+        (call,) = sampler.generate(["a"], max_new_tokens=3)
+    wanted = plain_log_prob(lm.model, call.context, call.tokens)
+    assert call.log_probs == pytest.approx(wanted.tolist(), abs=1e-4)
+    torch.testing.assert_close(base.state_dict(), CausalLM("biased").state_dict())

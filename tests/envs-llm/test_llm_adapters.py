@@ -74,6 +74,23 @@ def test_lora_on_a_tied_head_or_embedding_is_saved_as_it_was_trained(adapted):
         torch.testing.assert_close(logits(model), trained, atol=1e-4, rtol=0)
 
 
+def test_a_name_in_lora_modules_that_adapts_nothing_is_refused():
+    model, options = tiny_model("llama"), {"tokenizer": word_tokenizer(), "lora_rank": 2}
+    with pytest.raises(UsageError, match=r"'vproj'.*Did you mean 'v_proj'"):
+        CausalLM(model, lora_modules=["q_proj", "vproj"], **options)
+    corrected = CausalLM(model, lora_modules=["k_proj", "v_proj"], **options)
+    trained = {name for name, x in corrected.model.named_parameters() if x.requires_grad}
+    assert {name.split(".")[-4] for name in trained} == {"k_proj", "v_proj"}
+
+
+def test_lora_modules_may_name_the_layers_that_transformers_fuses_into_experts(caplog):
+    model = tiny_model("qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=8)
+    names = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    lm = CausalLM(model, tokenizer=word_tokenizer(), lora_rank=2, lora_modules=names)
+    assert any("experts" in name for name, x in lm.named_parameters() if x.requires_grad)
+    assert "lora_modules" not in caplog.text
+
+
 def test_small_updates_to_a_bfloat16_model_reach_the_saved_one():
     module = {"model": save_tiny("tiny", "llama"), "lora_rank": 2, "dtype": "bfloat16"}
     run = train(module, **{"learner.learning_rate": 1e-5})
@@ -138,9 +155,8 @@ def test_slips_that_would_change_what_trains_are_named(caplog):
     lora = {"model": save_tiny("base", "llama"), "lora_rank": 2}
     train(lora | {"lora_modules": ["q_proj"]}, "warm", frames=1)
     assert not caplog.records
-    train(lora | {"lora_modules": ["q_proj", "vproj"]}, "typo", frames=1)
     train({"model": "warm"}, "whole", frames=1, loss=Variant)
-    for said in ("'vproj', which names no", "all of whose weights", "take loss.entropy_coeff"):
+    for said in ("all of whose weights", "take loss.entropy_coeff"):
         assert caplog.text.count(said) == 1
     with pytest.raises(UsageError, match=r"module\.lora_alpha = None, not 64"):
         train(lora | {"lora_modules": ["q_proj"], "lora_alpha": 64}, init_from="warm")

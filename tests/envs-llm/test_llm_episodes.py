@@ -1,9 +1,12 @@
 """Episodes that run independently: waits, failures, their own tools, and collecting ahead."""
 
+import asyncio
+import functools
 import itertools
 import json
 import random
 import sqlite3
+import sys
 import threading
 from pathlib import Path
 
@@ -129,6 +132,29 @@ def test_an_episode_that_crashes_or_hangs_is_left_out_counted_and_closed(failure
     assert "6 of 14 episodes have failed" in caplog.text
 
 
+def test_an_exit_in_a_task_or_a_cancellation_in_a_thread_fails_only_its_episode():
+    async def leave():
+        sys.exit(3)
+
+    class Exiting(Numbered):
+        def reset(self, number):
+            super().reset(number)
+            if number == 0:
+                raise asyncio.CancelledError
+
+        async def step(self, text):
+            if self.number == 1:
+                await asyncio.gather(leave())
+            return "", 1, True
+
+    lm = tiny_lm()
+    episodes = numbered(lm, Exiting, 4, timeout=5).play(Sampler(lm))
+    errors = {episode.prompt_index: episode.error for episode in episodes}
+    assert "CancelledError" in errors[0]
+    assert "SystemExit(3)" in errors[1]
+    assert errors[2] is errors[3] is None
+
+
 def test_one_bad_batch_does_not_stop_a_run_but_a_lasting_failure_does():
     class Breaking(Numbered):
         broken = False
@@ -204,6 +230,22 @@ def test_an_environments_methods_are_its_episodes_tools_with_checked_arguments(k
     assert (shown.count('{"type": "function"'), "self" in shown) == (1, False)
 
 
+def test_in_lockstep_a_method_that_is_a_tool_runs_in_the_same_thread_as_the_others():
+    class Stored(Purse):
+        def __init__(self):
+            self.database = sqlite3.connect(":memory:")  # which refuses any other thread
+
+        @functools.wraps(Purse.earn)
+        def earn(self, coins):
+            return super().earn(*self.database.execute("select ?", [coins]).fetchone())
+
+    lm = language_model("qwen2_5.jinja")
+    turns = ['<tool_call>{"name": "earn", "arguments": {"coins": 4}}</tool_call>', "Done."]
+    sampler = Scripted(lm, [lm.tokenizer.encode(f"{turn}<|im_end|>") for turn in turns])
+    env = numbered(lm, Stored, 1, lockstep=True, max_new_tokens=200)
+    assert [episode.total_reward for episode in env.play(sampler, samples=2)] == [4, 4]
+
+
 def gradient(lm, batch):
     lm.zero_grad()
     GRPOLoss(lm, entropy_coeff=0)(GroupRelativeEstimator()(batch))["loss_objective"].backward()
@@ -248,6 +290,19 @@ def test_sampling_overlaps_the_update_with_weights_that_are_never_older_than_the
         for weight in lm.model.parameters():
             weight.detach().mul_(1.1)
     collector.close()
+
+
+def test_a_stop_before_the_first_overlapping_batch_loses_no_prompt_and_repeats_no_noise():
+    lm = tiny_lm()
+    env = PromptEnv(lm, prompts=["a", "b"], reward=lambda: 1 / 0, holdout=0, max_new_tokens=2)
+    collector = CompletionCollector(env, lm, samples=2, max_staleness=1)
+    resumed = torch.Generator().manual_seed(7).get_state()
+    collector.load_state_dict({"generator": resumed, "episodes": 0})
+    with pytest.raises(UsageError, match="ZeroDivisionError"):
+        next(iter(collector))
+    collector.close()
+    assert env.state_dict()["drawn"] == 0
+    assert torch.equal(collector.state_dict()["generator"], resumed)
 
 
 def test_overlap_is_refused_for_a_loss_with_no_ratio():

@@ -188,6 +188,7 @@ def test_rows_that_are_too_long_or_have_no_answer_are_left_out_with_a_count(capl
         (PromptEnv, {"prompt": "?", "tools": ["add"]}, "list of JSON schemas"),
         (PromptEnv, {"prompt": "?", "tools": "[{"}, "not valid JSON"),
         (PromptEnv, {"prompt": "?", "chat_template_kwargs": {"thinks": 1}}, "no variable 'thinks'"),
+        (PromptEnv, {"prompt": "?", "chat_template_kwargs": {"thinking": 0}}, "'enable_thinking'"),
         (DemonstrationEnv, {"prompt": "?", "completion": "!", "label": False}, "`label` false"),
         (DemonstrationEnv, {"prompt": "?", "answer": "!"}, "'answer'.*set completion_column"),
         (DemonstrationEnv, {"messages": [user("?"), assistant("!", weight=0.5)]}, "not 0 or 1"),

@@ -190,6 +190,8 @@ def test_a_teacher_must_be_another_model_with_the_same_tokens():
     tiny_model().save_pretrained("teacher"), other.save_pretrained("teacher")
     for teacher, message in (
         ("teacher", "another tokenizer"),
+        (CausalLM("teacher"), "another tokenizer"),
+        (CausalLM("teacher").model, "another tokenizer"),
         (lm, "shares its weights"),
         (tiny_model(vocab_size=5), "has 5 tokens"),
     ):

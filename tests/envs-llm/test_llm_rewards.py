@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -178,6 +179,15 @@ def test_a_reward_that_never_gives_a_number_is_named_once_beside_one_that_does(c
     collect([lambda prompts: [1] * len(prompts), forgets])
     (message,) = caplog.messages
     assert message.startswith("the reward forgets returned None for row")
+
+
+def test_a_reward_that_runs_code_which_exits_is_named():
+    async def exits_later(completion):
+        sys.exit(0)
+
+    for reward in (lambda completion: sys.exit(0), exits_later):
+        with pytest.raises(UsageError, match=r"raised .*SystemExit\(0\).* for row"):
+            collect(reward)
 
 
 def test_weights_must_match():

@@ -8,7 +8,7 @@ import threading
 
 import rl_agents
 import rl_envs_llm
-from rl_core import UsageError, printable
+from rl_core import printable
 
 KEY_VARIABLE = "RL_CORE_API_KEY"
 
@@ -32,16 +32,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> None:
     """Offer a language model at an OpenAI-compatible endpoint, until it is interrupted."""
     options = vars(_parser().parse_args(argv))
-    name, key, device = options.pop("model"), os.environ.get(KEY_VARIABLE), options.pop("device")
-    loading = {x: options.pop(x) for x in ("chat_template", "dtype", "trust_remote_code")}
-
-    import torch
-
-    try:
-        torch.empty(0, device=device)
-    except Exception:  # each backend that is missing has its own kind of error
-        raise UsageError(f"--device {device!r}: torch finds no such device here") from None
-    model = rl_envs_llm.CausalLM(name, device=device, evaluation=True, **loading)
+    name, key = options.pop("model"), os.environ.get(KEY_VARIABLE)
+    loading = {x: options.pop(x) for x in ("chat_template", "device", "dtype", "trust_remote_code")}
+    model = rl_envs_llm.CausalLM(name, evaluation=True, **loading)
     with rl_agents.ModelServer(model, name=name, api_key=key, **options) as server:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         shown = f"that in {KEY_VARIABLE}" if key else server.api_key

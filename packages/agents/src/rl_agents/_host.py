@@ -1,12 +1,10 @@
-"""Running a user's agent, with an endpoint that credits each call to its episode."""
+"""The endpoint of a training run, which credits each call to its episode."""
 
 import contextlib
 import functools
-import inspect
 import logging
-import secrets
 import ssl
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Collection
 from typing import Any
 
 import openai
@@ -15,18 +13,17 @@ from starlette.responses import Response
 
 from rl_agents._endpoint.bodies import ApiError, ChatBody, Sampling
 from rl_agents._endpoint.completions import ChatCompletion, model_list
-from rl_agents._endpoint.server import Server, read_body
-from rl_core import UsageError, did_you_mean
+from rl_agents._endpoint.server import Server, new_key, read_body
+from rl_core import UsageError
 from rl_envs_llm import Caller, CausalLM, Chat, Request
 
 log = logging.getLogger("rl_agents")
 MODEL = "policy"
-_OFFERED = ("client", "base_url", "api_key", "model")
 _MOST_WARNINGS = 5
 
 
 class _EpisodeLine:
-    """An episode's calls are sampled as the update will score them, or not at all."""
+    """Takes an episode's calls, and refuses any that the update would not score as sampled."""
 
     def __init__(self, caller: Caller, model: CausalLM, override_sampling: bool) -> None:
         self.caller, self._model, self._override = caller, model, override_sampling
@@ -58,76 +55,72 @@ class _EpisodeLine:
 
 
 class AgentHost:
-    """Each episode has a key of its own, which holds for as long as its agent runs.
+    """Gives each episode a key of its own to the endpoint, for as long as its agent runs.
 
     Args:
-        agent: The user's function, which asks for what it needs by parameter name.
+        title: What to call the agent in a message.
+        parameters: The names of its parameters.
+        is_async: Whether it needs an async client.
         model: The policy.
         chat: How calls are written and read.
         override_sampling: Ignore a call's own settings for sampling, and do not refuse them.
     """
 
+    offered = ("client", "base_url", "api_key", "model")
+
     def __init__(
-        self, agent: Callable[..., Any], model: CausalLM, chat: Chat, *, override_sampling: bool
+        self,
+        title: str,
+        parameters: Collection[str],
+        is_async: bool,
+        model: CausalLM,
+        chat: Chat,
+        override_sampling: bool,
     ) -> None:
-        if not callable(agent) or inspect.isclass(agent):
-            raise UsageError(f"the agent must be a function, not {agent!r}")
-        self._agent, self._model, self._chat, self._override = agent, model, chat, override_sampling
-        self._name = f"the agent {getattr(agent, '__name__', type(agent).__name__)}"
-        forms = (agent, inspect.unwrap(agent), type(agent).__call__)
-        self._is_async = any(map(inspect.iscoroutinefunction, forms))
-        parameters = inspect.signature(agent).parameters.values()
-        self._takes_all = any(x.kind is x.VAR_KEYWORD for x in parameters)
-        named = (x for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL))
-        self._required = {x.name: x.default is x.empty for x in named}
-        if not ("client" in self._required or {"base_url", "api_key"} <= self._required.keys()):
+        if not ("client" in parameters or {"base_url", "api_key"} <= {*parameters}):
             raise UsageError(
-                f"{self._name} needs a parameter `client`, or `base_url` and `api_key`, "
+                f"{title} needs a parameter `client`, or `base_url` and `api_key`, "
                 "through which to call the model"
             )
+        self._title, self._parameters, self._is_async = title, parameters, is_async
+        self._model, self._chat, self._override = model, chat, override_sampling
         self._lines: dict[str, _EpisodeLine] = {}
         self._server: Server | None = None
         self._refusals = set[str]()
 
-    def check(self, columns: Collection[str], where: str) -> None:
-        """Refuse an agent that needs more than these columns."""
-        names = [*_OFFERED, *columns]
-        for name in (x for x, is_required in self._required.items() if is_required):
-            if name not in names:
-                raise UsageError(
-                    f"{self._name} asks for {name!r}, which {where} does not have. "
-                    f"{did_you_mean(name, names)}"
-                )
-
-    async def run(self, caller: Caller, row: Mapping[str, Any]) -> Any:
-        """Play one episode, and return what the agent does."""
+    @contextlib.asynccontextmanager
+    async def connect(self, caller: Caller) -> AsyncIterator[dict[str, object]]:
+        """Give the arguments through which the agent calls the model in one episode."""
         if self._server is None:
             routes = {"POST /v1/chat/completions": self._complete, "GET /v1/models": self._models}
             self._server = Server(routes, self._lines.get)
-        key = f"sk-{secrets.token_hex(24)}"
+        url, key = self._server.url, new_key()
         self._lines[key] = _EpisodeLine(caller, self._model, self._override)
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._lines.pop, key)
-            given: dict[str, Any] = {"base_url": self._server.url, "api_key": key}
-            if "client" in self._required:
-                given["client"] = self._client(stack, **given)
-            arguments = {k: x for k, x in row.items() if self._takes_all or k in self._required}
-            arguments |= {k: x for k, x in {**given, "model": MODEL}.items() if k in self._required}
-            return await caller.run(self._name, functools.partial(self._agent, **arguments))
+            arguments: dict[str, object] = {"base_url": url, "api_key": key, "model": MODEL}
+            if "client" in self._parameters:
+                arguments["client"] = self._client(stack, url, key)
+            yield {name: value for name, value in arguments.items() if name in self._parameters}
 
     def close(self) -> None:
         if self._server:
             self._server.close()
         self._server = None
 
-    def _client(self, stack: contextlib.AsyncExitStack, **address: Any) -> object:
-        """It goes through no proxy, and waits for as long as sampling takes."""
+    def _client(
+        self, stack: contextlib.AsyncExitStack, url: str, key: str
+    ) -> openai.OpenAI | openai.AsyncOpenAI:
+        """A client that goes through no proxy, and waits for as long as sampling takes."""
+        options: dict[str, Any] = {"base_url": url, "api_key": key, "timeout": None}
+        # Or one in OPENAI_CUSTOM_HEADERS would be sent in place of the key.
+        options["default_headers"] = {"Authorization": f"Bearer {key}"}
         if self._is_async:
             connections = openai.DefaultAsyncHttpxClient(**_plain_http())
             stack.push_async_callback(connections.aclose)
-            return openai.AsyncOpenAI(**address, timeout=None, http_client=connections)
+            return openai.AsyncOpenAI(**options, http_client=connections)
         pool = stack.enter_context(openai.DefaultHttpxClient(**_plain_http()))
-        return openai.OpenAI(**address, timeout=None, http_client=pool)
+        return openai.OpenAI(**options, http_client=pool)
 
     async def _models(self, client: http.Request) -> Response:
         return model_list([MODEL])
@@ -137,11 +130,11 @@ class AgentHost:
         try:
             body = await read_body(client, ChatBody)
             completion = ChatCompletion(body, line, self._chat, self._model.tokenizer)
-        except (ApiError, UsageError) as error:  # of which the agent may say nothing
+        except (ApiError, UsageError) as error:  # the agent may hide it, so it is logged here
             is_new = str(error) not in self._refusals and len(self._refusals) < _MOST_WARNINGS
             if is_new and not line.caller.is_cut:
                 self._refusals.add(str(error))
-                log.warning("a call of %s was refused: %s", self._name, error)
+                log.warning("a call of %s was refused: %s", self._title, error)
             raise
         return await completion.respond(client)
 

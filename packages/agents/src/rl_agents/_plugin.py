@@ -2,7 +2,7 @@ from rl_core import Component, hookimpl
 
 _COMPONENTS = [
     ("command", "serve", "._command:main", "Offer a language model at an OpenAI-style endpoint."),
-    ("adapter", "agent-host", "._host:AgentHost", "Runs env.agent, and answers its calls."),
+    ("adapter", "agent-host", "._host:AgentHost", "Answers the calls of env.agent."),
     ("sampler", "vllm", ":VLLMSampler", "Sample on a server that speaks vLLM's protocol."),
     ("env", "verifiers", ":VerifiersEnv", "An environment of the verifiers library."),
     ("agent", "openenv", ":OpenEnvAgent", "Plays the environment of an OpenEnv server."),

@@ -3,8 +3,10 @@
 import asyncio
 import copy
 import logging
+import re
 import secrets
 import threading
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -17,7 +19,7 @@ from torch import nn
 from rl_agents._endpoint import bodies
 from rl_agents._endpoint.bodies import ApiError
 from rl_agents._endpoint.completions import ChatCompletion, complete, model_list
-from rl_agents._endpoint.server import Server, read_body
+from rl_agents._endpoint.server import Server, new_key, read_body
 from rl_core import UsageError, checked, import_extra
 from rl_envs_llm import CausalLM, Chat, Request, RequestQueue, Sampler
 
@@ -110,14 +112,15 @@ class ModelServer:
         batch_size: Annotated[int, Interval(ge=1, le=65_536)] = 64,
     ) -> None:
         self._model, self._name, self._batch_size = model, name, batch_size
-        self.api_key = api_key or f"sk-{secrets.token_hex(24)}"
+        self.api_key = api_key or new_key()
         self._chat = Chat(model) if model.tokenizer.chat_template else None
         routes = {
             "GET /v1/models": self._models,
             "POST /v1/chat/completions": self._chat_completion,
             "POST /v1/completions": self._completion,
         }
-        self._bare: nn.Module | None = None  # which never runs, and so is safe to copy
+        # Adapters go on copies of this model, which never runs, so no thread alters it meanwhile.
+        self._bare: nn.Module | None = None
         if adapters:
             if hasattr(model.model, "peft_config"):
                 raise UsageError("adapters are loaded onto a base model, and this is an adapter")
@@ -169,12 +172,11 @@ class ModelServer:
 
     async def _completion(self, client: http.Request) -> Response:
         body, tokenizer = await read_body(client, bodies.CompletionBody), self._model.tokenizer
-        is_text = isinstance(body.prompt, str)
-        if not (
-            context := tokenizer.encode(body.prompt, verbose=False) if is_text else body.prompt
-        ):
+        prompt = body.prompt
+        context = tokenizer.encode(prompt, verbose=False) if isinstance(prompt, str) else prompt
+        if not context:
             raise ApiError(400, "the prompt has no tokens", param="prompt")
-        return await complete(client, body, [*context], self._line(body.model), tokenizer)
+        return await complete(client, body, context, self._line(body.model), tokenizer)
 
     async def _load(self, client: http.Request) -> Response:
         body = await read_body(client, bodies.LoadBody)
@@ -195,7 +197,7 @@ class ModelServer:
         return PlainTextResponse(f"The adapter {name!r} is unloaded.")
 
     def _adapted(self, folder: Path) -> CausalLM:
-        """Weights are read only from safetensors, and from a folder, never from a hub."""
+        """The base model with a folder's adapter, which is never a pickle and never from a hub."""
         for file in ("adapter_config.json", "adapter_model.safetensors"):
             if not (folder / file).is_file():
                 raise ApiError(404, f"the server finds no {folder / file}", param="lora_path")
@@ -204,14 +206,19 @@ class ModelServer:
             if (kind := peft.PeftConfig.from_pretrained(folder)).peft_type != "LORA":
                 raise ValueError("it is not a LoRA adapter")
             kind.init_lora_weights = False  # some ways to start would change the shared weights
-            model = peft.PeftModel.from_pretrained(
-                _sharing_weights(self._bare), folder, config=kind
-            )
+            # An adapter may also hold weights of the base model, such as biases that it trained.
+            keys = peft.load_peft_weights(str(folder), device="cpu")
+            replaced = {re.sub(r"^base_model\.model\.|\.base_layer", "", key) for key in keys}
+            base = _sharing_weights(self._bare, replaced)
+            model = peft.PeftModel.from_pretrained(base, folder, config=kind)
         except Exception as error:  # PEFT and safetensors fail in their own ways
             raise ApiError(400, f"cannot load {folder}: {error}", param="lora_path") from error
         dtype: Any = str(self._model.model.dtype).removeprefix("torch.")
         return CausalLM(model, tokenizer=self._model.tokenizer, dtype=dtype)
 
 
-def _sharing_weights(model: Any) -> nn.Module:
-    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+def _sharing_weights(model: Any, apart_from: Collection[str] = ()) -> nn.Module:
+    """A copy of a model that shares its weights, apart from those with some names."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    shared = {*weights.values()} - {weights[name] for name in weights.keys() & apart_from}
+    return copy.deepcopy(model, {id(weight): weight for weight in shared})

@@ -11,9 +11,9 @@ import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-import openai
+import httpx2
 import torch
 from annotated_types import Interval
 
@@ -23,12 +23,7 @@ from rl_envs_llm import Call, CausalLM, Request, RequestQueue, Sampler
 
 log = logging.getLogger("rl_agents")
 Json = dict[str, Any]
-_PASSING = (
-    openai.APIConnectionError,
-    openai.InternalServerError,
-    openai.RateLimitError,
-    ConnectionAbortedError,
-)
+_T = TypeVar("_T")
 _MOST_GAP = 0.2  # in a token's log-probability, on average, between the server's model and ours
 # vLLM takes what a request leaves out from the model's generation_config.json.
 _PLAIN = {
@@ -75,12 +70,13 @@ class VLLMSampler(Sampler):
         if not url.startswith(("http://", "https://")):
             raise UsageError(f"the sampler's url must start with http:// or https://, not {url!r}")
         self._url, self._retry_seconds = f"{url.rstrip('/').removesuffix('/v1')}/v1", retry_seconds
-        self._client = openai.OpenAI(
+        # OpenAI's client would add what its variables hold of the user's account to each request.
+        self._client = httpx2.Client(
             base_url=self._url,
-            api_key=api_key or os.environ.get(KEY_VARIABLE) or "none",
+            headers={"Authorization": f"Bearer {api_key or os.getenv(KEY_VARIABLE) or 'none'}"},
             timeout=timeout,
-            max_retries=0,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
+            limits=httpx2.Limits(max_connections=None),
+            trust_env=False,
         )
         self._folder = Path(adapter_dir or tempfile.gettempdir()).expanduser().absolute()
         self._adapter, self._version = "", b""
@@ -100,9 +96,9 @@ class VLLMSampler(Sampler):
         while requests := queue.take(gather=False):
             for request in requests:
                 wait_until_fewer(self.batch_size or 1000)
-                threads.append(threading.Thread(target=self._sample, args=(request, queue)))
-                threads[-1].daemon = True
-                threads[-1].start()
+                thread = threading.Thread(target=self._sample, args=(request, queue), daemon=True)
+                thread.start()
+                threads.append(thread)
         wait_until_fewer(1)
 
     def close(self) -> None:
@@ -136,19 +132,18 @@ class VLLMSampler(Sampler):
     ) -> tuple[Call, list[dict[int, float]]]:
         body = {**_PLAIN, **options, "model": self._adapter, "prompt": context}
 
-        def send() -> Any:
-            loads = self._loads
-            with contextlib.suppress(
-                openai.NotFoundError
-            ):  # it has restarted, and lacks the adapter
-                return self._client.post("/completions", body=body, cast_to=object)
-            with self._loading:
-                if loads == self._loads:
-                    self._load()
-            return self._client.post("/completions", body=body, cast_to=object)
+        def send() -> tuple[Call, list[dict[int, float]]]:
+            loads, response = self._loads, self._client.post("/completions", json=body)
+            if response.status_code == 404:  # the server has restarted, and lacks the adapter
+                with self._loading:
+                    if loads == self._loads:  # else another thread has loaded it meanwhile
+                        self._load()
+                response = self._client.post("/completions", json=body)
+            self._check_status(response)
+            return _read(response.json()["choices"][0], body)
 
         try:
-            return self._retrying(lambda: _read(send()["choices"][0], body), queue)
+            return self._retrying(send, queue)
         except UsageError:
             raise
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
@@ -157,12 +152,21 @@ class VLLMSampler(Sampler):
                 f"log-probabilities, as vLLM does: {error!r}"
             ) from error
 
-    def _retrying(self, send: Callable[[], Any], queue: RequestQueue) -> Any:
+    def _check_status(self, response: httpx2.Response) -> None:
+        """Raise a `ConnectionError` for a failure that may pass, and a `UsageError` for others."""
+        if response.is_success:
+            return
+        fault = f"status {response.status_code}, {response.text[:500]!r}"
+        if response.is_server_error or response.status_code == 429:
+            raise ConnectionError(fault)
+        raise UsageError(f"the sampler at {self._url} refuses: {fault}")
+
+    def _retrying(self, send: Callable[[], _T], queue: RequestQueue) -> _T:
         deadline, pause = None, 0.05
         while True:
             try:
                 return send()
-            except _PASSING as error:
+            except (httpx2.RequestError, ConnectionError) as error:
                 now = time.monotonic()
                 deadline = deadline or now + self._retry_seconds
                 fault = f"the sampler at {self._url} does not answer: {error}"
@@ -170,15 +174,16 @@ class VLLMSampler(Sampler):
                     raise UsageError(f"for {self._retry_seconds:g} s, {fault}") from error
                 if now > self._warned_at + 60:
                     self._warned_at = now
-                    log.warning("%s Trying again for %.0f s.", fault, deadline - now)
-            except openai.APIStatusError as error:
-                raise UsageError(f"the sampler at {self._url} refuses: {error}") from error
+                    log.warning("%s. Trying again for %.0f s.", fault, deadline - now)
             time.sleep(pause := min(2 * pause, 2))
             queue.waiting()  # which raises, if the run is stopping
 
     def _publish(self, queue: RequestQueue) -> None:
-        """Each version has a name of its own, so that no cache can hold an older one's prefixes."""
-        digest = hashlib.sha256()  # since not every optimiser's writes count as a new version
+        """Have the server load the adapter, if that has changed.
+
+        Each version has a name of its own, so that the server's cache cannot confuse two.
+        """
+        digest = hashlib.sha256()  # torch's own count of writes misses those of a fused optimiser
         for weight in (x for x in self.model.model.parameters() if x.requires_grad):
             digest.update(weight.detach().float().cpu().contiguous().numpy().data)
         if (version := digest.digest()) == self._version:
@@ -198,28 +203,26 @@ class VLLMSampler(Sampler):
 
     def _load(self) -> None:
         body = {"lora_name": self._adapter, "lora_path": str(self._folder / self._adapter)}
-        try:
-            self._client.post("/load_lora_adapter", body=body, cast_to=str)
-        except openai.BadRequestError as error:
-            if "already been loaded" not in str(error):  # by a request whose answer was lost
-                raise
-        except openai.NotFoundError as error:
+        response = self._client.post("/load_lora_adapter", json=body)
+        if response.status_code == 404:
             raise UsageError(
-                f"the sampler at {self._url} cannot load the adapter: {error}. It must see "
-                "adapter_dir, and be started with --adapters, or for vLLM with --enable-lora and "
-                "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
-            ) from error
+                f"the sampler at {self._url} cannot load the adapter: {response.text[:500]!r}. It "
+                "must see adapter_dir, and be started with --adapters, or for vLLM with "
+                "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+            )
+        if "already been loaded" not in response.text:  # by a request whose answer was lost
+            self._check_status(response)
         self._loads += 1
 
     def _withdraw(self) -> None:
-        if self._adapter and not self._client.is_closed():
-            body, client = {"lora_name": self._adapter}, self._client.with_options(timeout=5)
-            with contextlib.suppress(openai.APIError):
-                client.post("/unload_lora_adapter", body=body, cast_to=str)
+        if self._adapter and not self._client.is_closed:
+            body = {"lora_name": self._adapter}
+            with contextlib.suppress(httpx2.RequestError):
+                self._client.post("/unload_lora_adapter", json=body, timeout=5)
             shutil.rmtree(self._folder / self._adapter, ignore_errors=True)
 
     def _check_server(self, queue: RequestQueue) -> None:
-        """Refuse one with another model, or whose log-probabilities are not those that sample."""
+        """Refuse a server that has another model, or reports other odds than it samples by."""
         context = self.model.tokenizer.encode("Once upon a time, there was a")
         call, _ = self._complete(context, {"max_tokens": 16, "seed": 0}, queue)
         chain = torch.tensor([context + call.tokens], device=self.model.backbone.device)
@@ -240,8 +243,9 @@ class VLLMSampler(Sampler):
 
 
 def _read(choice: Json, body: Json) -> tuple[Call, list[dict[int, float]]]:
+    """The call in the server's answer to `body`, and the likeliest tokens at each step."""
     if choice["finish_reason"] == "abort":  # as when the server is shutting down
-        raise ConnectionAbortedError("It gave up the request.")
+        raise ConnectionError("it gave up the request")
     tokens, scores = [*map(int, choice["token_ids"])], choice["logprobs"]
     log_probs = [*map(float, scores["token_logprobs"])]
     if choice["finish_reason"] not in ("stop", "length"):

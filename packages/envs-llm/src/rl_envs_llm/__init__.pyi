@@ -13,9 +13,9 @@ from ._search.beam import best_of_n as best_of_n
 from ._search.from_forest import training_batch as training_batch
 from ._search.mcts import mcts as mcts
 from ._search.state import SearchResult as SearchResult
+from ._turns.caller import Caller as Caller
 from ._turns.episode import Call as Call
 from ._turns.episode import Episode as Episode
-from ._turns.game import Caller as Caller
 from ._turns.messaging import Chat as Chat
 from ._turns.requests import Request as Request
 from ._turns.requests import RequestQueue as RequestQueue

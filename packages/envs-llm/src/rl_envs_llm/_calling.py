@@ -1,4 +1,4 @@
-"""Calling users' slow functions side by side."""
+"""Calling users' functions: with the arguments that they name, and side by side."""
 
 import asyncio
 import contextlib
@@ -9,19 +9,57 @@ import os
 import queue
 import threading
 import traceback
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
 import torch
+
+from rl_core import UsageError, did_you_mean
 
 MAX_AT_ONCE = 64
 Job = Callable[[], Any]
 _T = TypeVar("_T")
 
 
-def call_all(jobs: Sequence[Job]) -> Any:
-    """Each job's result, or the exception that it raised. Async ones overlap."""
+class Parameters:
+    """The parameters of a user's function, which asks by their names for what it needs.
+
+    Args:
+        function: The function.
+        title: What to call it in an error.
+
+    Attributes:
+        names: Those of all its parameters but `*args` and `**kwargs`.
+        takes_all: Whether it has `**kwargs`.
+    """
+
+    def __init__(self, function: Callable[..., Any], title: str) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        named = [x for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
+        self.title, self.names = title, {x.name for x in named}
+        self.takes_all = any(x.kind is x.VAR_KEYWORD for x in parameters)
+        self._required = [x.name for x in named if x.default is x.empty]
+
+    def check(self, offered: Collection[str], where: str) -> None:
+        """Refuse the function if it needs a name that is not offered."""
+        for name in self._required:
+            if name not in offered:
+                raise UsageError(
+                    f"{self.title} asks for {name!r}, which {where} does not have. "
+                    f"{did_you_mean(name, offered)}"
+                )
+
+    def select(
+        self, values: Mapping[str, Any], extras: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The function's arguments. An extra is passed only to a parameter of its name."""
+        named = {name: value for name, value in (extras or {}).items() if name in self.names}
+        return named | {k: x for k, x in values.items() if self.takes_all or k in self.names}
+
+
+def call_all(jobs: Sequence[Job]) -> list[Any]:
+    """Each job's result, or the exception that it raised. Async jobs run side by side."""
     results = [*map(_attempt, jobs)]
     waiting = [row for row, result in enumerate(results) if inspect.isawaitable(result)]
     if waiting:
@@ -35,6 +73,7 @@ def call_all(jobs: Sequence[Job]) -> Any:
 
 
 def in_background(work: Coroutine[Any, Any, _T]) -> Future[_T]:
+    """Start a coroutine in the event loop that this package keeps in a thread."""
     return asyncio.run_coroutine_threadsafe(work, _loop(os.getpid()))
 
 
@@ -77,10 +116,7 @@ class Worker:
 
 def settle(future: Future[Any], job: Job) -> None:
     """Make a job's result, or its exception, the result of a future that may be cancelled."""
-    try:
-        result = None if future.cancelled() else _attempt(job)
-    except SystemExit as error:  # as code that a model wrote may raise
-        result = _exited(error)
+    result = None if future.cancelled() else _attempt(job)
     with contextlib.suppress(InvalidStateError):
         future.set_result(result)
 
@@ -88,12 +124,11 @@ def settle(future: Future[Any], job: Job) -> None:
 async def outcome(job: Job, submit: Callable[[Job], Future[Any]]) -> Any:
     """What a job returns. An async one runs here, and a plain one where `submit` puts it."""
     result = job() if inspect.iscoroutinefunction(job) else await asyncio.wrap_future(submit(job))
+    if inspect.isawaitable(result):
+        result = await _attempt_awaiting(result)
     if isinstance(result, Exception):
         raise result
-    try:
-        return await result if inspect.isawaitable(result) else result
-    except SystemExit as error:  # which would end the loop
-        raise _exited(error) from error
+    return result
 
 
 def users_line(error: Exception) -> str:
@@ -105,34 +140,50 @@ def users_line(error: Exception) -> str:
     return "".join(f"\n  at {x.filename}, line {x.lineno}: {x.line}" for x in first)
 
 
-def _exited(error: SystemExit) -> RuntimeError:
-    return RuntimeError(f"it exited with {error.code!r}")
-
-
 def _attempt(job: Job) -> Any:
+    """A job's result, or its exception. Not even code that a model wrote may end the process."""
     try:
         return job()
     except Exception as error:
         return error
+    except (SystemExit, asyncio.CancelledError) as error:
+        return _as_exception(error)
 
 
-async def _gather(awaitables: list[Any]) -> list[Any]:
+async def _attempt_awaiting(awaitable: Awaitable[Any]) -> Any:
+    try:
+        return await awaitable
+    except Exception as error:
+        return error
+    except SystemExit as error:
+        return _as_exception(error)
+
+
+def _as_exception(error: BaseException) -> Exception:
+    return RuntimeError(repr(error)).with_traceback(error.__traceback__)
+
+
+async def _gather(awaitables: list[Awaitable[Any]]) -> list[Any]:
     slots = asyncio.Semaphore(MAX_AT_ONCE)
 
-    async def wait(awaitable: Any) -> Any:
-        try:
-            async with slots:
-                return await awaitable
-        except Exception as error:
-            return error
+    async def wait(awaitable: Awaitable[Any]) -> Any:
+        async with slots:
+            return await _attempt_awaiting(awaitable)
 
     return await asyncio.gather(*map(wait, awaitables))
 
 
 @functools.cache
 def _loop(process: int) -> asyncio.AbstractEventLoop:
-    """One that lasts, as async clients need, and in its own thread, as a notebook needs."""
+    """The process's loop. It lasts, as async clients need, and has a thread, as notebooks need."""
     loop = asyncio.new_event_loop()
-    run = torch.no_grad()(loop.run_forever)
+
+    @torch.no_grad()
+    def run() -> None:
+        while True:
+            # A task that exits also stops its loop. Whoever awaits that task gets the error.
+            with contextlib.suppress(SystemExit):
+                loop.run_forever()
+
     threading.Thread(target=run, daemon=True, name="rl-envs-llm").start()
     return loop

@@ -42,8 +42,8 @@ class OpenEnvAgent:
         seed: int | str | None = None,
         reset: dict[str, Any] | None = None,
     ) -> float:
-        messages: list[Any] = [{"role": "user", "content": prompt}]
-        messages, total = messages if isinstance(prompt, str) else prompt, 0.0
+        is_text, total = isinstance(prompt, str), 0.0
+        messages: Any = [{"role": "user", "content": prompt}] if is_text else prompt
         options = {**(reset or {}), **({} if seed is None else {"seed": int(seed)})}
         async with self._connect(base_url=self._url) as session:
             result = await session.reset(**options)
@@ -83,11 +83,9 @@ class OpenEnvAgent:
 
 
 def _loaded(source: _Function | None) -> _Function | None:
-    function = (
-        rl_core.load("function", source)
-        if ":" in str(source) and isinstance(source, str)
-        else source
-    )
+    """The function that `source` is or names; or else the name of a field, or None."""
+    names_function = isinstance(source, str) and ":" in source
+    function = rl_core.load("function", str(source)) if names_function else source
     if inspect.iscoroutinefunction(function):
         raise UsageError(f"{function.__name__} must be a plain function, not async")
     return function

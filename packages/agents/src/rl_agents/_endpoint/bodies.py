@@ -11,7 +11,7 @@ _Token = Annotated[int, Field(ge=0, strict=True)]
 
 
 class ApiError(Exception):
-    """It is sent as OpenAI's errors are, so that a client raises its usual exception."""
+    """An error that is sent as OpenAI's are, so that a client raises its usual exception."""
 
     def __init__(
         self, status: int, message: str, *, param: str | None = None, code: str | None = None
@@ -25,6 +25,7 @@ class Sampling(BaseModel):
     """What both kinds of completion take. Any other setting is refused, unless it does nothing."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    # The values with which a setting that is not supported does nothing.
     neutral: ClassVar[dict[str, list[Any]]] = {
         **{name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p", "min_tokens")},
         **{name: [False] for name in ("echo", "ignore_eos", "watermarking")},
@@ -33,6 +34,7 @@ class Sampling(BaseModel):
         "response_format": [{"type": "text"}],
         "modalities": [["text"]],
     }
+    # Fields that say nothing about sampling, and are ignored.
     labels: ClassVar[set[str]] = {
         *("user", "metadata", "store", "service_tier", "safety_identifier"),
         *("prompt_cache_key", "prompt_cache_retention"),
@@ -67,7 +69,7 @@ class Sampling(BaseModel):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that are given, as a model names them. A `top_k` of 0 or -1 means every token."""
+        """The given `temperature`, `top_p` and `top_k`. A `top_k` below 1 means every token."""
         given = self.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
         return given | ({"top_k": None} if given.get("top_k", 1) < 1 else {})
 
@@ -100,6 +102,7 @@ class ChatBody(Sampling):
 
     @property
     def offered(self) -> list[dict[str, Any]]:
+        """The tools that the model is shown."""
         return [tool.model_dump() for tool in self.tools if self.tool_choice == "auto"]
 
 

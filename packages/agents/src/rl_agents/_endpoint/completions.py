@@ -1,5 +1,7 @@
 """Answering OpenAI's chat completions, whole or as a stream, and vLLM's completions of tokens."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import hashlib
@@ -7,15 +9,18 @@ import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from starlette import requests as http
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from rl_agents._endpoint.bodies import ApiError, ChatBody, CompletionBody, Sampling
-from rl_agents._endpoint.server import event, while_connected
+from rl_agents._endpoint.server import while_connected
 from rl_envs_llm import Chat, Request
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Json = dict[str, Any]
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -31,7 +36,7 @@ class Line(Protocol):
         """Start the body's `n` calls, of `most` tokens. `options` are those of `Request`."""
 
     def record(self, request: Request, tokens: int) -> None:
-        """The client is about to be sent a call's first tokens."""
+        """Note that the client is about to be sent a call's first `tokens`."""
 
 
 class _Calls:
@@ -83,7 +88,7 @@ class _Calls:
 
 
 class _Stream(StreamingResponse):
-    """However it ends, its calls are sampled no further."""
+    """A streamed response that cancels its calls as it ends, even if the client has left."""
 
     def __init__(self, events: AsyncIterator[str], calls: _Calls) -> None:
         super().__init__(events, media_type="text/event-stream")
@@ -99,7 +104,9 @@ class _Stream(StreamingResponse):
 class ChatCompletion:
     """One request for `/v1/chat/completions`. Making it starts its calls."""
 
-    def __init__(self, body: ChatBody, line: Line, chat: Chat, tokenizer: Any) -> None:
+    def __init__(
+        self, body: ChatBody, line: Line, chat: Chat, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
         self._body, self._line, self._chat, self._tokenizer = body, line, chat, tokenizer
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
@@ -129,16 +136,16 @@ class ChatCompletion:
             while sent:
                 await self._calls.change()
                 for choice in filter(None, [self._next_chunk(index, sent) for index in [*sent]]):
-                    yield event({**heading, "choices": [choice]})
+                    yield _event({**heading, "choices": [choice]})
         except ApiError as error:
-            yield event(error.body)
+            yield _event(error.body)
             return
         if self._body.stream_options.include_usage:
-            yield event({**heading, "choices": [], "usage": self._calls.usage})
-        yield event("[DONE]")
+            yield _event({**heading, "choices": [], "usage": self._calls.usage})
+        yield "data: [DONE]\n\n"
 
     def _next_chunk(self, index: int, sent: dict[int, tuple[str, int]]) -> Json | None:
-        """What a choice has gained. A turn that may hold more than plain text comes whole."""
+        """What a choice has gained since `sent`. A turn that must be parsed comes whole."""
         request, (before, start) = self._calls.requests[index], sent[index]
         is_done = request.future.done() and not request.future.cancelled()
         count, ending = len(request.call.tokens), None
@@ -155,10 +162,8 @@ class ChatCompletion:
             text = self._certain_text(request.call.tokens[:count])
             if text == before or not text.startswith(before):
                 return None
-            delta, sent[index] = (
-                {"role": "assistant", "content": text[len(before) :]},
-                (text, count),
-            )
+            delta = {"role": "assistant", "content": text[len(before) :]}
+            sent[index] = (text, count)
         if start:
             del delta["role"]
         self._line.record(request, count)
@@ -166,7 +171,7 @@ class ChatCompletion:
         return {"index": index, "delta": delta, "finish_reason": ending, "logprobs": scores}
 
     def _certain_text(self, tokens: list[int]) -> str:
-        """Less an end that may yet become a stop string or a character, or lose its space."""
+        """The text so far, without an end that later tokens may change or make a stop string."""
         stops = self._body.stops
         text = _before(stops, self._tokenizer.decode(tokens, skip_special_tokens=True))
         text = text.rstrip(_BROKEN)
@@ -203,7 +208,11 @@ class ChatCompletion:
 
 
 async def complete(
-    client: http.Request, body: CompletionBody, context: list[int], line: Line, tokenizer: Any
+    client: http.Request,
+    body: CompletionBody,
+    context: list[int],
+    line: Line,
+    tokenizer: PreTrainedTokenizerBase,
 ) -> Response:
     """Answer a request for `/v1/completions`."""
 
@@ -239,6 +248,10 @@ def model_list(names: Sequence[str]) -> Response:
     return JSONResponse({"object": "list", "data": models})
 
 
+def _event(data: Json) -> str:
+    return f"data: {json.dumps(data)}\n\n"
+
+
 def _heading(prefix: str, kind: str, body: Sampling) -> Json:
     name, now = f"{prefix}-{uuid.uuid4().hex}", int(time.time())
     return {"id": name, "object": kind, "created": now, "model": body.model or ""}
@@ -251,7 +264,7 @@ def _for_template(message: Json) -> Json:
 
 
 def _tool_call(function: Json, source: str) -> Json:
-    """Its id has the nine characters that Mistral's template needs, and repeats with its call."""
+    """A tool call as OpenAI writes it. Its id hashes `source` to the length that Mistral needs."""
     name = function["name"].encode(errors="replace").decode()
     return {
         "id": hashlib.sha256(source.encode()).hexdigest()[:9],

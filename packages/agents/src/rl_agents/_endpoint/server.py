@@ -1,7 +1,7 @@
 """A web server in a thread of its own, which answers only to known keys."""
 
 import asyncio
-import json
+import secrets
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Mapping
@@ -24,11 +24,11 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Server:
-    """It listens from the start, until `close`.
+    """An HTTP server that listens from when it is made until it is closed.
 
     Args:
         routes: The handlers, under names such as "POST /v1/completions".
-        holder_of: Who has a key, which a handler finds as `request.state.holder`; or None.
+        holder_of: Gives who has a key, or None. Handlers find that as `request.state.holder`.
         host: The address to listen on.
         port: By default, any that is free.
     """
@@ -72,7 +72,12 @@ class Server:
         self._thread.join(5)
 
 
+def new_key() -> str:
+    return f"sk-{secrets.token_hex(24)}"
+
+
 async def read_body(request: Request, kind: type[_Body]) -> _Body:
+    """A request's JSON, checked for its size and against a model of its fields."""
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
@@ -98,11 +103,6 @@ async def while_connected(request: Request, work: Awaitable[Any]) -> None:
     finally:
         task.cancel()
         leaving.cancel()
-
-
-def event(data: object) -> str:
-    """One of a stream's."""
-    return f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
 
 
 def _guarded(handler: Handler, holder_of: Callable[[str], object]) -> Handler:

@@ -14,7 +14,7 @@ from rl_core import Categorical, Composite, Env, Unbounded, UsageError, checked
 from rl_envs_llm._chains import token_chains
 from rl_envs_llm._chains.hashing import MAX_VOCAB, ChainHash, HashingModule, extend_ids, prefix_ids
 from rl_envs_llm._env.text import decoder, extend_texts
-from rl_envs_llm._rewards.function import BUILT_IN, Reward, RewardSource, describe
+from rl_envs_llm._rewards.function import BUILT_IN, Reward, RewardSource, Sample
 
 Key = str | tuple[str, ...]
 
@@ -74,11 +74,10 @@ class LLMHashingEnv(Env):
         self._eos: list[int] = eos.tolist()
         self._pad = next(iter(self._eos), 0)
         self._reward = None if reward is None else Reward(reward)
-        if self._reward:
-            offered = BUILT_IN[2 if tokenizer is None else 0 :]
-            self._reward.check(
-                offered, "an env with no tokenizer" if len(offered) < 4 else "a chain"
-            )
+        if self._reward and tokenizer is None:
+            self._reward.check(["prompt_ids", "completion_ids"], "an env with no tokenizer")
+        elif self._reward:
+            self._reward.check(BUILT_IN, "a chain")
         self._set_specs(torch.Size())
 
     def _set_specs(self, batch: torch.Size) -> None:
@@ -235,12 +234,12 @@ class LLMHashingEnv(Env):
             state[self.observation_key][rows], state["attention_mask"][rows]
         )
         starts = state["prompt_length"][rows].flatten().tolist()
+        places = [f"the chain{token_chains.of_row(row)}" for row in rows.nonzero().tolist()]
         samples = [
-            describe(chain[:start], chain[start:], self.tokenizer)
-            for chain, start in zip(chains, starts, strict=True)
+            Sample.of_chain(place, chain[:start], chain[start:], self.tokenizer)
+            for place, chain, start in zip(places, chains, starts, strict=True)
         ]
-        labels = [f"the chain{token_chains.of_row(row)}" for row in rows.nonzero().tolist()]
-        return torch.tensor(self._reward(samples, labels), dtype=torch.float32, device=rows.device)
+        return torch.tensor(self._reward(samples), dtype=torch.float32, device=rows.device)
 
 
 class _Growing(Categorical):

@@ -239,12 +239,13 @@ class CompletionCollector(_Collector):
     def _next_episodes(self) -> tuple[_Collected, dict[str, float]]:
         if not self._max_staleness:
             return self._collect_and_count(), {}
+        # A checkpoint is of the batches that have been learnt from, so a resume skips no prompt.
         if self._overlap is None:
+            self.env.delivered, self._generator_state = self.env.drawn, self._generator.get_state()
             arguments = (self.sampler, self._collect_and_count, self._max_staleness)
             self._overlap = Overlap(self.module, *arguments)
         collected, staleness = self._overlap.take()
-        # A checkpoint is of the batches that have been learnt from, so a resume skips no prompt.
-        self.env.counted, self._generator_state = collected.drawn, collected.generator
+        self.env.delivered, self._generator_state = collected.drawn, collected.generator
         self.module.expects_gap |= bool(staleness)
         return collected, {"staleness": staleness}
 

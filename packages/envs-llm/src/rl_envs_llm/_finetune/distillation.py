@@ -78,14 +78,14 @@ class GKDLoss(nn.Module):
 
 def _load_teacher(student: CausalLM, source: Any, trust_remote_code: bool) -> Backbone:
     model = source.model if isinstance(source, CausalLM) else source
-    if isinstance(model, nn.Module):
-        if not {*model.parameters()}.isdisjoint(student.parameters()):
-            raise UsageError("the teacher shares its weights with the student; give it a copy")
-    else:
+    if not isinstance(model, nn.Module):
         model = loading.load_model(source, "auto", trust_remote_code).to(student.backbone.device)
-        theirs = loading.tokenizer_of(source, None, trust_remote_code).get_vocab()
-        if any(theirs.get(word) != n for word, n in student.tokenizer.get_vocab().items()):
-            raise UsageError(f"the teacher {str(source)!r} has another tokenizer than the student")
+    if not {*model.parameters()}.isdisjoint(student.parameters()):
+        raise UsageError("the teacher shares its weights with the student; give it a copy")
+    theirs = _vocabulary(source, trust_remote_code)
+    if theirs and any(theirs.get(word) != n for word, n in student.tokenizer.get_vocab().items()):
+        name = getattr(model, "name_or_path", "")
+        raise UsageError(f"the teacher {name!r} has another tokenizer than the student")
     adapters.keep_differentiable(model)
     teacher = Backbone(model.eval().requires_grad_(False))
     teacher.mixed = student.backbone.mixed
@@ -94,3 +94,14 @@ def _load_teacher(student: CausalLM, source: Any, trust_remote_code: bool) -> Ba
             f"the teacher has {teacher.vocab_size:,} tokens, and the student {student.vocab_size:,}"
         )
     return teacher
+
+
+def _vocabulary(teacher: object, trust_remote_code: bool) -> dict[str, int] | None:
+    """The ids of a teacher's tokens; or None, for a loaded model whose tokenizer is unknown."""
+    own = teacher.tokenizer if isinstance(teacher, CausalLM) else None
+    try:
+        return loading.tokenizer_of(teacher, own, trust_remote_code).get_vocab()
+    except UsageError:
+        if isinstance(teacher, nn.Module):
+            return None
+        raise

@@ -229,17 +229,21 @@ class PromptEnv(LLMHashingEnv):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the env is in its order of prompts."""
-        return {"seed": self._seed, "drawn": self.counted or self.drawn}
+        return {"seed": self._seed, "drawn": self._used}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._seed, self.drawn = int(state["seed"]), int(state["drawn"])
-        self.counted = 0  # if a collector draws ahead, how many of those draws it has delivered
+        self.delivered: int | None = None  # how many of the draws, if a collector draws ahead
         self._order: tuple[int, Any] = (-1, None)  # a pass's number and its prompts
+
+    @property
+    def _used(self) -> int:
+        return self.drawn if self.delivered is None else self.delivered
 
     @property
     def passes(self) -> float:
         """How many passes over its prompts it has made."""
-        return (self.counted or self.drawn) / len(self._own)
+        return self._used / len(self._own)
 
     @property
     def most_sampled(self) -> int:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from rl_core import UsageError, import_extra, remember
+from rl_core import UsageError, did_you_mean, import_extra, refuse
+from rl_envs_llm._model import migrations
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -23,11 +24,6 @@ def has_adapter(model: nn.Module) -> bool:
     return hasattr(model, "disable_adapter")
 
 
-def is_old_run() -> bool:
-    """Version 0.1.0 let transformers load an adapter, and its runs' weights fit only that model."""
-    return remember("begun by 0.1.0", False)
-
-
 def prepare(
     model: PreTrainedModel, rank: int | None, alpha: float | None, modules: list[str] | None
 ) -> PreTrainedModel:
@@ -36,16 +32,12 @@ def prepare(
         _go_on_with(model, {"r": rank, "lora_alpha": alpha, "target_modules": modules})
         return model
     if getattr(model, "peft_config", None):
-        if not is_old_run():
+        if not migrations.keeps_adapter_inside():
             raise UsageError(
                 "this model has an adapter inside it, which could not be saved apart; give the "
                 "adapter's folder, or the PeftModel"
             )
-        fault = "replaced the model's adapter by a new one" if rank else "froze the model's adapter"
-        log.warning("version 0.1.0 began this run and %s; a new run would train it", fault)
-        if rank:  # or the merged model would be saved as an adapter
-            del model.peft_config
-            model._hf_peft_config_loaded = False
+        migrations.settle_inner_adapter(model, rank)
     if not rank:
         return model
     peft = import_extra("peft", "peft")
@@ -55,11 +47,26 @@ def prepare(
         target_modules=modules or "all-linear",
         task_type="CAUSAL_LM",
     )
+    layers = {name.rpartition(".")[2] for name, x in model.named_modules() if not [*x.children()]}
     model = _adapted(model, config)
-    for name in modules or ():
-        if not any(f".{layer}".endswith(f".{name}") for layer in model.targeted_module_names):
-            log.warning("lora_modules has %r, which names no layer of this model", name)
+    try:
+        for name in modules or ():
+            if not _is_adapted(model, name):
+                refuse(
+                    f"lora_modules has {name!r}, which names no layer of this model. "
+                    f"{did_you_mean(name, layers)}"
+                )
+    except UsageError:
+        model.unload()  # so that a model which the user loaded can be given again
+        raise
     return model
+
+
+def _is_adapted(model: PreTrainedModel, name: str) -> bool:
+    """Whether a name in `lora_modules` took effect. PEFT itself objects only if none does."""
+    if model.targeted_parameter_names and name not in model.active_peft_config.target_modules:
+        return True  # PEFT has replaced it by the name of the weight that holds all experts
+    return any(f".{layer}".endswith(f".{name}") for layer in model.targeted_module_names)
 
 
 def _adapted(model: PreTrainedModel, config: object) -> PreTrainedModel:
@@ -72,6 +79,7 @@ def _adapted(model: PreTrainedModel, config: object) -> PreTrainedModel:
 
 
 def _go_on_with(model: PreTrainedModel, asked: dict[str, Any]) -> None:
+    """Make a model's own adapter trainable, and say where it is not the one that was asked for."""
     config = model.active_peft_config
     if config.is_prompt_learning:
         raise UsageError(
@@ -87,7 +95,7 @@ def _go_on_with(model: PreTrainedModel, asked: dict[str, Any]) -> None:
 
 
 def merged(model: PreTrainedModel) -> PreTrainedModel:
-    """A copy on the CPU, in float32, where no small update rounds away."""
+    """A copy with the adapter merged in: on the CPU, and in float32 so that no update is lost."""
     weights: dict[int, Any] = {
         id(x): nn.Parameter(x.detach().to("cpu", torch.float32, copy=True), x.requires_grad)
         for x in model.parameters()
@@ -111,7 +119,7 @@ def merged(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _dequantized(model: PreTrainedModel) -> PreTrainedModel:
-    """PEFT would quantize the merged weights again, and so lose most of what was learnt."""
+    """The adapter on dequantized weights. Merging into quantized ones loses what was learnt."""
     peft, config = import_extra("peft", "peft"), model.active_peft_config
     adapter = peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter)
     model = _adapted(model.unload().dequantize(torch.float32), config)
@@ -120,7 +128,7 @@ def _dequantized(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def keep_differentiable(model: nn.Module) -> None:
-    """On some CPUs, bitsandbytes repacks a 4-bit layer for a kernel that has no true gradient."""
+    """Stop bitsandbytes from repacking 4-bit layers for a CPU kernel with no true gradient."""
     for layer in model.modules():
         if getattr(layer, "support_avx512bf16_for_cpu", False):
             vars(layer)["support_avx512bf16_for_cpu"] = False
@@ -139,7 +147,7 @@ def _frozen(module: nn.Module, prefix: str) -> dict[str, Tensor]:
 
 
 def _drop_frozen(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """A quantized layer's scales go too, which are neither parameters nor buffers."""
+    """Remove the frozen weights, and a quantized layer's scales, from a module's state."""
     own = {"prefix": prefix.removesuffix("."), "remove_duplicate": False}
     tensors = [*module.named_parameters(**own), *module.named_buffers(**own)]  # type: ignore[arg-type]
     kept = dict(tensors).keys() - _frozen(module, prefix).keys()

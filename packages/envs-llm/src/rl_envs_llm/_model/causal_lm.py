@@ -74,8 +74,9 @@ class CausalLM(nn.Module):
     # What an estimator asks for: the collector has stored the values, and time follows the rows.
     value_network, time_dim = None, 1
     _stepping: tuple[object, Decoder] | None = None  # for `forward`, with the weights' version
-    gaps: dict[str, float] | None = None  # a collector's, for the next `get_dist` to fill
-    expects_gap = False  # since it has been warned of, or the samples are from older weights
+    # A collector empties this, and the next `get_dist` notes how far it scores from the sampling.
+    gaps: dict[str, float] | None = None
+    expects_gap = False  # true once a gap has been warned of, or if older weights sample
 
     @checked
     def __init__(
@@ -121,7 +122,7 @@ class CausalLM(nn.Module):
                 "load_in_4bit and load_in_8bit exclude each other and shard, and need a model's "
                 "name or folder"
             )
-        place = torch.device(device or "cpu")
+        place = loading.find_device(device or "cpu")
         if not isinstance(model, nn.Module):
             options = loading.quantization(bits, dtype, place) if bits else {}
             loaded = loading.load_model(model, dtype, trust_remote_code, mapped=shard, **options)
@@ -158,7 +159,7 @@ class CausalLM(nn.Module):
             adapters.store_only_adapter(self)
 
     def _find_ends(self) -> None:
-        """`generate` is to stop where training does, in the saved model too."""
+        """Find the tokens that end a turn, and make `generate` stop at them too."""
         model = self.backbone.model
         own = loading.end_tokens(model, self.tokenizer, self.vocab_size)
         self.turn_ends = turn_ends(self.tokenizer, own)
@@ -168,7 +169,7 @@ class CausalLM(nn.Module):
             model.generation_config.eos_token_id = list(self.eos_token_ids)
 
     def _check_settings(self, dtype: torch.dtype | None) -> None:
-        """`dtype` is what the model's own weights will be, if they are not that yet."""
+        """Refuse settings that do not go together. `dtype` is what sharding will convert to."""
         backbone = self.backbone
         trained = {x.dtype for x in self.model.parameters() if x.requires_grad}
         trained = {dtype} if dtype and not adapters.has_adapter(self.model) else trained
@@ -323,7 +324,7 @@ class CausalLM(nn.Module):
     def _compare_with_sampling(
         self, dist: TokenDistribution, td: TensorDictBase, batch: scoring.Completions
     ) -> dict[str, float]:
-        """The probe's chains are short, so only a real batch shows what happens on long ones."""
+        """How far a batch scores from its sampling. The probe's chains are too short to tell."""
         gaps = (dist.log_prob(td["action"]) - td["action_log_prob"]).abs().cpu()
         gaps = gaps[torch.from_numpy(batch.scored)]
         gap = float(gaps.max())

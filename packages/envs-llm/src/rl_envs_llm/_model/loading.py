@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from rl_core import UsageError, atomic_write, find_file, import_extra, read_text, require_trust
-from rl_envs_llm._model import adapters
+from rl_envs_llm._model import adapters, migrations
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -53,7 +53,7 @@ def load_model(
         supplied: The weights that it may lack, since an adapter has them.
         options: For `from_pretrained`.
     """
-    if (base := _base_of(source)) and not adapters.is_old_run():
+    if (base := _base_of(source)) and not migrations.keeps_adapter_inside():
         return _load_adapter(source, base, dtype, trust_remote_code, kind, mapped=mapped, **options)
     model, report = _load(
         _KINDS[kind],
@@ -82,7 +82,7 @@ def _load_adapter(
     kind: str,
     **options: Any,
 ) -> PreTrainedModel:
-    """The adapter's weights show how many labels or tokens its base was given."""
+    """An adapter on its base, which gets as many labels and tokens as the adapter has."""
     peft = import_extra("peft", "peft")
     with _loading(source) as name:
         if (path := _find(name, "adapter_model.safetensors")) is None:
@@ -107,6 +107,14 @@ def _load_adapter(
         return peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
 
 
+def find_device(name: torch.device | str) -> torch.device:
+    try:
+        torch.empty(0, device=name)
+    except Exception:  # each backend that is missing has its own kind of error
+        raise UsageError(f"device {str(name)!r}: torch finds no such device here") from None
+    return torch.device(name)
+
+
 def quantization(bits: int, dtype: str, device: torch.device) -> dict[str, Any]:
     """The options of `load_model` for 8 bits, or for QLoRA's 4 (arXiv:2305.14314)."""
     import_extra("bitsandbytes", "bitsandbytes")
@@ -128,7 +136,7 @@ def to_float32(model: PreTrainedModel) -> None:
 
 
 def _remake_constants(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Buffers that no file holds, such as Gemma's scale, were rounded to the weights' old dtype."""
+    """Compute in `dtype` the buffers that no file holds, such as Gemma's scale of embeddings."""
     model.config.dtype = dtype
     with torch.device("meta"):
         hollow = type(model)(copy.deepcopy(model.config))
@@ -159,7 +167,7 @@ def tokenizer_of(model: Any, source: Any, trust_remote_code: bool) -> PreTrained
 
 
 def _with_jinja(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """mistral-common's tokenizer has its chat format in code, and can write that as a template."""
+    """Convert mistral-common's tokenizer, whose chat format is code, to one with a template."""
     if type(tokenizer).__name__ != "MistralCommonBackend":
         return tokenizer
     with tempfile.TemporaryDirectory() as folder:
@@ -199,7 +207,7 @@ def _find(name: str, file: str) -> str | None:
 
 
 def _located(source: str | os.PathLike[str]) -> str:
-    """A run's folder stands for the model that it left, or else the adapter."""
+    """The name or folder to load. A run's folder stands for its model, or else its adapter."""
     folder = find_file(source)
     if folder is None:
         return str(source)
@@ -213,7 +221,7 @@ def _located(source: str | os.PathLike[str]) -> str:
 
 
 def warn_of_unused_adapter(source: object) -> None:
-    """For a model that is about to train all its weights."""
+    """Warn if all weights of a run's merged model are to train, though that has an adapter."""
     folder = find_file(source) if isinstance(source, str | os.PathLike) else None
     if folder and (folder / "model").is_dir() and (folder / "adapter").is_dir():
         log.warning(
@@ -251,7 +259,7 @@ def _loading(source: str | os.PathLike[str]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _no_bars() -> Iterator[None]:
-    """Progress bars are for terminals, and only litter a log."""
+    """Hide transformers' progress bars, unless they go to a terminal."""
     logging = import_extra("transformers", "transformers").utils.logging
     hide = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
     if hide:

@@ -15,7 +15,9 @@ from rl_envs_llm._model import loading
 _LOADED = weakref.WeakValueDictionary[object, nn.Module]()
 
 
-def _shared_model(source: str | os.PathLike[str], trust_remote_code: bool, device: Any) -> Any:
+def _shared_model(
+    source: str | os.PathLike[str], trust_remote_code: bool, device: torch.device | str
+) -> nn.Module:
     """One copy, in the dtype of its files, serves both training and its evaluation."""
     folder = find_file(source)
     files = {(x.resolve(), x.stat().st_mtime_ns) for x in folder.rglob("*")} if folder else {source}
@@ -78,7 +80,7 @@ class Classifier:
     def __call__(
         self, prompts: list[Any], completions: list[Any], _turns: list[Any] | None = None
     ) -> list[float]:
-        """`_turns` is the env's `turns`, under a name that no column takes."""
+        """Score each completion, or the whole of its conversation if `_turns` has several."""
         answers = [x if len(x) > 1 else y for x, y in zip(_turns or (), completions, strict=False)]
         chains = list(map(self._encode, prompts, answers or completions))
         # A decoder finds a row's last token by its padding, and with none takes one row at a time.

@@ -3,16 +3,16 @@
 import collections
 import logging
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from rl_core import UsageError
-from rl_envs_llm._rewards.function import Named, Reward, RewardSource
+from rl_envs_llm._rewards.function import Reward, RewardSource, Sample
 
 log = logging.getLogger("rl_envs_llm")
-_PATIENCE = 32  # prompts
+_PATIENCE = 32  # the prompts after which a reward that has given no number is reported
 
 
 class WeightedRewards:
@@ -29,7 +29,7 @@ class WeightedRewards:
         self,
         sources: Sequence[RewardSource],
         weights: Sequence[float] | None,
-        device: Any,
+        device: torch.device,
         alone: bool,
     ) -> None:
         if weights is not None and len(weights) != len(sources):
@@ -50,18 +50,19 @@ class WeightedRewards:
         return len(self._rewards)
 
     def ask_for(self, names: Collection[str]) -> bool:
-        return any(reward.wanted.intersection(names) for reward in self._rewards.values())
+        """Whether any of the rewards has a parameter with one of these names."""
+        return any(x.parameters.names.intersection(names) for x in self._rewards.values())
 
     def check(self, offered: Collection[str], where: str) -> None:
         for reward in self._rewards.values():
             reward.check([*offered, "log_metric"], where)
 
     def __call__(
-        self, samples: Sequence[Named], labels: Sequence[str], prompts: int
+        self, samples: Sequence[Sample], prompts: int
     ) -> tuple[NDArray[np.float64], list[dict[str, float]]]:
         """Each sample's sum, or NaN if no reward applies; and its values to log, by name.
 
-        `labels` name each sample's prompt, of which there are so many `prompts`.
+        `prompts` is how many the data has, which may be too few to wait for `_PATIENCE` of them.
         """
         noted = collections.defaultdict[str, list[float]](list)
 
@@ -69,28 +70,28 @@ class WeightedRewards:
             noted[f"log/{name}"].append(float(value))
 
         for sample in samples:
-            sample.extras = {**sample.extras, "log_metric": log_metric}
+            sample.extras["log_metric"] = log_metric
         values = np.zeros((len(self), len(samples)))
         logged: list[dict[str, float]] = [{} for _ in samples]
         for row, (name, reward) in zip(values, self._rewards.items(), strict=True):
-            for index, scores in enumerate(reward.scores(samples, labels)):
+            for index, scores in enumerate(reward.scores(samples)):
                 row[index] = scores.get("score", np.nan)
                 logged[index] |= {
                     f"reward/{name}" if key == "score" else f"reward/{name}/{key}": value
                     for key, value in scores.items()
                 }
         self._silent = [x for x in self._silent if not any(f"reward/{x}" in y for y in logged)]
-        self._seen.update(labels if self._silent else ())
+        self._seen.update(sample.place for sample in samples if self._silent)
         if self._silent and len(self._seen) >= min(_PATIENCE, prompts):
-            self._report_silence(labels[0])
+            self._report_silence(samples[0].place)
         total = np.where(np.isnan(values).all(0), np.nan, self._weights @ np.nan_to_num(values))
         means = {name: float(np.mean(each)) for name, each in noted.items()}
         return total, [own | means for own in logged]
 
-    def _report_silence(self, label: str) -> None:
+    def _report_silence(self, place: str) -> None:
         """A reward may have forgotten to return, or apply to few prompts."""
         for name in self._silent:
-            fault = f"the reward {name} returned None for {label} and for every other completion"
+            fault = f"the reward {name} returned None for {place} and for every other completion"
             if self._alone and len(self._silent) == len(self._rewards):
                 raise UsageError(f"{fault}; it must return a finite number where it applies")
             log.warning("%s so far; does it lack a `return`?", fault)

@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import rl_envs_llm
 from rl_core import Options, UsageError, running_user_code
@@ -75,13 +74,12 @@ def main(argv: list[str]) -> None:
     from rl_envs_llm._search.state import Search
 
     search = getattr(rl_envs_llm, _METHODS[method])
-    device = _device(options.pop("device"))
-    loading = {key: options.pop(key) for key in ("model", "dtype", "trust_remote_code")}
+    loading = {key: options.pop(key) for key in ("model", "device", "dtype", "trust_remote_code")}
     for target in (search, Search):  # before the wait for the model
         own = Options(target)
         own.check({key: x for key, x in options.items() if key in own}, owner="search")
     with running_user_code(prints_to_stderr=as_json):
-        model = rl_envs_llm.CausalLM(**loading).to(device)
+        model = rl_envs_llm.CausalLM(**loading)
         result = search(model, **options)
     if save:
         result.forest.save(save)
@@ -89,12 +87,3 @@ def main(argv: list[str]) -> None:
         show.print_json(result, model.tokenizer)
     else:
         show.print_tree(result, model.tokenizer, options["prompt"], top)
-
-
-def _device(name: str) -> Any:
-    import torch
-
-    try:
-        return torch.empty(0, device=name).device
-    except Exception:  # each backend that is missing has its own kind of error
-        raise UsageError(f"--device {name!r}: torch finds no such device on this machine") from None

@@ -16,7 +16,7 @@ from rl_envs_llm._model import probe, sampling
 from rl_envs_llm._model.backbone import Output, joined
 from rl_envs_llm._model.causal_lm import CausalLM
 from rl_envs_llm._model.decoder import CachedDecoder
-from rl_envs_llm._rewards.function import BUILT_IN, Reward, RewardSource, describe
+from rl_envs_llm._rewards.function import BUILT_IN, Reward, RewardSource, Sample
 from rl_envs_llm._turns.chat import ChatFormat
 from rl_envs_llm._turns.messages import Prompt, read_prompt
 
@@ -130,11 +130,15 @@ class Search:
             pairs = zip(completions, log_probs, strict=True)
             return [total / len(tokens) ** self.length_penalty for tokens, total in pairs]
         new = [tokens for tokens in dict.fromkeys(completions) if tokens not in self._rewards]
-        samples = [describe([*self.prompt], [*x], self._tokenizer) for x in new]
-        samples = [{**sample, "prompt": self._content} for sample in samples]
-        values = self.reward(samples, ["the prompt"] * len(new))
-        self._rewards.update(zip(new, values, strict=True))
+        self._rewards.update(zip(new, self.reward([*map(self._sample, new)]), strict=True))
         return [self._rewards[tokens] for tokens in completions]
+
+    def _sample(self, tokens: Tokens) -> Sample:
+        sample = Sample.of_chain("the prompt", [*self.prompt], [*tokens], self._tokenizer)
+        sample.values["prompt"] = self._content
+        if isinstance(self._content, list):
+            sample.messages = [{"role": "assistant", "content": sample.values["completion"]}]
+        return sample
 
     def record(self, completions: Iterable[Tokens]) -> Tensor:
         """Put chains in the forest, and return their ids."""

@@ -1,16 +1,22 @@
 """Episodes that a user's agent plays, by calling the model as it likes."""
 
+import functools
+import inspect
+import numbers
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
+
+from torch import Tensor
 
 import rl_core
 from rl_core import UsageError
+from rl_envs_llm._calling import Parameters
 from rl_envs_llm._model.causal_lm import CausalLM
-from rl_envs_llm._rewards.function import finite
+from rl_envs_llm._rewards.function import numbers_of, score_of
+from rl_envs_llm._turns.caller import Caller
 from rl_envs_llm._turns.episode import Call
-from rl_envs_llm._turns.game import Caller, EpisodeError, Game
-from rl_envs_llm._turns.messages import copied
+from rl_envs_llm._turns.game import EpisodeError, Game
 from rl_envs_llm._turns.messaging import Chat
 from rl_envs_llm._turns.requests import Request
 from rl_envs_llm._turns.sampler import Stops
@@ -19,7 +25,7 @@ AgentSource = Callable[..., Any] | str
 
 
 class Agents:
-    """Has the plugin rl-agents run an agent, and makes an episode of its calls and its result.
+    """Runs an agent against the endpoint of rl-agents, and makes an episode of what it does.
 
     Args:
         source: The function, or its name.
@@ -40,20 +46,32 @@ class Agents:
         failure_reward: float | None,
     ) -> None:
         make_host = rl_core.load("adapter", "agent-host")
-        function = rl_core.load("agent", source) if isinstance(source, str) else source
-        self.host = make_host(function, lm, chat, override_sampling=override_sampling)
+        self._agent = agent = rl_core.load("agent", source) if isinstance(source, str) else source
+        if not callable(agent) or inspect.isclass(agent):
+            raise UsageError(f"the agent must be a function, not {agent!r}")
+        title = f"the agent {getattr(agent, '__name__', type(agent).__name__)}"
+        self._parameters = Parameters(agent, title)
+        forms = (agent, inspect.unwrap(agent), type(agent).__call__)
+        is_async = any(map(inspect.iscoroutinefunction, forms))
+        self.host = make_host(title, self._parameters.names, is_async, lm, chat, override_sampling)
         self._lm, self._chat, self._is_scored = lm, chat, is_scored
         self._failure_reward = failure_reward
 
+    def check(self, columns: Collection[str], where: str) -> None:
+        """Refuse an agent that needs more than these columns, and what the host offers."""
+        self._parameters.check([*self.host.offered, *columns], where)
+
     async def play(self, game: Game, caller: Caller) -> None:
         episode, fault = game.episode, None
-        row = copied({**game.prompt.columns, "prompt": game.prompt.content})
         try:
-            game.result = await self.host.run(caller, row)
+            async with self.host.connect(caller) as connection:
+                arguments = self._parameters.select(game.prompt.row()) | connection
+                job = functools.partial(self._agent, **arguments)
+                game.result = await game.run(self._parameters.title, job)
         except EpisodeError as error:
             fault = error
         finally:
-            episode.calls = [*caller.end(self._finish)]
+            episode.calls = [self._as_sent(*each) for each in caller.end().items()]
         # To leave out an agent that gives up at a limit would hide what led it there.
         if fault and not (caller.is_cut and episode.calls):
             raise fault
@@ -67,20 +85,24 @@ class Agents:
         elif not self._is_scored:
             episode.calls[-1].reward = self._failure_reward or 0.0
 
-    def _finish(self, request: Request, call: Call) -> Call:
-        return Stops(self._lm, request.stop).finish(call)
+    def _as_sent(self, request: Request, count: int) -> Call:
+        """A call as far as the agent had it, which may have left a stream early."""
+        whole = request.call
+        log_probs, values = (each and each[:count] for each in (whole.log_probs, whole.values))
+        part = Call(whole.context, whole.tokens[:count], log_probs, values)
+        return Stops(self._lm, request.stop).finish(part)
 
     def _read_reward(self, game: Game) -> None:
-        result = game.result
-        scores = result if isinstance(result, Mapping) and "score" in result else {"score": result}
-        if (reward := finite(scores["score"])) is not None:
-            game.episode.calls[-1].reward = game.episode.metrics["reward/agent"] = reward
-            numbers = {key: finite(x) for key, x in scores.items() if key != "score"}
-            game.episode.metrics |= {
-                f"reward/agent/{key}": x for key, x in numbers.items() if x is not None
-            }
-        elif not self._is_scored or isinstance(scores["score"], float):
+        scores, metrics = numbers_of(game.result), game.episode.metrics
+        if "score" in scores:
+            game.episode.calls[-1].reward = metrics["reward/agent"] = scores.pop("score")
+            metrics |= {f"reward/agent/{name}": value for name, value in scores.items()}
+        elif not self._is_scored or _is_scalar(score_of(game.result)):
             raise UsageError(
-                f"the agent returned {reprlib.repr(result)} for {game.prompt.place}; it must "
+                f"the agent returned {reprlib.repr(game.result)} for {game.prompt.place}; it must "
                 "return a finite number or a dict with one as 'score', or leave that to env.reward"
             )
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)

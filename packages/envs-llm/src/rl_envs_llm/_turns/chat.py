@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
-from rl_core import UsageError, refuse
+from rl_core import UsageError, did_you_mean, refuse
 from rl_envs_llm._model.turn_ends import QUESTION, Message
 from rl_envs_llm._turns.messages import Prompt, from_json, is_given, split_reasoning, variations
 
@@ -245,8 +245,11 @@ class ChatFormat:
                 refuse(f"`tools` in {place} must be a list of JSON schemas; rename any other use")
                 continue
             offered |= {str(tool.get("function", tool).get("name")): tool for tool in listed}
-        for name in (name for name in given if name not in self._template):
-            refuse(f"the chat template has no variable {name!r}, which {place} sets")
+        for name in (name for name in given if name not in self._variable_names):
+            refuse(
+                f"the chat template has no variable {name!r}, which {place} sets. "
+                f"{did_you_mean(name, self._variable_names)}"
+            )
         return self._variables | given | ({"tools": [*offered.values()]} if offered else {})
 
     def _holds_template(self, text: str) -> bool:
@@ -292,6 +295,18 @@ class ChatFormat:
                 f"with {self._lm.vocab_size:,}, does not"
             )
         return chain
+
+    @functools.cached_property
+    def _variable_names(self) -> set[str]:
+        """The variables that the template reads, or that any of the tokenizer's templates does."""
+        from transformers.utils.chat_template_utils import _get_template_variables
+
+        given = self._tokenizer.chat_template
+        templates = given.values() if isinstance(given, Mapping) else [given]
+        try:
+            return {name for each in templates for name in _get_template_variables(each)}
+        except Exception as error:  # Jinja's, which only transformers imports
+            raise UsageError(f"the chat template cannot be read: {error!r}") from error
 
     @functools.cached_property
     def _first_tags(self) -> tuple[str, ...]:

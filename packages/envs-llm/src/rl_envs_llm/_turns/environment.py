@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 import rl_core
-from rl_core import UsageError, did_you_mean
+from rl_core import UsageError
+from rl_envs_llm._calling import Parameters
 from rl_envs_llm._model.turn_ends import Message
 from rl_envs_llm._rewards.function import finite
 from rl_envs_llm._turns.game import Game
-from rl_envs_llm._turns.messages import copied, read_content
+from rl_envs_llm._turns.messages import read_content
 
 EnvironmentSource = Callable[..., Any] | str
 
@@ -55,25 +56,17 @@ class Environments:
 
     def check(self, columns: Collection[str], where: str) -> None:
         """Refuse a class whose `reset` needs more than these columns."""
-        reset = getattr(self._make, "reset", None)
-        for each in list(inspect.signature(reset).parameters.values())[1:] if reset else ():
-            named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-            if named and each.default is each.empty and each.name not in columns:
-                raise UsageError(
-                    f"{self._name}.reset asks for {each.name!r}, which {where} does not have. "
-                    f"{did_you_mean(each.name, columns)}"
-                )
+        if inspect.isfunction(reset := inspect.getattr_static(self._make, "reset", None)):
+            bound = functools.partial(reset, None)  # None stands for the instance
+            Parameters(bound, f"{self._name}.reset").check(columns, where)
 
     async def open(self, game: Game) -> str:
         """Make and reset the game's instance, and return the text to add to its prompt."""
         game.environment = await game.run(f"{self._name}.__init__", self._make)
         if not hasattr(game.environment, "reset"):
             return ""
-        parameters = inspect.signature(game.environment.reset).parameters
-        takes_all = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
-        row = copied({**game.prompt.columns, "prompt": game.prompt.content})
-        wanted = {name: x for name, x in row.items() if takes_all or name in parameters}
-        text = await self._call(game, "reset", **wanted)
+        parameters = Parameters(game.environment.reset, f"{self._name}.reset")
+        text = await self._call(game, "reset", **parameters.select(game.prompt.row()))
         if not isinstance(text, str | None):
             raise self._misfit("reset", text, game, "a string to add to the prompt, or None")
         return text or ""
@@ -83,11 +76,11 @@ class Environments:
         result = await self._call(game, "step", game.text)
         fits = isinstance(result, tuple | list) and len(result) == 3
         reply, reward, done = result if fits else (None, None, None)
-        if not (_is_reply(reply) and finite(reward) is not None and _is_flag(done)):
+        if not _is_reply(reply) or (reward := finite(reward)) is None or not _is_flag(done):
             wanted = "(reply, reward, done): text or messages, a finite number and a boolean"
             raise self._misfit("step", result, game, wanted)
         what = f"the reply of {self._name}.step for {game.prompt.place}"
-        return read_content(reply or "", what), float(reward), bool(done)  # type: ignore[arg-type]
+        return read_content(reply or "", what), reward, bool(done)
 
     async def final_reward(self, game: Game) -> float:
         result = await self._call(game, "get_reward") if self._has_score else 0
@@ -111,7 +104,7 @@ class Environments:
 
 
 def _is_flag(done: object) -> bool:
-    """A float is not, so that a swap of `reward` and `done` shows."""
+    """Whether it is a boolean, 0 or 1. A float is not, so a swap with `reward` is noticed."""
     value = np.asarray(done)
     return not value.ndim and value.dtype.kind in "bi" and value in (0, 1)
 

@@ -40,19 +40,22 @@ class Prompt(NamedTuple):
     verbatim: bool = False
 
     def extended(self, text: str) -> "Prompt":
-        """With more text at its end."""
+        """The same row with more text at the end of its prompt."""
         if isinstance(self.content, str):
             return self._replace(content=self.content + text)
         *earlier, last = self.content
         return self._replace(content=[*earlier, last | {"content": last["content"] + text}])
 
+    def row(self) -> dict[str, Any]:
+        """A copy of the whole row, so that code which changes it spoils no other episode."""
+        return _copied({**self.columns, "prompt": self.content})
 
-def copied(value: Any) -> Any:
-    """So that code which changes a row's list, as a game may its board, spoils no other episode."""
+
+def _copied(value: Any) -> Any:
     if type(value) is dict:
-        return {key: copied(item) for key, item in value.items()}
+        return {key: _copied(item) for key, item in value.items()}
     if type(value) is list:
-        return [*map(copied, value)]
+        return [*map(_copied, value)]
     return value.copy() if isinstance(value, np.ndarray | set) else value
 
 
@@ -66,7 +69,7 @@ def read_content(value: object, what: str) -> str | list[Message]:
 
 
 def read_prompt(value: object, what: str) -> str | list[Message]:
-    """The same, for one that must not be empty."""
+    """A string or messages, checked as by `read_content`, and refused if empty."""
     content = "" if value is None else read_content(value, what)
     if not (content.strip() if isinstance(content, str) else any(map(says_something, content))):
         raise UsageError(f"{what} is empty")
@@ -88,7 +91,7 @@ def read_call(value: object) -> Message:
 
 
 def from_json(value: object, what: str) -> Any:
-    """Tables and some data sets hold a list or an object as JSON text."""
+    """Parse a value if it is text, since tables and some data sets hold lists as JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

@@ -11,10 +11,11 @@ from rl_envs_llm._model.causal_lm import CausalLM
 from rl_envs_llm._model.turn_ends import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, Message
 from rl_envs_llm._turns import tools
 from rl_envs_llm._turns.agent import Agents
+from rl_envs_llm._turns.caller import Caller
 from rl_envs_llm._turns.chat import ChatFormat
 from rl_envs_llm._turns.environment import Environments
 from rl_envs_llm._turns.episode import Call
-from rl_envs_llm._turns.game import Caller, Game
+from rl_envs_llm._turns.game import Game
 from rl_envs_llm._turns.messages import Prompt
 from rl_envs_llm._turns.requests import Request
 from rl_envs_llm._turns.running import Runner

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from rl_envs_llm._rewards.function import BUILT_IN, Named
+from rl_envs_llm._rewards.function import BUILT_IN, Sample
 from rl_envs_llm._rewards.weighted import WeightedRewards
 from rl_envs_llm._turns.game import Game
-from rl_envs_llm._turns.messages import Prompt, copied
+from rl_envs_llm._turns.messages import Prompt
 from rl_envs_llm._turns.playing import Player
 
-INSTANCE = ("environment", "environments")  # as a reward of one sample, or of a batch, asks
+INSTANCE = ("environment", "environments")
+"""The names by which a reward of one sample, or of lists, asks for the episode's environment."""
 
 
 def check_columns(player: Player, rewards: WeightedRewards, prompts: Sequence[Prompt]) -> None:
@@ -22,7 +24,7 @@ def check_columns(player: Player, rewards: WeightedRewards, prompts: Sequence[Pr
         if player.environments:
             player.environments.check(["prompt", *names], prompt.place)
         if player.agents:
-            player.agents.host.check(["prompt", *names], prompt.place)
+            player.agents.check(["prompt", *names], prompt.place)
 
 
 def score(player: Player, rewards: WeightedRewards, games: Sequence[Game], rows: int) -> None:
@@ -39,24 +41,27 @@ def score(player: Player, rewards: WeightedRewards, games: Sequence[Game], rows:
     if not (len(rewards) and games):
         return
     samples = [_describe(player, game) for game in games]
-    totals, logged = rewards(samples, [game.prompt.place for game in games], rows)
+    totals, logged = rewards(samples, rows)
     for game, total, own in zip(games, totals.tolist(), logged, strict=True):
         is_rewarded = player.is_rewarding or "reward/agent" in game.episode.metrics
         game.episode.reward = total if not math.isnan(total) else 0.0 if is_rewarded else None
         game.episode.metrics |= own
 
 
-def _describe(player: Player, game: Game) -> Named:
+def _describe(player: Player, game: Game) -> Sample:
     calls, turns = game.episode.calls, game.episode.turns
-    sample = Named(
-        copied(game.prompt.columns),
-        prompt=copied(game.prompt.content),
-        completion=game.text,
-        prompt_ids=[*calls[0].context],
-        completion_ids=[token for call in calls for token in call.tokens],
-    )
-    instance = dict.fromkeys(INSTANCE if player.environments else (), game.environment)
-    result = {"result": game.result} if player.agents else {}
-    sample.extras = {"turns": turns, "_turns": turns, **instance, **result}
-    sample.as_messages = player.toolbox is not None
-    return sample
+    values = {
+        **game.prompt.row(),
+        "completion": game.text,
+        "prompt_ids": [*calls[0].context],
+        "completion_ids": [token for call in calls for token in call.tokens],
+    }
+    # An agent's calls need not be one conversation, so only its result answers the prompt.
+    answer = [{"role": "assistant", "content": game.text}] if player.agents else turns
+    extras: dict[str, Any] = {"turns": turns, "_turns": answer}  # the second, for a reward model
+    if player.environments:
+        extras |= dict.fromkeys(INSTANCE, game.environment)
+    if player.agents:
+        extras["result"] = game.result
+    is_conversation = player.toolbox or isinstance(game.prompt.content, list)  # as TRL has it
+    return Sample(game.prompt.place, values, extras, answer if is_conversation else None)

@@ -102,24 +102,28 @@ class Toolbox:
                 result = await self._result(game, name, arguments)
             return reply(name, call["id"], result), isinstance(result, Exception)
 
-        with game.clock.paused():
-            return await asyncio.gather(*map(answer, calls))
+        answers = asyncio.gather(*map(answer, calls))
+        game.clock.pause_until(answers)
+        return await answers
 
     async def _result(self, game: Game, name: str, arguments: Mapping[str, Any]) -> object:
         if name not in self._tools:
             return LookupError(f"there is no tool {name!r}. {did_you_mean(name, self._tools)}")
-        tool, limit = self._tools[name], asyncio.timeout(self._timeout)
+        tool = self._tools[name]
+        # In lockstep, a method waits for all other episodes, which its time must not include.
+        limit = asyncio.timeout(None if tool.is_method and game.queue.lockstep else self._timeout)
         try:
             with contextlib.closing(Worker()) as own:
-                worker = game.worker if tool.is_method else own
+                submit = game.submit if tool.is_method else own.submit
                 async with limit:
-                    return await outcome(tool.bind(game.environment, arguments), worker.submit)
+                    return await outcome(tool.bind(game.environment, arguments), submit)
         except Exception as error:
             late = TimeoutError(f"no answer within {self._timeout:g} s")
             return late if limit.expired() else error
 
 
 def reply(name: str, call_id: str, result: object) -> Message:
+    """The message that gives the model a tool's result, or its exception."""
     if isinstance(result, Exception):
         result = json.dumps({"error": f"{type(result).__name__}: {result}"}, ensure_ascii=False)
     # A model's JSON can hold half of a surrogate pair, which no tokenizer takes.
