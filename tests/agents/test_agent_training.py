@@ -183,6 +183,16 @@ def test_an_agents_client_has_its_episodes_key_whatever_openais_variables_say(mo
     assert episode.total_reward == len(episode.calls[0].text)
 
 
+def test_the_columns_that_an_agent_takes_are_its_own_to_show():
+    def agent(client, tools):
+        return len(say(client, " ".join(tools)))
+
+    lm = chat_lm()
+    with agent_env(lm, agent, prompts=[{"prompt": "a", "tools": ["b", "c"]}]) as env:
+        (episode,) = env.play(Sampler(lm))
+    assert lm.tokenizer.decode(episode.calls[0].context) == "h b c i"
+
+
 def test_an_agent_that_gives_up_at_a_limit_is_cut_and_not_left_out():
     def endless(client):
         while True:
@@ -224,6 +234,7 @@ def test_a_setting_that_would_bias_training_is_refused_unless_it_is_the_models_o
         (lambda client: [say(client, "a"), torch.nan][1], {"reward": lambda: 0}, "returned nan"),
         (lambda client: [say(client, "a"), np.float32("inf")][1], {"reward": lambda: 0}, "inf"),
         (lambda client: 0, {"stop": "a"}, "env.stop cannot go with it"),
+        (lambda client: 0, {"prompts": [{"prompt": "a", "system": "b"}]}, "no parameter `system`"),
         (lambda client: {}[0], {}, "KeyError.*\n.*test_agent_training.py"),
     ],
 )

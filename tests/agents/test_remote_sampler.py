@@ -59,6 +59,8 @@ def test_a_server_that_would_spoil_training_is_refused(monkeypatch):
     with ModelServer(CausalLM("other"), adapters=True) as server:
         refused("must serve the model that module.model names", server)
         refused("401", server, api_key="wrong")
+        refused("^the sampler's key must be", server, api_key="two\nlines")
+        refused("^the sampler's url must not hold", server, url=server.url.replace("//", "//a:b@"))
         refused("set module.lora_rank", server, CausalLM("tiny"))
     with ModelServer(CausalLM("tiny")) as server:
         refused("started with --adapters", server)

@@ -67,19 +67,25 @@ class VLLMSampler(Sampler):
                 "the sampler 'vllm' sends the server a LoRA adapter; set module.lora_rank, "
                 "and not module.shard"
             )
+        # Errors show the url, and the HTTP client's would show a key that it cannot send.
+        if "@" in url:
+            raise UsageError("the sampler's url must not hold a password; give that as api_key")
+        key = (api_key or os.getenv(KEY_VARIABLE) or "").strip() or "none"
+        if not (key.isascii() and key.isprintable()):
+            raise UsageError("the sampler's key must be one line of ASCII")
         if not url.startswith(("http://", "https://")):
             raise UsageError(f"the sampler's url must start with http:// or https://, not {url!r}")
         self._url, self._retry_seconds = f"{url.rstrip('/').removesuffix('/v1')}/v1", retry_seconds
         # OpenAI's client would add what its variables hold of the user's account to each request.
         self._client = httpx2.Client(
             base_url=self._url,
-            headers={"Authorization": f"Bearer {api_key or os.getenv(KEY_VARIABLE) or 'none'}"},
+            headers={"Authorization": f"Bearer {key}"},
             timeout=timeout,
             limits=httpx2.Limits(max_connections=None),
             trust_env=False,
         )
         self._folder = Path(adapter_dir or tempfile.gettempdir()).expanduser().absolute()
-        self._adapter, self._version = "", b""
+        self._adapter, self._version = "", b""  # its name on the server, and its weights' hash
         self._loading, self._loads, self._warned_at = threading.Lock(), 0, -float("inf")
 
     def answer(self, queue: RequestQueue) -> None:

@@ -28,14 +28,15 @@ class Parameters:
     Args:
         function: The function.
         title: What to call it in an error.
+        is_unbound: Whether its first parameter is `self`.
 
     Attributes:
         names: Those of all its parameters but `*args` and `**kwargs`.
         takes_all: Whether it has `**kwargs`.
     """
 
-    def __init__(self, function: Callable[..., Any], title: str) -> None:
-        parameters = inspect.signature(function).parameters.values()
+    def __init__(self, function: Callable[..., Any], title: str, is_unbound: bool = False) -> None:
+        parameters = [*inspect.signature(function).parameters.values()][is_unbound:]
         named = [x for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
         self.title, self.names = title, {x.name for x in named}
         self.takes_all = any(x.kind is x.VAR_KEYWORD for x in parameters)
@@ -132,7 +133,7 @@ async def outcome(job: Job, submit: Callable[[Job], Future[Any]]) -> Any:
 
 
 def users_line(error: Exception) -> str:
-    """Where in the called function an error came from, as a line for a message."""
+    """The place in the user's function that an error came from, as a line for a message."""
     frames = traceback.walk_tb(error.__traceback__)
     ours = ("rl_envs_llm.", "rl_agents.")
     theirs = (x for x in frames if not x[0].f_globals.get("__name__", "").startswith(ours))

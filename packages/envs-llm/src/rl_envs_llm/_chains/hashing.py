@@ -46,7 +46,7 @@ class ChainHash:
 def _with_numpy(
     ids: NDArray[np.int64], lengths: NDArray[np.int64], tokens: NDArray[np.int64]
 ) -> NDArray[np.int64]:
-    """On a step's few hundred numbers, NumPy's operations cost a third of torch's."""
+    """The ids by NumPy, which on a step's few hundred numbers takes a third of torch's time."""
     several = tokens.shape[-1] != 1
     places = lengths + np.arange(tokens.shape[-1]) if several else lengths
     z = ((places << 32) + tokens + 1).view(np.uint64)

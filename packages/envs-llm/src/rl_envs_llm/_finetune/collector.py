@@ -29,7 +29,7 @@ MAX_STEPS = 10**8  # in a batch
 
 
 class _Collected(NamedTuple):
-    """A batch's episodes, the tokens computed for them, and the states that they left."""
+    """A batch's episodes and computed tokens, and the state of the draws that follow it."""
 
     episodes: list[Episode]
     computed: int
@@ -58,7 +58,7 @@ class _Collector:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Those of the latest batch. `tokens_computed` counts what the model has done since."""
+        """The latest batch's metrics. `tokens_computed` counts the model's work since then."""
         since = self.module.backbone.tokens_computed - self._computed
         return {**self._metrics, "tokens_computed": since, **(self.module.gaps or {})}
 
@@ -340,7 +340,7 @@ class BranchingCollector(CompletionCollector):
             )
 
     def _noise(self, rows: int, steps: int) -> Tensor:
-        """Until they fork, episodes draw the same numbers, and so the same tokens."""
+        """Give episodes the same numbers, and so the same tokens, until they fork."""
         forks_left = (torch.arange(steps).unsqueeze(1) < torch.tensor(self.branch_at)).sum(1)
         together = self.branches**forks_left
         leaders = torch.arange(rows).unsqueeze(1) // together * together

@@ -1,6 +1,7 @@
 """Envs whose episodes are written in the data: answers to imitate, or pairs of them to compare."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -20,7 +21,7 @@ from rl_envs_llm._turns.messages import Prompt, is_trained
 
 
 class WrittenEnv(PromptEnv):
-    """Each assistant's message in a row's answers is a call, shown what comes before it."""
+    """An env in which each assistant's message is a call, whose context is all before it."""
 
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
         **PromptEnv.recipe_defaults,
@@ -31,7 +32,7 @@ class WrittenEnv(PromptEnv):
     def written(self, rows: Sequence[int]) -> list[Episode]:
         """The episode of each of these rows, in a group of its own."""
         return [
-            Episode(sum(self._answers(self.prompts[row]), []), None, group, row)  # noqa: RUF017
+            Episode([*itertools.chain(*self._answers(self.prompts[row]))], None, group, row)
             for group, row in enumerate(rows)
         ]
 

@@ -12,11 +12,12 @@ from rl_envs_llm._turns.messages import Prompt
 def split(
     prompts: list[Prompt], share: float, is_usable: Callable[[Prompt], bool]
 ) -> tuple[list[Prompt], list[Prompt]]:
-    """Training's and evaluation's, by the text alone: no seed, order or repeat lets one leak.
+    """The rows to train on, and those to hold out.
 
-    Those whose hashes lie below a cut are held out, and one usable prompt at least. If all rows
-    have one text, their other columns are hashed too. A run keeps its first cut, so that prompts
-    which are added or removed move no other across it.
+    Only a prompt's text decides, so no seed, order or repeat lets it into both. Those whose hashes
+    lie below a cut are held out, and one usable prompt at least. If all rows have one text, their
+    other columns are hashed too. A run keeps its first cut, so that prompts which are added or
+    removed move no other across it.
     """
     by_row = all(prompt.content == prompts[0].content for prompt in prompts)
     cut, keys = "", [_hash(prompt, by_row) for prompt in prompts if share]

@@ -19,14 +19,14 @@ from rl_envs_llm._turns.messages import (
 
 Row = dict[str, Any]
 Layout = Callable[[Row, str, str], Prompt]
-"""From a row, the name of its prompt's column, and its place."""
+"""Makes a prompt from a row, the name of its prompt's column, and its place."""
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _ROLES = {"system", "developer", "user", "assistant", "tool", "ipython", "environment"}
 _ALPACA = "instruction and input"  # in place of one column's name
 
 
 def as_prompt(row: Row, column: str, place: str) -> Prompt:
-    """A whole conversation stands for all that comes before its last answer."""
+    """A row as a prompt. Of a whole conversation, that is all before its last answer."""
     key = _prompt_key(row, column, place)
     prompt = _prompt(row, key, place)
     if key == column or isinstance(content := prompt.content, str):
@@ -36,7 +36,7 @@ def as_prompt(row: Row, column: str, place: str) -> Prompt:
 
 
 def as_demonstration(row: Row, column: str, place: str, completion_column: str) -> Prompt:
-    """Its one answer runs from the model's first turn to its last. It may be empty."""
+    """A row with one answer, which runs from the model's first turn to its last, or is empty."""
     if str(row.get("label")).lower() == "false":
         refuse(f"{place} has `label` false, which marks an answer not to imitate; leave it out")
     names = [completion_column, re.sub(r"\W+", "_", completion_column.lower())]  # as in a table
@@ -59,7 +59,7 @@ def as_demonstration(row: Row, column: str, place: str, completion_column: str) 
 
 
 def as_preference(row: Row, column: str, place: str) -> Prompt:
-    """Its answers are the chosen and the rejected. Their common start may stand for the prompt."""
+    """A row with a chosen and a rejected answer, whose common start may be the prompt."""
     for key in (key for key in ("chosen", "rejected") if row.get(key) is None):
         raise UsageError(f"{place} has no {key!r}, but {[*row]}")
     chosen, rejected = sides = [_content(row[key], place) for key in ("chosen", "rejected")]
@@ -104,7 +104,7 @@ def _conversation_key(row: Row) -> str | None:
 
 
 def _prompt_key(row: Row, column: str, place: str) -> str:
-    """Without the usual column, a row may be a conversation, or in Alpaca's layout."""
+    """Where a row's prompt is: in the usual column, in a conversation, or as Alpaca has it."""
     if row.get(column) is None and (key := _conversation_key(row)):
         return key
     if row.get(column) is None and column == "prompt" and "instruction" in row:
@@ -131,13 +131,13 @@ def _prompt(row: Row, key: str, place: str) -> Prompt:
 
 
 def _content(value: object, place: str) -> str | list[Message]:
-    """An answer may also be a number, or one message."""
+    """An answer as text or messages, though it may be given as a number or as one message."""
     value = str(value) if type(value) in (int, float) else value
     return read_content([value] if isinstance(value, Mapping) else value, f"an answer in {place}")
 
 
 def _answer(value: object, place: str) -> list[Message]:
-    """Messages from an assistant's to the last of those."""
+    """An answer as messages, of which the first and the last are the assistant's."""
     if isinstance(content := _content(value, place), str):
         return [{"role": "assistant", "content": content}]
     turns = [n for n, message in enumerate(content) if message["role"] == "assistant"]

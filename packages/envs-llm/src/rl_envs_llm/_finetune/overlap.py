@@ -19,11 +19,11 @@ _GRACE = 20.0  # the seconds for which closing waits for the thread
 
 
 class Overlap(Generic[_T]):
-    """A thread collects with its own copy of the weights that train, the newest at each start.
+    """Collects in a thread, with a copy of the trained weights that is renewed for each batch.
 
     Args:
         module: The policy that learns.
-        sampler: It is given that copy as its model.
+        sampler: The one that `collect` uses, which is given that copy as its model.
         collect: Collects a batch with the sampler.
         ahead: How many batches to collect beyond the one that is being learnt from.
     """

@@ -183,12 +183,17 @@ class PromptEnv(LLMHashingEnv):
 
     def _length(self, prompt: Prompt) -> int:
         """The tokens that a row's longest known call needs; or 0, if it has nothing to learn."""
+        prompt = self._shown(prompt)
         if self._player.has_replies and self._chat.chat and not self._chat.open(prompt).messages:
             refuse(
                 f"{prompt.place} already holds the chat template, which then cannot write its "
                 "later turns; give it as messages"
             )
         return len(self._chat.prompt(prompt)) + self.max_new_tokens
+
+    def _shown(self, prompt: Prompt) -> Prompt:
+        """The part of a row that the env itself puts through the chat template."""
+        return self._player.agents.without_columns(prompt) if self._player.agents else prompt
 
     def _is_usable(self, prompt: Prompt) -> bool:
         return 0 < self._length(prompt) <= self._player.max_length
@@ -234,7 +239,7 @@ class PromptEnv(LLMHashingEnv):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._seed, self.drawn = int(state["seed"]), int(state["drawn"])
         self.delivered: int | None = None  # how many of the draws, if a collector draws ahead
-        self._order: tuple[int, Any] = (-1, None)  # a pass's number and its prompts
+        self._order = (-1, np.arange(0))  # a pass's number, and the order of its prompts
 
     @property
     def _used(self) -> int:
@@ -259,7 +264,8 @@ class PromptEnv(LLMHashingEnv):
     def draw(self, count: int) -> TensorDictBase:
         """So many of the next prompts, as a `start` for `play`."""
         rows = [self._next_row() for _ in range(count)]
-        chains = [self._chat.context(self._chat.open(self.prompts[row])) for row in rows]
+        prompts = (self._shown(self.prompts[row]) for row in rows)
+        chains = [self._chat.context(self._chat.open(prompt)) for prompt in prompts]
         tokens, mask = token_chains.pad_left(chains, self._pad)
         start = TensorDict(observation=tokens, attention_mask=mask, batch_size=[count])
         start["prompt_index"] = torch.tensor(rows).unsqueeze(1)
@@ -340,7 +346,7 @@ class PromptEnv(LLMHashingEnv):
         columns = (state[key].flatten().tolist() for key in ("prompt_length", "prompt_index"))
         for chain, length, row in zip(chains, *columns, strict=True):
             prompt, group = self.prompts[row], next(self._groups)
-            start = (prompt, self._chat.open(prompt), chain[:length])
+            start = (prompt, self._chat.open(self._shown(prompt)), chain[:length])
             episodes = (Episode([], group=group, prompt_index=row) for _ in range(samples))
             games += [(Game(*start, episode), chain[length:]) for episode in episodes]
         return games

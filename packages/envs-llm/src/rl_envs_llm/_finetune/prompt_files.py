@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from rl_core import UsageError, did_you_mean, find_file, import_extra, read_text
-from rl_envs_llm._turns.messages import from_json
+from rl_envs_llm._turns.messages import MAX_CHARACTERS, from_json
 
 log = logging.getLogger("rl_envs_llm")
-MAX_BYTES, MAX_PROMPTS, MAX_CHARACTERS = 2**30, 1_000_000, 1_000_000
+MAX_BYTES, MAX_PROMPTS = 2**30, 1_000_000
 PromptSource = str | os.PathLike[str] | list[Any]
 _HEADER_LINES = 20  # how far down a table's header may be
 _DELIMITER = re.compile(r"[,;\t|]")
@@ -79,7 +79,7 @@ def _parquet(path: Path, name: str) -> _Records:
 
 
 def _without_gaps(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Arrow gives each message, and each call's arguments, the keys of all others, as None."""
+    """Drop the Nones with which Arrow gives each message or call the keys of all the others."""
 
     def tidied(value: Any) -> Any:
         if isinstance(value, dict):
@@ -121,13 +121,13 @@ def _read_file(path: Path, name: str, columns: Sequence[str]) -> _Records:
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """Those that are not blank. Only a line feed ends one, unlike in `str.splitlines`."""
+    """The lines that are not blank, with their numbers. Only a line feed ends a line."""
     numbered = enumerate(io.StringIO(text), 1)
     return ((number, line.rstrip("\n")) for number, line in numbered if line.strip())
 
 
 def _json(text: str, name: str) -> _Records:
-    """One value after another, each on any number of lines; or one array of them."""
+    """The values of a JSON array, or values that follow each other on any number of lines."""
     decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[\s,]*")
     start = text.find("[") + 1 if re.match(r'\s*\[\s*(?!\s|\{\s*"role")', text) else 0
     if start:
@@ -142,9 +142,8 @@ def _json(text: str, name: str) -> _Records:
             record, start = decode(text, start)
         except (ValueError, RecursionError) as error:
             quote = text[start : start + 80].partition("\n")[0]
-            reason = getattr(error, "msg", "it is too long or too deeply nested").removesuffix(
-                " at"
-            )
+            reason = getattr(error, "msg", "it is too long or too deeply nested")
+            reason = reason.removesuffix(" at")
             raise UsageError(
                 f"line {line} of {name} is not valid JSON ({reason}): {quote!r}"
             ) from None
@@ -186,12 +185,12 @@ def _table(text: str, name: str, columns: Sequence[str]) -> _Records:
 
 
 def _cell(text: str, place: str) -> Any:
-    """A table holds messages as JSON."""
+    """A cell's text; or its messages, if it holds some as JSON."""
     return from_json(text, f"a list of messages in {place}") if _MESSAGES.match(text) else text
 
 
 def _quoted_lines(lines: Iterable[str], name: str) -> Iterator[str]:
-    """In a lone column that doubles no quote, each line is a row, and a stray quote is text."""
+    """Quote each line of a lone column, so that it is one row and its stray quotes are text."""
     for line in (line.rstrip("\t\n") for line in lines):
         if line.startswith('"') and line.count('"') == 1:
             log.warning("%s has a quote that its line does not close, which stays as text", name)
@@ -199,7 +198,7 @@ def _quoted_lines(lines: Iterable[str], name: str) -> Iterator[str]:
 
 
 def _check_quotes(cells: list[str], place: str) -> None:
-    """Many programs write tab-separated text with no quoting, so a quote may only be a quote."""
+    """Refuse a row that a quote has made of several, since many programs write TSV unquoted."""
     lines = [line.split("\t") for line in "\t".join(cells).split("\n")]
     if lines[1:] and all(len(x) == len(cells) and all(map(str.strip, x)) for x in lines):
         raise UsageError(

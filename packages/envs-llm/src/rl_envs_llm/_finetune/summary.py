@@ -1,15 +1,20 @@
 """What the user is shown of some episodes."""
 
+from __future__ import annotations
+
 import collections
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rl_envs_llm._finetune.batches import lay_out
 from rl_envs_llm._model.tree import common_length
 from rl_envs_llm._turns.episode import Call, Episode
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _PROMPT, _COMPLETION = 2000, 8000  # the most characters of a sample to show
 
@@ -64,7 +69,7 @@ def pass_at_k(groups: Sequence[Sequence[float]], size: int, threshold: float) ->
 
 
 def examples(
-    episodes: Sequence[Episode], tokenizer: Any, *, rewarded: bool
+    episodes: Sequence[Episode], tokenizer: PreTrainedTokenizerBase, *, rewarded: bool
 ) -> list[dict[str, Any]]:
     """The best and the worst episode of the first group. Each chain of its calls is a paragraph."""
     group = (x for x in episodes if x.group == episodes[0].group and x.reward is not None)
@@ -85,7 +90,7 @@ def examples(
     return list(shown.values())
 
 
-def _is_continued(chain: list[int], call: Call, tokenizer: Any) -> bool:
+def _is_continued(chain: list[int], call: Call, tokenizer: PreTrainedTokenizerBase) -> bool:
     return tokenizer.decode(call.context).startswith(tokenizer.decode(chain))
 
 

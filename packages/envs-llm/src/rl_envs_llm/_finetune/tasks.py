@@ -129,13 +129,10 @@ class Match:
         if not wanted:
             raise ValueError(f"the row has no word or number under {self.column!r}")
         spare = len(found) - len(wanted)
-        starts = {"whole": [0][: not spare], "start": [0], "end": [spare]}
-        return float(
-            any(
-                found[i : i + len(wanted)] == wanted
-                for i in starts.get(self.where, range(spare + 1))
-            )
-        )
+        if self.where == "whole":
+            return float(found == wanted)
+        starts = {"start": [0], "end": [spare], "anywhere": range(spare + 1)}[self.where]
+        return float(any(found[start : start + len(wanted)] == wanted for start in starts))
 
 
 def _words(text: str) -> list[str]:

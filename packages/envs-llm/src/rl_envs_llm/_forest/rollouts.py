@@ -12,7 +12,7 @@ log = logging.getLogger("rl_envs_llm")
 
 
 def finished(rollout: TensorDictBase) -> Iterator[tuple[list[int], int, float]]:
-    """Each one's chain, its prompt's length and its reward. The rollout is `[*batch, time]`."""
+    """The chain, prompt's length and reward of each episode that ends in `[*batch, time]`."""
     if not rollout.ndim or ("next", "prompt_length") not in rollout:
         raise UsageError("a rollout must be of the hashing env, with `next` filled")
     has_ended = rollout["next", "done"].any(-2)

@@ -35,7 +35,7 @@ class Output(NamedTuple):
     logits: Tensor
     hidden: Tensor
 
-    def rows(self, index: Any) -> Output:
+    def rows(self, index: Tensor | list[int]) -> Output:
         return Output(self.logits[index], self.hidden[index])
 
 
@@ -51,7 +51,7 @@ class Backbone:
     mixed = False
     """Whether it computes in bfloat16, whatever the weights are."""
     shards: Shards | None = None
-    _idle_output: object = None  # of the layers, for one token
+    _idle_output: object = None  # what the layers gave for one token
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -84,7 +84,7 @@ class Backbone:
         return getattr(self.model, "is_quantized", False)
 
     def autocast(self, *, enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
-        """Casts of the weights last until the outermost of these ends, even one not `enabled`."""
+        """Autocast for mixed precision. Even if not `enabled`, it keeps inner blocks' casts."""
         if not self.mixed:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
@@ -161,7 +161,7 @@ class Backbone:
 
     @contextlib.contextmanager
     def _skipping_layers(self, token: Tensor) -> Iterator[None]:
-        """They give what they once gave for the token, which the head's input then replaces."""
+        """Have the layers repeat an output that they once gave, so that only the head computes."""
         body, given = self.model.get_decoder(), []
         if body is self.model:
             yield
@@ -195,7 +195,7 @@ class Backbone:
         cache: Cache | None,
         pick: Callable[[Tensor], Tensor],
     ) -> Output:
-        """`pick` chooses the `[n, size]` that the head gets, from its `[rows, length, size]`."""
+        """Run the model. `pick` gives the head `[n, size]` of `[rows, length, size]` states."""
         arguments: dict[str, Any] = {"attention_mask": mask, "use_cache": cache is not None}
         if cache is not None:
             arguments[self._cache_name] = cache

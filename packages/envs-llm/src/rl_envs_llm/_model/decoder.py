@@ -24,13 +24,13 @@ _EXAMPLES = weakref.WeakKeyDictionary[Backbone, Any]()
 
 
 class Decoder(Protocol):
-    """The weights must not change while one is in use."""
+    """Gives a model's outputs as chains grow. The weights must not change while it is in use."""
 
     def start(self, chains: Chains, room: int, *, remember: bool = True) -> Output:
         """The output after each chain.
 
         Args:
-            chains: None is empty.
+            chains: Their tokens, one at least in each.
             room: How often `advance` may follow.
             remember: Whether a later `start` may go on from the tokens that `advance` adds.
         """
@@ -224,7 +224,7 @@ class CachedDecoder:
         return [torch.cat(layer) for layer in zip(*rows, strict=True)]
 
     def _keep_states(self, rows: Ints) -> None:
-        """Before rows leave the batch."""
+        """Put the recurrent states of some rows in the cache, before they leave the batch."""
         for row in rows.tolist() if self._remember and self._batch.states else ():
             states = [x[row : row + 1].clone() for x in self._batch.states]
             self.cache.states[int(self._tips[row])] = states

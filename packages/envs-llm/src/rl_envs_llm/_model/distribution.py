@@ -15,7 +15,7 @@ from rl_envs_llm._model import sampling
 from rl_envs_llm._model.backbone import Backbone, Ints
 
 _BLOCK = 2**18  # numbers at a time: a whole batch of vocabularies would not stay in the CPU's cache
-MAX_KEPT, CHUNK = 2**26, 2**24  # logits
+MAX_KEPT, CHUNK = 2**26, 2**24  # the most logits to keep; and if there are more, to make at once
 
 
 class TokenDistribution(ActionDistribution):

@@ -33,7 +33,7 @@ class Past(NamedTuple):
 
 
 class _Attention(stock.DynamicLayer):  # type: ignore[misc]
-    """It keeps every token, since the masks do any sliding. With `stores`, it writes into them."""
+    """A layer that keeps every token, since masks do any sliding; in `stores`, if it has any."""
 
     stores: list[Tensor] | None = None
 
@@ -50,7 +50,7 @@ class _Attention(stock.DynamicLayer):  # type: ignore[misc]
 
 class _Recurrent(stock.LinearAttentionLayer):  # type: ignore[misc]
     def update_recurrent_state(self, state: Tensor, state_idx: int = 0, **_: Any) -> Tensor:
-        """It replaces the state, where its base class overwrites one that autograd needs."""
+        """Replace the state. The base class would overwrite one that autograd needs."""
         self.recurrent_states[state_idx] = state
         self.is_recurrent_states_initialized[state_idx] = True
         return state

@@ -52,7 +52,7 @@ def run_rows(
     cache: Cache | None,
     with_routes: bool = False,
 ) -> Tensor:
-    """The same for runs that start at one depth. The model makes its own mask, so any will do."""
+    """The head's inputs for runs of nodes that start at one depth, under the model's own mask."""
     lengths, width = np.array([[len(row)] for row in rows]), max(map(len, rows))
     # Nothing real can see the padding on the right, so it may repeat a token and needs no mask.
     columns = np.arange(width)
@@ -66,7 +66,7 @@ def run_rows(
 
 
 def _by_layer_type(backbone: Backbone, visible: Tensor, key_depth: Tensor, depth: Tensor) -> Mask:
-    """Additive masks. A sliding window is measured along the chain, not along the row."""
+    """An additive mask for each type of layer. A window is measured along the node's chain."""
     from rl_envs_llm._model import kv_cache
 
     dtype, masks = backbone.model.get_input_embeddings().weight.dtype, {}

@@ -36,7 +36,7 @@ class PrefixCache:
         self._slots: dict[tuple[int, int], int] = {}  # by the parent's slot and the token
         self._keys: dict[int, tuple[int, int]] = {}
         self._free: list[int] = []
-        self._used = np.zeros(0, np.int64)  # when last, and within that how shallow
+        self._used = np.zeros(0, np.int64)  # each slot's latest request << 32, less its depth
         self._clock = self._most_rows = 0
 
     def check_fits(self, length: int) -> None:

@@ -89,7 +89,7 @@ def _tolerance(backbone: Backbone) -> float:
 
 
 def _check_training(backbone: Backbone, level: Sharing, chains: list[list[int]]) -> str | None:
-    """The gradient is that of a vector added to every embedding, so that weights need none."""
+    """How a tree's logits, or their gradient in the embeddings, differ from its chains'."""
     embedding = backbone.model.get_input_embeddings()
     nudge = backbone.zeros(embedding.weight.shape[1]).requires_grad_()
 
@@ -114,7 +114,7 @@ def _check_training(backbone: Backbone, level: Sharing, chains: list[list[int]])
 
 
 def _check_sampling(backbone: Backbone, level: Sharing, chains: list[list[int]]) -> str | None:
-    """Chains part and end, and then one goes on after a reply."""
+    """How cached logits differ from plain ones, as chains fork, end and go on after a reply."""
     a, b = chains[0][-2:]
     decoder = CachedDecoder(backbone, level)
     later = [[*chains[0], b, a, a, b, a], chains[1]]

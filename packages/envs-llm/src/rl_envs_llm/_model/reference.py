@@ -12,7 +12,7 @@ from rl_envs_llm._model.causal_lm import CausalLM
 
 
 class Reference:
-    """It copies only the weights that train, so with an adapter it costs next to nothing."""
+    """A frozen copy of a model. It copies only the weights that train, such as an adapter's."""
 
     def __init__(self, lm: CausalLM) -> None:
         self._lm, self._backbone = lm, lm.backbone

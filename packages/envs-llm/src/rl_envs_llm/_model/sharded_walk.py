@@ -20,7 +20,7 @@ def walk_for(backbone: Backbone) -> type[Walk]:
 
 
 class ShardedWalk(Walk):
-    """The ranks agree on one pass at a time, so no pass's graph may outlast it.
+    """A walk in which no graph outlasts its pass, since the ranks agree on one pass at a time.
 
     The tree is first computed with no graph, and the caches at its forks are kept. The backward
     pass computes each pass again, from the leaves up, and hands on the gradient of its cache.
@@ -69,7 +69,7 @@ class ShardedWalk(Walk):
 
 
 class _Deferred(torch.autograd.Function):
-    """FSDP2 adds to the weights' `grad` itself, so only a stand-in for them is an input."""
+    """Runs a walk's backward pass. Its input is a stand-in, since FSDP2 fills each `grad`."""
 
     @staticmethod
     def forward(ctx: Any, walk: ShardedWalk, backbone: Backbone, _: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ _LEARN, _RELEASE, _GATHER_ADAPTER, _GATHER_ALL = range(2**20, 2**20 + 4)
 
 
 class Shards:
-    """Every rank makes one at the same time. It splits the model in place, a layer at a time.
+    """Splits a model in place, a layer at a time. Every rank must make one at the same time.
 
     Args:
         model: The model, with any adapter.
@@ -54,7 +54,7 @@ class Shards:
         self._hollow = _with_weights(model, [x.detach().to("meta") for x in model.parameters()])
         self._split(dtype)
         self.weights = list(model.parameters())
-        """The sharded ones, whereas the model lists those that are gathered while they are."""
+        """The sharded weights. While some are gathered, the model lists those instead."""
         layers = [_bytes(x) for x in self._layers]
         self.most_gathered = _bytes(model) - sum(layers) + max(layers) * (2 - backbone.mixed)
         """The bytes of the root and two layers: one that runs, and the next."""
@@ -96,7 +96,7 @@ class Shards:
 
     @contextlib.contextmanager
     def forward_pass(self) -> Iterator[None]:
-        """Around one pass, which gets no graph unless it is part of `learning`."""
+        """Make one pass with the other ranks. It gets no graph, unless it is within `learning`."""
         if self._in_turn:
             yield
             return
@@ -106,7 +106,7 @@ class Shards:
 
     @contextlib.contextmanager
     def learning(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
-        """Around one forward pass. Add its outputs with their gradients, for its backward pass."""
+        """Make one forward pass, and a backward pass from the (output, gradient) pairs added."""
         self._wait_for(_LEARN)
         with self._learning() as pairs:
             yield pairs
@@ -188,7 +188,7 @@ class Shards:
 
     @contextlib.contextmanager
     def _learning(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
-        """The backward pass runs from the logits to the embeddings, whatever is wanted of it."""
+        """As `learning`. The backward pass always runs from the logits to the embeddings."""
         pairs: list[tuple[Tensor, Tensor]] = []
         zero = torch.zeros((), device=self._device, requires_grad=True)
         with self._turn(_FORWARD), torch.enable_grad():

@@ -32,7 +32,7 @@ class TurnEnds(NamedTuple):
 
 
 def turn_ends(tokenizer: PreTrainedTokenizerBase, eos: Collection[int]) -> TurnEnds:
-    """A base model's `eos` are often not among them, as with ChatML's `<|im_end|>`."""
+    """Find the template's ends of a turn, such as `<|im_end|>`, which `eos` may well lack."""
     if not getattr(tokenizer, "chat_template", None):
         return TurnEnds()
     added = tokenizer.added_tokens_decoder

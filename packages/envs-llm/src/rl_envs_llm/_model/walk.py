@@ -83,7 +83,7 @@ class Walk:
 
     @contextlib.contextmanager
     def _embedding_once(self, use: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        """The passes read one table of the tree's tokens, or each would make a whole gradient."""
+        """Embed the tree's tokens once, or each pass would make a gradient of the whole table."""
         embedding = self._backbone.model.get_input_embeddings()
         if not (self._passes[1:] and torch.is_grad_enabled() and embedding.weight.requires_grad):
             yield
@@ -126,7 +126,7 @@ class Walk:
 
 
 def _saving_copies(backbone: Backbone) -> torch.autograd.graph.saved_tensors_hooks:
-    """On a single token, Mamba's layers overwrite a state that their backward pass needs."""
+    """Have autograd save copies, since on one token Mamba overwrites a state that it needs."""
     weights = {local_part(x).untyped_storage().data_ptr() for x in backbone.model.parameters()}
 
     def pack(x: Tensor) -> Tensor:
@@ -158,6 +158,8 @@ class _Pending:
 
 
 class _Recomputed(torch.autograd.Function):
+    """Computes a walk with no graph, and again in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, walk: Walk, *weights: Tensor) -> Tensor:
         ctx.walk, ctx.weights, ctx.precision = walk, weights, contextlib.nullcontext
@@ -177,7 +179,7 @@ class _Recomputed(torch.autograd.Function):
 
 @contextlib.contextmanager
 def _grads_set_aside(weights: tuple[Tensor, ...]) -> Iterator[None]:
-    """The passes add up in `grad`, so that no second copy of the gradient is needed."""
+    """Empty each `grad` for a while, so that the passes add up there with no second copy."""
     earlier = [x.grad for x in weights]
     for weight in weights:
         weight.grad = None

@@ -18,7 +18,7 @@ _LOADED = weakref.WeakValueDictionary[object, nn.Module]()
 def _shared_model(
     source: str | os.PathLike[str], trust_remote_code: bool, device: torch.device | str
 ) -> nn.Module:
-    """One copy, in the dtype of its files, serves both training and its evaluation."""
+    """Load a model in the dtype of its files, once for both training and its evaluation."""
     folder = find_file(source)
     files = {(x.resolve(), x.stat().st_mtime_ns) for x in folder.rglob("*")} if folder else {source}
     key = (frozenset(files), trust_remote_code, str(device))

@@ -16,7 +16,7 @@ _PATIENCE = 32  # the prompts after which a reward that has given no number is r
 
 
 class WeightedRewards:
-    """A reward that gives None for a sample does not apply to it, and adds nothing.
+    """Adds up rewards. One that gives None for a sample does not apply to it, and adds nothing.
 
     Args:
         sources: The rewards.
@@ -89,7 +89,7 @@ class WeightedRewards:
         return total, [own | means for own in logged]
 
     def _report_silence(self, place: str) -> None:
-        """A reward may have forgotten to return, or apply to few prompts."""
+        """Name the rewards that have given no number, which may lack a `return`."""
         for name in self._silent:
             fault = f"the reward {name} returned None for {place} and for every other completion"
             if self._alone and len(self._silent) == len(self._rewards):

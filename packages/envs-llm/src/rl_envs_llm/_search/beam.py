@@ -66,7 +66,7 @@ def beam_search(
 
 
 def _continuations(search: Search, beams: list[_Beam], width: int) -> list[_Beam]:
-    """The likeliest, best first; so many that `width` go on even if every beam's EOS is there."""
+    """The likeliest continuations, best first: enough that `width` of them have not ended."""
     log_probs = search.log_probs([beam.tokens for beam in beams])
     totals = log_probs + log_probs.new_tensor([[beam.log_prob] for beam in beams])
     count = min(max(2, 1 + len(search.ends)) * width, int(totals.isfinite().sum()))

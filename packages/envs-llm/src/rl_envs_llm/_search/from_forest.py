@@ -51,7 +51,7 @@ def training_batch(
 
 
 def _forests(source: Source, prompts: ArrayLike) -> list[tuple[PrefixForest, ArrayLike]]:
-    """Each with the ids of its prompts."""
+    """A source as forests, each with the ids of its prompts."""
     if isinstance(source, PrefixForest):
         return [(source, prompts)]
     if isinstance(source, SearchResult):

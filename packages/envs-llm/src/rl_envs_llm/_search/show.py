@@ -32,7 +32,7 @@ def _nodes(result: SearchResult) -> list[_Node]:
 
 
 def print_json(result: SearchResult, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Ids are strings: a reader that takes numbers as doubles would round them."""
+    """Print every chain and node. Ids are strings, since some readers would round a number."""
     nodes = [
         {
             **x,
@@ -96,7 +96,7 @@ def _branches(
             shown[node["parent"]] = min(shown[node["id"]], shown.get(node["parent"], len(ranks)))
 
     def below(node: _Node, indent: str, chain: list[int]) -> list[Any]:
-        """In reverse, for the stack."""
+        """A node's children as entries of the stack, with the best last."""
         order = sorted(children[node["id"]], key=lambda child: -shown[child["id"]])
         return [(child, indent, child is order[0], chain) for child in order]
 

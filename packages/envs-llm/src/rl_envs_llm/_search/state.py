@@ -9,7 +9,7 @@ import torch
 from annotated_types import Interval
 from torch import Tensor, nn
 
-from rl_core import UsageError, checked
+from rl_core import checked
 from rl_envs_llm._chains import token_chains
 from rl_envs_llm._forest.forest import PrefixForest
 from rl_envs_llm._model import probe, sampling
@@ -105,12 +105,11 @@ class Search:
 
     @torch.no_grad()
     def log_probs(self, completions: Sequence[Tokens]) -> Tensor:
-        """Of the token after each completion, `[completions, vocabulary]`."""
+        """The log-probabilities of each completion's next token, `[completions, vocabulary]`."""
         starts = range(0, len(completions), self.batch_size)
         output = joined([self._output(completions[i : i + self.batch_size]) for i in starts])
         result = sampling.log_probs(output.logits, 1.0)
-        if result[:, 0].isnan().any():
-            raise UsageError("the model's logits are NaN")
+        sampling.refuse_nan(result[:, 0])
         return result
 
     def _output(self, completions: Sequence[Tokens]) -> Output:

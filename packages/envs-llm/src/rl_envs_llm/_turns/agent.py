@@ -17,6 +17,7 @@ from rl_envs_llm._rewards.function import numbers_of, score_of
 from rl_envs_llm._turns.caller import Caller
 from rl_envs_llm._turns.episode import Call
 from rl_envs_llm._turns.game import EpisodeError, Game
+from rl_envs_llm._turns.messages import Prompt
 from rl_envs_llm._turns.messaging import Chat
 from rl_envs_llm._turns.requests import Request
 from rl_envs_llm._turns.sampler import Stops
@@ -33,7 +34,7 @@ class Agents:
         chat: How its calls are written and read.
         override_sampling: Whether to ignore a call's own settings for sampling.
         is_scored: Whether the env has rewards, so that the agent need not give one.
-        failure_reward: If it has none, what an agent gets that gives up at a limit.
+        failure_reward: What an agent gets that gives up at a limit, if the env has no rewards.
     """
 
     def __init__(
@@ -60,6 +61,16 @@ class Agents:
     def check(self, columns: Collection[str], where: str) -> None:
         """Refuse an agent that needs more than these columns, and what the host offers."""
         self._parameters.check([*self.host.offered, *columns], where)
+
+    def without_columns(self, prompt: Prompt) -> Prompt:
+        """A row's prompt alone. A column such as `system` is shown only if the agent takes it."""
+        columns = prompt.template_columns()
+        for name in columns.keys() - self._parameters.select(columns).keys():
+            raise UsageError(
+                f"{self._parameters.title} has no parameter `{name}`, so the model would never be "
+                f"shown that column of {prompt.place}; add the parameter, or rename the column"
+            )
+        return prompt._replace(columns={})
 
     async def play(self, game: Game, caller: Caller) -> None:
         episode, fault = game.episode, None

@@ -42,14 +42,16 @@ class Conversation:
     is_begun: bool = False
 
     def holding(self, *messages: Message) -> Conversation:
+        """The conversation with these messages in place of its own."""
         return dataclasses.replace(self, messages=messages)
 
     def then(self, *messages: Message) -> Conversation:
+        """The conversation with these finished messages after its own."""
         return dataclasses.replace(self, messages=[*self.messages, *messages], is_begun=False)
 
 
 class ChatFormat:
-    """Every context is what `apply_chat_template` gives for the messages so far.
+    """Writes conversations as tokens: a context is what `apply_chat_template` gives for one.
 
     Args:
         lm: The model.
@@ -73,8 +75,9 @@ class ChatFormat:
         if chat and not self._template:
             raise UsageError("chat is on, but the model's tokenizer has no chat template")
         self.chat = bool(self._template) if chat is None else chat
-        self._lack = "the model's tokenizer has no chat template"
-        self._lack = "chat is off" if self._template else self._lack
+        self._lack = (
+            "chat is off" if self._template else "the model's tokenizer has no chat template"
+        )
         uses = {"is a system message": system is not None, "are tools": tools}
         for what, used in {**uses, "are chat_template_kwargs": options}.items():
             if used and not self.chat:
@@ -85,9 +88,7 @@ class ChatFormat:
 
     def open(self, prompt: Prompt) -> Conversation:
         """A row's conversation, with its `system`, `tools` and `chat_template_kwargs`."""
-        content, place = prompt.content, prompt.place
-        names = ("system", "tools", "functions", "chat_template_kwargs")
-        own = {key: x for key in names if is_given(x := prompt.columns.get(key)) and x != "[]"}
+        content, place, own = prompt.content, prompt.place, prompt.template_columns()
         if isinstance(content, str) and (
             prompt.verbatim or not self.chat or self._holds_template(content)
         ):
@@ -112,7 +113,7 @@ class ChatFormat:
         return Conversation(place, messages, variables=variables, is_begun=_is_begun(messages))
 
     def replied(self, conversation: Conversation, *replies: Message) -> Conversation:
-        """With replies in which a special token's text stays text, so that none forges a turn."""
+        """Add replies, in which a special token's text stays text so that none forges a turn."""
         from transformers.utils.chat_template_utils import mark_control_tokens
 
         quoted = [
@@ -187,7 +188,7 @@ class ChatFormat:
         return text
 
     def appended(self, text: str) -> list[int]:
-        """Tokens for the middle of a chain. SentencePiece would put a space before a text."""
+        """A text's tokens in mid-chain, without the space that SentencePiece would put first."""
         lead, both, alone = (self._tokens(x, special=False) for x in ("\n", f"\n{text}", text))
         return self._known(both[len(lead) :] if both[: len(lead)] == lead else alone, "a text")
 
@@ -256,6 +257,7 @@ class ChatFormat:
         return self.chat and text.lstrip().startswith(self._first_tags)
 
     def _asking(self, conversation: Conversation) -> str:
+        """The text after which the model takes its turn."""
         if not conversation.messages:
             return conversation.text
         flag = "continue_final_message" if conversation.is_begun else "add_generation_prompt"
@@ -310,7 +312,7 @@ class ChatFormat:
 
     @functools.cached_property
     def _first_tags(self) -> tuple[str, ...]:
-        """A text that has been through the template starts with one of these."""
+        """The tags with which a text may start that has already been through the template."""
         tags = [self._tokenizer.bos_token]
         with contextlib.suppress(UsageError):  # it will say so of the real prompt
             text = self._render(Conversation("", [QUESTION], variables=self._variables))

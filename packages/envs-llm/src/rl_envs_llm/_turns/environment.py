@@ -20,7 +20,7 @@ EnvironmentSource = Callable[..., Any] | str
 
 
 class Environments:
-    """Calls each game's instance, and checks what that gives.
+    """Gives each game an instance of the user's class, calls that, and checks what it returns.
 
     Args:
         source: The class, another function that makes an instance, or its name.
@@ -56,9 +56,8 @@ class Environments:
 
     def check(self, columns: Collection[str], where: str) -> None:
         """Refuse a class whose `reset` needs more than these columns."""
-        if inspect.isfunction(reset := inspect.getattr_static(self._make, "reset", None)):
-            bound = functools.partial(reset, None)  # None stands for the instance
-            Parameters(bound, f"{self._name}.reset").check(columns, where)
+        if reset := getattr(self._make, "reset", None):
+            Parameters(reset, f"{self._name}.reset", is_unbound=True).check(columns, where)
 
     async def open(self, game: Game) -> str:
         """Make and reset the game's instance, and return the text to add to its prompt."""

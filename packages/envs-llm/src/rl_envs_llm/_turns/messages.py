@@ -19,7 +19,7 @@ _ROLES = {
     "human": "user",
 }
 _TRAINED = ("weight", "train", "loss")  # as OpenAI, Axolotl and ms-swift switch a turn off
-_MAX_CHARACTERS = 1_000_000
+MAX_CHARACTERS = 1_000_000
 
 
 class Prompt(NamedTuple):
@@ -45,6 +45,11 @@ class Prompt(NamedTuple):
             return self._replace(content=self.content + text)
         *earlier, last = self.content
         return self._replace(content=[*earlier, last | {"content": last["content"] + text}])
+
+    def template_columns(self) -> dict[str, Any]:
+        """The row's entries that change what a chat template shows, unless they are empty."""
+        names = ("system", "tools", "functions", "chat_template_kwargs")
+        return {name: x for name in names if is_given(x := self.columns.get(name)) and x != "[]"}
 
     def row(self) -> dict[str, Any]:
         """A copy of the whole row, so that code which changes it spoils no other episode."""
@@ -99,7 +104,7 @@ def from_json(value: object, what: str) -> Any:
 
 
 def is_given(value: object) -> bool:
-    """False for what stands in an empty cell."""
+    """Whether a value is more than an empty cell's None, NaN, blank text or empty list."""
     if isinstance(value, str):
         return bool(value.strip())
     if isinstance(value, list | dict):
@@ -187,8 +192,8 @@ def _text(content: object, what: str) -> str:
 
 
 def _checked(text: str, what: str) -> str:
-    if len(text) > _MAX_CHARACTERS:
-        raise UsageError(f"{what} is past the limit of {_MAX_CHARACTERS:,} characters")
+    if len(text) > MAX_CHARACTERS:
+        raise UsageError(f"{what} is past the limit of {MAX_CHARACTERS:,} characters")
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise UsageError(f"{what} has half of a surrogate pair, which is not text")
     return text

@@ -26,7 +26,10 @@ _DEFAULT_TURNS, _DEFAULT_CALLS = 8, 32
 
 
 class Player:
-    """Tools answer a turn that calls them, and the environment any other. Else the episode ends.
+    """Plays games turn by turn.
+
+    Tools answer a turn that calls them, and the environment answers any other. A turn that nothing
+    answers ends its episode.
 
     Args:
         lm: The model.
@@ -104,6 +107,7 @@ class Player:
             game.episode.truncated = call.truncated
 
     def _complete(self, sampler: Sampler, games: Sequence[Game], limit: int) -> None:
+        """Play games of one turn, which need no event loop."""
         size = sampler.batch_size or len(games) or 1
         for part in (games[first : first + size] for first in range(0, len(games), size)):
             contexts = [game.context or [] for game in part]
@@ -198,7 +202,7 @@ class Player:
         self._reply(game, [message for message, _ in replies], from_tools=True)
 
     def _reply(self, game: Game, reply: str | list[Message], *, from_tools: bool = False) -> None:
-        """A reply cuts the episode if it leaves the model no turn, no room, or nothing to see."""
+        """Show the model a reply; or cut the episode, if it has no turn or room left for that."""
         episode = game.episode
         replies = [{"role": "user", "content": reply}] if isinstance(reply, str) else reply
         if len(episode.calls) >= self.max_turns:
@@ -216,9 +220,10 @@ class Player:
             episode.turns += replies
 
     def _next_context(self, game: Game, replies: list[Message], by_user: bool) -> list[int] | None:
-        """A template may refuse what the model wrote, such as two calls; it then gets the text.
+        """The context after the latest turn and its replies, or None if there can be none.
 
-        If it refuses that too, it is an error only where the user's code chose the messages.
+        A template that refuses what the model wrote, such as two calls, is given it as text. If it
+        refuses that too, it is an error only where the user's code chose the messages.
         """
         earlier, begun = game.conversation, ""
         if earlier.is_begun:

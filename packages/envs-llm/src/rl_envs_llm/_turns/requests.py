@@ -31,7 +31,7 @@ class Request:
             is sampled so must not be trained on.
         top_log_probs: How many of the likeliest tokens to note at each step, in `alternatives`.
         continued: Cache the sampled tokens too, for later calls that go on from them.
-        order: Of those that wait, the lowest is sampled first.
+        order: Of the requests that wait, those with the lowest are sampled first.
         on_token: Called in the sampler's thread when `call` has grown.
         call: What has been sampled so far.
         alternatives: For each sampled token, the log-probabilities of the likeliest.
@@ -86,6 +86,7 @@ class RequestQueue:
         with self._changed:
             if self._closed:
                 request.future.cancel()
+                return
             self._requests.append(request)
             self._latest = time.monotonic()
             self._changed.notify()
@@ -105,13 +106,13 @@ class RequestQueue:
             settle(chore.future, chore.job)
 
     def expect(self, callers: int) -> None:
-        """Once so many wait, there is no other to wait for."""
+        """Say how many callers there are. Once they all wait, their requests are handed out."""
         with self._changed:
             self._callers = callers
             self._changed.notify()
 
     def close(self, error: BaseException | None = None) -> None:
-        """No more will come. With an error, the sampler raises that and leaves those that wait."""
+        """Take no more requests. An error cancels those that wait, and the sampler raises it."""
         with self._changed:
             self._closed, self.error = True, self.error or error
             for request in self._requests if error else ():
@@ -119,7 +120,7 @@ class RequestQueue:
             self._changed.notify()
 
     def waiting(self) -> int:
-        """How many could join a batch that is being sampled."""
+        """How many requests could join a running batch. It raises any error of `close`."""
         if self.error:
             raise self.error
         return 0 if self.lockstep else len(self._requests)
@@ -140,7 +141,7 @@ class RequestQueue:
             self.do_chores()
 
     def take_waiting(self, most: int | None) -> list[Request]:
-        """The same, without waiting."""
+        """Return at most so many of the requests that could join a running batch, at once."""
         with self._changed:
             return self._pop(most) if self.waiting() else []
 
@@ -151,7 +152,7 @@ class RequestQueue:
         return taken
 
     def _delay(self, gather: bool) -> float:
-        """The seconds until those that wait are to be handed out."""
+        """The seconds until the requests that wait are to be handed out."""
         if self.error:
             raise self.error
         self._requests = [each for each in self._requests if not each.future.cancelled()]

@@ -17,12 +17,13 @@ from rl_envs_llm._turns.sampler import Sampler
 
 log = logging.getLogger("rl_envs_llm")
 Stage = Callable[[Game], Coroutine[Any, Any, None]]
-_RECENT, _MOST_WARNINGS = 64, 10
+_RECENT = 64  # the latest episodes, of which most must not fail
+_MOST_WARNINGS = 10
 _GRACE = 10.0  # the seconds for which a run that is stopping waits for episodes to close
 
 
 class Runner:
-    """Episodes are tasks of one event loop, while the calling thread samples what they ask for.
+    """Runs episodes as tasks of an event loop, while the calling thread samples their calls.
 
     Args:
         concurrency: The most episodes at once.

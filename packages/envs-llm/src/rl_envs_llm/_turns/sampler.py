@@ -22,11 +22,11 @@ from rl_envs_llm._turns.episode import Call
 from rl_envs_llm._turns.messages import Prompt, read_prompt
 from rl_envs_llm._turns.requests import Request, RequestQueue
 
-_MOST_STEPS = 256  # for which a batch has room, if it can be laid out again from the cache
+_MOST_STEPS = 256  # after so many, a batch whose tokens are cached is laid out again
 
 
 class Stops:
-    """A turn ends at one of the model's `eos_token_ids`, or once it has one of some strings."""
+    """What ends a turn: the model's `eos_token_ids`, some further tokens, and some strings."""
 
     def __init__(self, lm: CausalLM, strings: Sequence[str], tokens: Sequence[int] = ()) -> None:
         if not all(strings):
@@ -167,6 +167,7 @@ class Sampler:
         self.release()
 
     def _attend(self, queue: RequestQueue) -> None:
+        """Make this the queue that `interrupt` closes, at once if that has been called."""
         self._queue = queue
         if self._interrupted:
             queue.close(CancelledError("the sampler was interrupted"))

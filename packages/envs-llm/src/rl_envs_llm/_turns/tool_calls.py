@@ -14,7 +14,7 @@ _BARE_CALL = r'\{\s*"(?:type"\s*:\s*"function|name"\s*:\s*"[^"]*"\s*,\s*"(?:para
 
 
 class TurnReader:
-    """Uses the tokenizer's `response_template`; or else reads JSON where the chat template puts it.
+    """Parses a turn by the tokenizer's `response_template`, or else finds its calls as JSON.
 
     Args:
         lm: The model.
