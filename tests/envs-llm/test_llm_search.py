@@ -150,3 +150,5 @@ def test_the_command(tmp_path, capsys):
 
     assert main([*command, "--prompt", "a", "--simulations", "3"]) == 2
     assert "goes with --method mcts" in capsys.readouterr().err
+    assert main([*command, "--prompt", "a", "--device", "cuda:99"]) == 2
+    assert "no such device" in capsys.readouterr().err
