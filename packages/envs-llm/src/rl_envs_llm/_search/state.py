@@ -9,14 +9,14 @@ import torch
 from annotated_types import Interval
 from torch import Tensor, nn
 
-from rl_core import UsageError, checked
+from rl_core import checked
 from rl_envs_llm._chains import token_chains
 from rl_envs_llm._forest.forest import PrefixForest
 from rl_envs_llm._model import probe, sampling
 from rl_envs_llm._model.backbone import Output, joined
 from rl_envs_llm._model.causal_lm import CausalLM
 from rl_envs_llm._model.decoder import CachedDecoder
-from rl_envs_llm._rewards.function import BUILT_IN, Reward, RewardSource, describe
+from rl_envs_llm._rewards.function import BUILT_IN, Reward, RewardSource, Sample
 from rl_envs_llm._turns.chat import ChatFormat
 from rl_envs_llm._turns.messages import Prompt, read_prompt
 
@@ -105,12 +105,11 @@ class Search:
 
     @torch.no_grad()
     def log_probs(self, completions: Sequence[Tokens]) -> Tensor:
-        """Of the token after each completion, `[completions, vocabulary]`."""
+        """The log-probabilities of each completion's next token, `[completions, vocabulary]`."""
         starts = range(0, len(completions), self.batch_size)
         output = joined([self._output(completions[i : i + self.batch_size]) for i in starts])
         result = sampling.log_probs(output.logits, 1.0)
-        if result[:, 0].isnan().any():
-            raise UsageError("the model's logits are NaN")
+        sampling.refuse_nan(result[:, 0])
         return result
 
     def _output(self, completions: Sequence[Tokens]) -> Output:
@@ -130,11 +129,15 @@ class Search:
             pairs = zip(completions, log_probs, strict=True)
             return [total / len(tokens) ** self.length_penalty for tokens, total in pairs]
         new = [tokens for tokens in dict.fromkeys(completions) if tokens not in self._rewards]
-        samples = [describe([*self.prompt], [*x], self._tokenizer) for x in new]
-        samples = [{**sample, "prompt": self._content} for sample in samples]
-        values = self.reward(samples, ["the prompt"] * len(new))
-        self._rewards.update(zip(new, values, strict=True))
+        self._rewards.update(zip(new, self.reward([*map(self._sample, new)]), strict=True))
         return [self._rewards[tokens] for tokens in completions]
+
+    def _sample(self, tokens: Tokens) -> Sample:
+        sample = Sample.of_chain("the prompt", [*self.prompt], [*tokens], self._tokenizer)
+        sample.values["prompt"] = self._content
+        if isinstance(self._content, list):
+            sample.messages = [{"role": "assistant", "content": sample.values["completion"]}]
+        return sample
 
     def record(self, completions: Iterable[Tokens]) -> Tensor:
         """Put chains in the forest, and return their ids."""

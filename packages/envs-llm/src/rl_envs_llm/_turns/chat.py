@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
-from rl_core import UsageError, refuse
+from rl_core import UsageError, did_you_mean, refuse
 from rl_envs_llm._model.turn_ends import QUESTION, Message
 from rl_envs_llm._turns.messages import Prompt, from_json, is_given, split_reasoning, variations
 
@@ -42,14 +42,16 @@ class Conversation:
     is_begun: bool = False
 
     def holding(self, *messages: Message) -> Conversation:
+        """The conversation with these messages in place of its own."""
         return dataclasses.replace(self, messages=messages)
 
     def then(self, *messages: Message) -> Conversation:
+        """The conversation with these finished messages after its own."""
         return dataclasses.replace(self, messages=[*self.messages, *messages], is_begun=False)
 
 
 class ChatFormat:
-    """Every context is what `apply_chat_template` gives for the messages so far.
+    """Writes conversations as tokens: a context is what `apply_chat_template` gives for one.
 
     Args:
         lm: The model.
@@ -73,8 +75,9 @@ class ChatFormat:
         if chat and not self._template:
             raise UsageError("chat is on, but the model's tokenizer has no chat template")
         self.chat = bool(self._template) if chat is None else chat
-        self._lack = "the model's tokenizer has no chat template"
-        self._lack = "chat is off" if self._template else self._lack
+        self._lack = (
+            "chat is off" if self._template else "the model's tokenizer has no chat template"
+        )
         uses = {"is a system message": system is not None, "are tools": tools}
         for what, used in {**uses, "are chat_template_kwargs": options}.items():
             if used and not self.chat:
@@ -85,9 +88,7 @@ class ChatFormat:
 
     def open(self, prompt: Prompt) -> Conversation:
         """A row's conversation, with its `system`, `tools` and `chat_template_kwargs`."""
-        content, place = prompt.content, prompt.place
-        names = ("system", "tools", "functions", "chat_template_kwargs")
-        own = {key: x for key in names if is_given(x := prompt.columns.get(key)) and x != "[]"}
+        content, place, own = prompt.content, prompt.place, prompt.template_columns()
         if isinstance(content, str) and (
             prompt.verbatim or not self.chat or self._holds_template(content)
         ):
@@ -112,7 +113,7 @@ class ChatFormat:
         return Conversation(place, messages, variables=variables, is_begun=_is_begun(messages))
 
     def replied(self, conversation: Conversation, *replies: Message) -> Conversation:
-        """With replies in which a special token's text stays text, so that none forges a turn."""
+        """Add replies, in which a special token's text stays text so that none forges a turn."""
         from transformers.utils.chat_template_utils import mark_control_tokens
 
         quoted = [
@@ -187,7 +188,7 @@ class ChatFormat:
         return text
 
     def appended(self, text: str) -> list[int]:
-        """Tokens for the middle of a chain. SentencePiece would put a space before a text."""
+        """A text's tokens in mid-chain, without the space that SentencePiece would put first."""
         lead, both, alone = (self._tokens(x, special=False) for x in ("\n", f"\n{text}", text))
         return self._known(both[len(lead) :] if both[: len(lead)] == lead else alone, "a text")
 
@@ -245,14 +246,18 @@ class ChatFormat:
                 refuse(f"`tools` in {place} must be a list of JSON schemas; rename any other use")
                 continue
             offered |= {str(tool.get("function", tool).get("name")): tool for tool in listed}
-        for name in (name for name in given if name not in self._template):
-            refuse(f"the chat template has no variable {name!r}, which {place} sets")
+        for name in (name for name in given if name not in self._variable_names):
+            refuse(
+                f"the chat template has no variable {name!r}, which {place} sets. "
+                f"{did_you_mean(name, self._variable_names)}"
+            )
         return self._variables | given | ({"tools": [*offered.values()]} if offered else {})
 
     def _holds_template(self, text: str) -> bool:
         return self.chat and text.lstrip().startswith(self._first_tags)
 
     def _asking(self, conversation: Conversation) -> str:
+        """The text after which the model takes its turn."""
         if not conversation.messages:
             return conversation.text
         flag = "continue_final_message" if conversation.is_begun else "add_generation_prompt"
@@ -294,8 +299,20 @@ class ChatFormat:
         return chain
 
     @functools.cached_property
+    def _variable_names(self) -> set[str]:
+        """The variables that the template reads, or that any of the tokenizer's templates does."""
+        from transformers.utils.chat_template_utils import _get_template_variables
+
+        given = self._tokenizer.chat_template
+        templates = given.values() if isinstance(given, Mapping) else [given]
+        try:
+            return {name for each in templates for name in _get_template_variables(each)}
+        except Exception as error:  # Jinja's, which only transformers imports
+            raise UsageError(f"the chat template cannot be read: {error!r}") from error
+
+    @functools.cached_property
     def _first_tags(self) -> tuple[str, ...]:
-        """A text that has been through the template starts with one of these."""
+        """The tags with which a text may start that has already been through the template."""
         tags = [self._tokenizer.bos_token]
         with contextlib.suppress(UsageError):  # it will say so of the real prompt
             text = self._render(Conversation("", [QUESTION], variables=self._variables))

@@ -19,7 +19,7 @@ _ROLES = {
     "human": "user",
 }
 _TRAINED = ("weight", "train", "loss")  # as OpenAI, Axolotl and ms-swift switch a turn off
-_MAX_CHARACTERS = 1_000_000
+MAX_CHARACTERS = 1_000_000
 
 
 class Prompt(NamedTuple):
@@ -40,19 +40,27 @@ class Prompt(NamedTuple):
     verbatim: bool = False
 
     def extended(self, text: str) -> "Prompt":
-        """With more text at its end."""
+        """The same row with more text at the end of its prompt."""
         if isinstance(self.content, str):
             return self._replace(content=self.content + text)
         *earlier, last = self.content
         return self._replace(content=[*earlier, last | {"content": last["content"] + text}])
 
+    def template_columns(self) -> dict[str, Any]:
+        """The row's entries that change what a chat template shows, unless they are empty."""
+        names = ("system", "tools", "functions", "chat_template_kwargs")
+        return {name: x for name in names if is_given(x := self.columns.get(name)) and x != "[]"}
 
-def copied(value: Any) -> Any:
-    """So that code which changes a row's list, as a game may its board, spoils no other episode."""
+    def row(self) -> dict[str, Any]:
+        """A copy of the whole row, so that code which changes it spoils no other episode."""
+        return _copied({**self.columns, "prompt": self.content})
+
+
+def _copied(value: Any) -> Any:
     if type(value) is dict:
-        return {key: copied(item) for key, item in value.items()}
+        return {key: _copied(item) for key, item in value.items()}
     if type(value) is list:
-        return [*map(copied, value)]
+        return [*map(_copied, value)]
     return value.copy() if isinstance(value, np.ndarray | set) else value
 
 
@@ -66,7 +74,7 @@ def read_content(value: object, what: str) -> str | list[Message]:
 
 
 def read_prompt(value: object, what: str) -> str | list[Message]:
-    """The same, for one that must not be empty."""
+    """A string or messages, checked as by `read_content`, and refused if empty."""
     content = "" if value is None else read_content(value, what)
     if not (content.strip() if isinstance(content, str) else any(map(says_something, content))):
         raise UsageError(f"{what} is empty")
@@ -88,7 +96,7 @@ def read_call(value: object) -> Message:
 
 
 def from_json(value: object, what: str) -> Any:
-    """Tables and some data sets hold a list or an object as JSON text."""
+    """Parse a value if it is text, since tables and some data sets hold lists as JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -96,7 +104,7 @@ def from_json(value: object, what: str) -> Any:
 
 
 def is_given(value: object) -> bool:
-    """False for what stands in an empty cell."""
+    """Whether a value is more than an empty cell's None, NaN, blank text or empty list."""
     if isinstance(value, str):
         return bool(value.strip())
     if isinstance(value, list | dict):
@@ -184,8 +192,8 @@ def _text(content: object, what: str) -> str:
 
 
 def _checked(text: str, what: str) -> str:
-    if len(text) > _MAX_CHARACTERS:
-        raise UsageError(f"{what} is past the limit of {_MAX_CHARACTERS:,} characters")
+    if len(text) > MAX_CHARACTERS:
+        raise UsageError(f"{what} is past the limit of {MAX_CHARACTERS:,} characters")
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise UsageError(f"{what} has half of a surrogate pair, which is not text")
     return text
