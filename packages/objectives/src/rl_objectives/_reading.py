@@ -49,7 +49,12 @@ class Keyed(nn.Module):
         self.set_keys(**(keys or {}))
 
     def set_keys(self, **keys: Any) -> Self:
-        """Read or write entries under other keys, as in `set_keys(advantage=("red", "adv"))`."""
+        """Read or write entries under other keys, as in `set_keys(advantage=("red", "adv"))`.
+
+        The entries are `action`, `sample_log_prob`, `proximal_log_prob`, `ref_log_prob`,
+        `advantage`, `value`, `value_target`, `reward`, `done`, `terminated`, `mask`, `acted` and
+        `group_id`.
+        """
         known = [field.name for field in dataclasses.fields(Keys)]
         for name in keys:
             if name not in known:

@@ -89,8 +89,8 @@ class LazyTensorStorage(Storage):
     Args:
         max_size: How many rows it holds.
         device: Where they are kept.
-        compact: Keep each frame of a large observation once, though it comes again under `next`
-            and in stacks. Rows read the same either way.
+        compact: Keep each frame of an observation of 256 bytes or more once, though it comes again
+            under `next` and in stacks of up to 64. Rows read the same either way.
     """
 
     @checked
