@@ -121,6 +121,26 @@ def test_sac_on_choices_is_torchrls(options, replayed):
     compare_with_torchrl(ours, make_theirs, module, transitions(replayed), {x: x for x in names})
 
 
+def test_sac_on_choices_can_go_by_the_mean_of_its_critics():
+    module, data = StochasticActorCritic(*SPECS, hidden=[16]), transitions()
+    networks, alpha = (module.actor_network, module.qvalue_network), 0.3
+    found = SACLoss(*networks, alpha_init=alpha, average_critics=True)(data)
+
+    def soft_value(seen):
+        log_p = linear_copy(module.actor_network.network)(seen).log_softmax(-1)
+        values = torch.stack([linear_copy(module.qvalue_network.network, n)(seen) for n in (0, 1)])
+        return values, (log_p.exp() * (values.mean(0) - alpha * log_p)).sum(-1)
+
+    (values, now), (_, ahead) = (soft_value(x["observation"]) for x in (data, data["next"]))
+    target = data["next", "reward"][:, 0] + 0.99 * ahead * ~data["next", "terminated"][:, 0]
+    errors = values[:, torch.arange(24), data["action"]] - target
+    assert_close(found["loss_qvalue"], errors.square().sum(0).mean())
+    assert_close(found["loss_actor"], -now.mean())
+    module = StochasticActorCritic(SPECS[0], Bounded(-1, 1, 2), hidden=[16])
+    with pytest.raises(UsageError, match="average_critics is for choices"):
+        SACLoss(module.actor_network, module.qvalue_network, average_critics=True)
+
+
 def test_iql_on_choices_is_torchrls():
     from torchrl import modules, objectives
 

@@ -70,6 +70,8 @@ class SACLoss(OffPolicyLoss):
             their range is narrower than -1 to 1, in which that much might not fit.
         target_entropy_weight: For choices, "auto" is this share of the entropy that the allowed
             ones would have if all were equally likely. More explores more.
+        average_critics: For choices, go by the critics' mean, and not by the least of them, which
+            shuns what has seldom been tried (Zhou et al. 2022, arXiv:2209.10081).
         policy_delay: Give `loss_actor` and `loss_alpha` in one step out of this many.
     """
 
@@ -92,13 +94,16 @@ class SACLoss(OffPolicyLoss):
         fixed_alpha: bool = False,
         target_entropy: float | Literal["auto"] = "auto",
         target_entropy_weight: Annotated[float, Interval(ge=0, le=1)] = 0.5,
+        average_critics: bool = False,
         policy_delay: Period = 1,
         **options: Any,
     ) -> None:
         critics = as_ensemble(qvalue_network, options.get("side"), kind=self._critics_kind)
         super().__init__(actor_network, critics, **options)
         self._of_choices = isinstance(critics, ChoiceCritics)
-        self.target_entropy_weight = target_entropy_weight
+        self.target_entropy_weight, self.average_critics = target_entropy_weight, average_critics
+        if average_critics and not self._of_choices:
+            raise UsageError("average_critics is for choices, and these actions are continuous")
         if not (min_alpha or 0) <= alpha_init <= (max_alpha or math.inf):
             raise UsageError(
                 f"alpha_init = {alpha_init} must lie from min_alpha = {min_alpha} to "
@@ -172,8 +177,8 @@ class SACLoss(OffPolicyLoss):
         if not self._of_choices:
             return pool(critics.score(state, drawn, members=members, frozen=True))
         with torch.no_grad():
-            values = pool(critics.score_all(state, members=members, drawn=drawn))
-        return (drawn * values).sum(-1)
+            values = critics.score_all(state, members=members, drawn=drawn)
+        return (drawn * (values.mean(0) if self.average_critics else pool(values))).sum(-1)
 
     def _wanted_entropy(self, steps: Transitions, drawn: Tensor) -> Tensor | float:
         if self.target_entropy != "auto":

@@ -35,5 +35,6 @@ def for_sac(spaces: Collection[str], recipe: Mapping[str, Any]) -> Mapping[str, 
     tables["learner"]["learning_rate"] = 2e-3
     if "discrete" in spaces:
         tables["loss"] |= {"alpha_init": 0.05, "target_entropy_weight": 0.2}
+        tables["loss"]["average_critics"] = True
         tables["learner"]["updates_per_frame"] = 0.25
     return tables

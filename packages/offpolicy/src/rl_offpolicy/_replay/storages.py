@@ -33,7 +33,8 @@ class Storage(ABC):
     such as `("next", "reward")`. The buffer saves and loads the rows through `read` and `write`.
 
     Args:
-        max_size: How many rows it holds.
+        max_size: How many rows it holds, up to 10⁹. The buffer keeps 4 more bytes for each in
+            memory, or 9 with priorities.
     """
 
     @checked
