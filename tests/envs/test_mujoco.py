@@ -140,6 +140,50 @@ def test_a_copy_that_blows_up_is_truncated_and_counted():
     assert env.rl_log() == {"unstable": 3}
 
 
+def test_a_model_may_be_a_spec():
+    task = type("Task", (Puck,), {"model": mujoco.MjSpec.from_string(Puck.model)})
+    assert (play(MujocoEnv(task, num_envs=2), 3) == play(MujocoEnv(Puck, num_envs=2), 3)).all()
+
+
+@pytest.mark.parametrize(
+    ("field", "addition"),
+    [
+        ("cfrc_int", '<sensor><accelerometer site="s"/></sensor>'),
+        ("subtree_linvel", '<sensor><subtreelinvel body="puck"/></sensor>'),
+        ("energy", '<option><flag energy="enable"/></option>'),
+    ],
+)
+def test_a_field_is_refused_unless_mujoco_computes_it(field, addition):
+    class Task(Puck):
+        model = Puck.model.replace("</body>", '<site name="s"/></body>')
+
+        def observe(self, sim, rng):
+            return getattr(sim, field)
+
+    with pytest.raises(UsageError, match=f"does not compute {field}"):
+        MujocoEnv(Task, num_envs=2)
+    Task.model = Task.model.replace("</mujoco>", f"{addition}</mujoco>")
+    assert play(MujocoEnv(Task, num_envs=2), 4, action=1)["next", "observation"].any()
+
+
+@pytest.mark.parametrize("field", ["qpos", "body_mass"])
+def test_a_reset_may_not_disturb_the_episodes_that_go_on(field):
+    class Task(Puck):
+        def reset(self, sim, rows, rng):
+            values = sim.qpos if field == "qpos" else sim.expand(field)
+            values[:, -1] = rng.uniform(0.1, 0.5, sim.nsim)
+
+        def terminated(self, sim):
+            return np.arange(sim.nsim) == 0
+
+    with pytest.raises(UsageError, match=f"changed {field} in copies whose episodes go on"):
+        play(MujocoEnv(Task, num_envs=3), 3)
+
+
+def heavier(self, sim, rows, rng):
+    sim.model.body_mass[1] = 3
+
+
 @pytest.mark.parametrize(
     ("members", "message"),
     [
@@ -149,6 +193,18 @@ def test_a_copy_that_blows_up_is_truncated_and_counted():
         ({"rewards": lambda self, sim: sim.qpos}, "must be a dict of terms"),
         ({"rewards": lambda self, sim: {"x": sim.xpos}}, "reward.x has shape"),
         ({"observe": lambda self, sim, rng: sim.qpos[0]}, "with 4 rows"),
+        ({"observe": lambda self, sim, rng: sim.body("puck").cfrc_ext}, "not compute cfrc_ext"),
+        ({"reset": heavier}, "wrote into sim.model"),
+        ({"rewards": lambda self, sim: {"x": sim.qpos.sum()}}, "reward.x is one NumPy number"),
+        ({"terminated": lambda self, sim: (sim.qpos > 1).any()}, "terminated is one NumPy number"),
+        (
+            {
+                "model": Puck.model.replace("<motor", '<motor joint="x"/><motor'),
+                "action_spec": rl_core.Bounded(-1, 1, 1),
+                "act": MujocoTask.act,
+            },
+            "has 2 actuators",
+        ),
     ],
 )
 def test_mistakes_are_named(members, message):

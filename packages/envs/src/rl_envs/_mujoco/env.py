@@ -28,6 +28,8 @@ from rl_envs._mujoco.task import MujocoTask
 from rl_envs._specs import FLAG, NUMBER, clipped_action, spec_of_rows
 from rl_envs._tasks import make_task
 
+_WATCHED_RESETS = 10  # watching copies every varied field, so it does not go on for ever
+
 
 class MujocoEnv(Env):
     """Many copies of a MuJoCo model, stepped in one call on threads. Other options go to its task.
@@ -57,6 +59,7 @@ class MujocoEnv(Env):
         **options: Any,
     ) -> None:
         import_extra("mujoco.batch", "'mujoco>=4.2'")
+        from rl_envs._mujoco.mistakes import model_unchanged
         from rl_envs._mujoco.simulation import Simulation, load_model
 
         self.task = task = make_task(MujocoTask, "mujoco-task", id, options)
@@ -78,9 +81,10 @@ class MujocoEnv(Env):
         self.action_spec = action.batched(num_envs)
         self._ages = np.zeros(num_envs, np.int64)
         self._renderer: Any = None
-        self._unstable = 0
-        task.setup(self.sim)
-        self._try_out(info_keys)
+        self._unstable = self._watched = 0
+        with model_unchanged(self.sim):
+            task.setup(self.sim)
+            self._try_out(info_keys)
 
     def _try_out(self, info_keys: Sequence[str]) -> None:
         """Find the forms of the data, and any mistake in the task, before a run starts."""
@@ -91,6 +95,7 @@ class MujocoEnv(Env):
         self.observation_spec = Composite(observation=self._row).batched(self._rows)
         self._advance(self.action_spec.zero())
         numbers, _ = self._numbers()
+        self._terminated()
         self.info_keys = convert.match_info_keys(info_keys, [numbers], self._rows)
         for key in (key for key in self.info_keys if key not in numbers):
             raise UsageError(f"the task gives no {key!r}. {did_you_mean(key, numbers)}")
@@ -118,7 +123,7 @@ class MujocoEnv(Env):
         unstable = self._advance(td["action"])
         self._ages += 1
         numbers, reward = self._numbers()
-        terminated = self._column(self.task.terminated(self.sim), FLAG, "terminated")
+        terminated = self._terminated()
         truncated = self._ages[:, None] >= (self.task.max_episode_steps or np.inf)
         info = {key: self._column(numbers[key], NUMBER, key) for key in self.info_keys}
         before, self._latest = self._latest, self._observe()
@@ -135,9 +140,19 @@ class MujocoEnv(Env):
 
     def _restart(self, rows: NDArray[np.intp]) -> None:
         self.sim.rewind(rows, self._keyframe)
-        self.task.reset(self.sim, rows, self._rng)
+        with self._watch(rows):
+            self.task.reset(self.sim, rows, self._rng)
         self.sim.refresh(rows)
         self._ages[rows] = 0
+
+    def _watch(self, rows: NDArray[np.intp]) -> contextlib.AbstractContextManager[None]:
+        """The first few resets of only some copies must leave the others as they are."""
+        if len(rows) == self._rows or self._watched == _WATCHED_RESETS:
+            return contextlib.nullcontext()
+        from rl_envs._mujoco.mistakes import others_unchanged
+
+        self._watched += 1
+        return others_unchanged(self.sim, rows)
 
     def _advance(self, action: torch.Tensor) -> NDArray[np.bool_]:
         """Act and step the physics. The result says which copies blew up."""
@@ -156,8 +171,20 @@ class MujocoEnv(Env):
         terms = self.task.rewards(self.sim)
         if not isinstance(terms, Mapping) or not terms:
             raise UsageError('a task\'s rewards must be a dict of terms, such as {"speed": speed}')
-        named = {f"reward.{k}": self._column(x, NUMBER, f"reward.{k}") for k, x in terms.items()}
+        named = {f"reward.{k}": self._of_each(x, NUMBER, f"reward.{k}") for k, x in terms.items()}
         return {**self.task.info(self.sim), **named}, np.sum([*named.values()], 0)
+
+    def _terminated(self) -> NDArray[np.bool_]:
+        return self._of_each(self.task.terminated(self.sim), FLAG, "terminated")
+
+    def _of_each(self, value: Any, spec: Unbounded, name: str) -> NDArray[Any]:
+        """A column in which no copy depends on the others, as it would after `sum()` or `any()`."""
+        if isinstance(value, np.generic) and self._rows > 1:
+            raise UsageError(
+                f"the task's {name} is one NumPy number for all {self._rows} copies; give axis=1 "
+                "to sum, any or norm, or for a constant use a plain Python number"
+            )
+        return self._column(value, spec, name)
 
     def _column(self, value: Any, spec: Unbounded, name: str) -> NDArray[Any]:
         """One number stands for the same in every row."""

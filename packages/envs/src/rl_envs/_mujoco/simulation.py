@@ -12,6 +12,7 @@ from mujoco.batch import Batch
 from numpy.typing import NDArray
 
 from rl_core import UsageError, find_file
+from rl_envs._mujoco.mistakes import refuse_uncomputed
 
 _NO_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value
 _BLOW_UPS = [
@@ -23,6 +24,8 @@ def load_model(source: Any) -> Any:
     if isinstance(source, mujoco.MjModel):
         return source
     try:
+        if isinstance(source, mujoco.MjSpec):
+            return source.compile()
         if isinstance(source, str) and "<mujoco" in source:
             return mujoco.MjModel.from_xml_string(source)
         if (file := find_file(os.fspath(source))) is None:
@@ -44,6 +47,7 @@ class Simulation(Batch):  # type: ignore[misc]
         """A computed field is filled at once, where MuJoCo would leave it 0 until the next step."""
         field = super().bind(name)
         if not field.flags.writeable and name not in self.computed:
+            refuse_uncomputed(self.model, name)
             self.computed[name] = field
             self.forward()
         return field

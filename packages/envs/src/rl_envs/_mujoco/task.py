@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_core import Spec
+from rl_core import Spec, UsageError
 
 Array = NDArray[Any]
 
@@ -23,7 +23,7 @@ class MujocoTask(ABC):
     """
 
     model: Any
-    """An XML file's path, the XML itself, or an `MjModel`."""
+    """An XML file's path, the XML itself, an `MjSpec` or an `MjModel`."""
     frame_skip: int = 1
     """How many physics steps an action lasts."""
     max_episode_steps: int | None = 1000
@@ -43,6 +43,11 @@ class MujocoTask(ABC):
 
     def act(self, sim: Any, action: Array, rng: np.random.Generator) -> None:
         """Do all that comes before the physics. Bounded actions have been clipped."""
+        if action.shape != sim.ctrl.shape:
+            raise UsageError(
+                f"the model has {sim.ctrl.shape[1]} actuators, but an action has the shape "
+                f"{list(action.shape[1:])}; define act to say how it sets sim.ctrl"
+            )
         sim.ctrl[:] = action
 
     @abstractmethod
