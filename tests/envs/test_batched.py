@@ -131,6 +131,31 @@ def test_evaluation_shares_the_simulator_and_no_episode_is_miscounted():
     assert rl_train.evaluate(run, episodes=2)["length_mean"] == 3.5
 
 
+@pytest.mark.parametrize("form", [torch.tensor, float])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_log_that_is_left_standing_counts_once(form, in_place):
+    """Isaac Lab writes its log when rows restart, and returns it again in each step after."""
+
+    class Standing(Lab):
+        def reset(self, seed=None, options=None):
+            self.log = self.extras["log"] = {"length": form(0.0)}
+            return super().reset()
+
+        def step(self, action):
+            age = self.seen[0, 1].item() + 1
+            *result, extras = super().step(action)
+            if in_place:
+                self.log["length"] *= 0
+                self.log["length"] += age
+            elif self.truncated[0]:
+                self.log = {"length": form(age)}
+            return *result, extras | {"log": self.log}
+
+    env = BatchedEnv(Standing, num_envs=1)
+    rl_core.rollout(env, 6, break_when_any_done=False)
+    assert env.rl_log() == {"length": 2 if in_place else 3}
+
+
 def test_a_simulator_that_saves_its_state_resumes_exactly_and_is_not_disturbed():
     recipe = RECIPE | {"env": RECIPE["env"] | {"id": SavedLab, "info_keys": ["time"]}}
     whole = rl_train.train(recipe, quiet=True)

@@ -137,7 +137,9 @@ class BatchedEnv(Env):
     def reset(self, td: TensorDictBase | None = None) -> TensorDictBase:
         if td is None or "_reset" not in td or self._latest is None:
             self._interface.end_episodes(self._idle)
-            self._latest, self._seed = self._observe(self._interface.reset(self._seed)[0]), None
+            first, info = self._interface.reset(self._seed)
+            self._latest, self._seed = self._observe(first), None
+            self._log.note(info.get("log"))  # which tells of episodes that were cut, or of none
             if self._staggers:
                 self._stagger()
             self._done = torch.zeros(self._rows, 1, dtype=torch.bool, device=self.device)
@@ -153,9 +155,10 @@ class BatchedEnv(Env):
         following["reward"] = self._column(outcome.reward, NUMBER, "reward")
         before, self._latest = self._latest, self._observe(outcome.observation)
         following["observation"] = self._latest
+        any_ended = not self.autoreset and bool(following["done"].any())
         if self.autoreset:
             td.set("mask", ~self._done)
-        elif following["done"].any():
+        elif any_ended:
             ended = following["done"].squeeze(-1)
             following["observation"] = self._with_final(outcome, before, ended)
             self._check_restarts(following["truncated"])
@@ -165,7 +168,7 @@ class BatchedEnv(Env):
         for key in self.info_keys:
             column = infos.column(outcome.info, key, self._rows)
             following["info", key] = torch.from_numpy(column).to(self.device)
-        self._log.add(outcome.info.get("log"))
+        self._log.add(outcome.info.get("log"), ended=any_ended)
         return td.set("next", TensorDict(following, self.batch_size))
 
     def _stagger(self) -> None:

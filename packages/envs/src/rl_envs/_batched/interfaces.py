@@ -99,7 +99,7 @@ class RslRlStyle(GymStyle):
         observation = self.simulator.get_observations()
         if isinstance(observation, tuple):
             raise UsageError("get_observations must return its groups alone, as from rsl_rl 3 on")
-        return observation, {}
+        return observation, {"log": _log_in(find(self.simulator, "extras"))}
 
     def step(self, action: Any) -> Outcome:
         self._stepped, result = True, self.simulator.step(action)
@@ -112,7 +112,7 @@ class RslRlStyle(GymStyle):
         done = torch.as_tensor(done).flatten() != 0
         timed_out = torch.as_tensor(extras.get("time_outs", False), device=done.device).flatten()
         truncated = done & (timed_out != 0)
-        info = {**extras, "log": extras.get("episode", extras.get("log"))}
+        info = {**extras, "log": _log_in(extras)}
         return Outcome(observation, reward, done & ~truncated, truncated, info, final_in(extras))
 
     def end_episodes(self, idle: Callable[[], Any]) -> None:
@@ -129,6 +129,10 @@ class RslRlStyle(GymStyle):
             "the simulator has no reset(), and does not end its episodes when episode_length_buf "
             "is set to max_episode_length; give it one or the other"
         )
+
+
+def _log_in(extras: object) -> Any:
+    return extras.get("episode", extras.get("log")) if isinstance(extras, Mapping) else None
 
 
 class StableBaselinesStyle(GymStyle):
