@@ -24,6 +24,7 @@ from llm_models import plain_log_prob, tiny_model, word_tokenizer
 import rl_train
 from rl_core import UsageError
 from rl_envs_llm import CompletionCollector, Sampler, make_batch
+from rl_envs_llm._finetune.summary import examples
 from rl_objectives import GroupRelativeEstimator, GRPOLoss
 
 
@@ -144,13 +145,24 @@ def test_a_result_is_a_reward_or_goes_to_the_envs():
         say(client, "a")
         return given
 
-    for given, total in [("text", 10), ([1], 10), (2, 12), ({"score": 3, "steps": 7}, 13)]:
+    for given, total in [("text", 10), ([1], 10), (2, 10), ({"score": 3, "steps": 7}, 13)]:
         with agent_env(lm, agent, prompts=[{"prompt": "a", "given": given}], reward=reward) as env:
             (episode,) = env.play(Sampler(lm))
         said = episode.calls[0].text
         assert seen[-1] == (given if given == "text" else said, given, said)
         assert episode.total_reward == total
     assert episode.metrics["reward/agent/steps"] == 7
+
+
+def test_a_number_is_an_answer_if_a_reward_takes_the_result_and_otherwise_a_reward():
+    lm = chat_lm()
+
+    def total(answer, reward):
+        with agent_env(lm, lambda client: [say(client, "a"), answer][1], reward=reward) as env:
+            return env.play(Sampler(lm))[0].total_reward
+
+    assert [total(x, lambda result: result == 42) for x in (42, 1000, torch.nan)] == [1, 0, 0]
+    assert total(42, lambda completion: -1) == 41
 
 
 def test_rewards_that_read_messages_get_the_agents_answer_and_not_its_drafts():
@@ -205,6 +217,33 @@ def test_an_agent_that_gives_up_at_a_limit_is_cut_and_not_left_out():
     assert episode.total_reward == -1
 
 
+@pytest.mark.parametrize("reward", [None, lambda: 0])
+@pytest.mark.parametrize(("scores", "wanted"), [((-3, -2, -9), -3), ((3, 2, -9), 0)])
+def test_giving_up_at_a_limit_earns_no_more_than_finishing(reward, scores, wanted):
+    left = {"a": [*scores[:2], None], "b": [scores[2]] * 3}
+
+    def agent(client, prompt):
+        score = left[prompt].pop()
+        while say(client, prompt) is not None and score is None:
+            pass
+        return score
+
+    lm = chat_lm()
+    with agent_env(lm, agent, prompts=["a", "b"], num_envs=2, max_turns=2, reward=reward) as env:
+        episodes = env.play(Sampler(lm), samples=3)
+    assert [episode.total_reward for episode in episodes if episode.truncated] == [wanted]
+
+
+def test_a_sample_says_where_a_call_does_not_go_on_from_the_last():
+    lm = chat_lm()
+    with agent_env(lm, lambda client: len(say(client, "a b") + say(client, "a c"))) as env:
+        (episode,) = env.play(Sampler(lm))
+    (shown,) = examples([episode], lm.tokenizer, rewarded=True)
+    first, second = (lm.tokenizer.decode(call.tokens) for call in episode.calls)
+    mark = "[another context, after the first 2 of the prompt's 4 tokens]"
+    assert shown["completion"] == f"{first}\n\n{mark}\nc i {second}"
+
+
 def test_a_setting_that_would_bias_training_is_refused_unless_it_is_the_models_or_overridden():
     lm = chat_lm(temperature=0.5)
 
@@ -235,6 +274,8 @@ def test_a_setting_that_would_bias_training_is_refused_unless_it_is_the_models_o
         (lambda client: [say(client, "a"), np.float32("inf")][1], {"reward": lambda: 0}, "inf"),
         (lambda client: 0, {"stop": "a"}, "env.stop cannot go with it"),
         (lambda client: 0, {"prompts": [{"prompt": "a", "system": "b"}]}, "no parameter `system`"),
+        (lambda client: 0, {"chat": False}, "env.chat = false cannot go with it"),
+        (lambda client, model: 0, {"prompts": [{"prompt": "a", "model": "b"}]}, "`model`.*rename"),
         (lambda client: {}[0], {}, "KeyError.*\n.*test_agent_training.py"),
     ],
 )

@@ -8,6 +8,7 @@ from typing import Any
 import openai
 
 import rl_core
+from rl_agents._host import MODEL
 from rl_core import UsageError, checked, import_extra
 
 _Function = Callable[..., Any] | str
@@ -37,11 +38,10 @@ class OpenEnvAgent:
     async def __call__(
         self,
         client: openai.AsyncOpenAI,
-        model: str,
         prompt: str | list[Any],
         seed: int | str | None = None,
         reset: dict[str, Any] | None = None,
-    ) -> float:
+    ) -> dict[str, float]:
         is_text, total = isinstance(prompt, str), 0.0
         messages: Any = [{"role": "user", "content": prompt}] if is_text else prompt
         options = {**(reset or {}), **({} if seed is None else {"seed": int(seed)})}
@@ -50,7 +50,7 @@ class OpenEnvAgent:
             messages[-1]["content"] += f"\n\n{self._show(result.observation)}"
             while not result.done:
                 try:
-                    reply = await client.chat.completions.create(model=model, messages=messages)
+                    reply = await client.chat.completions.create(model=MODEL, messages=messages)
                 except openai.BadRequestError as error:
                     if error.code in ("episode_limit", "context_length_exceeded"):
                         break
@@ -65,7 +65,7 @@ class OpenEnvAgent:
                     total, answer = total + (result.reward or 0), self._show(result.observation)
                 messages += [{"role": "assistant", "content": text}]
                 messages += [{"role": "user", "content": answer}]
-        return total
+        return {"score": total}
 
     def _show(self, observation: dict[str, Any]) -> str:
         if self._observation is None:

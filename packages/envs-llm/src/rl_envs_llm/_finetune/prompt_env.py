@@ -52,7 +52,8 @@ class PromptEnv(LLMHashingEnv):
             `datasets.Dataset`; or a list of rows.
         reward: "file.py:function", a `reward` component or a reward model; or a list of those,
             which are added up. A function asks by parameter name for any of `prompt`,
-            `completion`, `prompt_ids`, `completion_ids` and the columns.
+            `completion`, `prompt_ids`, `completion_ids` and the columns. One that could take
+            either a sample or a batch, as `f(answer, **kwargs)` could, is first called with lists.
         reward_weights: One for each reward.
         agent: A function, as in "agent.py:run", that plays an episode through an OpenAI client.
             It returns a reward, or something for `reward` to score. It needs the plugin rl-agents.
@@ -138,8 +139,9 @@ class PromptEnv(LLMHashingEnv):
         self.pass_reward, self._groups = pass_reward, itertools.count()
         agents = None
         if agent is not None:
-            unused = {"environment": environment, "tools": tools, "stop": stop, "system": system}
-            for name in (name for name, x in {**unused, "lockstep": lockstep}.items() if x):
+            unused: dict[str, object] = {"environment": environment, "tools": tools, "stop": stop}
+            unused |= {"system": system, "lockstep": lockstep, "chat = false": chat is False}
+            for name in (name for name, x in unused.items() if x):
                 raise UsageError(f"an agent makes its own calls, so env.{name} cannot go with it")
             messages = Chat(module, chat_template_kwargs=chat_template_kwargs)
             agents = Agents(

@@ -82,6 +82,9 @@ def examples(
             chains.append([*call.context, *call.tokens])
         starts = [common_length(np.array(prompt), np.array(chain)) for chain in chains]
         texts = [tokenizer.decode(x[start:]) for x, start in zip(chains, starts, strict=True)]
+        for index, start in enumerate(starts[1:], 1):
+            shared = f"the first {start:,} of the prompt's {len(prompt):,} tokens"
+            texts[index] = f"[another context, after {shared}]\n{texts[index]}"
         shown[tuple(texts)] = {
             "prompt": _shortened(tokenizer.decode(prompt[: starts[0]]), _PROMPT),
             "completion": _shortened("\n\n".join(texts), _COMPLETION),

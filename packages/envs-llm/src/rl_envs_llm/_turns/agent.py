@@ -4,7 +4,7 @@ import functools
 import inspect
 import numbers
 import reprlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -61,6 +61,11 @@ class Agents:
     def check(self, columns: Collection[str], where: str) -> None:
         """Refuse an agent that needs more than these columns, and what the host offers."""
         self._parameters.check([*self.host.offered, *columns], where)
+        for name in sorted(self._parameters.names.intersection(self.host.offered, columns)):
+            raise UsageError(
+                f"{self._parameters.title} would get the endpoint's `{name}`, and not that column "
+                f"of {where}; rename the column, or drop the parameter"
+            )
 
     def without_columns(self, prompt: Prompt) -> Prompt:
         """A row's prompt alone. A column such as `system` is shown only if the agent takes it."""
@@ -91,10 +96,25 @@ class Agents:
         episode.truncated = caller.is_cut
         episode.turns = [self._chat.read(call) for call in episode.calls]
         game.text = game.result if isinstance(game.result, str) else episode.turns[-1]["content"]
-        if not fault:
-            self._read_reward(game)
-        elif not self._is_scored:
-            episode.calls[-1].reward = self._failure_reward or 0.0
+        game.gave_up = fault is not None
+
+    def pay(self, games: Sequence[Game], *, is_result_read: bool) -> None:
+        """Give these finished games the rewards that their agents returned.
+
+        Args:
+            games: Whole groups, less the episodes that failed.
+            is_result_read: Whether a reward takes `result`. A bare number is then an answer.
+        """
+        lowest = dict.fromkeys((game.episode.group for game in games), 0.0)
+        for game in (game for game in games if not game.gave_up):
+            if not (is_result_read and score_of(game.result) is game.result):
+                self._read_reward(game)
+            group = game.episode.group
+            lowest[group] = min(lowest[group], game.episode.calls[-1].reward)
+        # Where rewards are costs, a plain 0 would teach the model to run into the limit.
+        fixed = None if self._is_scored else self._failure_reward
+        for episode in (game.episode for game in games if game.gave_up):
+            episode.calls[-1].reward = lowest[episode.group] if fixed is None else fixed
 
     def _as_sent(self, request: Request, count: int) -> Call:
         """A call as far as the agent had it, which may have left a stream early."""

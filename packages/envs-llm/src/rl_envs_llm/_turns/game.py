@@ -52,6 +52,7 @@ class Game:
         environment: Its instance of the user's class.
         text: What the model said in its latest turn.
         result: What its agent returned.
+        gave_up: Whether its agent raised an exception at a limit, and so returned nothing.
         number: Its place among the games that run together, in which order they are served.
         worker: The thread for the user's plain functions.
     """
@@ -64,6 +65,7 @@ class Game:
     environment: Any = None
     text: str = ""
     result: Any = None
+    gave_up: bool = False
     tool_calls: int = 0
     tool_errors: int = 0
     number: int = 0

@@ -30,6 +30,8 @@ def check_columns(player: Player, rewards: WeightedRewards, prompts: Sequence[Pr
 def score(player: Player, rewards: WeightedRewards, games: Sequence[Game], rows: int) -> None:
     """Give each finished game's episode its reward and its metrics. The data has so many `rows`."""
     games = [game for game in games if game.episode.error is None]
+    if player.agents:
+        player.agents.pay(games, is_result_read=rewards.ask_for(["result"]))
     for game in games:
         calls, metrics = game.episode.calls, game.episode.metrics
         if player.has_replies:
