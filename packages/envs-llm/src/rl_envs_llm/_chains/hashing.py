@@ -25,7 +25,7 @@ class ChainHash:
     polynomial, so no pattern of tokens cancels out. It is not cryptographic.
 
     Any callable with the same arguments and result can take its place. Give it a `name`, which
-    saved forests record.
+    saved forests record. This one's is `splitmix64-sum-v1`.
     """
 
     name = "splitmix64-sum-v1"
