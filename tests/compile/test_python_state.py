@@ -74,7 +74,7 @@ class Own(nn.Module):
         self.notes, self.hidden = Notes(), Gain()
         self.weak = weakref.ref(self.hidden)
         self.other, self.value = torch.full((), 2.0), multiprocessing.Value("d", 1.0)
-        self.rng = np.random.default_rng(0)
+        self.rng, self.random = np.random.default_rng(0), random.Random(0)
 
     def forward(self, td):
         error = self.extra(self, self.network(td["x"])) - td["y"]
@@ -239,7 +239,8 @@ EAGER = {
     "item": (lambda s, x: x * x.mean().item(), "depends on the values in a tensor"),
     "a mask as an index": (lambda s, x: x + x[x > 0].sum() / 9, "depends on the values in a"),
     "numpy": (lambda s, x: x * float(x.detach().numpy().max()), "depends on the values in a"),
-    "random": (lambda s, x: x * random.random(), "it calls Random.random()"),
+    "random": (lambda s, x: x * random.choice([1, 2]), "it calls Random.choice()"),
+    "one's own random": (lambda s, x: x * s.random.uniform(0, 1), "draws from a random.Random"),
     "np.random": (lambda s, x: x * np.random.rand(), "it calls RandomState.rand()"),
     "generator": (lambda s, x: x * s.rng.random(), "it calls random()"),
     "a fresh generator": (lambda s, x: x + 0 * np.random.default_rng().random(), "(test_python"),
@@ -248,7 +249,7 @@ EAGER = {
     "clock": (lambda s, x: x + 0 * time.time(), "calls time()"),
     "print": (lambda s, x: print("here") or x, "calls print()"),
     "history": (lambda s, x: s.history.append(x) or x, "history keeps changing"),
-    "data": (lambda s, x: setattr(s.scale, "data", s.scale * 0.9) or x * s.scale, "(test_python"),
+    "data": (lambda s, x: setattr(s.scale, "data", s.scale * 0.9) or x * s.scale, "to .data (test"),
     "seeding": (lambda s, x: torch.manual_seed(1) and x + torch.randn(()), "calls manual_seed()"),
     "freezing": (lambda s, x: s.network[0].requires_grad_(False) and x, "calls requires_grad_()"),
     "cached": (lambda s, x: x * projection(), "calls projection(), whose results are cached"),
@@ -266,6 +267,12 @@ def test_what_cannot_be_followed_runs_eagerly_after_one_line(graphs, caplog, nam
     assert line.startswith("cannot compile the update")
     assert reason in line
     assert len(graphs) <= 8 * ("keeps changing" in line)
+
+
+@pytest.mark.parametrize("draw", [random.random, lambda: random.randint(1, 2)])
+def test_pythons_draws_are_never_frozen(graphs, draw):
+    """Some versions of Dynamo follow them, and others leave them to eager code."""
+    assert_follows(lambda s, x: x * draw())
 
 
 def test_a_gradient_hook_is_never_dropped(graphs, caplog):

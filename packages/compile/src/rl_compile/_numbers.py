@@ -26,6 +26,7 @@ _TAKE_TENSORS = {
 }
 _KEYWORDS = {"min", "max", "other", "weight"}
 _FACTORIES = {"tensor", "as_tensor", "scalar_tensor", "new_tensor", "full", "full_like", "new_full"}
+_REBINDING = {"set_", "shallow_copy_data_"}  # after which a tensor has other memory
 Kind = tuple[torch.dtype, torch.device]
 
 
@@ -46,6 +47,8 @@ class Split:
         inputs = [x for x in nodes if x.op == "placeholder"]
         self._on_host: set[Node] = set()
         for node in nodes[:-1]:
+            if getattr(node.target, "__name__", node.target) in _REBINDING:
+                raise Uncompilable("it assigns to .data" + place(node))
             if not _torch.is_known_at_capture(_example(node)):
                 raise Uncompilable(READS_A_VALUE + place(node))
             if self._is_of_numbers(node):

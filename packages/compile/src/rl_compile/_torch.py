@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import logging
+import random
 import re
 import subprocess
 import types
@@ -46,7 +47,8 @@ _OF_A_LIBRARY = re.compile(
 )
 _SWITCHES = re.compile("hooks|interaction|_mode\\b|aggregate")
 _CALLED = (
-    r"context: (?:.*?qualname: ([\w.]+)|builtin (\w+)|call_method \S+ (\w+)|.*? method ([\w.]+))"
+    r"context: (?:.*?qualname: ([\w.]+)|builtin (\w+)|call_method \S+ (\w+)|.*? method ([\w.]+)"
+    r"|Called `(?:\w+\.)*(\w+))"
 )
 _serial_numbers = itertools.count()
 
@@ -87,11 +89,16 @@ def _guards_to_keep(guards: Sequence[Any]) -> list[bool]:
 
 
 def _refuse_blind_spots(guards: Sequence[Any]) -> None:
-    """Dynamo ignores a function's cache, and never checks the attributes of a subclass of dict."""
+    """Dynamo ignores a function's cache, and never checks the attributes of a subclass of dict.
+
+    Some of its versions also give a generator of Python's the same state in every call.
+    """
     names = {guard.name for guard in guards}
     for guard in guards:
         if cached := re.search(r"(\w+)\W*\.__wrapped__", guard.name):
             raise Uncompilable(f"it calls {cached[1]}(), whose results are cached")
+        if isinstance(guard.value, random.Random) and guard.value is not random._inst:
+            raise Uncompilable("it draws from a random.Random, which a graph cannot repeat")
         own = getattr(guard.value, "__dict__", {}) if isinstance(guard.value, dict) else {}
         for name in (x for x in own if own is not guard.value and f"{guard.name}.{x}" in names):
             raise Uncompilable(f"it reads the attribute {name} of a dict, which cannot be watched")
