@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from tensordict import TensorDictBase
 
 from rl_core import Env, UsageError, distributed, optional
-from rl_core.batch import real_steps, team_view
+from rl_core.batch import team_view
 from rl_train._collect.episode_sums import frame_mask
+from rl_train._collect.sides import present as present_in
 
 log = logging.getLogger("rl_train")
 
@@ -30,6 +31,8 @@ class Infos:
         self._sizes = {x: env.observation_spec[x].shape[-1] if x else 1 for x in env.groups}
         self.names = [[team or "", key] for team in self._groups for key in self._keys]
         """The team and the key of each column that `add` returns."""
+        self.ignored: dict[Any, NDArray[np.bool_]] = {}
+        """For each team, the agents that an opponent plays throughout."""
         self._totals: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))
         self._lacking: set[str] = set()
 
@@ -47,24 +50,26 @@ class Infos:
             view = team_view(steps, team, self._groups)
             present, last = counted[..., None], ended[..., None]  # with an axis of agents
             if team:
-                if (real := real_steps(view)) is not None:
-                    present = present & real.numpy(force=True)
+                if (real := present_in(view)) is not None:
+                    present = present & real
                 last = present & (last | view["next", "done"].numpy(force=True)[..., 0])
             for key in self._keys:
                 values = view["next", "info", key].numpy(force=True).reshape(*ended.shape, -1)
                 given = present & ~np.isnan(values)
+                unreported[key] = unreported[key] & ~(given & last).any(-1)
+                given = given & ~self.ignored.get(team, np.False_)
                 columns.append(values.sum(-1, np.float64, where=given))
                 final = values[given & last]
                 self._count("info", team, key, final.sum(dtype=np.float64), len(final))
                 self._count("info_mean", team, key, columns[-1].sum(), int(given.sum()))
-                unreported[key] = unreported[key] & ~(given & last).any(-1)
         self._warn_of({key for key, places in unreported.items() if places.any()})
         return np.stack(columns, -1)
 
     def add_episodes(self, sums: NDArray[np.float64]) -> None:
         """Take in whole episodes, each with the sum of what `add` returned for its steps."""
         for (team, key), total in zip(self.names, sums.sum(0), strict=True):
-            self._count("info_sum", team, key, total, len(sums) * self._sizes[team or ()])
+            agents = self._sizes[team or ()] - int(np.sum(self.ignored.get(team, 0)))
+            self._count("info_sum", team, key, total, len(sums) * agents)
 
     def means(self, *, over_ranks: bool = False) -> dict[str, float]:
         """Those of what was added since the last call."""

@@ -1,22 +1,26 @@
 """The metrics of what a run has collected."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rl_core import Env, distributed
+from rl_core import Env, distributed, optional
 from rl_train._collect.episode_sums import EpisodeSums, frame_mask
 from rl_train._collect.infos import Infos
-from rl_train._collect.sides import Scoreboard
+from rl_train._collect.sides import ONE_REWARD, Scoreboard
 
 
 class Returns:
     """Follows the returns, the lengths and the infos of episodes from batch to batch."""
 
-    def __init__(self, env: Env) -> None:
-        self._board, self._infos = Scoreboard(env), Infos(env)
+    def __init__(self, env: Env, loss: object = None) -> None:
+        losses = loss.values() if isinstance(loss, dict) else [loss]
+        as_one = any(optional.Loss(x).learns_whole_side for x in losses)
+        self._board, self._infos = Scoreboard(env, one_reward=as_one), Infos(env)
         # For each open episode: the board's returns so far, and then its length.
         self.columns = self._board.width + 1
         self._returns = EpisodeSums(self.columns)
@@ -28,6 +32,9 @@ class Returns:
         real = frame_mask(batch)
         if self._board.groups[0] == () and ("next", "reward") not in batch:  # it is supervised
             return sum(distributed.all_gather(int(real.sum()))), {}
+        if self._board.one_reward:
+            self._board.note_pay(batch)
+            self._board.one_reward = all(distributed.all_gather(self._board.one_reward))
         steps = np.ones((np.count_nonzero(real), self.columns))
         steps[:, :-1] = self._board.rewards(batch)[real]
         own = len(steps), self._returns.add(batch, real, steps)
@@ -40,6 +47,14 @@ class Returns:
             self._infos.add_episodes(ended[ended[:, -1] > 0, :-1])
             metrics |= self._infos.means(over_ranks=True)
         return sum(frames), metrics
+
+    def carried(self) -> dict[str, Tensor]:
+        """What training has shown of the env's rewards, which an evaluation may not show again."""
+        return {ONE_REWARD: torch.tensor(True)} if self._board.one_reward else {}
+
+    def load_carried(self, read: Callable[[], Mapping[str, Tensor]]) -> None:
+        if self._board.one_reward:
+            self._board.one_reward = distributed.on_rank_zero(lambda: ONE_REWARD in read())
 
     def clear(self) -> None:
         """Forget the episodes that are open."""

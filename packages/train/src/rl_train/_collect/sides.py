@@ -12,6 +12,8 @@ from rl_core import Env, optional, refuse, sides_by_team
 from rl_core.batch import blank, real_steps, team_view
 
 MOST_PLAYERS = 8
+ONE_REWARD = "returns.one_reward"
+"""A checkpoint carries this name while its run's `Scoreboard.one_reward` is true."""
 ASK = 'say who wins together, as in env.sides = { red = ["red_0", "red_1"], blue = ["blue_0"] }'
 
 
@@ -29,9 +31,12 @@ class Scoreboard:
 
     An env's only team may be rivals, whose mean would say nothing. So if it is small, its agents
     are players. Unless the env's sides are known, its teams or else its players stand for them.
+
+    Where agents learn from one reward, it is their team's mean however many of them are there. That
+    is so on known sides, and with `one_reward`, which is for a lone team that a loss takes for one.
     """
 
-    def __init__(self, env: Env) -> None:
+    def __init__(self, env: Env, *, one_reward: bool = False) -> None:
         self.groups: list[Any] = list(env.groups)
         self.sizes = [env.observation_spec[x].shape[-1] if x else 1 for x in self.groups]
         self.players: list[str] = []
@@ -40,6 +45,8 @@ class Scoreboard:
             unnamed = [f"{team}_{index}" for index in range(size)]
             self.players = list(optional.Env(env).group_map.get(team, unnamed))
         self.known_sides = list(optional.Env(env).sides)
+        self.is_lone_team = len(self.groups) == 1 and bool(team) and not self.known_sides
+        self.one_reward = one_reward and self.is_lone_team
         self._names = [*self.groups, *self.players, *self.known_sides]
         self.width = len(self._names)
         seats: list[Mapping[str, list[int]]]
@@ -64,13 +71,34 @@ class Scoreboard:
             shape = rewards[team].shape
             by_agent = real is not None and real.shape == shape
             counted[team] = real.numpy(force=True) if by_agent else np.broadcast_to(True, shape)
-        columns = [x.mean(-1, keepdims=True) for x in rewards.values()]
-        columns += [*rewards.values()] * bool(self.players)
+        players, of_sides = [*rewards.values()] * bool(self.players), []
         if self.known_sides:  # all of a side's agents have its one reward
-            columns += [_sum(x, rewards) / np.maximum(_sum(x, counted), 1) for x in self.sides]
+            of_sides = [_sum(x, rewards) / np.maximum(_sum(x, counted), 1) for x in self.sides]
+            rewards = {team: np.empty_like(x) for team, x in rewards.items()}
+            for side, reward in zip(self.sides, of_sides, strict=True):
+                for team, places in side.seats.items():
+                    rewards[team][..., places] = reward
         elif len(self.groups) > 1:
             self._note_cancelling(rewards)
-        return np.concatenate(columns, -1)
+        means = [x.mean(-1, keepdims=True) for x in rewards.values()]
+        if self.one_reward:
+            (own,) = rewards.values()
+            count = self._present(steps, own.shape).sum(-1, keepdims=True)
+            means = [own.sum(-1, keepdims=True) / np.maximum(count, 1)]
+        return np.concatenate([*means, *players, *of_sides], -1)
+
+    def note_pay(self, steps: TensorDictBase) -> None:
+        """Once agents are paid unequally, each is paid for its own part, and the absent earn 0."""
+        if self.one_reward:
+            own = self._of_agents(steps, self.groups[0])[0]
+            here = self._present(steps, own.shape)
+            highest = own.max(-1, where=here, initial=-np.inf)
+            self.one_reward = not (highest > own.min(-1, where=here, initial=np.inf)).any()
+
+    def _present(self, steps: TensorDictBase, shape: tuple[int, ...]) -> NDArray[np.bool_]:
+        """Which of a lone team's agents are there."""
+        here = present(team_view(steps, self.groups[0], self.groups))
+        return here if here is not None and here.shape == shape else np.broadcast_to(True, shape)
 
     def _note_cancelling(self, rewards: Mapping[str, NDArray[np.float64]]) -> None:
         for team, own in rewards.items():
@@ -131,6 +159,12 @@ class Scoreboard:
             real = real_steps(view)
         reward = reward if real is None else blank(reward, real.cpu())
         return (reward.squeeze(-1) if team else reward).numpy(force=True), real
+
+
+def present(view: TensorDictBase) -> NDArray[np.bool_] | None:
+    """Which of a team's agents are there, an opponent's included; or None if it does not say."""
+    real = real_steps(view, key="present" if "present" in view else "mask")
+    return None if real is None else real.numpy(force=True)
 
 
 def _sum(side: Side, by_team: Mapping[str, NDArray[Any]]) -> Any:

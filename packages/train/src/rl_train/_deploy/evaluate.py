@@ -22,7 +22,7 @@ from rl_train._collect.collector import act
 from rl_train._collect.episode_sums import frame_mask
 from rl_train._collect.infos import Infos, SimulatorLog
 from rl_train._collect.opponents import Opponent, Player, Seats, seats_against, sides_of, take_seats
-from rl_train._collect.sides import Scoreboard, Side
+from rl_train._collect.sides import ONE_REWARD, Scoreboard, Side
 from rl_train._deploy.compiled_play import CompiledPlay
 from rl_train._deploy.fit import misfit
 from rl_train._deploy.players import Named, load_player, resolve
@@ -144,7 +144,8 @@ class Evaluator:
             on_failure.callback(self.close)
             if fault := misfit(self.module, builder["env"], self.env, self.device):
                 raise UsageError(f"the policy does not fit the env of evaluation: {fault}")
-            env_statistics.fix(self.env, statistics())
+            env_statistics.fix(self.env, carried := statistics())
+            self.score_as(carried)
             name = opponent or builder.plan.settings.eval_opponent or self._default_opponent()
             with builder.plan.origin.sources.in_use():
                 self._opponent = None if name == "none" else self.load_player(name)
@@ -165,6 +166,10 @@ class Evaluator:
             playing = [side for side in self._board.sides if side.seats.keys() - self._frozen]
             scores = self._against(lambda td, _: self._act(td), self._opponent, playing, watch)
             return scores | self._infos.means()
+
+    def score_as(self, carried: Mapping[str, torch.Tensor]) -> None:
+        """Count a team's reward as training does."""
+        self._board.one_reward = ONE_REWARD in carried and self._board.is_lone_team
 
     def load_player(self, name: Named) -> Player:
         sides_of(self._board)
@@ -215,6 +220,7 @@ class Evaluator:
         games: dict[str, list[NDArray[Any]]] = collections.defaultdict(list)
         for side in sides:
             seats = seats_against(board, torch.full(self.env.batch_size, board.sides.index(side)))
+            self._infos.ignored = {team: x[0].numpy() for team, x in seats.items()}
             episodes = self._play(watch, functools.partial(_versus, player, opponent, seats))
             self._warn_of_one_game(opponent, episodes)
             own = {"return_mean": episodes[:, side.column], **board.outcomes(episodes, side)}

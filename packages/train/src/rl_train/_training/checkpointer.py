@@ -63,7 +63,8 @@ class Checkpointer:
         self.run, self.settings, self.device, self.envs = run, settings, builder.device, envs
         self.growth, self._statistics = builder.growth, statistics
         self._secrets = builder.plan.secrets
-        self.returns, self.goal = Returns(run.components["env"]), Goal(settings)
+        self.returns = Returns(run.components["env"], run.components.get("loss"))
+        self.goal = Goal(settings)
         self.module, self._directory = run.components["module"], run._home
         self.setup = setup  # the recipe and the files' digests, for each checkpoint to note
         self._scheduler, self._options = scheduler, OptionChanges(builder)
@@ -146,7 +147,7 @@ class Checkpointer:
         distributed.on_rank_zero(lambda: self._write([], score=None, keep=0, **options))
 
     def _write(self, states: list[dict[str, Any]], **options: Any) -> None:
-        carried = self.learnt.tensors() | self._statistics.for_checkpoint()
+        carried = self.learnt.tensors() | self._statistics.for_checkpoint() | self.returns.carried()
         place = self._directory, self.run.frames, self.module
         changes = {"scheduled": self._scheduler.module_values(), "layers": self.growth.describe()}
         setup = self.setup | changes
@@ -198,6 +199,7 @@ class Checkpointer:
                 log.warning("%s, so its episodes start afresh%s", cause, self.envs.describe_loss())
             randomness.seed_envs(run.components, self.settings.seed, f"env after {run.frames}")
             self._statistics.load(distributed.on_rank_zero(checkpoint.load_carried))
+        self.returns.load_carried(checkpoint.load_carried)
         self._options.restore(state["options"], changed)
         randomness.set_random_state(state["random"], self.device)
         if count != ranks:

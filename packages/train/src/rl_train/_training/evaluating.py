@@ -55,8 +55,11 @@ def evaluate_between_batches(
     evaluator: Evaluator | None, builder: Builder, returns: Returns, frames: int
 ) -> dict[str, float]:
     """A shared simulator then gets its state back. If it cannot save that, it starts afresh."""
-    if evaluator is None or not evaluator.shared:
-        return evaluator() if evaluator else {}
+    if evaluator is None:
+        return {}
+    evaluator.score_as(returns.carried())
+    if not evaluator.shared:
+        return evaluator()
     state = copy.deepcopy(optional.Env(builder["env"]).state_dict())
     scores = evaluator()
     if state:
