@@ -32,7 +32,7 @@ from rl_core import (
 from rl_marl._envs.limits import check_counts
 from rl_marl._envs.pettingzoo_state import state_converter
 from rl_marl._envs.pettingzoo_team import Team
-from rl_marl._envs.sides import Sides, known_sides, own_sides
+from rl_marl._envs.sides import HeldInfos, Sides, known_sides, own_sides
 from rl_marl._envs.teams import GroupMap, teams
 from rl_marl._envs.turns import Turns
 
@@ -102,6 +102,7 @@ class PettingZooWrapper(Env):
         # The known games' agents never leave early, so they need not be able to wait.
         self._allies = [{ids[x] for x in side} for side in (sides or {}).values() if side[1:]]
         self._waiting: set[Any] = set()  # agents that have left a side which plays on
+        self._infos = HeldInfos()
         masks = any(isinstance(x, Mapping) and "action_mask" in x for x in infos.values())
         self._teams = {
             team: Team(
@@ -129,7 +130,7 @@ class PettingZooWrapper(Env):
         if td is None or "_reset" not in td or td["_reset"].any():
             seed, self._seed = self._seed, None
             result = self.pettingzoo_env.reset(seed=seed)
-            self._finished, self._waiting = set(), set()
+            self._finished, self._waiting, self._infos = set(), set(), HeldInfos()
             self._latest = self._observe(*_dicts(result, "reset", "observations", "infos"))
         return self._latest.copy()
 
@@ -171,7 +172,7 @@ class PettingZooWrapper(Env):
             for key, ended in ends.items():
                 following[name].set(key, team.flags(ended))
             for key in self.info_keys:
-                column = convert.info_column([infos.get(agent) for agent in team.agents], key)
+                column = self._infos.column(infos, key, team.agents, self._waiting)
                 following[name].set(("info", key), torch.from_numpy(column))
         if self._side_rewards.are_shared:
             present = torch.cat([team.flags(paid)[:, 0] for team in self._teams.values()])
