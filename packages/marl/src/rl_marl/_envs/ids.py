@@ -5,11 +5,20 @@ import importlib.util
 import re
 from pathlib import Path
 
+import rl_core
+
 GYM_TEAM_LIBRARIES = {"Foraging-": "lbforaging", "rware-": "rware"}  # which register ids on import
+_BASES = {
+    "pettingzoo.ParallelEnv": "pettingzoo",
+    "pettingzoo.AECEnv": "pettingzoo",
+    "rl_envs.TeamTask": "tensor-team",
+}
 
 
 def env_table(id: str) -> dict[str, str] | None:
     """A recipe's `[env]` for that id, or None if it is not one of ours."""
+    if re.fullmatch(r".+\.py:\w+", id):
+        return next(({"name": _BASES[x], "id": id} for x in _bases(id) if x in _BASES), None)
     if id.startswith(tuple(GYM_TEAM_LIBRARIES)):
         return {"name": "gym-team", "id": id}
     if re.fullmatch(r"(pettingzoo|mpe2)\.[\w.]+_v\d+|mpe/\S+", id) or _is_in_pettingzoo(id):
@@ -23,6 +32,15 @@ def vmas_scenarios() -> dict[str, Path]:
     if spec is None or spec.origin is None:
         return {}
     return {x.stem: x for x in Path(spec.origin).with_name("scenarios").rglob("[a-z]*.py")}
+
+
+def _bases(id: str) -> list[str]:
+    """The classes that `file.py:Class` comes from, each with its package."""
+    try:
+        bases = getattr(rl_core.load("env", id), "__mro__", ())
+    except rl_core.UsageError:  # making the env says why
+        return []
+    return [f"{x.__module__.partition('.')[0]}.{x.__name__}" for x in bases]
 
 
 def _is_in_pettingzoo(id: str) -> bool:
