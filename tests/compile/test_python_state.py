@@ -249,7 +249,7 @@ EAGER = {
     "clock": (lambda s, x: x + 0 * time.time(), "calls time()"),
     "print": (lambda s, x: print("here") or x, "calls print()"),
     "history": (lambda s, x: s.history.append(x) or x, "history keeps changing"),
-    "data": (lambda s, x: setattr(s.scale, "data", s.scale * 0.9) or x * s.scale, "to .data (test"),
+    "data": (lambda s, x: setattr(s.scale, "data", s.scale * 0.9) or x * s.scale, "(test_python"),
     "seeding": (lambda s, x: torch.manual_seed(1) and x + torch.randn(()), "calls manual_seed()"),
     "freezing": (lambda s, x: s.network[0].requires_grad_(False) and x, "calls requires_grad_()"),
     "cached": (lambda s, x: x * projection(), "calls projection(), whose results are cached"),

@@ -209,6 +209,7 @@ def in_place(self, state, action, rng):
         ({"step": lambda self, x, a, rng: (x, 0, False, False, {})}, r"\(state, reward, term"),
         ({"step": lambda self, x, a, rng: (x, torch.zeros(2), False)}, "must be one number"),
         ({"step": lambda self, x, a, rng: (x, False, 0.5)}, "must be one boolean"),
+        ({"step": lambda self, x, a, rng: (x, 0, {"red": True})}, "a dict as 'terminated'"),
         ({"step": lambda self, x, a, rng: (x.double(), 0, False)}, "began with float32"),
         ({"step": in_place}, "in place"),
         ({"observe": lambda self, x: x[0]}, r"shape \[\] as its observation"),

@@ -215,8 +215,10 @@ class TensorEnv(Env):
 
     def _one(self, value: Any, dtype: torch.dtype, method: str, name: str) -> Tensor:
         # A number is filled in on the device, where `as_tensor` would copy it there.
-        value = torch.full((), value) if type(value) in _NUMBERS else torch.as_tensor(value)
-        if value.numel() != 1 or (dtype is torch.bool and value.dtype is not dtype):
+        if not isinstance(value, Mapping):
+            value = torch.full((), value) if type(value) in _NUMBERS else torch.as_tensor(value)
+        single = isinstance(value, Tensor) and value.numel() == 1
+        if not single or (dtype is torch.bool and value.dtype is not dtype):
             raise UsageError(
                 f"{type(self.task).__name__}.{method} gives {_describe(value)} as {name!r}, which "
                 f"must be one {'boolean' if dtype is torch.bool else 'number'}"

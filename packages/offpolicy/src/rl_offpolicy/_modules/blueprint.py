@@ -78,11 +78,12 @@ class Blueprint:
         self, memory: Any, state_size: int, dueling: bool, support: Tensor | None, state_value: bool
     ) -> Head:
         if not self.choices:
-            for_vmas = ", or give VMAS continuous_actions = false" if self.agents else ""
+            of_teams = '"masac" or "maddpg", or give VMAS continuous_actions = false'
+            losses = of_teams if self.agents else '"sac" or "td3"'
             raise UsageError(
                 f"DQN needs an action that is one choice, not {self.action}; "
                 'for several choices, take the loss "ppo-clip"; '
-                f'for continuous actions, take the loss "sac" or "td3"{for_vmas}'
+                f"for continuous actions, take the loss {losses}"
             )
         if memory and self.norm == "batch":
             raise UsageError('batch norm would count the padding of sequences; take norm = "layer"')
