@@ -2,6 +2,7 @@
 
 import shutil
 import tomllib
+import types
 from pathlib import Path
 
 import gymnasium
@@ -9,6 +10,7 @@ import pytest
 import tomli_w
 from gymnasium.envs.classic_control import CartPoleEnv
 from runs import TINY, assert_same_run
+from toys import SavedCounter
 
 import rl_train
 from rl_core import UsageError
@@ -39,6 +41,9 @@ WRITTEN = {
     "RL_CORE_ENV_API_KEY": {"api_key": KEY},
     "RL_CORE_ENV_HEADERS_X_API_KEY": {"headers": {"X-Api-Key": KEY}},
     "RL_CORE_ENV_URL": {"url": f"https://me:{KEY}@example.invalid"},
+    "RL_CORE_ENV_URL_1": {"url": ["https://example.invalid", f"https://me:{KEY}@example.invalid"]},
+    "RL_CORE_ENV_API_KEY_0": {"api_key": [KEY]},
+    "RL_CORE_ENV_HEADERS_0_TOKEN": {"headers": [{"host": "first", "token": KEY}]},
     "RL_CORE_ENV_WRAPPERS_0_PASSWORD": {"wrappers": [{"name": Signed, "password": KEY}]},
 }
 
@@ -52,7 +57,7 @@ def test_one_in_the_recipe_is_written_nowhere_and_is_asked_for_again(
     assert rl_train.evaluate(run, episodes=1)["episodes"] == 1
     with pytest.raises(UsageError, match=f"variable {variable}, which is not set"):
         rl_train.resume("run", frames=400)
-    monkeypatch.setenv(variable, WRITTEN[variable].get("url", KEY))
+    monkeypatch.setenv(variable, KEY)
     assert rl_train.resume("run", frames=400).frames >= 400
     rl_train.report(["run"], "report.html")
     assert not leaks()
@@ -75,6 +80,27 @@ def test_a_variables_text_is_never_recorded_and_its_number_is(monkeypatch):
     assert (recipe["seed"], recipe["learner"]["learning_rate"]) == (7, 0.01)
     assert (recipe["env"]["url"], recipe["env"]["eos_token"]) == ({"env_var": "ADDRESS"}, "</s>")
     assert rl_train.resume("run", frames=400).frames >= 400
+    assert not leaks()
+
+
+def test_the_text_of_a_variable_in_a_list_is_not_recorded(monkeypatch):
+    monkeypatch.setenv("ADDRESS", f"host/{KEY}")
+    rl_train.train({**TINY, "env": {"id": Remote, "url": [{"env_var": "ADDRESS"}]}}, out="run")
+    assert rl_train.resume("run", frames=400).frames >= 400
+    assert not leaks()
+
+
+class Connected(SavedCounter):
+    def __init__(self, api_key):
+        super().__init__()
+        self.client = types.SimpleNamespace(key=api_key)
+
+    def state_dict(self):
+        return super().state_dict() | {"client": self.client}
+
+
+def test_an_env_is_not_saved_if_an_object_in_its_state_holds_one():
+    rl_train.train({**TINY, "env": {"name": Connected, "api_key": KEY}}, out="run")
     assert not leaks()
 
 
@@ -105,8 +131,9 @@ def test_a_sweep_and_mlflow_keep_it_too(no_charts):
         " return gymnasium.make('CartPole-v1', max_episode_steps=5)\n"
     )
     assert rl_train.sweep(recipe, "sweep", episodes=1, quiet=True)[0]["score"] == 5
-    with pytest.raises(UsageError, match="api_key is a secret"):
-        rl_train.sweep(recipe, "other", grid={"env.api_key": [KEY]})
+    for value in (KEY, [KEY]):
+        with pytest.raises(UsageError, match="api_key is a secret"):
+            rl_train.sweep(recipe, "other", grid={"env.api_key": [value]})
     assert not leaks()
 
 
@@ -120,6 +147,9 @@ def test_a_report_hides_one_that_an_earlier_release_recorded(no_charts):
 
 
 def test_rows_of_data_are_recorded_whatever_their_columns_are_called():
-    rows = [{"prompt": "Guess it.", "secret": "marble"}]
-    run = rl_train.train({**TINY, "env": {"id": Remote, "eos_token": rows}})
-    assert run.recipe["env"]["eos_token"] == rows
+    def make(rows, prompts):
+        return Remote()
+
+    rows, prompts = [{"prompt": "Guess it.", "secret": "marble"}], [{"ask": "?", "secret": "sand"}]
+    run = rl_train.train({**TINY, "env": {"id": make, "rows": rows, "prompts": prompts}})
+    assert (run.recipe["env"]["rows"], run.recipe["env"]["prompts"]) == (rows, prompts)

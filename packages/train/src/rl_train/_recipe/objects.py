@@ -254,7 +254,7 @@ def refuse_absent(recipe: Mapping[str, Any], tables: Collection[str]) -> None:
 
 def withheld(recipe: Mapping[str, Any]) -> set[str]:
     """The dotted keys whose values a recorded recipe does not hold: objects and secrets."""
-    return {*dict(absent(dict(recipe))), *secrets.keys_with_variables(recipe)}
+    return {key for key, _ in (*absent(dict(recipe)), *secrets.variables(recipe))}
 
 
 def passed_again(

@@ -62,7 +62,7 @@ def code_of(recipe: Mapping[str, Any], info: Mapping[str, Any]) -> bytes:
     places = {key: info.get(key) for key in _PLACES}
     names = sorted(name for name in tree.names(recipe) if ":" in name)
     values = {key: x for key, x in tree.flat(recipe).items() if key.endswith(_KEYS_OF_CODE)}
-    found = [places, names, values, secrets.variables(recipe)]
+    found = [places, names, values, sorted(name for _, name in secrets.variables(recipe))]
     return json.dumps(found, sort_keys=True, default=str).encode()
 
 

@@ -163,7 +163,7 @@ def _refuse_clashes(
     keys = [*grid, *ranges, *overrides]
     for key in (key for key in keys if keys.count(key) > 1):
         raise UsageError(f"{key} is given more than once, among --grid, --range and --set")
-    for key in (key for key in grid if any(secrets.is_secret(key, value) for value in grid[key])):
+    for key in (key for key in grid if secrets.hidden(key, grid[key]) != grid[key]):
         raise UsageError(f"{key} is a secret, and a grid's values become the names of folders")
     if "seed" in grid or "seed" in ranges:
         raise UsageError("give the number of seeds as --seeds, and the first as --set seed=N")
