@@ -154,6 +154,13 @@ def test_a_run_stops_once_enough_episodes_reach_its_return():
     assert rl_train.resume("run", overrides={"stop_return": "none"}).frames == 240
 
 
+@pytest.mark.parametrize("eval_frames", [None, 24])
+def test_a_return_that_was_reached_in_another_env_does_not_stop_a_resumed_run(eval_frames):
+    changes = {"env.level": 9, "stop_return": 20, "eval_episodes": 4, "eval_frames": eval_frames}
+    assert rl_train.train(LEVEL, out="run", overrides=changes).frames == 24
+    assert rl_train.resume("run", overrides={"env.level": 1}).frames == LEVEL["frames"]
+
+
 def test_too_few_episodes_do_not_stop_a_run():
     assert rl_train.train(RISING, overrides={"stop_return": 0, "eval_episodes": 17}).frames == 72
 

@@ -39,6 +39,7 @@ from rl_train._training.scheduler import Scheduler
 
 log = logging.getLogger("rl_train")
 _WORK_PER_SAVE = 50  # train at least this many times as long as a checkpoint takes to write
+_GOAL = "run/goal"  # its name among the states
 
 
 def passed(every: int | None, before: int, after: int) -> bool:
@@ -69,7 +70,7 @@ class Checkpointer:
         self._scheduler, self._options = scheduler, OptionChanges(builder)
         self._parts = {**run.components, **{f"hooks/{name}": x for name, x in hooks.items()}}
         self.learnt = Learnt(self._parts)
-        self._parts["run/goal"] = self.goal
+        self._parts[_GOAL] = self.goal
         self.score: float | None = None
         """The evaluation return of the present weights, if they were evaluated."""
         self._next_save = settings.checkpoint_seconds
@@ -184,7 +185,11 @@ class Checkpointer:
         component_state.load_on_all_ranks(self.module, lambda: checkpoint.load_weights(self.module))
         state = rank_states.scatter(states if count == ranks else states[:1] * ranks)
         state = component_state.unpacked(checkpoint.with_shards(state, self.module))
-        self.score = distributed.on_rank_zero(lambda: self._evaluation_of(checkpoint))
+        same_task, evaluation = distributed.on_rank_zero(lambda: self._compare_with(checkpoint))
+        if same_task:
+            self.score = evaluation
+        else:  # a return in the old task says nothing about the present one
+            state["components"].pop(_GOAL, None)
         run.frames, run.metrics = checkpoint.frames, state["metrics"]
         self._next_save += run.metrics.get("seconds", 0)
         if count != ranks:
@@ -204,7 +209,7 @@ class Checkpointer:
             randomness.seed_globals(randomness.rank_seed(self.settings.seed, f"after {run.frames}"))
         return state["rows"]
 
-    def _evaluation_of(self, checkpoint: checkpoints.Checkpoint) -> float | None:
-        """Its score, if that was an evaluation in the present task."""
-        same_task = checkpoint.task == checkpoints.task_of(self.setup)
-        return checkpoint.summary("score") if same_task and checkpoint.setup["evaluated"] else None
+    def _compare_with(self, checkpoint: checkpoints.Checkpoint) -> tuple[bool, float | None]:
+        """Return whether it was trained in the present task, and its evaluation if it had one."""
+        evaluation = checkpoint.summary("score") if checkpoint.setup["evaluated"] else None
+        return checkpoint.task == checkpoints.task_of(self.setup), evaluation
