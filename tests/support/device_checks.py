@@ -47,7 +47,7 @@ def check_a_runs_life(name, first, last):
         torch.testing.assert_close(found.cpu(), wanted, atol=0.05, rtol=0.05)
         return
     inputs = [policy.example(3)]
-    if policy.state_key:
+    if policy.has_state:
         inputs.append(rl_train.load_policy("run")(*inputs)[1])
     exported = torch.export.load(rl_train.export("run", "policy.pt2")).module()
     torch.testing.assert_close(policy(*inputs), exported(*inputs), check_device=False)

@@ -74,7 +74,7 @@ def test_it_acts_as_in_the_transformed_env_also_when_exported(name, cli):
     exported = tree_map(torch.zeros_like, whole(raw[0])[1])
     for observation, transformed in zip(raw, seen, strict=True):
         expected = bare(transformed, memory)
-        expected, memory = expected if bare.state_key else (expected, None)
+        expected, memory = expected if bare.has_state else (expected, None)
         inputs = {f"state.{key}": x.numpy() for key, x in exported.items()}
         from_onnx = session.run(["action"], {"observation": observation.numpy(), **inputs})[0]
         from_program, exported = program(observation, exported)

@@ -53,11 +53,18 @@ class Sources:
 
     @staticmethod
     def current() -> "Sources":
-        """Those that are in use."""
-        return current()
+        """Return the run's. Outside a run, they look in the current folder and keep nothing."""
+        return _IN_USE.get(None) or Sources(folders=[Path()])
+
+    def locate(self, name: str) -> Path | None:
+        """Look for a file or folder as a new run does, without noting the answer."""
+        home = [self.homes[name]] if name in self.homes else []
+        folders = *home, *self.folders, *_script_folder()
+        places = (folder / Path(name).expanduser() for folder in folders)
+        return next(filter(os.path.exists, places), None)  # `Path.exists` raises on a long name
 
     def defaults_of(self, definition: Any) -> dict[str, Any]:
-        """What `defaults` has for it."""
+        """Return the run's own defaults for a class, given itself or one of its methods."""
         return self.defaults.get(self.name_of(definition), {})
 
     @contextlib.contextmanager
@@ -70,28 +77,19 @@ class Sources:
             _IN_USE.reset(token)
 
 
-def current() -> Sources:
-    """The run's; outside a run, ones that look in the current folder and keep nothing."""
-    return _IN_USE.get(None) or Sources(folders=[Path()])
-
-
 def find_file(name: str | os.PathLike[str]) -> Path | None:
     """A file or folder that a recipe names; or None. The run records it, with a digest.
 
     A new run looks beside its recipe, in the current folder, and beside the running script. One
     that is reopened, from wherever, takes the same file again.
     """
-    sources, key = current(), os.fspath(name)
-    if key in sources.files:
-        if not sources.files[key].exists():
-            raise UsageError(f"this run uses {sources.files[key]}, which is no longer there")
-        return sources.files[key]
-    home = [sources.homes[key]] if key in sources.homes else []
-    for folder in (*home, *sources.folders, *_script_folder()):
-        place = folder / Path(key).expanduser()
-        if os.path.exists(place):  # noqa: PTH110 (Path raises on a long name)
-            return sources.files.setdefault(key, place)
-    return None
+    sources, key = Sources.current(), os.fspath(name)
+    if key not in sources.files:
+        place = sources.locate(key)
+        return place and sources.files.setdefault(key, place)
+    if not sources.files[key].exists():
+        raise UsageError(f"this run uses {sources.files[key]}, which is no longer there")
+    return sources.files[key]
 
 
 def _script_folder() -> list[Path]:
@@ -107,7 +105,7 @@ def require_trust(name: str) -> None:
 
     `load` calls it for a user's file or module. Call it before you import such a name yourself.
     """
-    sources = current()
+    sources = Sources.current()
     if not sources.trusted and name not in sources.homes:
         raise UsageError(
             f"this run needs {name!r}, and can run no code or read no variables, since you did not "
@@ -121,7 +119,7 @@ def remember(name: str, value: _T) -> _T:
     It is for a choice that a component makes from its data when it is built, and must keep to if
     the data changes. The value must be one that JSON gives back. Outside a run, it is returned.
     """
-    return current().remembered.setdefault(name, value)
+    return Sources.current().remembered.setdefault(name, value)
 
 
 def refuse(fault: str) -> None:
@@ -129,7 +127,7 @@ def refuse(fault: str) -> None:
 
     A stored run from before such faults were refused must still open and go on. It gets a warning.
     """
-    tolerated = current().tolerated
+    tolerated = Sources.current().tolerated
     if tolerated is None:
         raise UsageError(fault)
     kind = re.sub(r"\d+", "", fault)  # so that a fault in every row of a file is told once

@@ -5,11 +5,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import NonTensorStack, TensorDict, TensorDictBase
+from tensordict import NestedKey, NonTensorStack, TensorDict, TensorDictBase
+
+from rl_core import Composite, Spec
 
 Path = tuple[str, ...]
 Flat = dict[Path, Any]
 Shapes = dict[Path, tuple[int, ...]]
+
+
+def as_path(key: NestedKey) -> Path:
+    return (key,) if isinstance(key, str) else tuple(map(str, key))
+
+
+def rooted(action_spec: Spec) -> Composite:
+    """Return an env's action spec as one that describes entries from the TensorDict's root."""
+    return action_spec if isinstance(action_spec, Composite) else Composite(action=action_spec)
 
 
 def walk(td: TensorDictBase, path: Path = ()) -> tuple[Flat, Shapes]:

@@ -4,13 +4,14 @@ import functools
 import inspect
 import re
 import reprlib
+import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from rl_core._errors import UsageError, did_you_mean
-from rl_core._sources import current
+from rl_core._sources import Sources
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -33,23 +34,26 @@ class Option:
     def required(self) -> bool:
         return self.default is inspect.Parameter.empty
 
+    @functools.cached_property
+    def choices(self) -> tuple[Any, ...]:
+        """The types that it may have: those of a union, or else its one, without their bounds."""
+        return tuple(_choices(self.annotation))
+
     def means_none(self, value: object) -> bool:
         """Whether `value` is the word "none", given where None can stand and text cannot."""
         if not (isinstance(value, str) and value.lower() == "none"):
             return False
         if self.annotation is Any:
             return isinstance(self.default, int | float)
-        choices = typing.get_args(self.annotation)
-        return type(None) in choices and str not in choices
+        return type(None) in self.choices and str not in self.choices
 
     def check(self, value: Any, label: str) -> Any:
         """`value` as the annotation's type. Only plain data is checked; objects pass as given."""
         if self.means_none(value):
             return None
-        is_sequence, is_choice = self._form
         if self.annotation is not Any and type(value) not in _PLAIN:
-            value = _from_numpy(value, whole_arrays=is_sequence)
-        if not (_is_plain(value) or is_choice) or self._adapter is None:
+            value = _from_numpy(value, whole_arrays=self._origin in _SEQUENCES)
+        if not (_is_plain(value) or self._origin is typing.Literal) or self._adapter is None:
             return value
         import pydantic
 
@@ -66,10 +70,9 @@ class Option:
         return result
 
     @functools.cached_property
-    def _form(self) -> tuple[bool, bool]:
-        """Whether it is a sequence, and whether it is one of some literals."""
-        is_sequence = typing.get_origin(_bare(self.annotation)) in _SEQUENCES
-        return is_sequence, typing.get_origin(self.annotation) is typing.Literal
+    def _origin(self) -> object:
+        """The generic of its one type, such as `list`; None for a union."""
+        return None if self.choices[1:] else typing.get_origin(self.choices[0])
 
     @functools.cached_property
     def _adapter(self) -> Any:
@@ -171,7 +174,7 @@ def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
                 Options(type(args[0])).check(kwargs, owner=owner)  # suggests a subclass's too
         named = options().check(kwargs, owner=owner)
         if function.__name__ == "__init__":
-            named = current().defaults_of(function) | named
+            named = Sources.current().defaults_of(function) | named
         if missing := required - {*places[: len(args)], *named}:
             error = TypeError(f"missing a required argument: {min(missing)!r}")
             error.add_note(
@@ -223,12 +226,14 @@ def _argument_docs(doc: str) -> dict[str, str]:
     return {name: " ".join(text.split()) for name, text in entries}
 
 
-def _bare(annotation: Any) -> Any:
-    return (
-        typing.get_args(annotation)[0]
-        if typing.get_origin(annotation) is typing.Annotated
-        else annotation
-    )
+def _choices(annotation: Any) -> Iterator[Any]:
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        yield from _choices(inner[0])
+    elif origin in (typing.Union, types.UnionType):
+        yield from (choice for member in inner for choice in _choices(member))
+    else:
+        yield annotation
 
 
 def _from_numpy(value: Any, *, whole_arrays: bool) -> Any:

@@ -15,7 +15,7 @@ from rl_core._plugins.discovery import Plugin, discover, explain
 from rl_core._plugins.hooks import Component
 from rl_core._plugins.options import Options
 from rl_core._plugins.user_code import load_user_code
-from rl_core._sources import current, require_trust
+from rl_core._sources import Sources, require_trust
 
 
 @functools.cache
@@ -26,7 +26,7 @@ def list_plugins() -> tuple[Plugin, ...]:
 
 def find(kind: str, name: str) -> tuple[Plugin, Component]:
     """The one component of this kind called `name` or `plugin/name`, and its plugin."""
-    chosen = current().plugins  # a run keeps to these, whatever is installed later
+    chosen = Sources.current().plugins  # a run keeps to these, whatever is installed later
     owner, _, short = name.rpartition("/")
     owner = owner or chosen.get(f"{kind} {short}", "")
     offered = [(p, c) for p in list_plugins() for c in p.components if c.kind == kind]

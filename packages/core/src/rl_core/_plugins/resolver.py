@@ -1,10 +1,9 @@
 """Which of a component's parameters are filled by name, and with what."""
 
 import logging
-import types
 import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from rl_core import optional
 from rl_core._errors import UsageError
@@ -131,22 +130,14 @@ class Resolver:
         """Whether it is an option of the component's own, such as a convolution's `groups = 1`."""
         default = option.default
         if default is None:  # optional; a number or text may be wanted from `provides` alone
-            return option.name not in self._provided and _may_be_scalar(option.annotation)
+            scalar = any(x in _SCALARS or typing.get_origin(x) is Literal for x in option.choices)
+            return scalar and option.name not in self._provided
         items = default if isinstance(default, list | tuple) else [default]
         return not self._fill_defaults and all(isinstance(item, _SCALARS) for item in items)
 
 
 def _is_left_to_another(loss: object, side: Side | None) -> bool:
     return side is not None and optional.Loss(loss).learns_whole_side and not side.is_first
-
-
-def _may_be_scalar(annotation: Any) -> bool:
-    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is Annotated:
-        return _may_be_scalar(inner[0])
-    if origin in (typing.Union, types.UnionType):
-        return any(map(_may_be_scalar, inner))
-    return origin is Literal or annotation in _SCALARS
 
 
 def _attribute(component: object, name: str) -> Any:

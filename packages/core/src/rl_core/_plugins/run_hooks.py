@@ -131,7 +131,6 @@ def _listener(target: object, logs: _Logs) -> _Listener:
             raise UsageError(
                 f"{name}: there is no hook {method!r}. {did_you_mean(method, _RUN_HOOKS)}"
             )
-    for method in methods:
         given = inspect.signature(getattr(target, method)).parameters.values()
         if any(x.kind > x.POSITIONAL_OR_KEYWORD for x in given):
             raise UsageError(f"{name}.{method} must name its arguments plainly, with no *")

@@ -7,14 +7,8 @@ import torch
 from torch import Tensor
 
 from rl_core import Spec, UsageError, convert, did_you_mean
-from rl_train._deploy.entries import (
-    Path,
-    as_the_simulator_counts,
-    at,
-    batch_axes,
-    first_choice,
-    put,
-)
+from rl_train._deploy.entries import as_the_simulator_counts, at, batch_axes, first_choice, put
+from rl_train._flat import Path
 
 GroupMap = Mapping[str, Sequence[str]]
 

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from rl_core import Spec, UsageError
-
-Path = tuple[str, ...]
+from rl_train._flat import Path
 
 
 def batch_axes(value: Any, spec: Spec, name: str) -> tuple[int, ...]:

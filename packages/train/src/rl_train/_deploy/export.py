@@ -13,7 +13,8 @@ import torch
 from rl_core import UsageError, atomic_write, import_extra, optional
 from rl_train._deploy.policy import TrainedPolicy, frozen, policy_of
 from rl_train._deploy.trained import trained
-from rl_train._runs.run_folder import RunPath
+from rl_train._recipe.tree import flat, mapped
+from rl_train._runs.run_folder import RunPath, reporting_os_errors
 
 
 def export(
@@ -54,40 +55,33 @@ def export(
             )
         if write is not None and onnx:
             raise UsageError("this module is written in a form of its own, and not as ONNX")
-        try:
+        with reporting_os_errors(f"cannot write {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from error
         with atomic_write(path) as draft:
-            if write is None:
-                (_write_onnx if onnx else _write_program)(
-                    frozen(policy_of(loaded, transforms)), draft
-                )
-            else:
+            if write is not None:
                 write(draft)
+            else:
+                policy = frozen(policy_of(loaded, transforms))
+                draft.write_bytes(_as_onnx(policy) if onnx else _as_program(policy))
     return path
 
 
 def _traced(policy: TrainedPolicy) -> tuple[torch.export.ExportedProgram, tuple[Any, ...], Any]:
     """With the inputs that it was traced on, and their free axes."""
-    batch = torch.export.Dim("batch")
-
-    def axes(tree: Any) -> Any:
-        return {key: axes(x) for key, x in tree.items()} if isinstance(tree, dict) else {0: batch}
-
     inputs: tuple[Any, ...] = (policy.example(7),)
     if policy.has_state:
         inputs += (policy(*inputs)[1],)
-    free = tuple(map(axes, inputs))
+    batch = torch.export.Dim("batch")
+    free = mapped(lambda _: {0: batch}, inputs)
     return torch.export.export(policy, inputs, dynamic_shapes=free), inputs, free
 
 
-def _write_program(policy: TrainedPolicy, path: Path) -> None:
-    torch.export.save(_traced(policy)[0], data := io.BytesIO())  # its own failure is an abort
-    path.write_bytes(data.getbuffer())
+def _as_program(policy: TrainedPolicy) -> bytes:
+    torch.export.save(_traced(policy)[0], data := io.BytesIO())  # it aborts if a file fails
+    return data.getvalue()
 
 
-def _write_onnx(policy: TrainedPolicy, path: Path) -> None:
+def _as_onnx(policy: TrainedPolicy) -> bytes:
     """ONNX has no dicts, so a nested entry is named by its path, as in "red.observation"."""
     program, inputs, free = _traced(policy)
     actions = policy(*inputs)[0] if policy.has_state else policy(*inputs)
@@ -110,7 +104,7 @@ def _write_onnx(policy: TrainedPolicy, path: Path) -> None:
             "A .pt2 file takes any of torch's operations."
         ) from error
     assert model is not None
-    path.write_bytes(model.model_proto.SerializeToString())
+    return model.model_proto.SerializeToString()
 
 
 def _root(paths: Iterable[tuple[str, ...]]) -> str:
@@ -119,10 +113,8 @@ def _root(paths: Iterable[tuple[str, ...]]) -> str:
     return roots.pop() if roots in ({"observation"}, {"action"}) else ""
 
 
-def _names(tree: Any, prefix: str) -> list[str]:
-    if not isinstance(tree, dict):
-        return [prefix]
-    return [name for key, x in tree.items() for name in _names(x, f"{prefix}.{key}".lstrip("."))]
+def _names(entries: object, root: str) -> list[str]:
+    return [name.lstrip(".") for name in flat({root: entries})]
 
 
 @contextlib.contextmanager

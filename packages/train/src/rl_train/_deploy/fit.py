@@ -1,22 +1,22 @@
 """Whether a policy can play in another env than it was trained in."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
-from rl_core import Composite, Env, eval_mode, optional
+from rl_core import Categorical, Env, Module, Spec, eval_mode, optional
 from rl_train._collect.collector import act
+from rl_train._flat import Path, as_path, rooted
 
 
-def misfit(module: Any, trained_in: Env, env: Env, device: torch.device) -> str | None:
+def misfit(module: Module, trained_in: Env, env: Env, device: torch.device) -> str | None:
     """The first of its inputs and actions whose form differs. A team may have another size."""
     if fault := reseated(optional.Env(trained_in).group_map, env):
         return fault
     before, now = _forms(module, trained_in), _forms(module, env)
-    for key, form in before.items():
-        if now.get(key) != form:
-            return f"{'.'.join(key)!r} was {form} in training, and is {now.get(key, 'missing')}"
+    for key, old in before.items():
+        if now.get(key) != old:
+            return f"{'.'.join(key)!r} was {old} in training, and is {now.get(key, 'missing')}"
     teams = [team for team in trained_in.groups if team]
     if all(trained_in.action_spec[x].shape[-1] == env.action_spec[x].shape[-1] for x in teams):  # type: ignore[index]
         return None
@@ -40,21 +40,16 @@ def reseated(before: Mapping[str, Sequence[str]], env: Env) -> str | None:
     return None
 
 
-def _forms(module: Any, env: Env) -> dict[tuple[str, ...], str]:
-    read = [(key,) if isinstance(key, str) else tuple(key) for key in module.in_keys]
-    actions, inputs = env.action_spec, env.observation_spec.leaves()
-    specs: list[Any] = [(k, x) for k, x in inputs if any(k[: len(y)] == y for y in read)]
-    specs += actions.leaves() if isinstance(actions, Composite) else [(("action",), actions)]
-    return {
-        key: f"of shape {list(x.shape[1 + (key[0] in env.groups) :])}"
-        + (f" with {_choices(x, 1 + (key[0] in env.groups))} choices" if _is_choice(x) else "")
-        for key, x in specs
-    }
+def form(spec: Spec) -> str:
+    """Describe what weights depend on in a spec with no batch axes: its shape and its choices."""
+    shape = f"of shape {list(spec.shape)}"
+    if isinstance(spec, Categorical) and spec.dtype is not torch.bool:
+        return f"{shape} with {torch.as_tensor(spec.n).tolist()} choices"
+    return shape
 
 
-def _is_choice(spec: Any) -> bool:
-    return hasattr(spec, "n") and spec.dtype is not torch.bool
-
-
-def _choices(spec: Any, batch_axes: int) -> object:
-    return spec.n if isinstance(spec.n, int) else spec.unbatched(batch_axes).n.tolist()
+def _forms(module: Module, env: Env) -> dict[Path, str]:
+    read, observed = [*map(as_path, module.in_keys)], env.observation_spec.leaves()
+    specs = {path: x for path, x in observed if any(path[: len(key)] == key for key in read)}
+    specs |= rooted(env.action_spec).leaves()
+    return {path: form(x.unbatched(1 + (path[0] in env.groups))) for path, x in specs.items()}

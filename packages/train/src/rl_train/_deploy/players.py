@@ -1,6 +1,5 @@
 """Whoever may play a side: a random player, a run's checkpoint, or a function."""
 
-import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Mapping
@@ -29,7 +28,7 @@ def load_player(name: Named, env: Env, device: torch.device) -> Player:
         return _Function(found, env)
     if found == "random":
         return lambda td, _: rl_core.act_at_random(env, td.copy())
-    folder, checkpoint = split_checkpoint(found)
+    folder, checkpoint = _split_checkpoint(found)
     with own_randomness(device), trained(folder, checkpoint, str(device), None) as (theirs, *_):
         if fault := misfit(theirs["module"], theirs["env"], env, device):
             raise UsageError(f"the opponent {name} does not fit this env: {fault}")
@@ -44,11 +43,10 @@ def resolve(name: Named) -> str | Callable[..., Any]:
     if name == "random":
         return name
     run, _, checkpoint = name.rpartition("@")
-    with dataclasses.replace(rl_core.Sources.current(), files={}).in_use():  # a run may change
-        whole, folder = rl_core.find_file(name), run and rl_core.find_file(run)
-    if whole:
+    locate = rl_core.Sources.current().locate  # the run may change, so no digest is recorded
+    if whole := locate(name):
         return os.path.abspath(whole)  # noqa: PTH100 (a link stays a link)
-    if folder:
+    if run and (folder := locate(run)):
         return f"{os.path.abspath(folder)}@{checkpoint}"  # noqa: PTH100
     if ":" in name:
         return rl_core.load("opponent", name)
@@ -57,7 +55,7 @@ def resolve(name: Named) -> str | Callable[..., Any]:
     )
 
 
-def split_checkpoint(name: str) -> tuple[Path, str]:
+def _split_checkpoint(name: str) -> tuple[Path, str]:
     """A run and one of its checkpoints, from `RUN`, `RUN@CHECKPOINT` or a checkpoint's folder."""
     path = Path(name)
     if path.parent.name == "checkpoints" and (path.parent.parent / run_folder.INFO).exists():

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -10,23 +9,17 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 
-from rl_core import Bounded, Composite, Env, Spec, UsageError, convert, optional
+from rl_core import Bounded, Env, Spec, UsageError, convert, optional
 from rl_train._deploy.agents import ByAgent, is_by_agent
-from rl_train._deploy.critic import reward_units, trained_critic
-from rl_train._deploy.entries import (
-    Path,
-    as_the_simulator_counts,
-    at,
-    batch_axes,
-    first_choice,
-    put,
-)
+from rl_train._deploy.critic import other_critic, reward_units
+from rl_train._deploy.entries import as_the_simulator_counts, at, batch_axes, first_choice, put
 from rl_train._deploy.fit import misfit
 from rl_train._deploy.trained import Trained, trained
 from rl_train._deploy.transforms import Transforms, transformed_env
+from rl_train._flat import Path, as_path, rooted
 from rl_train._recipe.critics import module_critic
+from rl_train._recipe.tree import mapped
 from rl_train._runs.env_statistics import POLICY
-from rl_train._runs.plain import replaced
 from rl_train._runs.run_folder import RunPath
 from rl_train._runs.specs import StoredEnv
 
@@ -49,46 +42,45 @@ class TrainedPolicy(nn.Module):
     dict of tensors.
     """
 
-    _team_states: Mapping[str, Path] = MappingProxyType({})
-    _normalized: Mapping[Path, Tensor] = MappingProxyType({})
-    _reward_units: Mapping[Any, float] = MappingProxyType({})
-
-    def __init__(self, module: Any, env: Env, transforms: bool = False) -> None:
+    def __init__(
+        self, module: Any, env: Env, carried: Mapping[str, Tensor], transforms: bool
+    ) -> None:
         super().__init__()
         self.module = module
+        self.critic: nn.Module | str | None = None
+        """One that is not the module's, or the reason why there is none."""
+        self._reward_units = reward_units(carried)
         batch_dims = len(env.batch_size)
         self._observed = {
             path: spec.unbatched(batch_dims) for path, spec in env.observation_spec.leaves()
         }
+        names = {path: POLICY + ".".join(path) for path in self._observed}
+        self._normalized = {path: carried[name] for path, name in names.items() if name in carried}
         self.inputs = self._specs_of(module.in_keys)
         self._transforms = None
         if transforms and optional.Env(env).raw_observation_spec is not None:
             self._transforms = Transforms(env, self.inputs)
             self.inputs = self._transforms.inputs
-        actions = env.action_spec.unbatched(batch_dims)
-        rooted = actions if isinstance(actions, Composite) else Composite(action=actions)
-        self.outputs = dict(rooted.leaves())
+        actions = rooted(env.action_spec.unbatched(batch_dims))
+        self.outputs = dict(actions.leaves())
         teams = [(team,) if team else () for team in env.groups]
         self._masks: dict[Path, convert.ActionMasks] = {}
         for team in teams:
             path = (*team, "action_mask")
             if (*team, "action") in {key[: len(path)] for key in self.outputs}:
-                masks = convert.ActionMasks(rooted[*team, "action"].unbatched(len(team)))
+                masks = convert.ActionMasks(actions[*team, "action"].unbatched(len(team)))
                 if masks.spec is not None and path in {key[: len(path)] for key in self.inputs}:
                     self._masks[path] = masks
         self._team_sizes = {
             team: env.observation_spec[team].shape[-1] for team in env.groups if team
         }
 
-        carried = [key[1:] for key in module.out_keys if type(key) is tuple and key[0] == "next"]
-        if len(carried) > 1:
-            self._team_states = {key[0]: key for key in carried if key[0] in self._team_sizes}
-            if len(self._team_states) != len(carried):
-                raise UsageError(
-                    f"a policy can be loaded with one state for each team, not {carried}"
-                )
-        self.state_key: Any = carried[0] if carried else None
-        self.has_state = bool(carried or (self._transforms and self._transforms.has_state))
+        states = [key[1:] for key in module.out_keys if type(key) is tuple and key[0] == "next"]
+        # Where the module keeps its memory, by team; under "" if it has only one.
+        self._state_keys = {key[0] if states[1:] else "": key for key in states}
+        if states[1:] and len(self._state_keys.keys() & self._team_sizes) != len(states):
+            raise UsageError(f"a policy can be loaded with one state for each team, not {states}")
+        self.has_state = bool(states or (self._transforms and self._transforms.has_state))
         self._group_map = dict(optional.Env(env).group_map)
         allies = {x for side in optional.Env(env).sides.values() if side[1:] for x in side}
         self._waiting = [team for team, agents in self._group_map.items() if allies & {*agents}]
@@ -106,14 +98,14 @@ class TrainedPolicy(nn.Module):
         With a Q-function, it is that of the policy's deterministic action. With teams it is a
         dict of each agent's, and `observation` must have what the critics read, such as `state`.
         """
-        critic = self.critic if hasattr(self, "critic") else module_critic(self.module)
+        critic = module_critic(self.module) if self.critic is None else self.critic
         if critic is None or isinstance(critic, str):
             raise UsageError(critic or "this policy has no critic, and so no value")
         critics: Any = critic if isinstance(critic, Mapping | nn.ModuleDict) else {(): critic}
         members: list[Any] = [
             y for x in critics.values() for y in (x if isinstance(x, nn.ModuleList) else [x])
         ]
-        keys = [_path(key) for each in members for key in each.in_keys]
+        keys = [as_path(key) for each in members for key in each.in_keys]
         of_others = [key[1:] for key in keys if key[0] == "others"]
         own = [(team, *key) for team in critics for key in keys]
         read = self._specs_of([*keys, *of_others, *own])
@@ -134,7 +126,7 @@ class TrainedPolicy(nn.Module):
         return agents.split(values) if agents else values.get((), values)
 
     def _specs_of(self, keys: Iterable[Any]) -> dict[Path, Spec]:
-        read = [_path(key) for key in keys]
+        read = [as_path(key) for key in keys]
         specs = self._observed.items()
         return {
             path: spec
@@ -158,7 +150,7 @@ class TrainedPolicy(nn.Module):
         if not self.has_state:
             return actions
         memory = {}
-        for team, key in self._state_keys().items():
+        for team, key in self._state_keys.items():
             following = td["next", *key]
             if agents:  # one that was not given has taken no step
                 following = following.where(agents.given(key[0]).to(following.device), td[key])
@@ -168,11 +160,7 @@ class TrainedPolicy(nn.Module):
             following = frames | ({"memory": following} if memory else {})
         if agents.tensors if agents else tensors:
             return actions, following
-        return actions, replaced(lambda _, tensor: tensor.numpy(force=True), following)
-
-    def _state_keys(self) -> Mapping[str, Path]:
-        """Where the module keeps its memory, by team; under "" if it has only one."""
-        return self._team_states or ({"": self.state_key} if self.state_key else {})
+        return actions, mapped(lambda tensor: tensor.numpy(force=True), following)
 
     def _run(
         self,
@@ -190,7 +178,7 @@ class TrainedPolicy(nn.Module):
         for path in (path for path in self._normalized if path in td):
             mean, scale, low, high = self._normalized[path].to(device)
             td.set(path, ((td[path] - mean) * scale).clamp(low, high))
-        for team, key in self._state_keys().items() if state is not None else ():
+        for team, key in self._state_keys.items() if state is not None else ():
             memory = at(state, ("memory",) * bool(frames) + (team,) * bool(team))
             td.set(key, torch.as_tensor(memory, device=device))
         with set_interaction_type(acting):
@@ -260,10 +248,6 @@ class TrainedPolicy(nn.Module):
         return entries["observation"] if list(entries) == ["observation"] else entries
 
 
-def _path(key: Any) -> Path:
-    return (key,) if isinstance(key, str) else tuple(key)
-
-
 def _value_of(critic: Any, td: TensorDictBase) -> torch.Tensor:
     if isinstance(critic, nn.ModuleList):
         return torch.stack([_value_of(each, td.copy()) for each in critic]).amin(0)
@@ -309,10 +293,7 @@ def load_policy(
         if optional.Module(loaded.builder["module"]).export:
             return loaded.builder["module"]
         policy = policy_of(loaded, transforms)
-        critic = trained_critic(loaded)
-        if critic is not module_critic(policy.module):
-            policy.critic = critic
-        policy._reward_units = reward_units(loaded)
+        policy.critic = other_critic(loaded)
         return frozen(policy)
 
 
@@ -328,10 +309,7 @@ def policy_of(loaded: Trained, transforms: bool) -> TrainedPolicy:
             env = transformed_env(loaded)
         if fault := misfit(module, builder["env"], env, builder.device):
             raise UsageError(f"the policy does not fit that env: {fault}")
-        policy = TrainedPolicy(module, env, transforms)
-    saved = {path: loaded.carried.get(POLICY + ".".join(path)) for path in policy._observed}
-    policy._normalized = {path: x for path, x in saved.items() if x is not None}
-    return policy
+        return TrainedPolicy(module, env, loaded.carried, transforms)
 
 
 def frozen(policy: TrainedPolicy) -> TrainedPolicy:

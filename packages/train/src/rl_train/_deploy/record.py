@@ -1,7 +1,6 @@
 """Recording an evaluation's episodes as a dataset."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,8 +8,9 @@ from numpy.typing import NDArray
 from tensordict import TensorDictBase
 
 import rl_core
-from rl_core import Bounded, Composite, Env, UsageError, optional
+from rl_core import Bounded, Env, UsageError, optional
 from rl_train._collect.episode_sums import frame_mask
+from rl_train._flat import rooted
 
 _OUTCOMES = ("reward", "terminated", "truncated", "done", "info")
 
@@ -24,11 +24,9 @@ class Recording:
         if any(env.groups) or optional.Env(env).evaluate:
             raise UsageError("recording is for one agent's episodes, not for teams or prompts")
         self._recorder = rl_core.make("adapter", "recorder")
-        actions: Any = env.action_spec
-        actions = actions if isinstance(actions, Composite) else Composite(action=actions)
         observed = [key for key, _ in env.observation_spec.leaves()]
         following = [("next", *key) for key in observed] + [("next", key) for key in _OUTCOMES]
-        self._path, self._actions = path, dict(actions.leaves())
+        self._path, self._actions = path, dict(rooted(env.action_spec).leaves())
         self._keys = [*observed, *self._actions, "is_init", *following]
 
     def add(self, step: TensorDictBase, first: int, going: NDArray[np.bool_], last: bool) -> None:

@@ -63,7 +63,8 @@ def trained(
     whole = objects.override_as_typed(with_held_parts(whole), edits, origin)
     whole.pop("collector", None)  # one that was built by hand has given its env and module
     # The checkpoint must not overwrite networks that the user holds, which may be training.
-    if _holds_network(module := whole.get("module", {})):
+    module = whole.get("module", {})
+    if any(isinstance(value, nn.Module) for value in tree.leaves(module)):
         anew = again or any(key.startswith("module") for key in edits)
         if isinstance(run, Run) and not anew:  # such as a model that now has its adapters
             module = {"name": run.components["module"]}
@@ -137,9 +138,3 @@ def _edits(overrides: Mapping[str, Any]) -> dict[str, Any]:
             )
         edits[f"eval_{key}" if table == "env" else key] = value
     return edits
-
-
-def _holds_network(value: object) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_holds_network, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, nn.Module)

@@ -8,8 +8,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_core import Spec, UsageError
-from rl_train._deploy.entries import Path, at
+from rl_train._deploy.entries import at
 from rl_train._deploy.trained import Trained
+from rl_train._flat import Path, as_path
 from rl_train._recipe.build import Builder
 from rl_train._recipe.plan import Plan
 from rl_train._runs.specs import StoredEnv
@@ -26,11 +27,11 @@ class _Watched(dict[Any, Tensor]):
         self.read: set[Path] = set()
 
     def __getitem__(self, key: Any) -> Tensor:
-        self.read.add(_path(key))
+        self.read.add(as_path(key))
         return super().__getitem__(key)
 
     def get(self, key: Any, default: Any = None) -> Any:
-        self.read.add(_path(key))
+        self.read.add(as_path(key))
         return super().get(key, default)
 
 
@@ -156,7 +157,7 @@ def _tried(transform: Any, entries: dict[Any, Tensor]) -> tuple[_Stage, dict[Any
     given = _Watched(entries)
     before = _Watched(entries | transform.reset(given))
     written = transform.reset(given) | transform.step(given, before)
-    return _Stage(transform, given.read, {*map(_path, written)}, before.read, entries), written
+    return _Stage(transform, given.read, {*map(as_path, written)}, before.read, entries), written
 
 
 def transformed_env(loaded: Trained) -> Any:
@@ -172,10 +173,6 @@ def _pick(started: Tensor | None, stepped: Tensor, first: Tensor) -> Tensor:
     if started is None:
         return stepped
     return stepped.where(started.reshape(-1, *[1] * (stepped.ndim - 1)), first)
-
-
-def _path(key: Any) -> Path:
-    return (key,) if isinstance(key, str) else tuple(key)
 
 
 def _key(path: Path) -> Any:

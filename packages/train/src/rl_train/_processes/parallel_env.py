@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from tensordict import TensorDict, TensorDictBase
 
-from rl_core import Composite, Env, UsageError, checked, optional
-from rl_train._flat import Flat, Path, as_array, flatten, nest
+from rl_core import Env, UsageError, checked, optional
+from rl_train._flat import Flat, Path, as_array, flatten, nest, rooted
 from rl_train._processes.hosted_env import (
     Description,
     HostedEnv,
@@ -54,13 +54,13 @@ class ParallelEnv(Env):
         makers = [create_env_fn] * num_workers if callable(create_env_fn) else create_env_fn
         if len(makers) != num_workers:
             raise UsageError(f"got {len(makers)} functions for {num_workers} envs")
-        options = {"concatenate": concatenate, "worker_timeout": worker_timeout}
         self._another = functools.partial(
             ParallelEnv,
             num_workers,
             makers,
+            concatenate=concatenate,
+            worker_timeout=worker_timeout,
             mp_start_method=mp_start_method,
-            **options,
         )
         hosts = [functools.partial(HostedEnv, make) for make in makers]
         self._workers = Workers(hosts, worker_timeout, mp_start_method)
@@ -239,9 +239,7 @@ class ParallelEnv(Env):
 
 
 def _layout(env: Env) -> Layout:
-    actions = env.action_spec
-    leaves: Any = actions.leaves() if isinstance(actions, Composite) else [(("action",), actions)]
-    layout = {("in", key): (spec.shape, spec.dtype) for key, spec in leaves}
+    layout = {("in", key): (x.shape, x.dtype) for key, x in rooted(env.action_spec).leaves()}
     outputs = {key: (spec.shape, spec.dtype) for key, spec in env.observation_spec.leaves()}
     for group in dict.fromkeys([(), *env.groups]):
         path: Path = (group,) if group else ()

@@ -44,6 +44,7 @@ from rl_train._recipe.plan import Plan
 from rl_train._recipe.settings import Arrangement
 from rl_train._recipe.sizes import build_if_it_fits
 from rl_train._recipe.teams import TABLES, learning_rates, refuse_divided_side
+from rl_train._recipe.tree import mapped
 
 
 class Builder:
@@ -117,6 +118,12 @@ class Builder:
         if table == "learner":
             changes = learning_rates(self.plan.teams, part) | changes
         return self._call(part, *args, **changes)
+
+    def variant(self, recipe: Mapping[str, Any], only: Sequence[str] = ()) -> "Builder":
+        """Return a builder of another recipe, which shares the components of this one."""
+        other = Builder(Plan(recipe, self.plan.origin, only))
+        other.built, other.action_bounds, other.growth = self.built, self.action_bounds, self.growth
+        return other
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -231,9 +238,7 @@ class Builder:
             self.device = self._settings["device"] = torch.device("cpu")
         plan = Arrangement(**{"num_envs": 1} | part.arrangement if part.built else part.arrangement)
         loss = None if changes.get("evaluation") else self.plan.parts.get("loss")
-        raw = (
-            {"keep_raw": True} if loss and optional.Loss(loss.target).reads_raw_observation else {}
-        )
+        keep_raw = loss is not None and optional.Loss(loss.target).reads_raw_observation
         changes = {k: x for k, x in changes.items() if k != "evaluation" or k in part.options}
         count = None if "num_envs" in part.options else changes.pop("num_envs", plan.num_envs)
         another: Callable[[], Env] = functools.partial(self._call, part, **changes)
@@ -261,7 +266,7 @@ class Builder:
         with contextlib.ExitStack() as on_failure:
             if not part.built:
                 on_failure.callback(optional.Env(env).close)
-            env = transformed(env, self._inline(plan.transforms), **raw)
+            env = transformed(env, self._inline(plan.transforms), keep_raw=keep_raw)
             on_failure.pop_all()
         return env
 
@@ -291,10 +296,8 @@ class Builder:
                 each.to(self.device)
         return made
 
-    def _inline(self, value: Any) -> Any:
-        if type(value) is list:
-            return [self._inline(item) for item in value]
-        return self._call(value) if isinstance(value, CheckedTable) else value
+    def _inline(self, value: object) -> Any:
+        return mapped(lambda x: self._call(x) if isinstance(x, CheckedTable) else x, value)
 
     def _supply(self, name: str) -> Any:
         if name == "compile":

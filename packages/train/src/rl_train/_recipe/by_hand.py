@@ -5,8 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from rl_core import UsageError, optional
+from rl_core import UsageError, networks_in, optional
 from rl_train._recipe import objects
+
+_HELD = {
+    "collector": (optional.Collector, ("env", "module")),
+    "learner": (optional.Learner, ("loss", "estimator", "buffer")),
+    "buffer": (optional.Buffer, ("storage", "sampler")),
+}
 
 
 def is_built(name: object) -> bool:
@@ -20,11 +26,12 @@ def with_held_parts(recipe: Mapping[str, Any]) -> dict[str, Any]:
     Otherwise a loss's target networks or a collector's env would be left out of checkpoints.
     """
     result = dict(recipe)
-    for holder in ("collector", "learner", "buffer"):
+    for holder, (declared, kinds) in _HELD.items():
         table = result.get(holder)
         if not isinstance(table, Mapping) or not is_built(table.get("name")):
             continue
-        for kind, part in _held(holder, table["name"]):
+        for kind in kinds:
+            part = getattr(declared(table["name"]), kind)
             named = result[kind].get("name") if isinstance(result.get(kind), Mapping) else None
             if part is None or named is part:
                 continue
@@ -35,19 +42,6 @@ def with_held_parts(recipe: Mapping[str, Any]) -> dict[str, Any]:
                 )
             result[kind] = {"name": part}
     return result
-
-
-def _held(holder: str, part: object) -> Iterator[tuple[str, object]]:
-    if holder == "collector":
-        collector = optional.Collector(part)
-        yield from {"env": collector.env, "module": collector.module}.items()
-    elif holder == "learner":
-        learner = optional.Learner(part)
-        yield from {"loss": learner.loss, "estimator": learner.estimator}.items()
-        yield "buffer", learner.buffer
-    else:
-        buffer = optional.Buffer(part)
-        yield from {"storage": buffer.storage, "sampler": buffer.sampler}.items()
 
 
 def by_team(component: Any) -> list[Any]:
@@ -63,18 +57,21 @@ def named_parts(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield table, component
 
 
+def weights_of(components: Mapping[str, Any], *tables: str) -> list[nn.Parameter]:
+    """List the parameters of these tables' parts, each once, for all teams."""
+    parts = (part for table in tables for part in by_team(components.get(table)))
+    return list(dict.fromkeys(x for part in parts for x in networks_in(part).parameters()))
+
+
 def refuse_other_networks(components: Mapping[str, Any], by_hand: Collection[str]) -> None:
     """Refuse a loss or an estimator that was built by hand on other networks than the module's."""
-
-    def weights(table: str) -> set[nn.Parameter]:
-        parts = by_team(components.get(table))
-        return {x for part in parts if isinstance(part, nn.Module) for x in part.parameters()}
-
-    known = weights("module")
+    known = {*weights_of(components, "module")}
     for table in ("loss", "estimator"):
-        if table in by_hand and weights(table) and known.isdisjoint(weights(table)):
+        weights = weights_of(components, table)
+        is_network = any(isinstance(part, nn.Module) for part in by_team(components.get(table)))
+        if table in by_hand and is_network and weights and known.isdisjoint(weights):
             raise UsageError(
                 f"the {table} was built by hand, and has none of the module's weights; give the "
                 'module that it was built on as "module"'
             )
-        known |= weights(table)
+        known.update(weights)

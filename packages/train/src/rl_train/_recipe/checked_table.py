@@ -1,10 +1,9 @@
 """One checked table of a recipe, and what an option's annotation says about its value."""
 
-import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Any
 
 from torch import nn
 
@@ -12,6 +11,7 @@ from rl_core import Options
 from rl_train._recipe.by_hand import is_built
 from rl_train._recipe.objects import ByName, mark_literals
 from rl_train._recipe.origin import Origin
+from rl_train._recipe.tree import leaves, mapped
 
 
 @dataclass
@@ -57,17 +57,25 @@ class CheckedTable:
             # A default that a subclass has changed must not be forced back when the run reopens.
             if spelt and key not in self.needs and not (for_reopening and option.may_be_preset):
                 table[key] = self.passed_on.get(key, option.default)
+
+        def inline(leaf: object) -> object:
+            if isinstance(leaf, CheckedTable):
+                return leaf.resolved(for_reopening=for_reopening)
+            return leaf
+
         for key, value in (table | self.values).items():
-            annotation = self.options[key].annotation if key in self.options else Any
-            if _takes_name(annotation) and callable(value):
+            choices = self.choices(key)
+            if callable(value) and _takes_name(choices):
                 table[key] = ByName(value)
-            elif annotation is Any and not _has_parts(value):  # no annotation restores these
-                table[key] = mark_literals(value)
+            elif choices == (Any,) and not any(isinstance(x, CheckedTable) for x in leaves(value)):
+                table[key] = mark_literals(value)  # no annotation will restore them
             else:
-                table[key] = _resolved(value, for_reopening)
-        return table | {
-            key: _resolved(value, for_reopening) for key, value in self.arrangement.items()
-        }
+                table[key] = mapped(inline, value)
+        return table | mapped(inline, self.arrangement)
+
+    def choices(self, key: str) -> tuple[Any, ...]:
+        """Return the types that an option may have. One that is not declared may have any."""
+        return self.options[key].choices if key in self.options else (Any,)
 
 
 def hidden_options(part: CheckedTable, wanted: Mapping[str, Any]) -> list[str]:
@@ -102,39 +110,15 @@ def is_ours(kind: type) -> bool:
     return kind.__module__.startswith("rl_")
 
 
-def _has_parts(value: object) -> bool:
-    return any(isinstance(x, CheckedTable) for x in (value if type(value) is list else [value]))
+def _takes_name(choices: Sequence[Any]) -> bool:
+    """Say whether an option is a function or the name of one, as an env's `id` is."""
+    return str in choices and Callable in map(typing.get_origin, choices)
 
 
-def _resolved(value: Any, for_reopening: bool) -> Any:
-    if isinstance(value, CheckedTable):
-        return value.resolved(for_reopening=for_reopening)
-    return [_resolved(item, for_reopening) for item in value] if type(value) is list else value
-
-
-def _choices(annotation: Any) -> tuple[Any, ...]:
-    union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    return typing.get_args(annotation) if union else (annotation,)
-
-
-def _takes_name(annotation: Any) -> bool:
-    """Whether an option is a function or the name of one, as an env's `id` is."""
-    choices = _choices(annotation)
-    return str in choices and any(typing.get_origin(x) is Callable for x in choices)
-
-
-def takes_float(annotation: Any) -> bool:
-    bare = (
-        typing.get_args(x)[0] if typing.get_origin(x) is Annotated else x
-        for x in _choices(annotation)
-    )
-    return float in bare
-
-
-def takes_factory(annotation: Any) -> bool:
-    """Whether an option is a function that makes a network, as a module's `encoder` is."""
-    functions = (x for x in _choices(annotation) if typing.get_origin(x) is Callable)
-    return any(typing.get_args(x)[1:] == (nn.Module,) for x in functions)
+def takes_factory(choices: Sequence[Any]) -> bool:
+    """Say whether an option is a function that makes a network, as a module's `encoder` is."""
+    functions = (kind for kind in choices if typing.get_origin(kind) is Callable)
+    return any(typing.get_args(function)[1:] == (nn.Module,) for function in functions)
 
 
 def takes_tables(annotation: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from rl_core import networks_in, optional
-from rl_train._recipe.by_hand import by_team
+from rl_train._recipe.by_hand import weights_of
 
 _NAMES = ("critic_network", "value_network", "qvalue_network")
 _VALUES = ("state_value", "action_value", "state_action_value")
@@ -55,7 +55,6 @@ def share_critic(loss: Any, estimator: Any, module: nn.Module) -> None:
 def is_critic_untrained(components: Mapping[str, Any]) -> bool:
     """Whether the module has a critic whose last layer is in no loss and no estimator."""
     critic = module_critic(components["module"])
-    parts = [x for table in ("loss", "estimator") for x in by_team(components.get(table))]
-    trained = {weight for part in parts for weight in networks_in(part).parameters()}
+    trained = {*weights_of(components, "loss", "estimator")}
     weights = [*networks_in(critic).parameters()]
     return bool(trained and weights) and weights[-1] not in trained and weights[-1].requires_grad

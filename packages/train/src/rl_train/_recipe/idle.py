@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_core import networks_in, optional, refuse
+from rl_core import optional, refuse
 from rl_train._recipe.build import Builder
-from rl_train._recipe.by_hand import by_team
+from rl_train._recipe.by_hand import by_team, weights_of
 
 _PLAYING_COLLECTORS = ("steps", "episodes", "sync", "async", "self-play", "completions")
 
@@ -23,8 +23,7 @@ def refuse_idle_parts(builder: Builder, hooks: Sequence[object]) -> None:
 
 def _refuse_unused_networks(builder: Builder) -> None:
     """One that the module provides, such as a mixer, and that no other part takes."""
-    module, losses = builder["module"], by_team(builder.built.get("loss"))
-    trained = {x for loss in losses for x in networks_in(loss).parameters()}
+    module, trained = builder["module"], {*weights_of(builder.built, "loss")}
     asked = {name for part in builder.plan.parts.values() for name in part.needs}
     # Cloning leaves the critics alone on purpose, for a later run.
     for name in {*optional.Module(module).provides} - {"qvalue_network", "value_network"} - asked:

@@ -24,7 +24,7 @@ from rl_train._recipe import secrets
 from rl_train._recipe.imports import is_installed
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.settings import UNITS, Settings
-from rl_train._recipe.tree import names, refuse_deep
+from rl_train._recipe.tree import mapped, names, refuse_deep
 
 _IMPORT, _ABSENT, _TUPLE = "python", "python_object", "python_tuple"
 _DATA = (bool, int, float, str, datetime.date, datetime.time, type(None))
@@ -99,9 +99,8 @@ def override_as_typed(
     recipe: Mapping[str, Any], values: Mapping[str, Any], origin: Origin
 ) -> dict[str, Any]:
     """The same. A file that is named in one of the values is looked for first in this folder."""
-    emptied: dict[str, Any] = {
-        key: {} for key in values
-    }  # a later key may lie inside an earlier one
+    # An empty table stands in for each value, since a later key may lie inside an earlier one.
+    emptied: dict[str, Any] = {key: {} for key in values}
     result, kept = override(recipe, values), override(recipe, emptied)
     typed = names(dict(values)) - names(kept)
     origin.sources.homes |= dict.fromkeys(typed, Path.cwd())
@@ -132,7 +131,7 @@ def record(recipe: Mapping[str, Any], origin: Origin) -> tuple[dict[str, Any], d
             isinstance(x, str) and "." not in x and x != _TUPLE for x in value
         ):
             return {name: entry(f"{key}.{name}", item) for name, item in value.items()}
-        bare = _unmarked(value)
+        bare = mapped(lambda leaf: leaf.target if isinstance(leaf, ByName) else leaf, value)
         if not is_data(bare):
             objects[key] = bare
         try:
@@ -161,14 +160,6 @@ def _spelt(value: Any, origin: Origin) -> Any:
     if (name := origin.name(value)) is None:
         raise _NotRecordable
     return name if by_name else {_IMPORT: name}
-
-
-def _unmarked(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _unmarked(item) for key, item in value.items()}
-    if type(value) is list:
-        return [_unmarked(item) for item in value]
-    return value.target if isinstance(value, ByName) else value
 
 
 def _describe(value: object) -> str:

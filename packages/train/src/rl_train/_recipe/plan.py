@@ -26,6 +26,7 @@ from rl_train._recipe.secrets import Secrets
 from rl_train._recipe.settings import DEFAULT_NUM_ENVS, Arrangement, Settings
 from rl_train._recipe.tables import DEFAULT_NAMES, ENVS, ROOTS, options_of, served_keys
 from rl_train._recipe.teams import TABLES, Role, RoleSettings, own_settings, with_fitting_module
+from rl_train._recipe.tree import leaves
 from rl_train._recipe.values import ValueChecker, naming_hint
 
 log = logging.getLogger("rl_train")
@@ -96,12 +97,29 @@ class Plan:
         for each, (team, role) in itertools.product(self.schedules, self.teams.items()):
             if {"name", each.option} & {*role.given.get(each.table, ())}:
                 raise UsageError(f"schedule.{each.key} would override teams.{team}.{each.table}")
-        if self.settings.compile == "auto":  # the run records the choice, and keeps to it
-            own = {f"{k}.{x}": y for k, role in self.teams.items() for x, y in role.parts.items()}
-            choice = repays_compiling(self.parts | own, self.settings)
-            self.settings = dataclasses.replace(self.settings, compile=choice)
+        self.chooses_compiling = self.settings.compile == "auto"
+        if self.chooses_compiling:
+            self._choose_compiling()
         elif self.settings.compile and not only and not can_compile():
             warn_of_eager("this run", "the plugin rl-compile is not installed")
+
+    def take_new_defaults(self) -> None:
+        """Give the tables the defaults that the origin has gained since they were planned."""
+        for table, part in self.parts.items():
+            taken = part.values | part.arrangement
+            defaults = self.origin.tuned.get(table, {}) | take_run_defaults(part, self.origin)
+            new = {key: value for key, value in defaults.items() if key not in taken}
+            self._set_options(part, table, table, new, (table,))
+        self._check.refuse_strays(self.parts)
+        if self.chooses_compiling and "compile" not in self.parts["env"].needs:  # which is built
+            self._choose_compiling()
+        self.recipe = {**self.recipe, "compile": self.settings.compile}
+
+    def _choose_compiling(self) -> None:
+        """Settle `compile = "auto"`. The run records the choice, and keeps to it."""
+        own = {f"{k}.{x}": y for k, role in self.teams.items() for x, y in role.parts.items()}
+        choice = repays_compiling(self.parts | own, self.settings)
+        self.settings = dataclasses.replace(self.settings, compile=choice)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker plans afresh, which imports the user's files there too."""
@@ -134,19 +152,13 @@ class Plan:
     def needs_of(self, table: str) -> dict[str, str]:
         """The names that building a table asks of others, at any depth, each with its table."""
         own = [role.parts[table] for role in self.teams.values() if table in role.parts]
-        waiting: list[Any] = [self.parts[table], *own]
-        found: dict[str, str] = {}
+        waiting, found = [self.parts[table], *own], dict[str, str]()
         while waiting:
             part = waiting.pop()
-            if isinstance(part, list):
-                waiting += part
-            elif isinstance(part, CheckedTable):
-                new = {name: x for name, x in part.needs.items() if x and name not in found}
-                found |= new
-                waiting += [
-                    *part.values.values(),
-                    *(self.parts[x] for x in new.values() if x != "env"),
-                ]
+            new = {name: x for name, x in part.needs.items() if x and name not in found}
+            found |= new
+            waiting += [x for x in leaves(part.values) if isinstance(x, CheckedTable)]
+            waiting += [self.parts[x] for x in new.values() if x != "env"]
         return found
 
     def given(self, table: str, team: str | None = None) -> list[str]:
@@ -256,7 +268,6 @@ class Plan:
         part = CheckedTable(
             name, target, options_of(kind, target, built=is_built(name)), deferred=deferred
         )
-        owner = f"the {kind} {part.label!r}" + ", which is built already," * part.built
         values = self.origin.tuned.get(label, {}) | take_run_defaults(part, self.origin)
         values |= self._defaults_for(part, label, defaults)
         values |= {key: value for key, value in given.items() if key != "name"}
@@ -264,16 +275,7 @@ class Plan:
         if isinstance(served, Options):
             ours = {x: values.pop(x) for x in served if x in values and x not in part.options}
             part.arrangement = self._arrangement(part, label, served, ours, asking)
-        for key in [key for key in values if key in part.options]:
-            annotation = part.options[key].annotation
-            if takes_tables(annotation):
-                continue
-            if inline := self._inline(
-                key, values[key], f"{label}.{key}", asking, takes_factory(annotation)
-            ):
-                part.values[key] = inline
-                del values[key]
-        part.values |= self._check(part.options, values, label, owner)
+        owner = self._set_options(part, kind, label, values, asking)
 
         needs = self.resolver.needs(part.options, asking[-1], part.values)
         for key, option in part.options.items():
@@ -293,6 +295,26 @@ class Plan:
                 found = f" (it was given {', '.join(others)})" if others else ""
                 raise UsageError(f"{owner} needs {label}.{key}{found}. {option.doc}")
         return part
+
+    def _set_options(
+        self,
+        part: CheckedTable,
+        kind: str,
+        label: str,
+        values: Mapping[str, Any],
+        asking: tuple[str, ...],
+    ) -> str:
+        """Check these values and give them to the part. Returns what errors call the part."""
+        owner = f"the {kind} {part.label!r}" + ", which is built already," * part.built
+        plain = dict(values)
+        for key, option in part.options.items():
+            if key in values and not takes_tables(option.annotation):
+                deferred = takes_factory(option.choices)
+                if inline := self._inline(key, values[key], f"{label}.{key}", asking, deferred):
+                    part.values[key] = inline
+                    del plain[key]
+        part.values |= self._check(part.options, plain, label, owner)
+        return owner
 
     def _defaults_for(
         self, part: CheckedTable, label: str, defaults: Mapping[str, Any]
@@ -342,19 +364,13 @@ class Plan:
         self, key: str, value: Any, label: str, asking: tuple[str, ...], deferred: bool = False
     ) -> CheckedTable | list[Any] | None:
         """An inline component, or a list that holds some, whose kind is the key."""
-
-        def named(x: object) -> bool:
-            return isinstance(x, dict) and "name" in x
-
-        def unnamed(x: object) -> bool:
-            return isinstance(x, dict) and "name" not in x
-
-        if named(value):
+        if isinstance(value, dict) and "name" in value:
             return self._part(key, label, value, {}, asking, deferred=deferred)
-        if isinstance(value, list) and any(map(named, value)) and not any(map(unnamed, value)):
+        tables = [x for x in value if isinstance(x, dict)] if isinstance(value, list) else []
+        if tables and all("name" in table for table in tables):
             kind = key.removesuffix("s")
             return [
-                self._part(kind, f"{label}[{i}]", x, {}, asking) if named(x) else x
+                self._part(kind, f"{label}[{i}]", x, {}, asking) if isinstance(x, dict) else x
                 for i, x in enumerate(value)
             ]
         return None

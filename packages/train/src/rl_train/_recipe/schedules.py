@@ -12,7 +12,7 @@ import numpy as np
 from annotated_types import Interval
 
 from rl_core import Options, UsageError, did_you_mean
-from rl_train._recipe.checked_table import CheckedTable, takes_float
+from rl_train._recipe.checked_table import CheckedTable
 from rl_train._recipe.settings import Length
 
 _Curve = Callable[[float], float]
@@ -111,7 +111,7 @@ def _schedule(table: str, option: str, form: Any, part: CheckedTable, length: Le
             hint = did_you_mean(option, part.options.keys() - {*part.needs})
             raise UsageError(f"{key}: the {table} {part.label!r} has no such option. {hint}")
         # A size or a count is built into its part, where a later change would not reach it.
-        fractional = type(first) is float or (declared and takes_float(declared.annotation))
+        fractional = type(first) is float or float in part.choices(option)
         if not (fractional and isinstance(first, int | float)):
             raise UsageError(
                 f"{key}: only a coefficient that is one number can be scheduled, and "

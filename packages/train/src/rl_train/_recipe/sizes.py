@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from rl_core import check_memory, optional
 from rl_train._processes.randomness import random_state, set_random_state
 from rl_train._recipe.checked_table import CheckedTable
+from rl_train._recipe.tree import leaves
 
 if TYPE_CHECKING:
     from rl_train._recipe.build import Builder
@@ -69,12 +70,11 @@ def build_if_it_fits(
 
 
 def _numbers(value: object) -> Iterator[int]:
-    if isinstance(value, CheckedTable):
-        value = list(value.values.values())
-    if isinstance(value, list | tuple):
-        yield from (number for item in value for number in _numbers(item))
-    elif isinstance(value, int):
-        yield value
+    for leaf in leaves(value):
+        if isinstance(leaf, CheckedTable):
+            yield from _numbers(leaf.values)
+        elif isinstance(leaf, int):
+            yield leaf
 
 
 def refuse_large_updates(builder: "Builder") -> None:

@@ -1,7 +1,7 @@
 """Walking the tables and lists of a recipe."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from rl_core import UsageError
@@ -34,15 +34,31 @@ def _items(value: object) -> Iterable[tuple[object, object]]:
     return zip(itertools.repeat(None), value if isinstance(value, list | tuple) else ())
 
 
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """Copy nested dicts, lists and tuples, with `change(leaf)` in the place of each other value."""
+    if type(value) is dict:
+        return {key: mapped(change, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(mapped(change, item) for item in value)
+    return change(value)
+
+
+def leaves(value: object) -> Iterator[object]:
+    """Yield the values in nested dicts, lists and tuples."""
+    if not isinstance(value, dict | list | tuple):
+        yield value
+    for _, item in _items(value):
+        yield from leaves(item)
+
+
 def names(value: object) -> set[str]:
-    """Each string in a recipe, less any ":Name": all that may name a file or a module."""
-    if isinstance(value, str):
-        return {value.rpartition(":")[0] or value, value}
-    return {name for _, item in _items(value) for name in names(item)}
+    """Return all that may name a file or a module: each string, with and without any ":Name"."""
+    texts = {leaf for leaf in leaves(value) if isinstance(leaf, str)}
+    return texts | {text.rpartition(":")[0] or text for text in texts}
 
 
 def flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Each value by its dotted key."""
+    """Return the values of nested tables by their dotted keys."""
     values: dict[str, Any] = {}
     for key, value in table.items():
         values |= flat(value, f"{prefix}{key}.") if type(value) is dict else {prefix + key: value}

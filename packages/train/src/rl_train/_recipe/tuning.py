@@ -1,28 +1,28 @@
 """The defaults that a loss has for an env's kind of observation and action."""
 
 import itertools
-import logging
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from rl_core import Composite, Env, optional
+from rl_train._flat import rooted
 from rl_train._recipe.checked_table import is_ours
 from rl_train._recipe.plan import Plan
 
 _OBSERVATIONS, _ACTIONS = ("vector", "image", "other"), ("discrete", "continuous")
 
 
-def tuned(plan: Plan, env: Env, first_module: Mapping[str, Any] | None) -> Plan:
-    """A new run's plan with these defaults, which it then records.
+def tune(plan: Plan, env: Env, first_module: Mapping[str, Any] | None) -> None:
+    """Give a new run's plan these defaults, which the run then records.
 
     Args:
         plan: Made before there was an env.
         env: The run's.
         first_module: If it starts from another run's weights, the options that those fit.
     """
-    sources, recipe = plan.origin.sources, dict(plan.recipe)
+    sources = plan.origin.sources
     for table, kind, values in list(_wanted(plan, _spaces(env))):
         other = first_module if table == "module" else None
         kept = values if other is None else {key: other[key] for key in values if key in other}
@@ -30,14 +30,7 @@ def tuned(plan: Plan, env: Env, first_module: Mapping[str, Any] | None) -> Plan:
             plan.origin.tuned[table] = kept
         else:  # a subclass may set or hide any option, so they must reach its base's constructor
             sources.defaults[sources.name_of(kind)] = kept
-    if "compile" in plan.parts["env"].needs:  # it has been told already
-        recipe["compile"] = plan.settings.compile
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # the first plan has given them all
-    try:
-        return Plan(recipe, plan.origin)
-    finally:
-        logging.disable(before)
+    plan.take_new_defaults()
 
 
 def undecided(plan: Plan) -> set[str]:
@@ -48,7 +41,7 @@ def undecided(plan: Plan) -> set[str]:
         for table, _, values in itertools.chain(*every)
         for key in values.keys() - {*plan.given(table)}
     }
-    return keys | {"compile"} if keys and plan.recipe.get("compile", "auto") == "auto" else keys
+    return keys | {"compile"} if keys and plan.chooses_compiling else keys
 
 
 def _wanted(plan: Plan, spaces: Collection[str]) -> Iterator[tuple[str, type, dict[str, Any]]]:
@@ -73,12 +66,10 @@ def _wanted(plan: Plan, spaces: Collection[str]) -> Iterator[tuple[str, type, di
 
 def _spaces(env: Env) -> set[str]:
     """Nothing, unless the env has one agent with the usual entries."""
-    actions = env.action_spec
-    actions = actions if isinstance(actions, Composite) else Composite(action=actions)
+    actions = rooted(env.action_spec)
     if any(env.groups) or "observation" not in env.observation_spec or "action" not in actions:
         return set()
     seen = Composite(observation=env.observation_spec["observation"].unbatched(len(env.batch_size)))
-    grids: list[Any] = [spec for _, spec in seen.leaves() if len(spec.shape) > 1]
+    grids = [spec for _, spec in seen.leaves() if len(spec.shape) > 1]
     kind = "image" if any(x.dtype is torch.uint8 for x in grids) else "other" if grids else "vector"
-    taken: list[Any] = [spec for _, spec in actions.leaves()]
-    return {kind, *(_ACTIONS[spec.dtype.is_floating_point] for spec in taken)}
+    return {kind, *(_ACTIONS[spec.dtype.is_floating_point] for _, spec in actions.leaves())}

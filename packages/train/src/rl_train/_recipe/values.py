@@ -2,15 +2,15 @@
 
 import inspect
 import re
-import typing
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from rl_core import Options, UsageError, did_you_mean
-from rl_train._recipe.checked_table import CheckedTable, takes_float
+from rl_train._recipe.checked_table import CheckedTable
 from rl_train._recipe.settings import Arrangement, Settings
+from rl_train._recipe.tree import mapped
 
 # For the names that torch and TRL have.
 _OUR_NAMES = {
@@ -36,19 +36,15 @@ class ValueChecker:
             if key not in options and not options.open:
                 self._stray = self._stray or (label, key, owner, options)
                 continue
-            annotation = options[key].annotation if key in options else Any
-            if (
-                inspect.isroutine(value)
-                and takes_float(annotation)
-                and "Callable" not in str(annotation)
-            ):
+            choices = options[key].choices if key in options else (Any,)
+            if inspect.isroutine(value) and float in choices and "Callable" not in str(choices):
                 raise UsageError(
                     f"{label}.{key} must be a number. A function of the progress goes in "
                     f"schedule.{label}.{key}."
                 )
-            nullable = type(None) in typing.get_args(annotation)
-            nullable |= annotation is Any and self._any_none_is_null
-            known[key] = _unspell(value, deep=annotation is Any) if nullable else value
+            if choices == (Any,) and self._any_none_is_null:
+                value = mapped(_null_for_none, value)
+            known[key] = _null_for_none(value) if type(None) in choices else value
         return options.check(known, owner=owner, prefix=f"{label}." if label else "")
 
     def refuse_strays(self, parts: Mapping[str, CheckedTable]) -> None:
@@ -71,12 +67,8 @@ class ValueChecker:
             raise UsageError(f"{owner} has no option {f'{label}.{key}'.lstrip('.')!r}. {hint}")
 
 
-def _unspell(value: Any, *, deep: bool) -> Any:
+def _null_for_none(value: object) -> object:
     """TOML has no null, so it is spelt "none"."""
-    if deep and type(value) in (list, tuple):
-        return type(value)(_unspell(item, deep=True) for item in value)
-    if deep and type(value) is dict:
-        return {key: _unspell(item, deep=True) for key, item in value.items()}
     return None if isinstance(value, str) and value.lower() == "none" else value
 
 

@@ -49,23 +49,19 @@ def report(
     looks = _looks(list(dict.fromkeys([*labels, *ranked])), ranked)
     drawn = [(each, _looks(labels, (x.label for x in each.variants))) for each in tasks]
     text = "\n".join(_page(drawn, ranking(comparison, looks)))
-    try:
-        if files is not None:
-            paper.write(Path(files), drawn, comparison, looks)
+    if files is not None:
+        paper.write(Path(files), drawn, comparison, looks)
+    with run_folder.reporting_os_errors(f"cannot write {file}"):
         file.parent.mkdir(parents=True, exist_ok=True)
-        run_folder.write_whole(file, text + "\n")
-    except OSError as error:
-        raise UsageError(f"cannot write {error.filename or file}: {error.strerror}") from error
+    run_folder.write_whole(file, text + "\n")
     return file
 
 
 def refuse_unwritable(file: Path) -> None:
     import_extra("matplotlib", "matplotlib")
-    try:
+    with run_folder.reporting_os_errors(f"cannot write {file}"):
         if file.exists() and _MARK.encode() not in file.read_bytes()[:300]:
             raise UsageError(f"{file} exists and is not a report; choose another --out")
-    except OSError as error:
-        raise UsageError(f"cannot write {file}: {error.strerror}") from error
 
 
 def _looks(every: list[str], own: Iterable[str]) -> _Looks:

@@ -10,6 +10,7 @@ from rl_train._report import charts
 from rl_train._report.comparison import RETURNS, Comparison
 from rl_train._report.groups import Task
 from rl_train._report.statistics import Estimate, interval
+from rl_train._runs.run_folder import reporting_os_errors
 
 _Row = Sequence[object]
 _BOUNDS = ["low", "high"]
@@ -27,7 +28,8 @@ def write(
     looks: Mapping[str, charts.Look],
 ) -> None:
     """Each task comes with the looks of its variants, and `looks` has those of the comparison."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    with reporting_os_errors(f"cannot write {folder}"):
+        folder.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(folder) as draft:
         draft.mkdir()
         for name, rows in _tables([task for task, _ in tasks], comparison).items():

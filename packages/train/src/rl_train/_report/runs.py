@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_core import UsageError
 from rl_train._recipe import secrets
 from rl_train._recipe.settings import UNITS, Length
 from rl_train._recipe.tree import flat
@@ -133,12 +132,9 @@ def final_evaluation(folder: Path, frames: int) -> dict[str, float]:
     file = folder / EVALUATION
     if not file.exists():
         return {}
-    try:
-        saved = json.loads(file.read_bytes())
+    with run_folder.parsing(file, dispensable=True) as saved:
         scores = {f"eval/{key}": float(value) for key, value in saved["scores"].items()}
         return scores if saved["frames"] == frames else {}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"{file} is damaged, and may be deleted: {error!r}") from error
 
 
 def _curves(folder: Path) -> Iterator[tuple[str, Curve]]:

@@ -121,8 +121,7 @@ class Changes:
                 continue
             earlier = {name: x for name, x in recipe[table].items() if name != option}
             earlier |= {name: x for name, x in self.before[table].items() if name == option}
-            other = Builder(Plan({**recipe, table: earlier}, builder.plan.origin))
-            other.built, other.action_bounds = builder.built, builder.action_bounds
+            other = builder.variant({**recipe, table: earlier})
             if not _same(*(_first_state(each, built) for each in (builder, other))):
                 raise self._refusal([key], f"the {built}'s saved state takes its place")
 

@@ -1,12 +1,9 @@
 """The results of cross-play, as a run keeps them."""
 
-import json
 from pathlib import Path
-from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from rl_core import UsageError
 from rl_train._runs import migrations, run_folder
 
 FILE, FORMAT = "cross_play.json", 1
@@ -38,9 +35,6 @@ def read(directory: Path) -> CrossPlay | None:
     file = directory / FILE
     if not file.exists():
         return None
-    try:
-        saved: Any = json.loads(file.read_bytes())
+    with run_folder.parsing(file, dispensable=True) as saved:
         migrations.refuse_newer(file, saved["format"], FORMAT)
         return CrossPlay.model_validate(saved)
-    except (OSError, json.JSONDecodeError, KeyError, TypeError, ValidationError) as error:
-        raise UsageError(f"{file} is damaged, and may be deleted: {error}") from error

@@ -78,6 +78,10 @@ def fix(env: Env, saved: Mapping[str, Tensor]) -> None:
         _load(call, {**saved, **dict.fromkeys(counts, torch.tensor(_ENDLESS))})
 
 
+def normalises_observations(env: Env) -> bool:
+    return _MEAN in _pooled(_of_each_copy(optional.Env(env).env_method))
+
+
 def _refuse_missing(saved: Mapping[str, Tensor], own: Mapping[str, Tensor], env: str) -> None:
     if _MEAN in saved and (_MEAN not in own or own[_MEAN].shape != saved[_MEAN].shape):
         raise UsageError(

@@ -38,6 +38,27 @@ class Stored(NamedTuple):
     whether training would differ without each."""
 
 
+@contextlib.contextmanager
+def reporting_os_errors(failure: str) -> Iterator[None]:
+    """Turn an `OSError` into a `UsageError` that gives `failure`, and the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{failure}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def parsing(file: Path, *, dispensable: bool = False) -> Iterator[Any]:
+    """Yield a JSON file's contents. If the block finds them malformed, the error names the file."""
+    try:
+        yield json.loads(file.read_bytes())
+    except UsageError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        advice = ", and may be deleted" if dispensable else ""
+        raise UsageError(f"{file} is damaged{advice}: {error!r}") from error
+
+
 def refuse_taken(directory: Path) -> None:
     if (directory / INFO).exists():
         raise UsageError(
@@ -59,7 +80,7 @@ def create(directory: Path | None, name: str, stored: Stored) -> Path:
         "versions": {"python": platform.python_version(), **versions},
     }
     first = directory or Path("runs", f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
-    try:
+    with reporting_os_errors(f"cannot start a run at {first}"):
         first.parent.mkdir(parents=True, exist_ok=True)
         for attempt in itertools.count(1):
             folder = first if attempt == 1 else first.with_name(f"{first.name}-{attempt}")
@@ -72,8 +93,6 @@ def create(directory: Path | None, name: str, stored: Stored) -> Path:
                     for file, text in files.items():
                         write_whole(directory / file, text)
                 break
-    except OSError as error:
-        raise UsageError(f"cannot start a run at {first}: {error.strerror}") from error
     return folder
 
 
@@ -152,10 +171,6 @@ def read(directory: Path) -> Stored:
         inside = sorted(directory.glob(f"*/{INFO}"), key=os.path.getmtime)
         hint = f" Did you mean {inside[-1].parent}?" if inside else ""
         raise UsageError(f"{directory} is not a run folder: it has no {INFO}.{hint}")
-    try:
-        info = migrations.upgrade_run(json.loads((directory / INFO).read_bytes()), directory)
-    except UsageError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{directory / INFO} is damaged: {error!r}") from error
+    with parsing(directory / INFO) as saved:
+        info = migrations.upgrade_run(saved, directory)
     return Stored(read_recipe(directory / RECIPE, _MAX_RECIPE_BYTES), info)

@@ -20,18 +20,14 @@ class Ledger:
 
     def __init__(self, directory: Path) -> None:
         self._file = directory / FILE
-        saved: Any = {"format": SWEEP_FORMAT, "fixed": {}, "trials": {}}
-        try:
-            if self._file.exists():
-                saved = json.loads(self._file.read_bytes())
-            migrations.refuse_newer(self._file, saved["format"], SWEEP_FORMAT)
-            self._format: int = saved["format"]
-            self._fixed: dict[str, dict[str, Any]] = dict(saved["fixed"])
-            self._trials: dict[str, list[dict[str, Any]]] = dict(saved["trials"])
-        except UsageError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UsageError(f"{self._file} is damaged: {error!r}") from error
+        self._format = SWEEP_FORMAT
+        self._fixed: dict[str, dict[str, Any]] = {}
+        self._trials: dict[str, list[dict[str, Any]]] = {}
+        if self._file.exists():
+            with run_folder.parsing(self._file) as saved:
+                self._format = saved["format"]
+                migrations.refuse_newer(self._file, self._format, SWEEP_FORMAT)
+                self._fixed, self._trials = dict(saved["fixed"]), dict(saved["trials"])
 
     def as_begun(self, recipe: Read) -> Read:
         """A sweep's later runs get the defaults of its earlier ones, so that they compare."""

@@ -20,6 +20,8 @@ from rl_train._sweep.trials import Trial
 
 LOGS = "logs"
 _Going = RunProcess | ClusterRun
+Start = Callable[[Job, Path], _Going]
+"""Starts a job, given the file for its log."""
 
 
 @dataclass
@@ -44,8 +46,7 @@ class Runner:
     threads: int
     search: Search | None
     display: Display
-    start: Callable[[Job, Path], _Going]
-    """Takes a job and its log."""
+    start: Start
     trials: list[Trial] = field(default_factory=list)
     _waiting: collections.deque[_Run] = field(default_factory=collections.deque)
     _going: dict[_Going, _Run] = field(default_factory=dict)

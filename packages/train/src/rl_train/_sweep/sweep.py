@@ -28,7 +28,7 @@ from rl_train._sweep.job import PROCESS_NAME
 from rl_train._sweep.ledger import DIGEST, Ledger
 from rl_train._sweep.mixed import warn_of_mixed_runs
 from rl_train._sweep.process import RunProcess
-from rl_train._sweep.runner import LOGS, Runner
+from rl_train._sweep.runner import LOGS, Runner, Start
 from rl_train._sweep.search import Search
 from rl_train._sweep.trials import Trial, grid_trials, spelt
 from rl_train._training.guards import deferred_signals, raise_for
@@ -102,7 +102,7 @@ def sweep(
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    start: Any = RunProcess
+    start: Start = RunProcess
     if slurm is None:
         jobs = min(jobs or min(_jobs_that_fit(x, cores) for x in tables), count * seeds)
         threads = min(max(cores // jobs, 1), torch.get_num_threads())
@@ -188,10 +188,8 @@ def _jobs_that_fit(recipe: Mapping[str, Any], cores: int) -> int:
 def _claim(directory: Path, stack: contextlib.ExitStack) -> None:
     if (directory / run_folder.INFO).exists():
         raise UsageError(f"{directory} holds a run; choose another --out")
-    try:
+    with run_folder.reporting_os_errors(f"cannot start a sweep at {directory}"):
         directory.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot start a sweep at {directory}: {error.strerror}") from error
     refuse_unwritable(directory / REPORT)
     stack.enter_context(run_folder.locked(directory))
 

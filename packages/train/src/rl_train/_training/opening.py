@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomli_w
-from torch import nn
 from torch.nn.parameter import is_lazy
 
-from rl_core import Env, Hooks, UsageError, distributed, optional
+from rl_core import Hooks, UsageError, distributed, optional
 from rl_train._deploy.evaluate import Evaluator
 from rl_train._deploy.fit import reseated
 from rl_train._processes.randomness import derive_seed, seed_envs, seed_globals
 from rl_train._recipe import objects, schedules, tree, tuning
 from rl_train._recipe.bounds import bounds_of
 from rl_train._recipe.build import Builder, building
-from rl_train._recipe.by_hand import by_team, named_parts, refuse_other_networks
+from rl_train._recipe.by_hand import named_parts, refuse_other_networks, weights_of
 from rl_train._recipe.critics import is_critic_untrained, own_critic
 from rl_train._recipe.idle import refuse_idle_parts
 from rl_train._recipe.origin import Origin
@@ -38,7 +37,7 @@ from rl_train._runs.run_folder import RunPath, Stored
 from rl_train._training.checkpointer import Checkpointer
 from rl_train._training.evaluating import periodic_evaluator, refuse_second_simulator
 from rl_train._training.scheduler import Scheduler
-from rl_train._training.warm_start import WarmStart, is_warm
+from rl_train._training.warm_start import WarmStart, warm_tables
 
 log = logging.getLogger("rl_train")
 _HOOKS = ("rl_run_start", "rl_batch_collected", "rl_iteration_end", "rl_run_end")
@@ -82,13 +81,12 @@ def start(
     builder = stack.enter_context(building(recipe, origin))
     if len(set(distributed.all_gather(tomli_w.dumps(builder.plan.record()[0])))) > 1:
         raise UsageError("the ranks were given different recipes")
-    refuse_second_simulator(builder)
+    warm_start = _make_env(builder, None)
     if tuning.undecided(builder.plan):
-        first = WarmStart(builder, None).module_options() if is_warm(builder.plan) else None
-        builder.plan = tuning.tuned(builder.plan, _env(builder), first)
-    complete, _ = builder.plan.record()
+        first_module = warm_start.module_options() if warm_start else None
+        tuning.tune(builder.plan, builder["env"], first_module)
     recorded, given = builder.plan.record(for_reopening=True)
-    built = _build(stack, builder, hooks, None)
+    built = _build(stack, builder, hooks, warm_start)
 
     stored = Stored(recorded, {**_provenance(origin, recorded), "hooks": _essential(hooks)})
     stored.info["objects"] = objects.digests(recorded, given)
@@ -106,6 +104,7 @@ def start(
         stack.push(free_the_folder)
         stack.enter_context(run_folder.locked(absolute))
     stored = _keep_inputs(absolute, stored, origin)
+    complete, _ = builder.plan.record()
     run = Run(folder, complete, builder.built, _objects=given, _hooks=hooks, _home=absolute)
     scheduler = Scheduler(builder.plan.schedules, run)
     checkpointer = _checkpointer(run, builder, stored, scheduler, built, at_start=True)
@@ -144,7 +143,6 @@ def reopen(
         if unit in stored.recipe and not recipe.get(unit):
             raise UsageError(f"the run's length is in {unit}; give a new total as --set {unit}=N")
     builder = stack.enter_context(building(recipe, origin))
-    refuse_second_simulator(builder)
     complete, _ = builder.plan.record()
     recorded, given = builder.plan.record(for_reopening=True)
     recorded = with_changes(stored.recipe, edits, recorded)
@@ -161,7 +159,7 @@ def reopen(
         origin.sources.files.pop(name, None)
     builder.action_bounds = setup.get("action_bounds", {})
     first_weights = checkpoints.Checkpoint(absolute / run_folder.CHECKPOINTS / run_folder.INIT)
-    built = _build(stack, builder, hooks, checkpoint and first_weights)
+    built = _build(stack, builder, hooks, _make_env(builder, checkpoint and first_weights))
 
     now = Stored(
         recorded, stored.info | _provenance(origin, recorded) | {"hooks": _essential(hooks)}
@@ -213,27 +211,28 @@ def _provenance(origin: Origin, recorded: Mapping[str, Any]) -> dict[str, Any]:
     return provenance.record(origin)
 
 
-def _env(builder: Builder) -> Env:
+def _make_env(builder: Builder, first_weights: checkpoints.Checkpoint | None) -> WarmStart | None:
+    """Build the env, and return any warm start. That comes first: an env may ask for the module."""
+    refuse_second_simulator(builder)
+    warm_start = WarmStart(builder, first_weights) if warm_tables(builder.plan) else None
+    if warm_start:
+        builder.fill_module = warm_start.load_weights
+        builder.action_bounds = builder.action_bounds or warm_start.action_bounds()
     seed_globals(builder.plan.settings.seed)  # its constructor may draw
-    env: Env = builder["env"]
-    return env
+    passes = optional.Env(builder["env"]).passes
+    if builder.plan.settings.passes and passes is None:
+        raise UsageError("passes need an env that goes through data, as a language model's does")
+    return warm_start
 
 
 def _build(
     stack: contextlib.ExitStack,
     builder: Builder,
     hooks: Sequence[object],
-    first_weights: checkpoints.Checkpoint | None,
+    warm_start: WarmStart | None,
 ) -> _Built:
     plan, settings = builder.plan, builder.plan.settings
-    warm_start = WarmStart(builder, first_weights) if is_warm(plan) else None
-    builder.fill_module = warm_start.load_weights if warm_start else None
-    if warm_start and not first_weights:
-        builder.action_bounds = warm_start.action_bounds()
-    _env(builder)
-    if settings.passes and optional.Env(builder["env"]).passes is None:
-        raise UsageError("passes need an env that goes through data, as a language model's does")
-    seed_globals(settings.seed)  # again, since a new run may have made its env already
+    seed_globals(settings.seed)  # the weights do not depend on what the env has drawn
     by_hand = [table for table, part in plan.parts.items() if part.built and table != "eval_env"]
     for table in (*ROOTS, *plan.listeners, *by_hand):
         builder[table]
@@ -245,9 +244,8 @@ def _build(
         refuse_idle_parts(builder, [*hooks, *listeners.values()])
         statistics = EnvStatistics(builder)
     if distributed.world_size() > 1:  # all start from the same weights, and then draw differently
-        networks = [x for table in ("module", "loss") for x in by_team(builder.built.get(table))]
-        weights = (x for each in networks if isinstance(each, nn.Module) for x in each.parameters())
-        distributed.broadcast(x for x in dict.fromkeys(weights) if not is_lazy(x))  # targets too
+        weights = weights_of(builder.built, "module", "loss")  # target networks too
+        distributed.broadcast(weight for weight in weights if not is_lazy(weight))
         seed_globals(derive_seed(settings.seed, f"rank {builder.rank}"))
     seed_envs(builder.built, settings.seed, "env")
     loggers = [listeners.pop("logger")] if "logger" in listeners else []

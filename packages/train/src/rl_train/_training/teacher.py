@@ -1,6 +1,5 @@
 """Another run's policy, which says what it would have done in each step of a batch."""
 
-import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,11 +7,14 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
-from rl_core import Composite, Env, UsageError, find_file, optional
+from rl_core import Env, UsageError, find_file, optional
 from rl_core.batch import blank, real_steps, to_device
-from rl_train._deploy.entries import Path, as_the_simulator_counts, at, first_choice, put
+from rl_train._deploy.entries import as_the_simulator_counts, at, first_choice, put
+from rl_train._deploy.fit import form
 from rl_train._deploy.policy import frozen, policy_of
 from rl_train._deploy.trained import trained
+from rl_train._flat import Path, rooted
+from rl_train._runs.env_statistics import normalises_observations
 
 _RAW = "raw_observation"
 
@@ -46,23 +48,18 @@ class Teacher(nn.Module):
         observed = optional.Env(env).raw_observation_spec
         if observed is not None and self._root != _RAW:
             raise UsageError("a teacher reads raw observations; give TransformedEnv keep_raw=True")
-        statistics = []
-        with contextlib.suppress(UsageError, AttributeError):
-            statistics = optional.Env(env).env_method("rl_statistics")
-        if any("observation.mean" in each for each in statistics):
+        if normalises_observations(env):
             raise UsageError(
                 "a teacher normalises observations by its own statistics, and this env's wrapper "
                 "would do so first; set module.normalize_observations = true in its place"
             )
-        actions = env.action_spec
-        actions = actions if isinstance(actions, Composite) else Composite(action=actions)
-        specs = [*(observed or env.observation_spec).leaves(), *actions.leaves()]
-        now = {path: _form(spec.unbatched(len(env.batch_size))) for path, spec in specs}
+        specs = [*(observed or env.observation_spec).leaves(), *rooted(env.action_spec).leaves()]
+        now = {path: form(spec.unbatched(len(env.batch_size))) for path, spec in specs}
         for path, spec in (self.policy.inputs | self.policy.outputs).items():
-            if (found := now.get(self._places.get(path, path), "missing")) != _form(spec):
+            if (found := now.get(self._places.get(path, path), "missing")) != form(spec):
                 raise UsageError(
                     f"the teacher {run} does not fit this env: {'.'.join(path)!r} was "
-                    f"{_form(spec)} in its training, and is {found}"
+                    f"{form(spec)} in its training, and is {found}"
                     + "; loss.teacher_keys gives it another entry"
                     * (len(path) > 1)
                 )
@@ -128,8 +125,3 @@ def _places(inputs: Collection[Path], env: Env, keys: Mapping[str, str] | None) 
         ("observation", old): ("observation", new) for old, new in (keys or {}).items()
     }
     return {path: (*renamed.get(path[:2], path[:2]), *path[2:]) for path in inputs}
-
-
-def _form(spec: Any) -> str:
-    choices = f" with {torch.as_tensor(spec.n).tolist()} choices" if hasattr(spec, "n") else ""
-    return f"of shape {list(spec.shape)}{choices}"

@@ -1,29 +1,48 @@
 """`init_from`: starting from another run's weights, as a whole or team by team."""
 
 import contextlib
-import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from rl_core import Env, UsageError, distributed, find_file, optional, remember
+from rl_core import UsageError, distributed, optional, remember
 from rl_train._collect.team_modules import TeamModules
 from rl_train._deploy.fit import reseated
 from rl_train._recipe.build import Builder
 from rl_train._recipe.plan import Plan
+from rl_train._recipe.settings import Settings
+from rl_train._recipe.teams import Role
 from rl_train._runs import checkpoints, component_state, run_folder
 from rl_train._runs.env_statistics import EnvStatistics
 from rl_train._runs.learnt import Learnt
 
+_T = TypeVar("_T")
 _DEVIATION = "log_std_init"  # if a recipe gives another, it replaces the deviation that was learnt
 
 
-def is_warm(plan: Plan) -> bool:
-    return any(x.init_from is not None for x in (plan.settings, *plan.teams.values()))  # type: ignore[attr-defined]
+class _Source(NamedTuple):
+    """The run that an `init_from` names."""
+
+    name: str
+    folder: Path
+    checkpoint: str | int
+    stored: run_folder.Stored
+    action_bounds: dict[str, str]
+
+    def read(self, use: Callable[[checkpoints.Checkpoint], _T]) -> _T:
+        """Call `use` with its checkpoint, and again if that was replaced meanwhile."""
+        find = functools.partial(checkpoints.for_weights, self.folder, self.checkpoint)
+        return checkpoints.reading(self.folder, lambda: use(find()))
+
+
+def warm_tables(plan: Plan) -> dict[str | None, Settings | Role]:
+    """Return the settings that have an `init_from`: the recipe's under None, and each team's."""
+    every: dict[str | None, Settings | Role] = {None: plan.settings, **plan.teams}
+    return {team: own for team, own in every.items() if own.init_from is not None}
 
 
 class WarmStart:
@@ -44,48 +63,36 @@ class WarmStart:
                     f"init_from cannot reach the copies of the networks that a {table} built by "
                     "hand may hold; build it on load_policy(run).module, or give its class"
                 )
+        tables = {} if own_copy else warm_tables(self._plan)
+        with _naming_the_key():
+            self._sources = distributed.on_rank_zero(
+                lambda: {team: self._find(own) for team, own in tables.items()}
+            )
 
     def module_options(self) -> dict[str, Any] | None:
-        """Those of the run that the whole module starts from, if that is there."""
-
-        def read() -> dict[str, Any] | None:
-            name = self._plan.settings.init_from
-            with contextlib.suppress(UsageError):  # loading the weights will report it
-                if name is not None and (source := self._locate(name)):
-                    return dict(run_folder.read(source).recipe.get("module", {}))
-            return None
-
-        return distributed.on_rank_zero(read)
+        """Return the options of the module that the whole run starts from, if there is one."""
+        source = self._sources.get(None)
+        return source.stored.recipe.get("module", {}) if source else None
 
     def action_bounds(self) -> dict[str, str]:
-        """Those that the weights were trained with, each team's from its own source."""
-
-        def read() -> dict[str, str]:
-            bounds: dict[str, str] = {}
-            roles: dict[str | None, Any] = {None: self._plan.settings, **self._plan.teams}
-            for team, settings in roles.items():
-                if settings.init_from is not None and (source := self._locate(settings.init_from)):
-                    find = functools.partial(checkpoints.for_weights, source, _which(settings))
-                    with contextlib.suppress(UsageError):  # loading the weights will report it
-                        noted = checkpoints.reading(source, find).setup.get("action_bounds", {})
-                        noted = self._as_own(team, noted)
-                        bounds |= {k: x for k, x in noted.items() if team in (None, *k.split("."))}
-            return bounds
-
-        return distributed.on_rank_zero(read)
+        """Return the bounds that the weights were trained with, each team's from its own source."""
+        return {
+            key: bounds
+            for team, source in self._sources.items()
+            for key, bounds in self._as_own(team, source.action_bounds).items()
+            if team in (None, *key.split("."))
+        }
 
     def load_weights(self, module: nn.Module) -> None:
-        by_team = module.teams if isinstance(module, TeamModules) else {None: module}
-        try:
+        with _naming_the_key():
             if own_copy := self._own_copy:
-                self._grow(lambda: own_copy)
-                load = functools.partial(_load, own_copy, module, dict)
-                component_state.load_on_all_ranks(module, load)
+                self._grow(own_copy.added_layers)
+                component_state.load_on_all_ranks(module, lambda: _load_copy(own_copy, module))
                 return
+            by_team = module.teams if isinstance(module, TeamModules) else {None: module}
             for team, own in by_team.items():
-                self._load_from_source(team, own)
-        except UsageError as error:
-            raise UsageError(f"init_from: {' '.join(str(error).split())}") from error
+                if source := self._sources.get(team) or self._sources.get(None):
+                    self._load_from(source, team, own)
 
     def grow_losses(self) -> None:
         """Give them the layers that the other run's had gained, where they are built alike."""
@@ -96,41 +103,43 @@ class WarmStart:
         """Take what else was learnt."""
         for team, (name, saved) in distributed.on_rank_zero(lambda: self._carried).items():
             learnt.take(saved, name, functools.partial(_is_of_team, team))
-            try:
+            with _naming_the_key():
                 statistics.load(saved)
-            except UsageError as error:
-                raise UsageError(f"init_from: {error}") from error
 
-    def _grow(self, find: Callable[[], checkpoints.Checkpoint]) -> None:
-        self._layers = distributed.on_rank_zero(lambda: find().added_layers())
+    def _find(self, settings: Settings | Role) -> _Source:
+        name = str(settings.init_from)
+        # The other run is not recorded among this one's files, since it is not needed again.
+        if (folder := self._plan.origin.sources.locate(name)) is None:
+            raise UsageError(f"there is no run at {name}")
+        which = "last" if settings.init_checkpoint is None else settings.init_checkpoint
+        source = _Source(name, folder, which, run_folder.read(folder), {})
+        setup = source.read(lambda checkpoint: checkpoint.setup)
+        return source._replace(action_bounds=setup["action_bounds"])
+
+    def _grow(self, read_layers: Callable[[], dict[str, Any]]) -> None:
+        self._layers = distributed.on_rank_zero(read_layers)
         self._builder.growth.repeat(self._layers)
 
-    def _load_from_source(self, team: str | None, module: nn.Module) -> None:
-        role = self._plan.teams.get(team or "")
-        settings = role if role and role.init_from else self._plan.settings
-        if (name := settings.init_from) is None:
-            return
-        env = self._builder["env"]
-        source, differing = distributed.on_rank_zero(lambda: self._find(name, team, env))
-        other_module = differing.get("name")
-        which = _which(settings)
+    def _load_from(self, source: _Source, team: str | None, module: nn.Module) -> None:
+        differing = self._differences(source, team)
+        if team is None:
+            self._grow(lambda: source.read(checkpoints.Checkpoint.added_layers))
 
         def choose(saved: dict[str, Any]) -> dict[str, Any]:
             return _of_team(team, self._source_team(team), module, self._as_own(team, saved))
 
-        if team is None:
-            find = functools.partial(checkpoints.for_weights, source, which)
-            self._grow(lambda: checkpoints.reading(source, find))
-
-        def load() -> None:
-            checkpoint = checkpoints.for_weights(source, which)
+        def load(checkpoint: checkpoints.Checkpoint) -> None:
+            self._carried[team] = source.name, self._as_own(team, checkpoint.load_carried())
             try:
-                self._carried[team] = name, self._as_own(team, _load(checkpoint, module, choose))
+                checkpoint.load_weights(module, choose)
             except UsageError as error:
-                if other_module and isinstance(error.__cause__, RuntimeError):
-                    raise UsageError(f"{name} was trained with {other_module}") from error
+                if "name" in differing and isinstance(error.__cause__, RuntimeError):
+                    raise UsageError(
+                        f"{source.name} was trained with {differing['name']}"
+                    ) from error
                 raise
 
+        role = self._plan.teams.get(team or "")
         given = self._plan.given("module", team)
         is_new = _DEVIATION in differing and _DEVIATION in given
         deviations = {
@@ -138,7 +147,7 @@ class WarmStart:
             for k, x in module.state_dict().items()
             if is_new and k.endswith(".log_std")
         }
-        component_state.load_on_all_ranks(module, lambda: checkpoints.reading(source, load))
+        component_state.load_on_all_ranks(module, lambda: source.read(load))
         if deviations:
             module.load_state_dict(deviations, strict=False)
         if (restart := optional.Module(module).restart) and not (role and role.frozen):
@@ -159,19 +168,11 @@ class WarmStart:
         )
         return {theirs.sub(str(team), key): x for key, x in saved.items() if not ours.search(key)}
 
-    def _locate(self, name: str) -> Path | None:
-        """The other run is not among this one's files, since it is not needed again."""
-        with dataclasses.replace(self._plan.origin.sources, files={}).in_use():
-            return find_file(name)
-
-    def _find(self, name: str, team: str | None, env: Env) -> tuple[Path, dict[str, str]]:
-        """The run, and the harmless differences of its module by key: a subclass fits, for one."""
-        plan, differing = self._plan, dict[str, str]()
-        if (source := self._locate(name)) is None:
-            raise UsageError(f"there is no run at {name}")
-        stored = run_folder.read(source)
+    def _differences(self, source: _Source, team: str | None) -> dict[str, str]:
+        """Refuse a module that means otherwise by the weights, and describe what else differs."""
+        plan, name, stored, differing = self._plan, source.name, source.stored, dict[str, str]()
         seats = {k: x for k, x in stored.info.get("group_map", {}).items() if team in (None, k)}
-        if fault := reseated(seats, env):
+        if fault := reseated(seats, self._builder["env"]):
             raise UsageError(f"in {name}, {fault}")
         recipes = stored.recipe, plan.record()[0]
         parts = plan.parts | (plan.teams[team].parts if team in plan.teams else {})
@@ -194,22 +195,23 @@ class WarmStart:
                 named = (text for x, text in pairs.items() if x == "name" or x not in ignored)
                 raise UsageError(f"{name} was trained with {' and '.join(named)}")
             differing = pairs | differing
-        return source, differing
+        return differing
 
 
-def _which(settings: Any) -> str | int:
-    return "last" if settings.init_checkpoint is None else settings.init_checkpoint
+@contextlib.contextmanager
+def _naming_the_key() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"init_from: {' '.join(str(error).split())}") from error
 
 
-def _load(checkpoint: checkpoints.Checkpoint, module: nn.Module, choose: Any) -> dict[str, Tensor]:
-    """Returns what the checkpoint has to carry over."""
+def _load_copy(checkpoint: checkpoints.Checkpoint, module: nn.Module) -> None:
     try:
         checkpoint.verify(checkpoints.WEIGHTS)
     except checkpoints.Damaged as error:
         raise UsageError(f"{checkpoint.path} is damaged: {error}") from error
-    carried = checkpoint.load_carried()
-    checkpoint.load_weights(module, choose)
-    return carried
+    checkpoint.load_weights(module)
 
 
 def _is_of_team(team: str | None, key: str) -> bool:
