@@ -30,7 +30,7 @@ def layers_in(*parts: object) -> list[nn.Module]:
 
 
 def weights_in(part: object) -> list[nn.Parameter]:
-    """Those layers' parameters. One that is shared may come twice."""
+    """List the parameters of the networks in `part`. One that is shared may come twice."""
     return [x for layer in layers_in(part) for x in layer._parameters.values() if x is not None]
 
 

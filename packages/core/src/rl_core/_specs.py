@@ -73,7 +73,7 @@ class _Leaf(Spec):
     def _in_range(self, value: torch.Tensor) -> torch.Tensor: ...
 
     def _uniform(self, shape: Shape) -> torch.Tensor:
-        """On the CPU, since not every device has float64."""
+        """Draw uniform numbers in float64, on the CPU, since not every device has that type."""
         return torch.rand(_size(shape) + self.shape, dtype=torch.float64, device="cpu")
 
     def __repr__(self) -> str:

@@ -20,7 +20,7 @@ def printable(text: object) -> str:
 
 @contextlib.contextmanager
 def running_user_code(*, prints_to_stderr: bool) -> Iterator[None]:
-    """For a command's work, which a `sys.exit(0)` in an env or a plugin must not pass for done.
+    """Wrap a command's work, so that a `sys.exit(0)` in an env or a plugin does not pass for done.
 
     Args:
         prints_to_stderr: Keep stdout for the command's result, which is printed afterwards. This

@@ -74,7 +74,7 @@ class Part:
     recipe_defaults: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
     """Other tables' defaults in a recipe that uses it, by table. Set it on the class."""
     recipe_fallbacks: Mapping[str, Mapping[str, Any]] = MappingProxyType({})
-    """The same, for defaults that give way to any other part's, as an env's module does to that
+    """Other tables' defaults that give way to any other part's, as an env's module does to that
     of a loss which needs its own."""
     traceable: bool | Callable[[Mapping[str, Any]], bool] = True
     """False if it makes no small graph of fixed shapes, so that `compile = "auto"` means false. A
@@ -198,7 +198,7 @@ class Module(Part):
     value_scale: Tensor | None = None
     """For a critic: the unit in which a loss is to measure its errors."""
     update_value_statistics: Callable[[Tensor], None] | None = None
-    """For such a critic: it hears the real steps' value targets, before a batch is learnt from."""
+    """A critic with a `value_scale` is given each batch's real value targets before the updates."""
 
     def array_policy(self) -> Callable[[NDArray[Any]], _Arrays] | None:
         """For speed, a function from a NumPy observation to a dict of the sampled `action` and the

@@ -67,7 +67,7 @@ def export(
 
 
 def _traced(policy: TrainedPolicy) -> tuple[torch.export.ExportedProgram, tuple[Any, ...], Any]:
-    """With the inputs that it was traced on, and their free axes."""
+    """Return the policy as a program, the inputs that it was traced on, and their free axes."""
     inputs: tuple[Any, ...] = (policy.example(7),)
     if policy.has_state:
         inputs += (policy(*inputs)[1],)

@@ -48,7 +48,7 @@ class TrainedPolicy(nn.Module):
         super().__init__()
         self.module = module
         self.critic: nn.Module | str | None = None
-        """One that is not the module's, or the reason why there is none."""
+        """A critic that is not the module's, or the reason why the policy has no value."""
         self._reward_units = reward_units(carried)
         batch_dims = len(env.batch_size)
         self._observed = {
@@ -298,7 +298,7 @@ def load_policy(
 
 
 def policy_of(loaded: Trained, transforms: bool) -> TrainedPolicy:
-    """For the env of training, or for `eval_env` if that was asked for."""
+    """Wrap the loaded module for the env of training, or for `eval_env` if that was asked for."""
     builder, module = loaded.builder, loaded.builder["module"]
     env = builder["env"]
     with contextlib.ExitStack() as stack:

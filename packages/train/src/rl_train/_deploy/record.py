@@ -30,7 +30,7 @@ class Recording:
         self._keys = [*observed, *self._actions, "is_init", *following]
 
     def add(self, step: TensorDictBase, first: int, going: NDArray[np.bool_], last: bool) -> None:
-        """One step of the episodes from number `first` on, which are cut if it is their `last`."""
+        """Keep a step of the episodes from number `first` on. If it is the `last`, they are cut."""
         kept = step.select(*self._keys, strict=False)
         for key, spec in self._actions.items():
             if isinstance(spec, Bounded):  # as the env took it

@@ -31,7 +31,7 @@ class Trained(NamedTuple):
     carried: Mapping[str, Tensor]
     """What was learnt besides those weights."""
     recipe: Mapping[str, Any]
-    """With all its tables, whichever of them the builder has."""
+    """The whole recipe, including the tables that the builder has not planned."""
 
 
 @contextlib.contextmanager
@@ -111,7 +111,7 @@ def trained(
 
 
 def _setup(directory: Path, which: str | int) -> dict[str, Any]:
-    """That of the first such checkpoint whose manifest can be read."""
+    """Return how the chosen checkpoint was trained, skipping any whose manifest is damaged."""
     setups = (checkpoint.setup for checkpoint in checkpoints.named(directory, which))
     return next(filter(None, setups), None) or checkpoints.for_weights(directory, which).setup
 

@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from rl_core import Spec, UsageError
+from rl_core import Env, Spec, UsageError
 from rl_train._deploy.entries import at
 from rl_train._deploy.trained import Trained
 from rl_train._flat import Path, as_path
@@ -48,7 +48,7 @@ class _Stage(NamedTuple):
 
 
 class Transforms:
-    """Those of an env's transforms that lead to what a policy reads.
+    """The transforms of an env that lead to what a policy reads.
 
     Their state is a dict: "started", which is 0 at the start of an episode, and what each transform
     remembers, such as its last frames.
@@ -85,7 +85,7 @@ class Transforms:
         self.has_state = any(stage.remembers for stage in self._stages.values())
 
     def further_inputs(self, wanted: Mapping[Path, Spec]) -> dict[Path, Spec]:
-        """Those of a critic's inputs that the policy's own do not give."""
+        """Return the critic's inputs that are not among those which the policy is given."""
         further = {path: spec for path, spec in wanted.items() if path not in self._ready}
         for path in further.keys() & self._changed:
             raise UsageError(
@@ -143,7 +143,7 @@ class Transforms:
         return stages
 
     def _outcomes(self, count: int, device: torch.device) -> dict[Any, Tensor]:
-        """Those of a step that has no reward and ends nothing."""
+        """Make the reward and flags of a step that pays nothing and ends nothing."""
         dtypes = {"reward": torch.float32} | dict.fromkeys(_FLAGS, torch.bool)
         return {
             _key((*team, name)): torch.zeros(count, *shape, dtype=dtype, device=device)
@@ -160,7 +160,7 @@ def _tried(transform: Any, entries: dict[Any, Tensor]) -> tuple[_Stage, dict[Any
     return _Stage(transform, given.read, {*map(as_path, written)}, before.read, entries), written
 
 
-def transformed_env(loaded: Trained) -> Any:
+def transformed_env(loaded: Trained) -> Env:
     """A run's stored specs from before its transforms, with the recipe's transforms on them."""
     table = {"name": StoredEnv(loaded.setup["specs"], raw=True)}
     table["transforms"] = loaded.recipe.get("env", {}).get("transforms", [])
@@ -175,5 +175,5 @@ def _pick(started: Tensor | None, stepped: Tensor, first: Tensor) -> Tensor:
     return stepped.where(started.reshape(-1, *[1] * (stepped.ndim - 1)), first)
 
 
-def _key(path: Path) -> Any:
+def _key(path: Path) -> str | Path:
     return path if path[1:] else path[0]

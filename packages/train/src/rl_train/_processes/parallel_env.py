@@ -98,8 +98,9 @@ class ParallelEnv(Env):
         if (raw := first.raw_observation_spec) is not None:
             self.raw_observation_spec = raw.unbatched(own).batched(ends[-1])
         self.batch_size = self.observation_spec.shape
-        self.groups, self.autoreset, self.render_fps, self.info_keys = first[3:7]
-        self.group_map, self.sides = first.group_map, first.sides
+        self.groups, self.group_map, self.sides = first.groups, first.group_map, first.sides
+        self.autoreset, self.info_keys = first.autoreset, first.info_keys
+        self.render_fps = first.render_fps
         if not all(env.has_arrays for env in envs):
             self.array_step = None  # type: ignore[assignment]
 

@@ -25,7 +25,7 @@ def seed_globals(seed: int) -> None:
 
 
 def rank_seed(seed: int, purpose: str) -> int:
-    """The same, but different on each rank."""
+    """Derive a seed for this purpose that is different on each rank."""
     rank = distributed.rank()
     return derive_seed(seed, f"{purpose}, rank {rank}" if rank else purpose)
 

@@ -58,7 +58,7 @@ class Builder:
         self.fill_module: Callable[[nn.Module], None] | None = None
         """Gives the module its first weights, before anything is built on it."""
         self.action_bounds: Bounds = {}
-        """Those that the module's weights were trained with, if that was before this run."""
+        """The bounds that the module's weights were trained with, if they were trained before."""
         self.growth = Growth(plan.origin)
         self._borrowed: set[str] = set()  # built by hand, and so the user's to close
         self._settings = {
@@ -100,7 +100,7 @@ class Builder:
 
     @property
     def action_spec(self) -> Spec:
-        """The env's, as the other parts are given it."""
+        """The env's action spec, with the bounds that the module's weights were trained with."""
         spec: Spec = self["env"].action_spec
         return with_bounds(spec, self.action_bounds) if self.action_bounds else spec
 
@@ -130,7 +130,7 @@ class Builder:
             for table in (table for table in self.built if table not in self._borrowed):
                 stack.callback(optional.Part(self.built[table]).close)
 
-    def _make_module(self, part: CheckedTable, changes: dict[str, Any]) -> Any:
+    def _make_module(self, part: CheckedTable, changes: dict[str, Any]) -> nn.Module:
         if "evaluation" in part.needs:
             changes = {"evaluation": "learner" not in self.plan.parts, **changes}
         make = functools.partial(self._sized, part, part.target)
@@ -142,7 +142,7 @@ class Builder:
                 buffer.data = buffer.clone(memory_format=torch.contiguous_format)
         return module
 
-    def _make_by_team(self, table: str, changes: dict[str, Any]) -> Any:
+    def _make_by_team(self, table: str, changes: dict[str, Any]) -> object:
         """With `[teams]`, each team has a module of its own, and a loss unless it is frozen."""
         roles, teams = self.plan.teams, [team for team in self["env"].groups if team]
         for team in (team for team in roles if team not in teams):
@@ -211,20 +211,20 @@ class Builder:
     def _make_env(self, table: str, changes: dict[str, Any]) -> Env:
         """An env with one batch axis, spread over workers if the recipe asks for them."""
         part = self.plan.parts[table]
-        plan = Arrangement(**part.arrangement)
-        count = changes.get("num_envs", part.values.get("num_envs", plan.num_envs))
+        arranged = Arrangement(**part.arrangement)
+        count = changes.get("num_envs", part.values.get("num_envs", arranged.num_envs))
         if "num_envs" in part.options and "num_envs" not in {**part.values, **changes}:
             count = part.options["num_envs"].default
-        if not plan.num_workers or count == 1 or changes.get("render_mode"):
+        if not arranged.num_workers or count == 1 or changes.get("render_mode"):
             return self._make_rows(part, changes)
-        workers = min(plan.num_workers, count)
+        workers = min(arranged.num_workers, count)
         shares = [len(range(index, count, workers)) for index in range(workers)]
         return ParallelEnv(
             workers,
             [functools.partial(self._make_share, table, changes | {"num_envs": x}) for x in shares],
             concatenate=True,
-            worker_timeout=plan.worker_timeout,
-            mp_start_method=plan.mp_start_method,
+            worker_timeout=arranged.worker_timeout,
+            mp_start_method=arranged.mp_start_method,
         )
 
     def _make_share(self, table: str, changes: dict[str, Any]) -> Env:
@@ -236,11 +236,11 @@ class Builder:
         """An env that has no batch axis and no `num_envs` of its own is copied by `SerialEnv`."""
         if os.getpid() != self._process:  # a forked worker cannot use an accelerator
             self.device = self._settings["device"] = torch.device("cpu")
-        plan = Arrangement(**{"num_envs": 1} | part.arrangement if part.built else part.arrangement)
+        arranged = Arrangement(**({"num_envs": 1} if part.built else {}) | part.arrangement)
         loss = None if changes.get("evaluation") else self.plan.parts.get("loss")
         keep_raw = loss is not None and optional.Loss(loss.target).reads_raw_observation
         changes = {k: x for k, x in changes.items() if k != "evaluation" or k in part.options}
-        count = None if "num_envs" in part.options else changes.pop("num_envs", plan.num_envs)
+        count = None if "num_envs" in part.options else changes.pop("num_envs", arranged.num_envs)
         another: Callable[[], Env] = functools.partial(self._call, part, **changes)
         if part.built:
             another = functools.partial(_copy_env, part.target)
@@ -260,13 +260,13 @@ class Builder:
             raise UsageError(f"the env {part.label!r} batches itself and takes no env.num_envs")
         if count and not len(env.batch_size):
             env = SerialEnv(count, [lambda: one, *[another] * (count - 1)])
-        if not plan.transforms:
+        if not arranged.transforms:
             return env
         transformed = self.plan.origin.load("adapter", "transformed")
         with contextlib.ExitStack() as on_failure:
             if not part.built:
                 on_failure.callback(optional.Env(env).close)
-            env = transformed(env, self._inline(plan.transforms), keep_raw=keep_raw)
+            env = transformed(env, self._inline(arranged.transforms), keep_raw=keep_raw)
             on_failure.pop_all()
         return env
 
@@ -296,10 +296,10 @@ class Builder:
                 each.to(self.device)
         return made
 
-    def _inline(self, value: object) -> Any:
+    def _inline(self, value: object) -> object:
         return mapped(lambda x: self._call(x) if isinstance(x, CheckedTable) else x, value)
 
-    def _supply(self, name: str) -> Any:
+    def _supply(self, name: str) -> object:
         if name == "compile":
             return self.compiles
         if name in self._settings:

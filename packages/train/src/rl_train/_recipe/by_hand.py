@@ -49,7 +49,7 @@ def by_team(component: Any) -> list[Any]:
 
 
 def named_parts(components: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Where a table has a part for each team, they are named "table/team"."""
+    """Yield each component with its table's name, or with "table/team" if each team has one."""
     for table, component in components.items():
         if type(component) is dict:
             yield from ((f"{table}/{team}", part) for team, part in component.items())

@@ -19,7 +19,7 @@ class CheckedTable:
     """A checked table. In `values`, an inline component is a `CheckedTable` too."""
 
     name: Any
-    """As the recipe has it: a string, a class, a function, or the component itself."""
+    """The recipe's `name`: a string, a class, a function, or the component itself."""
     target: Any
     options: Options
     values: dict[str, Any] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class CheckedTable:
         return getattr(self.name, "__name__", type(self.name).__name__)
 
     def options_in_effect(self) -> dict[str, Any]:
-        """Its options' values, with the defaults."""
+        """Return the value of each option, whether it was given or is a default."""
         defaults = {key: x.default for key, x in self.options.items() if not x.required}
         return defaults | self.passed_on | self.values | self.arrangement
 
@@ -79,7 +79,7 @@ class CheckedTable:
 
 
 def hidden_options(part: CheckedTable, wanted: Mapping[str, Any]) -> list[str]:
-    """Those that its base class takes, with another default, and that a user's subclass hides."""
+    """List the `wanted` defaults that cannot reach a base class, since a subclass hides them."""
     kinds = part.target.__mro__ if isinstance(part.target, type) else ()
     base = next((x for x in kinds if is_ours(x)), None)
     if base is None or base is part.target:

@@ -10,7 +10,7 @@ _GENERAL = "gym"  # it takes whatever looks like an id, so it gives way to the o
 
 
 def recipe_for(id: str) -> dict[str, Any] | None:
-    """One with that env and every default; or None, if no plugin's `env-finder` knows the id."""
+    """Return a recipe with just that env, or None if no plugin's `env-finder` knows the id."""
     finders = (
         rl_core.load(component.kind, f"{plugin.name}/{component.name}")
         for plugin in rl_core.list_plugins()

@@ -47,7 +47,7 @@ class Growth:
         self._checked: list[tuple[nn.Module, int]] = []  # each layer, and its count of attributes
 
     def note(self, name: str, network: nn.Module) -> None:
-        """Call this before anything changes the network, and for the module first."""
+        """Note a network as it was built, before anything changes it. The module must be first."""
         known = {layer for earlier in self._networks.values() for layer in earlier.modules()}
         self._networks[name] = network
         for path, layer in network.named_modules(prefix=name):

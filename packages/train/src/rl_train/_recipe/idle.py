@@ -22,7 +22,7 @@ def refuse_idle_parts(builder: Builder, hooks: Sequence[object]) -> None:
 
 
 def _refuse_unused_networks(builder: Builder) -> None:
-    """One that the module provides, such as a mixer, and that no other part takes."""
+    """Refuse a network that the module provides, such as a mixer, and that no part takes."""
     module, trained = builder["module"], {*weights_of(builder.built, "loss")}
     asked = {name for part in builder.plan.parts.values() for name in part.needs}
     # Cloning leaves the critics alone on purpose, for a later run.
@@ -34,7 +34,7 @@ def _refuse_unused_networks(builder: Builder) -> None:
 
 
 def _refuse_hidden_weights(components: Mapping[str, Any]) -> None:
-    """Those in a plain list, dict or tensor, which torch neither trains, moves nor saves."""
+    """Refuse weights in a plain list, dict or tensor, which torch would not train or save."""
     parts = [x for table in ("module", "loss") for x in by_team(components.get(table))]
     layers = [x for part in parts if isinstance(part, nn.Module) for x in part.modules()]
     held = [(layer, name, x) for layer in layers for name, x in vars(layer).items()]

@@ -53,7 +53,7 @@ def add_tensor(layer: nn.Module, name: str, info: TensorInfo, device: torch.devi
 
 
 def literals(layer: nn.Module) -> dict[str, str | None]:
-    """Its other attributes as Python's literals, or None for one that has no literal."""
+    """Spell a layer's plain attributes as Python literals, with None for any that has none."""
     values = ((name, x) for name, x in vars(layer).items() if name not in _OF_EVERY_LAYER)
     plain = ((name, tuple(x) if isinstance(x, torch.Size) else x) for name, x in values)
     return {name: repr(x) if _is_literal(x) else None for name, x in plain}

@@ -98,7 +98,7 @@ def override(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, 
 def override_as_typed(
     recipe: Mapping[str, Any], values: Mapping[str, Any], origin: Origin
 ) -> dict[str, Any]:
-    """The same. A file that is named in one of the values is looked for first in this folder."""
+    """Set dotted keys, and have the files that they name looked for in the current folder first."""
     # An empty table stands in for each value, since a later key may lie inside an earlier one.
     emptied: dict[str, Any] = {key: {} for key in values}
     result, kept = override(recipe, values), override(recipe, emptied)
@@ -126,7 +126,7 @@ def record(recipe: Mapping[str, Any], origin: Origin) -> tuple[dict[str, Any], d
     """The recipe as TOML can hold it, and the objects and secrets that were in it, by key."""
     objects: dict[str, Any] = {}
 
-    def entry(key: str, value: Any) -> Any:
+    def entry(key: str, value: object) -> object:
         if type(value) is dict and all(
             isinstance(x, str) and "." not in x and x != _TUPLE for x in value
         ):
@@ -145,7 +145,7 @@ def record(recipe: Mapping[str, Any], origin: Origin) -> tuple[dict[str, Any], d
     return {key: entry(key, value) for key, value in recipe.items()}, objects
 
 
-def _spelt(value: Any, origin: Origin) -> Any:
+def _spelt(value: object, origin: Origin) -> object:
     by_name, value = (True, value.target) if isinstance(value, ByName) else (False, value)
     if value is None:
         return "none"  # TOML has no null
@@ -163,14 +163,14 @@ def _spelt(value: Any, origin: Origin) -> Any:
 
 
 def _describe(value: object) -> str:
-    """With no address in it, so that all ranks record the same."""
+    """Say what an object is without its address, so that all ranks record the same text."""
     if inspect.isclass(value) or inspect.isroutine(value):
         return f"the {'class' if inspect.isclass(value) else 'function'} {value.__name__}"
     return f"an instance of {type(value).__name__}"
 
 
 def digests(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
-    """By key, what tells apart the functions that a recorded recipe lacks, such as two lambdas."""
+    """Return a digest of each function that could not be recorded, to tell two lambdas apart."""
     functions = {key: given.get(key) for key, _ in absent(dict(recorded))}
     texts = {key: repr(_essence(x)) for key, x in functions.items() if is_factory(x)}
     return {key: hashlib.sha256(text.encode()).hexdigest() for key, text in texts.items()}
@@ -194,8 +194,8 @@ def _essence(value: Any, depth: int = 0) -> object:
     return [name, *(_essence(part, depth + 1) for part in parts if depth < _DEEPEST)]
 
 
-def mark_literals(value: Any) -> Any:
-    """With the tuples and the Nones marked, which TOML would give back as lists and text."""
+def mark_literals(value: Any) -> object:
+    """Mark the tuples and Nones in a value, since TOML would give them back as lists and text."""
     if value is None:
         return {_IMPORT: "None"}
     if type(value) is dict:
@@ -251,7 +251,7 @@ def withheld(recipe: Mapping[str, Any]) -> set[str]:
 def passed_again(
     recipe: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Of the overrides of a run that is reopened, the objects that it lacks; and the others."""
+    """Split a reopened run's overrides into the objects that it lacks, and the real changes."""
     lacking = withheld(recipe)
     named = {f"{k}.name" if f"{k}.name" in lacking else k: x for k, x in overrides.items()}
     again = {key: value for key, value in named.items() if key in lacking}

@@ -319,7 +319,7 @@ class Plan:
     def _defaults_for(
         self, part: CheckedTable, label: str, defaults: Mapping[str, Any]
     ) -> dict[str, Any]:
-        """Those of the defaults that other components have set for this table which apply."""
+        """Return the defaults that other components set for this table, and that the part takes."""
         applying = set(part.options)
         if label == "optimizer" and is_torch_optimizer(part.target):
             served = Options(TorchOptimizer)

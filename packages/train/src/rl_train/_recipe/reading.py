@@ -1,4 +1,4 @@
-"""From a recipe as it is given, and changes to it, to its tables and the places of its code."""
+"""Reading a recipe in any of its forms, applying changes to it, and noting where its code is."""
 
 import copy
 import os

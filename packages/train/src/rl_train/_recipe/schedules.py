@@ -16,7 +16,7 @@ from rl_train._recipe.checked_table import CheckedTable
 from rl_train._recipe.settings import Length
 
 _Curve = Callable[[float], float]
-"""From the share of the run that is over, to a value."""
+"""A curve gives an option's value, from the share of the run that is over."""
 _SHAPES: dict[str, Callable[[float, float, float], float]] = {
     "linear": lambda start, end, x: start + (end - start) * x,
     "cosine": lambda start, end, x: end + (start - end) * (1 + math.cos(math.pi * x)) / 2,
@@ -47,7 +47,7 @@ class Schedule:
 
 
 def nested(table: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """By table and option, whether the keys were written with their dots in quotes or not."""
+    """Sort the schedules by table and option, whether their dotted keys were quoted or not."""
     result: dict[str, dict[str, Any]] = {}
     for key, value in table.items():
         name, _, option = key.partition(".")
@@ -134,7 +134,7 @@ def _schedule(table: str, option: str, form: Any, part: CheckedTable, length: Le
 def _curve(
     key: str, form: Any, first: object, length: Length
 ) -> tuple[_Curve, list[float], list[Any]]:
-    """With the places at which it is most extreme, and the values that define it."""
+    """Return the curve, the shares of the run where it is most extreme, and its given values."""
     if callable(form):
         try:
             inspect.signature(form).bind(0.0)
@@ -166,7 +166,7 @@ def _points(points: Sequence[tuple[Annotated[float, Interval(ge=0)], int | float
 
 @dataclass(frozen=True, kw_only=True)
 class _Ramp:
-    """From 0 up to `start` during the warm-up, then to `end`, which holds from `end_fraction`."""
+    """A value rises from 0 to `start` in the warm-up, and reaches `end` at `end_fraction`."""
 
     start: int | float | None = None
     end: int | float | None = None

@@ -37,7 +37,7 @@ def _is_secret(key: str, value: object) -> bool:
 def hidden(key: str, value: Any) -> Any:
     """`value` with a variable in place of each secret, which is named after its dotted key."""
 
-    def hide(place: str, leaf: Any) -> Any:
+    def hide(place: str, leaf: object) -> object:
         if not _is_secret(place, leaf):
             return leaf
         return {VARIABLE: re.sub(r"\W", "_", f"RL_CORE_{place}", flags=re.ASCII).upper()}
@@ -95,7 +95,7 @@ class Secrets:
     def with_variables(self, recipe: Mapping[str, Any]) -> dict[str, Any]:
         """Put each variable back in the place of the text that it gave."""
 
-        def restore(key: str, leaf: Any) -> Any:
+        def restore(key: str, leaf: Any) -> object:
             is_text = isinstance(leaf, str)
             return self._variables.get((_option(key), leaf), leaf) if is_text else leaf
 

@@ -93,7 +93,7 @@ def refuse_large_updates(builder: "Builder") -> None:
 
 
 def _rows_in_a_pass(builder: "Builder") -> tuple[int, str]:
-    """Going by the usual names of options; 0 where the recipe has none of them."""
+    """Estimate an update's rows from the usual options, or give 0; and name the key to lower."""
     tables: Mapping[str, Any] = {x: y.options_in_effect() for x, y in builder.plan.parts.items()}
 
     def number(key: str) -> float:

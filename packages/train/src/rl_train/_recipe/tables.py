@@ -39,7 +39,7 @@ def served_keys(label: str, target: object) -> Options | dict[str, Any]:
 
 
 def without_stale_options(recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Where `changes` swap a table's component, the table less what the new one does not take."""
+    """Where `changes` swap a component, drop the options that the new one does not take."""
     result = dict(recipe)
     for table, values in recipe.items():
         name, _ = objects.unwrapped(changes.get(f"{table}.name"))

@@ -29,10 +29,10 @@ class Role(RoleSettings):
 
     given: Mapping[str, Any]
     parts: dict[str, CheckedTable] = field(default_factory=dict)
-    """By table, those that differ from the recipe's own. One with a name inherits nothing."""
+    """Its own module, loss and estimator, if any. One that has a name inherits no options."""
 
     def record(self, *, for_reopening: bool) -> dict[str, Any]:
-        """Only what differs, so that a change to a shared table reaches the team."""
+        """Return only what differs, so that a later change to a shared table reaches the team."""
         recorded = {key: getattr(self, key) for key in self.given if key not in TABLES}
         for table, part in self.parts.items():
             resolved = part.resolved(for_reopening=for_reopening)

@@ -45,7 +45,7 @@ def undecided(plan: Plan) -> set[str]:
 
 
 def _wanted(plan: Plan, spaces: Collection[str]) -> Iterator[tuple[str, type, dict[str, Any]]]:
-    """For each table whose component is of the class that they were tuned for."""
+    """Yield the defaults of each table whose component has the class they were tuned for."""
     # A sweep of an earlier release has defaults already. An env may be built on the module.
     if not spaces or plan.origin.sources.defaults or plan.needs_of("env"):
         return
@@ -65,7 +65,7 @@ def _wanted(plan: Plan, spaces: Collection[str]) -> Iterator[tuple[str, type, di
 
 
 def _spaces(env: Env) -> set[str]:
-    """Nothing, unless the env has one agent with the usual entries."""
+    """Name the env's kinds of observation and action, if it has one agent and the usual entries."""
     actions = rooted(env.action_spec)
     if any(env.groups) or "observation" not in env.observation_spec or "action" not in actions:
         return set()

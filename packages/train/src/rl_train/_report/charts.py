@@ -1,18 +1,25 @@
 """Curves over seeds. No text of the user's goes into a chart, but for the legend of a PDF."""
 
+from __future__ import annotations
+
 import io
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rl_core import import_extra, printable
 from rl_train._report.comparison import Lines
 from rl_train._report.runs import Curve, thinned
-from rl_train._report.statistics import interval
+from rl_train._report.statistics import Array, interval
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -31,7 +38,7 @@ _STYLE = {
 }
 
 
-def band(curves: Sequence[Curve]) -> tuple[Any, Any, Any]:
+def band(curves: Sequence[Curve]) -> tuple[Array, Array, Array]:
     """Frames, mean and half-width. At each point, the runs that have got that far count."""
     frames = max(curves, key=lambda curve: curve[-1, 0])[:, 0]
     slack = np.diff(frames).max() if len(frames) > 1 else np.inf
@@ -41,11 +48,11 @@ def band(curves: Sequence[Curve]) -> tuple[Any, Any, Any]:
     return frames, mean, np.where(reached.sum(0) >= SEEDS_FOR_A_BAND, half, np.nan)
 
 
-def curves(lines: Sequence[tuple[Look, Sequence[Curve]]], metric: str, size: str) -> Any:
-    """A figure. `lines` has each variant's look, and its curve for each seed."""
+def curves(lines: Sequence[tuple[Look, Sequence[Curve]]], metric: str, size: str) -> Figure:
+    """Draw a metric over frames. `lines` has each variant's look, and its curve for each seed."""
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    axes, seen, small = _axes(size), [], size == "small"
+    (figure, axes), seen, small = _canvas(size), [], size == "small"
     for look, seeds in reversed(lines):  # the best on top
         seeds = [thinned(curve, _POINTS // 2 if small else _POINTS) for curve in seeds]
         _draw(axes, look, seeds)
@@ -59,22 +66,22 @@ def curves(lines: Sequence[tuple[Look, Sequence[Curve]]], metric: str, size: str
     axes.set_xlabel("" if small else "frames")
     axes.xaxis.set_major_locator(MaxNLocator(4 if small else 8, steps=[1, 2, 5], integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    return axes.figure
+    return figure
 
 
-def bands(lines: Lines, looks: Mapping[str, Look]) -> Any:
-    """A figure of each algorithm's line within its interval, on axes from 0 to 1."""
-    axes = _axes("paper")
+def bands(lines: Lines, looks: Mapping[str, Look]) -> Figure:
+    """Draw each algorithm's line within its interval, on axes from 0 to 1."""
+    figure, axes = _canvas("paper")
     for label, found in reversed(lines.by_label.items()):
         colour, line = looks[label]
         axes.fill_between(lines.x, found.low, found.high, color=colour, alpha=0.15, lw=0)
         axes.plot(lines.x, found.value, color=colour, ls=line, lw=1.5)
     axes.set(xlabel=lines.x_label, ylabel=lines.y_label, xlim=(0, 1), ylim=(-0.03, 1.03))
-    return axes.figure
+    return figure
 
 
-def svg(figure: Any) -> str:
-    """An element for the page."""
+def svg(figure: Figure) -> str:
+    """Render a figure as an element of the page."""
     out = io.StringIO()
     with _style():
         unset = dict.fromkeys(["Date", "Creator", "Format", "Type"])
@@ -82,32 +89,33 @@ def svg(figure: Any) -> str:
     return re.sub(r"(?s)^.*?<svg", "<svg", out.getvalue(), count=1)
 
 
-def write_pdf(figure: Any, legend: Mapping[str, Look], file: Path) -> None:
+def write_pdf(figure: Figure, legend: Mapping[str, Look], file: Path) -> None:
     from matplotlib.lines import Line2D
 
     with _style(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the CSV files have the full labels
         samples = [Line2D([], [], color=colour, ls=line) for colour, line in legend.values()]
-        place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
-        figure.legend(samples, [printable(label) for label in legend], **place)
+        labels = [printable(label) for label in legend]
+        figure.legend(samples, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         figure.savefig(file, bbox_inches="tight", metadata={"CreationDate": None})
 
 
-def _style() -> Any:
+def _style() -> AbstractContextManager[None]:
     return import_extra("matplotlib", "matplotlib").rc_context(_STYLE)
 
 
-def _axes(size: str) -> Any:
+def _canvas(size: str) -> tuple[Figure, Axes]:
     with _style():
         from matplotlib.figure import Figure
 
-        axes = Figure(_INCHES[size], layout="constrained").subplots()
+        figure = Figure(_INCHES[size], layout="constrained")
+        axes = figure.subplots()
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e5e5e5", linewidth=0.6)
-    return axes
+    return figure, axes
 
 
-def _draw(axes: Any, look: Look, curves: Sequence[Curve]) -> None:
+def _draw(axes: Axes, look: Look, curves: Sequence[Curve]) -> None:
     (colour, line), (frames, mean, half) = look, band(curves)
     marker = "o" if len(frames) < 15 else ""
     if len(curves) >= SEEDS_FOR_A_BAND:

@@ -85,7 +85,7 @@ class Comparison:
 
     @cached_property
     def charts(self) -> dict[str, Lines]:
-        """By file name. A single task has its own curves already."""
+        """The charts over all tasks, by file name. A single task has its own curves already."""
         if not self.several:
             return {}
         found = {"learning-curves": self._learning_curves(), "profiles": self._profiles()}
@@ -148,7 +148,7 @@ def _by_share(curves: list[list[Curve]]) -> list[list[Array]]:
 
 
 def _scaled(arrays: list[Array]) -> list[Array]:
-    """From 0 for the least of all to 1 for the greatest."""
+    """Scale the arrays together, from 0 for their least value to 1 for their greatest."""
     pooled = np.concatenate(arrays, axis=None)
     low, span = pooled.min(), np.ptp(pooled)
     return [(x - low) / span if span else np.full_like(x, 0.5) for x in arrays]

@@ -39,12 +39,12 @@ class Variant:
         return list(grouped(self.runs, lambda run: str(run.recipe.get("seed"))).values())
 
     def curves(self, metric: str) -> list[Curve]:
-        """One for each seed that has the metric."""
+        """Return the metric's curve for each seed that has it."""
         having = ([x.curves[metric] for x in y if metric in x.curves] for y in self.by_seed())
         return [max(same_seed, key=len) for same_seed in having if same_seed]
 
     def finals(self, metric: str) -> list[float]:
-        """One for each seed: runs that share a seed are no independent samples."""
+        """Return the metric's final value for each seed. Runs that share a seed count as one."""
         each = ([x for run in y if (x := run.final(metric)) is not None] for y in self.by_seed())
         return [float(np.mean(values)) for values in each if values]
 
@@ -133,7 +133,7 @@ def _algorithm(recipe: Mapping[str, Any]) -> str:
 
 
 def _label(variants: list[Variant], one_algorithm: bool) -> None:
-    """By the algorithm or else the loss, and by what tells the variants of that apart."""
+    """Label each variant by its algorithm or loss, and by the settings that tell it apart."""
     for name, alike in grouped(variants, lambda x: _algorithm(x.recipe)).items():
         _tell_apart(alike)
         for variant in alike:

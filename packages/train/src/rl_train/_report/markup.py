@@ -30,7 +30,7 @@ td pre { font-size: .85rem; margin: 0; white-space: pre-wrap; overflow-wrap: any
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "text") -> str:
-    """Its headings and cells are HTML."""
+    """Make a table of headings and cells that are HTML already."""
     head = "".join(f"<th>{heading}</th>" for heading in headings)
     body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
     return f'<table class="{kind}"><tr>{head}</tr>{body}</table>'
@@ -47,7 +47,7 @@ def figure(title: str, svg: str) -> str:
 
 
 def section(title: str, body: str, *, shown: bool) -> str:
-    """One that the reader can fold."""
+    """Make a section that the reader can fold."""
     return f"<details{' open' * shown}><summary>{title}</summary>{body}</details>"
 
 

@@ -27,7 +27,7 @@ def write(
     comparison: Comparison,
     looks: Mapping[str, charts.Look],
 ) -> None:
-    """Each task comes with the looks of its variants, and `looks` has those of the comparison."""
+    """Write the files. Each task has its variants' looks, and `looks` are the comparison's."""
     with reporting_os_errors(f"cannot write {folder}"):
         folder.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(folder) as draft:
@@ -95,7 +95,7 @@ def _settings(tasks: Sequence[Task]) -> Iterator[_Row]:
 
 
 def _numbers(found: Estimate) -> list[float | None]:
-    """One seed gives no interval."""
+    """Return a value and its interval's ends, which are None if there was only one seed."""
     bounds = [float(x) if found.resampled else None for x in (found.low, found.high)]
     return [float(found.value), *bounds]
 

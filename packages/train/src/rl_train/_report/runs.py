@@ -28,11 +28,11 @@ _OVER_EPISODES = re.compile(r"(?!eval/)([^/]+/)?((team_)?return_mean|length_mean
 
 @dataclass
 class Logged:
-    """One run."""
+    """One run, as its files describe it."""
 
     path: Path
     recipe: dict[str, Any]
-    """By dotted key, with its hooks and the digests of its files."""
+    """Its settings by dotted key, with its hooks and the digests of its files."""
     frames: int
     curves: dict[str, Curve]
     """A long one holds the means of neighbouring rows."""
@@ -115,7 +115,7 @@ def thinned(curve: Curve, points: int) -> Curve:
 
 
 def samples(run: Logged) -> list[dict[str, Any]]:
-    """Those of a few batches, spread from the first to the last."""
+    """Return the sample episodes of a few batches, spread from the run's first to its last."""
     batches = sorted({row["frames"] for row in read_metrics(run.path, SAMPLES)})
     chosen = {batches[(len(batches) - 1) * part // 3] for part in range(4) if batches}
     return [row for row in read_metrics(run.path, SAMPLES) if row["frames"] in chosen]
@@ -128,7 +128,7 @@ def write_evaluation(folder: Path, frames: int, scores: dict[str, float]) -> Non
 
 
 def final_evaluation(folder: Path, frames: int) -> dict[str, float]:
-    """Nothing, if the run has been trained further since."""
+    """Return a sweep's final scores for a run, or nothing if it has been trained further since."""
     file = folder / EVALUATION
     if not file.exists():
         return {}

@@ -22,7 +22,7 @@ _MOST_CHARTS, _MOST_COLUMNS = 200, 8
 
 
 class TaskPage:
-    """Its table, a chart of each metric, its samples and its settings.
+    """A task's table, a chart of each metric, its samples and its settings.
 
     Args:
         task: What to show.
@@ -107,7 +107,7 @@ class TaskPage:
         return markup.figure(title, svg)
 
     def _samples(self) -> Iterator[str]:
-        """Those of each variant's first run."""
+        """Show the sample episodes of each variant's first run."""
         tables = []
         for variant in self._drawn:
             if samples := runs.samples(variant.runs[0]):

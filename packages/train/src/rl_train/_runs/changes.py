@@ -133,7 +133,7 @@ class Changes:
         return " and ".join(causes) or None
 
     def warn_of_differences(self, info: Mapping[str, Any]) -> None:
-        """For whoever uses the checkpoint's policy."""
+        """Warn whoever uses the checkpoint's policy that its files or options have changed."""
         for path in provenance.changed(self.digests, info):
             log.warning(
                 "%s has changed since this checkpoint was trained, so results may differ", path
@@ -161,7 +161,7 @@ class Changes:
 
 
 def _brief(recipe: Mapping[str, Any]) -> str:
-    """As TOML, with a digest in place of a long value, such as a list of prompts."""
+    """Write a recipe as TOML, with a digest for each long value, such as a list of prompts."""
 
     def short(value: object) -> object:
         text = json.dumps(value, default=str).encode()

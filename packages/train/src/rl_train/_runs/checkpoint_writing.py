@@ -182,7 +182,7 @@ def _take_up_replacements(home: Path) -> None:
 
 
 def _discard(checkpoint: Path) -> None:
-    """It is renamed first, so that it is never half there."""
+    """Delete a checkpoint. It is renamed first, so that it is never half there."""
     aside = checkpoint.with_name(".partial")
     shutil.rmtree(aside, ignore_errors=True)
     shutil.rmtree(checkpoint.rename(aside), ignore_errors=True)

@@ -66,13 +66,17 @@ class Checkpoint:
             run_folder.write_whole(file, json.dumps(self.manifest()) + "\n")
 
     def verify(self, *files: str) -> None:
-        sums = self.manifest().get("crc32", {})
-        shared = self.manifest()["pieces"] if STATE in files else {}
-        shared = {f"../{pieces.FOLDER}/{file}": x for file, x in shared.items()}
-        sums |= shared
-        beside = [CARRIED] if WEIGHTS in files and CARRIED in sums else []
-        beside += [x for x in sums if STATE in files and x.startswith(OBJECTS)]
-        for file in [*files, *beside, *(x for x in sums if belongs(x, files)), *shared]:
+        """Raise `Damaged` unless these files, and those that belong with them, are intact."""
+        manifest = self.manifest()
+        sums = manifest.get("crc32", {})
+        wanted = [*files, *(file for file in sums if belongs(file, files))]
+        if WEIGHTS in files and CARRIED in sums:
+            wanted.append(CARRIED)
+        if STATE in files:
+            shared = {f"../{pieces.FOLDER}/{file}": x for file, x in manifest["pieces"].items()}
+            wanted += [*shared, *(file for file in sums if file.startswith(OBJECTS))]
+            sums |= shared
+        for file in wanted:
             try:
                 if crc32(self.path / file) != sums.get(file):
                     raise Damaged(f"{file} has changed")
@@ -125,7 +129,7 @@ class Checkpoint:
             return plain.unpickled(data)
 
     def load_carried(self) -> dict[str, Tensor]:
-        """It is verified along with the weights."""
+        """Load what was learnt besides the weights. Verifying the weights verifies this too."""
         if CARRIED not in self.manifest().get("crc32", {}):
             return {}
         return safetensors.torch.load_file(self.path / CARRIED)
@@ -201,7 +205,7 @@ def task_of(setup: Mapping[str, Any]) -> str:
 
 
 def by_score(checkpoints: list[Checkpoint], task: str | None) -> list[Checkpoint]:
-    """Those that have a score in this task, best first."""
+    """List the checkpoints that have a score in this task, best first."""
     of_task = (x for x in checkpoints if x.task == task)
     scores = {x: score for x in of_task if (score := x.summary("score")) is not None}
     evaluated = [x.setup.get("evaluated") for x in scores]

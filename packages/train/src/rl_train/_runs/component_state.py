@@ -107,7 +107,7 @@ def packed(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def unpacked(state: Mapping[str, Any]) -> dict[str, Any]:
-    """The reverse. If the envs' state cannot be had, it is left out, and "lost" says why."""
+    """Undo `packed`. If the envs' state cannot be loaded, it is left out, and "lost" says why."""
     components, pickles, lost = state["components"], state["pickles"], state["lost"]
     episodes = {name: components[name] for name in components if _kind(name) == SIMULATOR}
     try:

@@ -14,7 +14,7 @@ class Rated(BaseModel):
 
     name: str
     frames: int | None
-    """Those of its checkpoint, if that is of the run which keeps the table."""
+    """The frames of its checkpoint, if the player is from the run that keeps the table."""
     elo: float
     win_rates: list[float | None]
     draw_rates: list[float | None]

@@ -18,7 +18,7 @@ from rl_train._processes.randomness import own_randomness, seed_globals
 from rl_train._recipe.build import Builder
 
 ENV, POLICY = "env.", "policy."
-"""In a checkpoint, what the statistics' names start with, and those of the policy's normaliser."""
+"""In a checkpoint, these begin the names of the env's statistics and of the policy's copy."""
 _MEAN, _VAR = f"{ENV}observation.mean", f"{ENV}observation.var"
 _ENDLESS = 1e15  # a count against which no new sample weighs anything
 _HUGE = 1e12  # a deviation against which no observation weighs anything
@@ -26,7 +26,7 @@ _ADVICE = "set module.normalize_observations = true in its place"
 
 
 class EnvStatistics:
-    """Those of a run's training envs. A wrapper whose statistics could not be kept is refused."""
+    """The statistics of a run's training envs. A wrapper whose own cannot be kept is refused."""
 
     def __init__(self, builder: Builder) -> None:
         own = optional.Env(builder["env"]).env_method
@@ -54,7 +54,7 @@ class EnvStatistics:
         return dict(self._latest)
 
     def for_checkpoint(self) -> dict[str, Tensor]:
-        """With the same for each entry that the policy reads, which has been rearranged since."""
+        """Return the statistics, with a mean, scale and bounds for each input of the policy."""
         saved = self.read()
         for name, (index, low, high) in self._sources.items() if _MEAN in saved else ():
             variance = saved[_VAR] + saved.get(f"{ENV}observation.epsilon", 1e-8)

@@ -77,7 +77,7 @@ class Learnt:
                 log.warning("%s has no %s to go on from, so that starts afresh", source, name)
 
     def _holders(self) -> Iterator[tuple[str, nn.Module | None, dict[str, Tensor]]]:
-        """Each network with the tensors that no earlier one has, and each lone tensor with None."""
+        """Yield `(name, network, tensors)`, each tensor once. A lone tensor has no network."""
         seen = {id(x) for x in self._module.state_dict(keep_vars=True).values()}
         seen |= {id(x) for copy in self._copies for x in copy.state_dict(keep_vars=True).values()}
         for name, part in sorted(
@@ -101,7 +101,7 @@ class Learnt:
 
 
 def saved_tensors(network: nn.Module) -> dict[str, Tensor]:
-    """Its parameters, and the buffers that it saves."""
+    """Return a network's parameters, and those of its buffers that it saves, by name."""
     saved = nn.Module.state_dict(network, keep_vars=True)  # a hook may have one of its own
     return {k: x for k, x in (*network.named_parameters(), *network.named_buffers()) if k in saved}
 
@@ -123,7 +123,7 @@ def _is_setting(network: nn.Module | None, tensor: Tensor) -> bool:
 
 
 def _first_value(tensor: Tensor) -> Tensor:
-    """Of a large one, only the sum is kept."""
+    """Return a copy to compare a tensor with later. Of a large tensor, only the sum is kept."""
     if is_lazy(tensor):
         return torch.zeros(0)
     return _on_cpu(tensor if tensor.numel() <= 2**16 else tensor.sum())

@@ -63,7 +63,7 @@ class MetricsLog:
         return row
 
     def add_samples(self, frames: int, samples: Sequence[Mapping[str, object]]) -> None:
-        """Those of rank 0 are kept."""
+        """Append rank 0's sample episodes to `samples.jsonl`."""
 
         def write() -> None:
             if samples:
@@ -102,7 +102,7 @@ class MetricsLog:
         return kept
 
     def _truncate(self, name: str, rows: float, frames: int) -> int:
-        """It goes by the rows' frames, since some may be missing."""
+        """Cut a file after so many rows or frames, and return how many rows are left."""
         with self._open("a+b", name) as file:
             file.seek(0)
             kept = size = 0
@@ -132,7 +132,7 @@ class MetricsLog:
 
 
 def mean_over_ranks(values: Mapping[str, float]) -> dict[str, float]:
-    """Each name's mean over the ranks that have it."""
+    """Average each value over the ranks that have its name."""
     every = distributed.all_gather(dict(values))
     found = {name: [x[name] for x in every if name in x] for own in every for name in own}
     return {name: sum(x) / len(x) if x[1:] else x[0] for name, x in found.items()}

@@ -79,7 +79,7 @@ def _run_without_script(info: _Json, directory: Path) -> _Json:
 
 
 def _run_of_format_1(info: _Json, directory: Path) -> _Json:
-    """It had other defaults, and goes on with faults for which a new run is refused."""
+    """A run of format 1 had other defaults, and goes on with faults that are now refused."""
     if info["format"] > 1:
         return {}
     rules = {"defaults": _DEFAULTS_OF_FORMAT_1, "any_none_is_null": True, "tolerates_faults": True}
@@ -111,7 +111,7 @@ def upgrade_manifest(manifest: _Json, setup_of_run: Callable[[], _Json]) -> _Jso
 
 
 def upgrade_state(state: _Json, version: int, columns: int, trusted: bool) -> _Json:
-    """One rank's entries of a `state.pt`, as they are today.
+    """Bring one rank's entries of a `state.pt` up to date.
 
     Args:
         state: As it was read.

@@ -32,7 +32,7 @@ class Unpicklable(UsageError):
 
 
 def replaced(change: Callable[[str, Any], Any], value: Any, mark: str = "", path: str = "") -> Any:
-    """With `change(path, leaf)` for each leaf. A dict that has the key `mark` counts as one."""
+    """Copy a state with `change(path, leaf)` for each leaf. A dict that has `mark` is a leaf."""
     if type(value) in _DICTS and not (mark and mark in value):
         result = copy.copy(value)  # a network's state has its layers' versions as an attribute
         for key, item in value.items():
@@ -73,7 +73,7 @@ def encode(value: Any, objects: dict[str, object], path: str = "") -> Any:
 
 
 def decode(value: Any, objects: Mapping[str, object]) -> Any:
-    """The reverse of `encode`."""
+    """Restore what `encode` was given, from its plain form and the objects that were pickled."""
     if type(value) in (list, tuple):
         return type(value)(decode(item, objects) for item in value)
     if type(value) not in _DICTS:
@@ -114,7 +114,7 @@ def pickled(objects: Mapping[str, object]) -> bytes:
 
 
 def unpickled(data: bytes | None) -> dict[str, object]:
-    """Only for data that is trusted."""
+    """Load what `pickled` wrote. This may run code, so the data must be trusted."""
     return {} if data is None else torch.load(io.BytesIO(data), "cpu", weights_only=False)
 
 

@@ -56,7 +56,7 @@ def record(origin: Origin) -> dict[str, Any]:
 
 
 def digests(info: Mapping[str, Any]) -> dict[str, str]:
-    """Of all the files in a record, by name."""
+    """Return the digest of each file and module in a record, by name."""
     entries = {**info["modules"], **info["files"]}
     return {name: entry["sha256"] for name, entry in entries.items()}
 
@@ -222,7 +222,7 @@ def _link(source: str | Path, target: str | Path) -> None:
 
 
 def _plugins_at_the_time(info: Mapping[str, Any]) -> dict[str, str]:
-    """Of the names that several plugins offer now, those that only one did when the run began."""
+    """Where several plugins offer a name now, find the one that offered it when the run began."""
     offers = [(f"{x.kind} {x.name}", p.name) for p in rl_core.list_plugins() for x in p.components]
     earlier = [(key, plugin) for key, plugin in offers if plugin in info.get("versions", {})]
     now, then = Counter(key for key, _ in offers), Counter(key for key, _ in earlier)
@@ -258,7 +258,7 @@ class _Move:
         return there[0] if there else old
 
     def folder(self, old: Path) -> Path:
-        """It goes with its files, so find those first."""
+        """Return a folder's place now. It follows its files, so `find` those first."""
         came_along = not old.exists() or any(x.is_relative_to(old) for x in self._came_along)
         return self._alongside(old) if came_along else old
 

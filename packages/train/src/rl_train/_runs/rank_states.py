@@ -17,7 +17,7 @@ _LARGE = 1024  # numbers
 
 
 def gather(state: object) -> list[Any]:
-    """On rank 0, the other ranks' states, which are plain data.
+    """Send each rank's plain state to rank 0, which gets a list of the others'.
 
     Most of a state, such as an optimiser's moments, is the same on every rank. Those tensors are
     not sent; rank 0's own stand in, and so they are saved once.
@@ -64,7 +64,7 @@ def _receive(rank: int) -> Any:
 
 
 def _digest(leaf: object) -> str | None:
-    """None for all but a large tensor."""
+    """Return a digest of a large tensor, and None for anything else."""
     if type(leaf) is not Tensor or leaf.numel() < _LARGE:
         return None
     data = leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()

@@ -54,7 +54,7 @@ def taken_out(state: Any) -> tuple[Any, dict[str, Tensor]]:
 
 
 def put_back(state: Any, folder: Path, like: Tensor | None) -> Any:
-    """The reverse. They are split over the ranks of the sharded `like`; or with none, whole."""
+    """Read a state's sharded tensors back, split as `like` is, or whole if that is None."""
     tensors: dict[str, Tensor] = {}
 
     def make(_: str, value: Any) -> Any:

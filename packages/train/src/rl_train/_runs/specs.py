@@ -40,7 +40,7 @@ class StoredEnv(Env):
 
 
 def describe(env: Env) -> dict[str, Any] | None:
-    """None if it has a spec of a class of its own."""
+    """Return an env's specs and teams as JSON data, or None if it has a spec class of its own."""
     declared = optional.Env(env)
     specs = {
         "observation": env.observation_spec,
@@ -76,8 +76,8 @@ def _described(spec: Any) -> dict[str, Any]:
     }
 
 
-def _listed(limit: Any, *, whole: bool) -> Any:
-    """One number stands for a tensor that has no other, unless the `whole` is asked for."""
+def _listed(limit: torch.Tensor | int | None, *, whole: bool) -> object:
+    """Spell a limit for JSON. Equal elements become one number, unless the `whole` is wanted."""
     if not isinstance(limit, torch.Tensor):
         return limit
     first = limit.flatten()[:1]

@@ -25,7 +25,7 @@ Choose = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def sharded(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Its sharded tensors, each under one name; and their further names, as of a tied weight."""
+    """Return a module's sharded tensors by name, and the further names of any that are tied."""
     tensors, aliases, first_names = dict[str, Tensor](), dict[str, str](), dict[int, str]()
     for name, value in module.state_dict(keep_vars=True).items() if has_shards(module) else ():
         if not distributed.is_sharded(value):

@@ -53,7 +53,7 @@ class Runner:
     _warned: set[str] = field(default_factory=set)
 
     def run(self, trials: Iterator[Trial], signals: list[int]) -> None:
-        """After a signal, it returns as soon as the runs that are going have checkpointed."""
+        """Train all trials. After a signal, return once the running ones have checkpointed."""
         (self.directory / LOGS).mkdir(exist_ok=True)
         try:
             while not signals:

@@ -69,7 +69,7 @@ class Search:
             )
 
     def trials(self, count: int, ledger: Ledger) -> Iterator[Trial]:
-        """Each is chosen only when it is needed, from all that is known by then."""
+        """Yield the trials. Each is chosen when it is needed, from all that is known by then."""
         self._ledger, self._noted = ledger, ledger.trials(self._template.base.name)
         for number in range(max(count, len(self._noted))):
             if known := number < len(self._noted):
@@ -115,7 +115,7 @@ class Search:
         return True
 
     def tell(self, trial: Trial) -> None:
-        """Once all its runs have ended."""
+        """Give the study a trial's outcome, once all its runs have ended."""
         asked, states = self._asked[trial.name], self._optuna.trial.TrialState
         with self._quietly():
             if trial.pruned or trial.errors:

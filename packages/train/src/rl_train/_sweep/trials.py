@@ -44,12 +44,12 @@ class Trial:
         return vars(Settings()) | self.base.tables | {**self.overrides, **self.settings}
 
     def task(self) -> str:
-        """As the report names it."""
+        """Name the trial's task as the report does."""
         _, tables, origin = read(self.base, {**self.overrides, **self.settings})
         return task_name(flat(objects.record(tables, origin)[0]))
 
     def planned(self) -> Read:
-        """Its recipe as a run records it, so that another process finds the code by name.
+        """Return its recipe as a run records it, so that another process finds the code by name.
 
         Objects that have no name stay in it, to be pickled. So do the script's own, which then
         take along the globals that its guarded code has set.
@@ -101,7 +101,7 @@ def spelt(value: object, base: Read) -> str:
 
 
 def _file_name(text: str) -> str:
-    """One that a shell takes without quotes. A digest keeps apart those that would be alike."""
+    """Make a name that a shell takes without quotes. A digest keeps apart any that look alike."""
     plain = re.sub(r"[^\w.,=+-]+", "_", text, flags=re.ASCII).lstrip(".-")[:_LONGEST_NAME]
     digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]
     return text if plain == text else f"{plain.rstrip('_')}-{digest}"

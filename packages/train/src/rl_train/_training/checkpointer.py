@@ -142,7 +142,7 @@ class Checkpointer:
         distributed.on_rank_zero(write)
 
     def save_weights(self, name: str | None = None) -> None:
-        """For the middle of a batch, where the rest is no place to go on from; or under a name."""
+        """Save the weights alone: in mid-batch, where no run could go on, or under a `name`."""
         options = {"name": name, "replace": bool(name), "staged": self._stage({})}
         distributed.on_rank_zero(lambda: self._write([], score=None, keep=0, **options))
 

@@ -71,7 +71,7 @@ class DistillLoss(nn.Module):
 
 
 def _errors(dist: Any, target: Any, batch_axes: int) -> Tensor:
-    """One for each step, summed over the parts of an action."""
+    """Return the student's error in each step, summed over the parts of an action."""
     if isinstance(target, TensorDictBase):
         parts = [_errors(part, target[name], batch_axes) for name, part in dist.parts.items()]
         return torch.stack(parts).sum(0)

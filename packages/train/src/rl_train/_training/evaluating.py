@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from typing import Any
 
 from rl_core import UsageError, optional
 from rl_train._collect.returns import Returns
@@ -43,8 +42,10 @@ def periodic_evaluator(
         return None
     # Not the episodes of `evaluate`, which would flatter the checkpoint that these pick as best.
     seed = derive_seed(settings.seed, "periodic evaluation")
-    options: Any = {"episodes": settings.eval_episodes, "compile": builder.compiles}
-    evaluator = Evaluator(builder, statistics.read, seed=seed, shared=shared, **options)
+    episodes, compile = settings.eval_episodes, builder.compiles
+    evaluator = Evaluator(
+        builder, statistics.read, episodes=episodes, seed=seed, compile=compile, shared=shared
+    )
     if settings.eval_frames is None:  # it was made only to show a mistake now
         evaluator.close()
         return None

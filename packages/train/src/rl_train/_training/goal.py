@@ -7,7 +7,7 @@ from rl_train._recipe.settings import Settings
 
 
 class Goal:
-    """It goes by evaluation, if the run has that; or else by the latest training episodes."""
+    """Follows the return of evaluation if the run has that, or else of the latest episodes."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -28,7 +28,7 @@ class Goal:
 
     @property
     def value(self) -> float | None:
-        """None until there are `eval_episodes` to go by, so that no lucky one stops the run."""
+        """The return so far. It is None until `eval_episodes` have ended, so luck stops no run."""
         if self._settings.eval_frames:
             return self._evaluated
         total, count = (sum(batch[index] for batch in self._batches) for index in (0, 1))

@@ -309,7 +309,7 @@ def _checkpointer(
 
 
 def _named(hooks: Sequence[object]) -> dict[str, object]:
-    """Each hook by its class, so that its state finds it again in any order."""
+    """Name each hook by its class, so that its state finds it again in any order."""
     named, seen = {}, collections.Counter[str]()
     for hook in hooks:
         name = type(hook).__name__
@@ -319,7 +319,7 @@ def _named(hooks: Sequence[object]) -> dict[str, object]:
 
 
 def _essential(hooks: Sequence[object]) -> dict[str, bool]:
-    """For each hook, whether it has state or changes the batch."""
+    """Say of each hook whether training depends on it, as it has state or changes the batch."""
     return {
         name: bool(optional.Part(hook).load_state_dict) or hasattr(hook, "rl_batch_collected")
         for name, hook in _named(hooks).items()

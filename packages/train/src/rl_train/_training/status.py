@@ -60,7 +60,7 @@ class Status:
         return [printable("  ".join(each)).replace("\n", " ") for each in parts if each]
 
     def _pace(self) -> list[str]:
-        """By the clock, which also counts evaluation and checkpoints."""
+        """Describe the run's progress and speed by the clock, which counts evaluation too."""
         frames, (then, before) = self._latest["frames"], self._clock[0]
         rate = self._latest["frames_per_second"]
         if frames > before and self._latest["seconds"] > then:

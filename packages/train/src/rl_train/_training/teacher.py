@@ -111,7 +111,7 @@ class Teacher(nn.Module):
 
 
 def _places(inputs: Collection[Path], env: Env, keys: Mapping[str, str] | None) -> dict[Path, Path]:
-    """Where in the env's observation each of the teacher's inputs is."""
+    """Find each of the teacher's inputs in the env's observation."""
     read = {path[1] for path in inputs if path[0] == "observation" and path[1:]}
     for key in (key for key in keys or () if key not in read):
         raise UsageError(f"teacher_keys has {key!r}, but the teacher reads {sorted(read)}")
