@@ -12,6 +12,7 @@ from toys import Echo
 import rl_train
 from rl_core import Bounded, Categorical, NonFiniteError, UsageError
 from rl_envs import TensorTask
+from rl_train._runs import checkpoints as checkpoint_files
 
 
 class Halving:
@@ -86,6 +87,13 @@ def test_the_best_checkpoint_is_the_best_in_the_present_env(eval_frames):
     later = [int(x.name) for x in checkpoints("run") if int(x.name) > easy.frames]
     torch.testing.assert_close(best, rl_train.load_policy("run", checkpoint=later[-1]).state_dict())
     assert len(checkpoints("run")) == len(later) + 1  # the easier env's best is kept too
+
+
+def test_a_checkpoint_before_any_episode_ends_in_a_harder_env_has_no_score_from_the_easier():
+    changes = {"collector.steps": 1, "checkpoint_frames": 1, "env.level": 9, "frames": 12}
+    rl_train.train(LEVEL, overrides=changes, out="run")
+    rl_train.resume("run", frames=36, overrides={"env.level": 1})
+    assert checkpoint_files.named(Path("run"), "best")[0].summary("score") == 3
 
 
 def bounded(bound=1.0):

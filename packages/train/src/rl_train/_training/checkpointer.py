@@ -185,12 +185,14 @@ class Checkpointer:
         component_state.load_on_all_ranks(self.module, lambda: checkpoint.load_weights(self.module))
         state = rank_states.scatter(states if count == ranks else states[:1] * ranks)
         state = component_state.unpacked(checkpoint.with_shards(state, self.module))
+        run.frames, run.metrics = checkpoint.frames, state["metrics"]
         same_task, evaluation = distributed.on_rank_zero(lambda: self._compare_with(checkpoint))
         if same_task:
             self.score = evaluation
         else:  # a return in the old task says nothing about the present one
             state["components"].pop(_GOAL, None)
-        run.frames, run.metrics = checkpoint.frames, state["metrics"]
+            scores = "return_mean", "eval/"
+            run.metrics = {key: x for key, x in run.metrics.items() if not key.startswith(scores)}
         self._next_save += run.metrics.get("seconds", 0)
         if count != ranks:
             restart = f"the run had {'one rank' if count == 1 else f'{count} ranks'}"
