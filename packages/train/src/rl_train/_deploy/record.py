@@ -27,7 +27,7 @@ class Recording:
         observed = [key for key, _ in env.observation_spec.leaves()]
         following = [("next", *key) for key in observed] + [("next", key) for key in _OUTCOMES]
         self._path, self._actions = path, dict(rooted(env.action_spec).leaves())
-        self._keys = [*observed, *self._actions, "is_init", *following]
+        self._keys = [*observed, *self._actions, ("is_init",), *following]
 
     def add(self, step: TensorDictBase, first: int, going: NDArray[np.bool_], last: bool) -> None:
         """Keep a step of the episodes from number `first` on. If it is the `last`, they are cut."""

@@ -236,7 +236,8 @@ class Builder:
         """An env that has no batch axis and no `num_envs` of its own is copied by `SerialEnv`."""
         if os.getpid() != self._process:  # a forked worker cannot use an accelerator
             self.device = self._settings["device"] = torch.device("cpu")
-        arranged = Arrangement(**({"num_envs": 1} if part.built else {}) | part.arrangement)
+        defaults: dict[str, Any] = {"num_envs": 1} if part.built else {}
+        arranged = Arrangement(**defaults | part.arrangement)
         loss = None if changes.get("evaluation") else self.plan.parts.get("loss")
         keep_raw = loss is not None and optional.Loss(loss.target).reads_raw_observation
         changes = {k: x for k, x in changes.items() if k != "evaluation" or k in part.options}

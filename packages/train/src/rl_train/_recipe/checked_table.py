@@ -112,7 +112,7 @@ def is_ours(kind: type) -> bool:
 
 def _takes_name(choices: Sequence[Any]) -> bool:
     """Say whether an option is a function or the name of one, as an env's `id` is."""
-    return str in choices and Callable in map(typing.get_origin, choices)
+    return str in choices and any(typing.get_origin(kind) is Callable for kind in choices)
 
 
 def takes_factory(choices: Sequence[Any]) -> bool:

@@ -1,22 +1,20 @@
 """The files, modules and plugins that a run used: recording them, and finding them again."""
 
-import contextlib
 import hashlib
 import itertools
 import logging
 import operator
 import os
-import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import rl_core
-from rl_core import Sources, UsageError, WriteError
+from rl_core import Sources, UsageError
 from rl_train._recipe.imports import outdated_source, root_folder
 from rl_train._recipe.origin import Origin
-from rl_train._runs import checkpoints, run_folder, trust
+from rl_train._runs import trust
 from rl_train._runs.run_folder import Stored
 
 log = logging.getLogger("rl_train")
@@ -162,63 +160,6 @@ def _is_own(stored: Stored, origin: Origin) -> bool:
             "%s has moved with the run and changed, so the run is taken for another's", place
         )
     return not edited
-
-
-def keep_results_of_runs(origin: Origin, directory: Path) -> None:
-    """Link the models, buffers and policies that a run takes from other runs into its own folder.
-
-    Resuming those runs replaces their results, on which this run's weights depend.
-    """
-    home = directory / run_folder.INPUTS
-    for name, place in origin.sources.files.items():
-        is_run = (place / run_folder.INFO).is_file()
-        if not (is_run or (_is_result(place) and _is_in_a_run(place, but=directory))):
-            continue
-        folder = home / hashlib.sha256(os.fsencode(name)).hexdigest()[:8]
-        try:
-            shutil.rmtree(folder, ignore_errors=True)  # left by a kill
-            folder.mkdir(parents=True)
-            results = [*filter(_is_result, place.iterdir())] if is_run else [place]
-            if is_run:
-                _link_policy(place, folder)
-            for result in results:
-                if result.is_dir():
-                    shutil.copytree(result, folder / result.name, copy_function=_link)
-                else:
-                    _link(result, folder / result.name)
-        except OSError as error:
-            raise WriteError(f"cannot keep a copy of {place} in {home}: {error}") from error
-        origin.sources.files[name] = folder if is_run else folder / place.name
-
-
-def _link_policy(run: Path, folder: Path) -> None:
-    """All that `load_policy` reads. The two texts are copied, since they may be edited in place."""
-    for name in (run_folder.INFO, run_folder.RECIPE):
-        shutil.copy2(run / name, folder / name)
-    for checkpoint in checkpoints.listed(run):
-        target = folder / checkpoint.path.relative_to(run)
-        target.mkdir(parents=True)
-        for name in (checkpoints.MANIFEST, checkpoints.WEIGHTS, checkpoints.CARRIED):
-            with contextlib.suppress(FileNotFoundError):  # its run may be going on
-                _link(checkpoint.path / name, target / name)
-
-
-def _is_result(place: Path) -> bool:
-    return place.suffix == ".safetensors" or any(place.glob("*.safetensors"))
-
-
-def _is_in_a_run(place: Path, *, but: Path) -> bool:
-    runs = (
-        folder for folder in place.resolve().parents[:3] if (folder / run_folder.INFO).is_file()
-    )
-    return any(run != but.resolve() for run in runs)
-
-
-def _link(source: str | Path, target: str | Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # another disk, or one that has no hard links
-        shutil.copy2(source, target)
 
 
 def _plugins_at_the_time(info: Mapping[str, Any]) -> dict[str, str]:

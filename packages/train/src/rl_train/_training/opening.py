@@ -27,7 +27,15 @@ from rl_train._recipe.reading import Recipe, read
 from rl_train._recipe.settings import UNITS
 from rl_train._recipe.sizes import refuse_large_updates
 from rl_train._recipe.tables import ROOTS
-from rl_train._runs import checkpoint_writing, checkpoints, provenance, run_folder, specs, trust
+from rl_train._runs import (
+    checkpoint_writing,
+    checkpoints,
+    inputs,
+    provenance,
+    run_folder,
+    specs,
+    trust,
+)
 from rl_train._runs.changes import Changes, setup_of, with_changes
 from rl_train._runs.env_changes import EnvChanges
 from rl_train._runs.env_statistics import EnvStatistics
@@ -103,7 +111,7 @@ def start(
     if not builder.rank:
         stack.push(free_the_folder)
         stack.enter_context(run_folder.locked(absolute))
-    stored = _keep_inputs(absolute, stored, origin)
+    stored = inputs.keep(absolute, stored, origin)
     complete, _ = builder.plan.record()
     run = Run(folder, complete, builder.built, _objects=given, _hooks=hooks, _home=absolute)
     scheduler = Scheduler(builder.plan.schedules, run)
@@ -185,25 +193,9 @@ def reopen(
 
     distributed.on_rank_zero(update_folder)
     if not checkpoint:  # it may have been killed before it had them
-        checkpointer.setup |= setup_of(_keep_inputs(absolute, now, origin))
+        checkpointer.setup |= setup_of(inputs.keep(absolute, now, origin))
     metrics_log = MetricsLog(absolute, rows, run.frames)
     return Opened(run, builder, built.hooks, built.evaluator, checkpointer, scheduler, metrics_log)
-
-
-def _keep_inputs(directory: Path, stored: Stored, origin: Origin) -> Stored:
-    """Give the run its own links to other runs' results, and return its record with those."""
-
-    def keep() -> tuple[dict[str, Path], Stored]:
-        before = dict(origin.sources.files)
-        provenance.keep_results_of_runs(origin, directory)
-        if origin.sources.files == before:
-            return before, stored
-        now = Stored(stored.recipe, run_folder.read(directory).info | provenance.record(origin))
-        run_folder.update(directory, stored, now, trusted=origin.sources.trusted)
-        return origin.sources.files, now
-
-    origin.sources.files, now = distributed.on_rank_zero(keep)
-    return now
 
 
 def _provenance(origin: Origin, recorded: Mapping[str, Any]) -> dict[str, Any]:
