@@ -24,7 +24,7 @@ from rl_train._collect.infos import Infos, SimulatorLog
 from rl_train._collect.opponents import Opponent, Player, Seats, seats_against, sides_of, take_seats
 from rl_train._collect.sides import Scoreboard, Side
 from rl_train._deploy.compiled_play import CompiledPlay
-from rl_train._deploy.fit import misfit
+from rl_train._deploy.fit import find_mismatch
 from rl_train._deploy.players import Named, load_player, resolve
 from rl_train._deploy.record import Recording
 from rl_train._deploy.trained import Trained, trained
@@ -142,7 +142,7 @@ class Evaluator:
         self._frozen = [team for team, role in builder.plan.teams.items() if role.frozen]
         with contextlib.ExitStack() as on_failure, own_randomness(self.device):
             on_failure.callback(self.close)
-            if fault := misfit(self.module, builder["env"], self.env, self.device):
+            if fault := find_mismatch(self.module, builder["env"], self.env, self.device):
                 raise UsageError(f"the policy does not fit the env of evaluation: {fault}")
             env_statistics.fix(self.env, statistics())
             name = opponent or builder.plan.settings.eval_opponent or self._default_opponent()

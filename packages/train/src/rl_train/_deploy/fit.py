@@ -9,9 +9,9 @@ from rl_train._collect.collector import act
 from rl_train._flat import Path, as_path, rooted
 
 
-def misfit(module: Module, trained_in: Env, env: Env, device: torch.device) -> str | None:
+def find_mismatch(module: Module, trained_in: Env, env: Env, device: torch.device) -> str | None:
     """The first of its inputs and actions whose form differs. A team may have another size."""
-    if fault := reseated(optional.Env(trained_in).group_map, env):
+    if fault := find_reordered_team(optional.Env(trained_in).group_map, env):
         return fault
     before, now = _forms(module, trained_in), _forms(module, env)
     for key, old in before.items():
@@ -31,7 +31,7 @@ def misfit(module: Module, trained_in: Env, env: Env, device: torch.device) -> s
     return None
 
 
-def reseated(before: Mapping[str, Sequence[str]], env: Env) -> str | None:
+def find_reordered_team(before: Mapping[str, Sequence[str]], env: Env) -> str | None:
     """A team whose agents are now in another order, so that each would get another's weights."""
     for team, agents in optional.Env(env).group_map.items():
         then, now = (list(map(str, x)) for x in (before.get(team, ()), agents))

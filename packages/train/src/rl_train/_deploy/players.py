@@ -14,7 +14,7 @@ from rl_core import Composite, Env, UsageError, convert, optional
 from rl_core.batch import to_device
 from rl_train._collect.opponents import Opponent, Player, Seats
 from rl_train._deploy.entries import as_the_simulator_counts, at, first_choice, put
-from rl_train._deploy.fit import misfit
+from rl_train._deploy.fit import find_mismatch
 from rl_train._deploy.trained import trained
 from rl_train._processes.randomness import own_randomness
 from rl_train._runs import run_folder
@@ -30,7 +30,7 @@ def load_player(name: Named, env: Env, device: torch.device) -> Player:
         return lambda td, _: rl_core.act_at_random(env, td.copy())
     folder, checkpoint = _split_checkpoint(found)
     with own_randomness(device), trained(folder, checkpoint, str(device), None) as (theirs, *_):
-        if fault := misfit(theirs["module"], theirs["env"], env, device):
+        if fault := find_mismatch(theirs["module"], theirs["env"], env, device):
             raise UsageError(f"the opponent {name} does not fit this env: {fault}")
         return Opponent(theirs["module"], env, device)
 

@@ -13,7 +13,7 @@ from rl_core import Bounded, Env, Spec, UsageError, convert, optional
 from rl_train._deploy.agents import ByAgent, is_by_agent
 from rl_train._deploy.critic import other_critic, reward_units
 from rl_train._deploy.entries import as_the_simulator_counts, at, batch_axes, first_choice, put
-from rl_train._deploy.fit import misfit
+from rl_train._deploy.fit import find_mismatch
 from rl_train._deploy.trained import Trained, trained
 from rl_train._deploy.transforms import Transforms, transformed_env
 from rl_train._flat import Path, as_path, rooted
@@ -307,7 +307,7 @@ def policy_of(loaded: Trained, transforms: bool) -> TrainedPolicy:
             stack.callback(env.close)
         elif transforms and isinstance(env, StoredEnv):
             env = transformed_env(loaded)
-        if fault := misfit(module, builder["env"], env, builder.device):
+        if fault := find_mismatch(module, builder["env"], env, builder.device):
             raise UsageError(f"the policy does not fit that env: {fault}")
         return TrainedPolicy(module, env, loaded.carried, transforms)
 

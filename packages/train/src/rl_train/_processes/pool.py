@@ -29,7 +29,8 @@ Count = Annotated[int, Interval(ge=1, le=1024)]
 Timeout = Annotated[float, Interval(gt=0, le=10**6)]
 StartMethod = Literal["fork", "spawn"] | None
 TIMEOUT = 300.0
-_GLANCE, _GRACE = 0.2, 3.0  # seconds between looks at a silent worker, and for all to close
+_POLL_SECONDS = 0.2  # between looks at a silent worker
+_CLOSE_SECONDS = 3.0  # for all of them to close
 
 
 class WorkerError(UsageError, RuntimeError):
@@ -89,7 +90,7 @@ class Workers:
 
     def first_ready(self, indices: Sequence[int]) -> int:
         """The first of these workers to have a result, or to have failed."""
-        return self._exchange(indices[0], _Member.race, [self._members[i] for i in indices])
+        return self._exchange(indices[0], _Member.first_ready, [self._members[i] for i in indices])
 
     def close(self) -> None:
         self._stop()
@@ -121,8 +122,8 @@ class _Member:
         self.process = context.Process(target=serve.serve, args=arguments)
         with far_end, far_log:
             self.process.start()
-        end.settimeout(_GLANCE)
-        self.channel = Channel(end, functools.partial(_Member.glance, weakref.proxy(self)))
+        end.settimeout(_POLL_SECONDS)
+        self.channel = Channel(end, functools.partial(_Member.check_alive, weakref.proxy(self)))
 
     def ask(self, request: bytes, shared: Shared | None = None) -> None:
         self.busy = True
@@ -137,19 +138,19 @@ class _Member:
             raise WorkerError(f"worker {self.index} failed{result}")
         return result
 
-    def race(self, rivals: Sequence["_Member"]) -> int:
+    def first_ready(self, members: Sequence["_Member"]) -> int:
         poll = select.poll()
-        for rival in rivals:
-            poll.register(rival.channel.end, select.POLLIN)
-        while not (ready := dict(poll.poll(_GLANCE * 1000))):
-            self.glance()
-        return next(rival.index for rival in rivals if rival.channel.end.fileno() in ready)
+        for member in members:
+            poll.register(member.channel.end, select.POLLIN)
+        while not (ready := dict(poll.poll(_POLL_SECONDS * 1000))):
+            self.check_alive()
+        return next(member.index for member in members if member.channel.end.fileno() in ready)
 
-    def glance(self) -> None:
-        """Silence is counted in glances, so that a suspended run does not wake to a timeout."""
+    def check_alive(self) -> None:
+        """Silence is counted in polls, so that a suspended run does not wake to a timeout."""
         if not self.process.is_alive() and not select.select([self.channel.end], [], [], 0)[0]:
             self.died()
-        self.silence += _GLANCE
+        self.silence += _POLL_SECONDS
         if self.silence >= self.timeout:
             os.kill(self.process.pid, signal.SIGUSR1)
             raise WorkerError(
@@ -158,7 +159,7 @@ class _Member:
             )
 
     def died(self) -> NoReturn:
-        self.process.join(_GRACE)
+        self.process.join(_CLOSE_SECONDS)
         code = self.process.exitcode
         cause = f" ({signal.Signals(-code).name})" if code and -code in list(signal.Signals) else ""
         hint = "; the system does that when memory runs out" if code == -signal.SIGKILL else ""
@@ -169,7 +170,7 @@ class _Member:
     def _stack(self) -> str:
         """Where the worker was when it crashed or was asked, as its faulthandler wrote."""
         text = b""
-        while self.log.poll(_GLANCE) and (part := os.read(self.log.fileno(), 65_536)):
+        while self.log.poll(_POLL_SECONDS) and (part := os.read(self.log.fileno(), 65_536)):
             text += part
         own = text.decode(errors="replace").partition(f'  File "{serve.__file__}"')[0].strip()
         return own and f"\n{own}"
@@ -194,7 +195,7 @@ def _stop(members: list[_Member], owner: int) -> None:
             with contextlib.suppress(OSError, WorkerError):
                 if not member.busy:
                     member.channel.send(None)
-        deadline = time.monotonic() + _GRACE
+        deadline = time.monotonic() + _CLOSE_SECONDS
         for member in members:
             if not member.busy:
                 member.process.join(max(deadline - time.monotonic(), 0))

@@ -76,7 +76,7 @@ def _forget_stale(folders: Sequence[Path]) -> None:
             return
 
 
-def refuse_namesakes(modules: Mapping[str, Path]) -> None:
+def refuse_shadowed_modules(modules: Mapping[str, Path]) -> None:
     """The user's program holds its own modules, so they cannot be swapped for a run's."""
     for name, file in modules.items():
         other = _own_file(name)

@@ -172,11 +172,11 @@ def _describe(value: object) -> str:
 def digests(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
     """Return a digest of each function that could not be recorded, to tell two lambdas apart."""
     functions = {key: given.get(key) for key, _ in absent(dict(recorded))}
-    texts = {key: repr(_essence(x)) for key, x in functions.items() if is_factory(x)}
+    texts = {key: repr(_fingerprint(x)) for key, x in functions.items() if is_factory(x)}
     return {key: hashlib.sha256(text.encode()).hexdigest() for key, text in texts.items()}
 
 
-def _essence(value: Any, depth: int = 0) -> object:
+def _fingerprint(value: Any, depth: int = 0) -> object:
     """A function's code and the plain values that it reads, without its place in a file."""
     if isinstance(value, _DATA):
         return value
@@ -191,7 +191,7 @@ def _essence(value: Any, depth: int = 0) -> object:
     elif type(value) in (list, tuple, dict):
         parts = value.items() if type(value) is dict else value
     name = getattr(value, "__name__", type(value).__name__)
-    return [name, *(_essence(part, depth + 1) for part in parts if depth < _DEEPEST)]
+    return [name, *(_fingerprint(part, depth + 1) for part in parts if depth < _DEEPEST)]
 
 
 def mark_literals(value: Any) -> object:

@@ -52,7 +52,7 @@ class Origin:
                 undo.callback(imports.add_to_path(self.sources.folders, self.preferred))
             else:  # even a library's optional import could find a module there
                 undo.callback(imports.add_to_path([*{*self.sources.homes.values()}], ()))
-            imports.refuse_namesakes(self.modules)
+            imports.refuse_shadowed_modules(self.modules)
             self._known_before = set(sys.modules)
             main = vars(sys.modules["__main__"])
             if self.script is not None and "__getattr__" not in main:

@@ -88,7 +88,7 @@ class Plan:
             if is_built(self._given[table].get("name")) and self._is_held(table):
                 self._plan(table, ())
         self.teams = {team: self._role(team, given) for team, given in roles.items()}
-        self._check.refuse_strays(self.parts)
+        self._check.refuse_unknown_keys(self.parts)
         for table in others:
             if table not in self.parts:
                 raise UsageError(f"nothing in this recipe uses the table [{table}]")
@@ -110,7 +110,7 @@ class Plan:
             defaults = self.origin.tuned.get(table, {}) | take_run_defaults(part, self.origin)
             new = {key: value for key, value in defaults.items() if key not in taken}
             self._set_options(part, table, table, new, (table,))
-        self._check.refuse_strays(self.parts)
+        self._check.refuse_unknown_keys(self.parts)
         if self.chooses_compiling and "compile" not in self.parts["env"].needs:  # which is built
             self._choose_compiling()
         self.recipe = {**self.recipe, "compile": self.settings.compile}
@@ -284,7 +284,7 @@ class Plan:
                 if table := needs[key]:
                     self._plan(table, asking)
             elif option.required and key not in part.values and not deferred:
-                self._check.refuse_strays(self.parts)
+                self._check.refuse_unknown_keys(self.parts)
                 others = [x for x in part.values if x not in part.options]
                 if key.endswith("_network"):
                     raise UsageError(

@@ -21,7 +21,7 @@ _SMALL = 2**28  # bytes of weights, up to which a module is simply built
 _COPIES_IN_TRAINING = 4  # the weights, their gradients, and Adam's two moments
 
 
-class _Rehearsal(TorchFunctionMode):
+class _WeightCounter(TorchFunctionMode):
     """Counts the tensors that layers start from. Once they are many, the rest get no memory."""
 
     def __init__(self) -> None:
@@ -45,23 +45,23 @@ def build_if_it_fits(
     """`build()`, which makes a module. A large one is first built without memory, to be sized."""
     before = random_state(device)
     try:
-        with _Rehearsal() as rehearsal:
+        with _WeightCounter() as counter:
             module = build()
-        if rehearsal.bytes <= _SMALL:
+        if counter.bytes <= _SMALL:
             return module
     except Exception:  # it may have failed for want of real tensors; if not, it will fail again
-        if rehearsal.bytes <= _SMALL:
+        if counter.bytes <= _SMALL:
             raise
-    sizes, sizeless = {*rehearsal.largest}, optional.Module(part.target).changeable_options
+    sizes, sizeless = {*counter.largest}, optional.Module(part.target).changeable_options
     keys = [
         f"module.{key}"
         for key, value in sorted(part.values.items())
         if key not in sizeless and sizes & {*_numbers(value)}
     ]
     check_memory(
-        rehearsal.bytes * (_COPIES_IN_TRAINING if trains else 1),
+        counter.bytes * (_COPIES_IN_TRAINING if trains else 1),
         f"the module {part.label!r}{', with its gradients and optimiser state,' * trains}",
-        f"its largest weight has shape {list(rehearsal.largest)}, so "
+        f"its largest weight has shape {list(counter.largest)}, so "
         + (f"lower {' or '.join(keys)}" if keys else "shrink the observation, in env.transforms"),
         device=device,
     )

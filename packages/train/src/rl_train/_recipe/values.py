@@ -25,7 +25,7 @@ class ValueChecker:
 
     def __init__(self, any_none_is_null: bool = False) -> None:
         self._any_none_is_null = any_none_is_null
-        self._stray: tuple[str, str, str, Options] | None = None
+        self._unknown: tuple[str, str, str, Options] | None = None
 
     def __call__(
         self, options: Options, values: Mapping[str, Any], label: str, owner: str
@@ -34,7 +34,7 @@ class ValueChecker:
         known = {}
         for key, value in values.items():
             if key not in options and not options.open:
-                self._stray = self._stray or (label, key, owner, options)
+                self._unknown = self._unknown or (label, key, owner, options)
                 continue
             choices = options[key].choices if key in options else (Any,)
             if inspect.isroutine(value) and float in choices and "Callable" not in str(choices):
@@ -47,9 +47,9 @@ class ValueChecker:
             known[key] = _null_for_none(value) if type(None) in choices else value
         return options.check(known, owner=owner, prefix=f"{label}." if label else "")
 
-    def refuse_strays(self, parts: Mapping[str, CheckedTable]) -> None:
-        if self._stray:
-            label, key, owner, options = self._stray
+    def refuse_unknown_keys(self, parts: Mapping[str, CheckedTable]) -> None:
+        if self._unknown:
+            label, key, owner, options = self._unknown
             full = _OUR_NAMES.get(key, key)
             full = full if any(full in part.options for part in parts.values()) else key
             homes = [

@@ -20,12 +20,12 @@ from rl_train._runs.checkpoints import (
     STATE,
     WEIGHTS,
     Checkpoint,
-    belongs,
     by_score,
     crc32,
+    intact,
+    is_shard_of,
     listed,
     pickle_file,
-    whole,
 )
 from rl_train._runs.migrations import CHECKPOINT_FORMAT
 
@@ -36,7 +36,7 @@ def for_resuming(directory: Path) -> Checkpoint | None:
     """The newest whole checkpoint."""
     _take_up_replacements(directory / run_folder.CHECKPOINTS)
     candidates = [x for x in listed(directory) if not x.summary("weights_only")]
-    chosen = next(whole(candidates, WEIGHTS, STATE), None)
+    chosen = next(intact(candidates, WEIGHTS, STATE), None)
     if candidates and chosen is None:
         raise UsageError(
             f"every checkpoint in {directory} is damaged; to start the run again, move "
@@ -128,7 +128,7 @@ def save(
             draft.mkdir()
             for file, write in writers.items():
                 write(draft / file)
-            sums = {shard: x for shard, x in staged.items() if belongs(shard, writers)}
+            sums = {shard: x for shard, x in staged.items() if is_shard_of(shard, writers)}
             for folder in {Path(shard).parent for shard in sums}:
                 (home / _STAGED / folder).rename(draft / folder)
             shutil.rmtree(home / _STAGED, ignore_errors=True)

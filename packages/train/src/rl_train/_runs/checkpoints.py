@@ -69,7 +69,7 @@ class Checkpoint:
         """Raise `Damaged` unless these files, and those that belong with them, are intact."""
         manifest = self.manifest()
         sums = manifest.get("crc32", {})
-        wanted = [*files, *(file for file in sums if belongs(file, files))]
+        wanted = [*files, *(file for file in sums if is_shard_of(file, files))]
         if WEIGHTS in files and CARRIED in sums:
             wanted.append(CARRIED)
         if STATE in files:
@@ -185,7 +185,7 @@ def pickle_file(kind: str, rank: int) -> str:
     return f"{kind}-{rank}.pkl" if rank else f"{kind}.pkl"
 
 
-def belongs(shard: str, files: Iterable[str]) -> bool:
+def is_shard_of(shard: str, files: Iterable[str]) -> bool:
     return any(shard.startswith(f"{Path(file).stem}/") for file in files)
 
 
@@ -219,7 +219,7 @@ def best_evaluation(directory: Path, task: str) -> float | None:
     return next((x.summary("score") for x in by_score(evaluated, task)), None)
 
 
-def whole(candidates: list[Checkpoint], *files: str) -> Iterator[Checkpoint]:
+def intact(candidates: list[Checkpoint], *files: str) -> Iterator[Checkpoint]:
     for checkpoint in candidates:
         try:
             checkpoint.verify(*files)
@@ -238,7 +238,7 @@ def reading(directory: Path, read: Callable[[], _T]) -> _T:
         before = _contents(home)
         try:
             return read()
-        except (UsageError, OSError):
+        except (UsageError, OSError, Damaged):
             if _contents(home) == before and not any(home.glob(f"*{NEW}")):
                 raise
     return read()
@@ -269,7 +269,7 @@ def named(directory: Path, which: str | int) -> list[Checkpoint]:
 
 def for_weights(directory: Path, which: str | int) -> Checkpoint:
     """The first of those whose weights are whole."""
-    for checkpoint in whole(named(directory, which), WEIGHTS):
+    for checkpoint in intact(named(directory, which), WEIGHTS):
         return checkpoint
     raise UsageError(f"{directory} has no checkpoint {which!r} that is whole")
 

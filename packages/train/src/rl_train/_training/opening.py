@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from rl_core import Hooks, UsageError, distributed, optional
 from rl_train._deploy.evaluate import Evaluator
-from rl_train._deploy.fit import reseated
+from rl_train._deploy.fit import find_reordered_team
 from rl_train._processes.randomness import derive_seed, seed_envs, seed_globals
 from rl_train._recipe import objects, schedules, tree, tuning
 from rl_train._recipe.bounds import bounds_of
@@ -179,7 +179,7 @@ def reopen(
     if checkpoint:
         checkpoint = checkpoints.Checkpoint(absolute / checkpoint.path.relative_to(directory))
         changes.refuse_overwritten(builder, recipe)
-        if fault := reseated(stored.info.get("group_map", {}), builder["env"]):
+        if fault := find_reordered_team(stored.info.get("group_map", {}), builder["env"]):
             raise UsageError(fault)
         restart = distributed.on_rank_zero(lambda: changes.restarts_episodes(now.info))
         with changes.explaining_load_errors(), origin.sources.in_use():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rl_core import UsageError, distributed, optional, remember
 from rl_train._collect.team_modules import TeamModules
-from rl_train._deploy.fit import reseated
+from rl_train._deploy.fit import find_reordered_team
 from rl_train._recipe.build import Builder
 from rl_train._recipe.plan import Plan
 from rl_train._recipe.settings import Settings
@@ -113,7 +113,7 @@ class WarmStart:
             raise UsageError(f"there is no run at {name}")
         which = "last" if settings.init_checkpoint is None else settings.init_checkpoint
         source = _Source(name, folder, which, run_folder.read(folder), {})
-        setup = source.read(lambda checkpoint: checkpoint.setup)
+        setup = source.read(checkpoints.Checkpoint.manifest)["setup"]
         return source._replace(action_bounds=setup["action_bounds"])
 
     def _grow(self, read_layers: Callable[[], dict[str, Any]]) -> None:
@@ -172,7 +172,7 @@ class WarmStart:
         """Refuse a module that means otherwise by the weights, and describe what else differs."""
         plan, name, stored, differing = self._plan, source.name, source.stored, dict[str, str]()
         seats = {k: x for k, x in stored.info.get("group_map", {}).items() if team in (None, k)}
-        if fault := reseated(seats, self._builder["env"]):
+        if fault := find_reordered_team(seats, self._builder["env"]):
             raise UsageError(f"in {name}, {fault}")
         recipes = stored.recipe, plan.record()[0]
         parts = plan.parts | (plan.teams[team].parts if team in plan.teams else {})
