@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl_core import networks_in, optional, refuse
+from rl_core import optional, refuse
 from rl_train._recipe.build import Builder
-from rl_train._recipe.by_hand import by_team
+from rl_train._recipe.by_hand import by_team, weights_of
 
 _PLAYING_COLLECTORS = ("steps", "episodes", "sync", "async", "self-play", "completions")
 
@@ -22,9 +22,8 @@ def refuse_idle_parts(builder: Builder, hooks: Sequence[object]) -> None:
 
 
 def _refuse_unused_networks(builder: Builder) -> None:
-    """One that the module provides, such as a mixer, and that no other part takes."""
-    module, losses = builder["module"], by_team(builder.built.get("loss"))
-    trained = {x for loss in losses for x in networks_in(loss).parameters()}
+    """Refuse a network that the module provides, such as a mixer, and that no part takes."""
+    module, trained = builder["module"], {*weights_of(builder.built, "loss")}
     asked = {name for part in builder.plan.parts.values() for name in part.needs}
     # Cloning leaves the critics alone on purpose, for a later run.
     for name in {*optional.Module(module).provides} - {"qvalue_network", "value_network"} - asked:
@@ -35,7 +34,7 @@ def _refuse_unused_networks(builder: Builder) -> None:
 
 
 def _refuse_hidden_weights(components: Mapping[str, Any]) -> None:
-    """Those in a plain list, dict or tensor, which torch neither trains, moves nor saves."""
+    """Refuse weights in a plain list, dict or tensor, which torch would not train or save."""
     parts = [x for table in ("module", "loss") for x in by_team(components.get(table))]
     layers = [x for part in parts if isinstance(part, nn.Module) for x in part.modules()]
     held = [(layer, name, x) for layer in layers for name, x in vars(layer).items()]

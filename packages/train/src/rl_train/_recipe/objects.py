@@ -24,7 +24,7 @@ from rl_train._recipe import secrets
 from rl_train._recipe.imports import is_installed
 from rl_train._recipe.origin import Origin
 from rl_train._recipe.settings import UNITS, Settings
-from rl_train._recipe.tree import names, refuse_deep
+from rl_train._recipe.tree import mapped, names, refuse_deep
 
 _IMPORT, _ABSENT, _TUPLE = "python", "python_object", "python_tuple"
 _DATA = (bool, int, float, str, datetime.date, datetime.time, type(None))
@@ -98,10 +98,9 @@ def override(recipe: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, 
 def override_as_typed(
     recipe: Mapping[str, Any], values: Mapping[str, Any], origin: Origin
 ) -> dict[str, Any]:
-    """The same. A file that is named in one of the values is looked for first in this folder."""
-    emptied: dict[str, Any] = {
-        key: {} for key in values
-    }  # a later key may lie inside an earlier one
+    """Set dotted keys, and have the files that they name looked for in the current folder first."""
+    # An empty table stands in for each value, since a later key may lie inside an earlier one.
+    emptied: dict[str, Any] = {key: {} for key in values}
     result, kept = override(recipe, values), override(recipe, emptied)
     typed = names(dict(values)) - names(kept)
     origin.sources.homes |= dict.fromkeys(typed, Path.cwd())
@@ -127,12 +126,12 @@ def record(recipe: Mapping[str, Any], origin: Origin) -> tuple[dict[str, Any], d
     """The recipe as TOML can hold it, and the objects and secrets that were in it, by key."""
     objects: dict[str, Any] = {}
 
-    def entry(key: str, value: Any) -> Any:
+    def entry(key: str, value: object) -> object:
         if type(value) is dict and all(
             isinstance(x, str) and "." not in x and x != _TUPLE for x in value
         ):
             return {name: entry(f"{key}.{name}", item) for name, item in value.items()}
-        bare = _unmarked(value)
+        bare = mapped(lambda leaf: leaf.target if isinstance(leaf, ByName) else leaf, value)
         if not is_data(bare):
             objects[key] = bare
         try:
@@ -146,7 +145,7 @@ def record(recipe: Mapping[str, Any], origin: Origin) -> tuple[dict[str, Any], d
     return {key: entry(key, value) for key, value in recipe.items()}, objects
 
 
-def _spelt(value: Any, origin: Origin) -> Any:
+def _spelt(value: object, origin: Origin) -> object:
     by_name, value = (True, value.target) if isinstance(value, ByName) else (False, value)
     if value is None:
         return "none"  # TOML has no null
@@ -163,29 +162,21 @@ def _spelt(value: Any, origin: Origin) -> Any:
     return name if by_name else {_IMPORT: name}
 
 
-def _unmarked(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _unmarked(item) for key, item in value.items()}
-    if type(value) is list:
-        return [_unmarked(item) for item in value]
-    return value.target if isinstance(value, ByName) else value
-
-
 def _describe(value: object) -> str:
-    """With no address in it, so that all ranks record the same."""
+    """Say what an object is without its address, so that all ranks record the same text."""
     if inspect.isclass(value) or inspect.isroutine(value):
         return f"the {'class' if inspect.isclass(value) else 'function'} {value.__name__}"
     return f"an instance of {type(value).__name__}"
 
 
 def digests(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
-    """By key, what tells apart the functions that a recorded recipe lacks, such as two lambdas."""
+    """Return a digest of each function that could not be recorded, to tell two lambdas apart."""
     functions = {key: given.get(key) for key, _ in absent(dict(recorded))}
-    texts = {key: repr(_essence(x)) for key, x in functions.items() if is_factory(x)}
+    texts = {key: repr(_fingerprint(x)) for key, x in functions.items() if is_factory(x)}
     return {key: hashlib.sha256(text.encode()).hexdigest() for key, text in texts.items()}
 
 
-def _essence(value: Any, depth: int = 0) -> object:
+def _fingerprint(value: Any, depth: int = 0) -> object:
     """A function's code and the plain values that it reads, without its place in a file."""
     if isinstance(value, _DATA):
         return value
@@ -200,11 +191,11 @@ def _essence(value: Any, depth: int = 0) -> object:
     elif type(value) in (list, tuple, dict):
         parts = value.items() if type(value) is dict else value
     name = getattr(value, "__name__", type(value).__name__)
-    return [name, *(_essence(part, depth + 1) for part in parts if depth < _DEEPEST)]
+    return [name, *(_fingerprint(part, depth + 1) for part in parts if depth < _DEEPEST)]
 
 
-def mark_literals(value: Any) -> Any:
-    """With the tuples and the Nones marked, which TOML would give back as lists and text."""
+def mark_literals(value: Any) -> object:
+    """Mark the tuples and Nones in a value, since TOML would give them back as lists and text."""
     if value is None:
         return {_IMPORT: "None"}
     if type(value) is dict:
@@ -254,13 +245,13 @@ def refuse_absent(recipe: Mapping[str, Any], tables: Collection[str]) -> None:
 
 def withheld(recipe: Mapping[str, Any]) -> set[str]:
     """The dotted keys whose values a recorded recipe does not hold: objects and secrets."""
-    return {*dict(absent(dict(recipe))), *secrets.keys_with_variables(recipe)}
+    return {key for key, _ in (*absent(dict(recipe)), *secrets.variables(recipe))}
 
 
 def passed_again(
     recipe: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Of the overrides of a run that is reopened, the objects that it lacks; and the others."""
+    """Split a reopened run's overrides into the objects that it lacks, and the real changes."""
     lacking = withheld(recipe)
     named = {f"{k}.name" if f"{k}.name" in lacking else k: x for k, x in overrides.items()}
     again = {key: value for key, value in named.items() if key in lacking}

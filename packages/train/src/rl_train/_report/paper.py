@@ -10,6 +10,7 @@ from rl_train._report import charts
 from rl_train._report.comparison import RETURNS, Comparison
 from rl_train._report.groups import Task
 from rl_train._report.statistics import Estimate, interval
+from rl_train._runs.run_folder import reporting_os_errors
 
 _Row = Sequence[object]
 _BOUNDS = ["low", "high"]
@@ -26,8 +27,9 @@ def write(
     comparison: Comparison,
     looks: Mapping[str, charts.Look],
 ) -> None:
-    """Each task comes with the looks of its variants, and `looks` has those of the comparison."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    """Write the files. Each task has its variants' looks, and `looks` are the comparison's."""
+    with reporting_os_errors(f"cannot write {folder}"):
+        folder.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(folder) as draft:
         draft.mkdir()
         for name, rows in _tables([task for task, _ in tasks], comparison).items():
@@ -93,7 +95,7 @@ def _settings(tasks: Sequence[Task]) -> Iterator[_Row]:
 
 
 def _numbers(found: Estimate) -> list[float | None]:
-    """One seed gives no interval."""
+    """Return a value and its interval's ends, which are None if there was only one seed."""
     bounds = [float(x) if found.resampled else None for x in (found.low, found.high)]
     return [float(found.value), *bounds]
 

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rl_core import UsageError
 from rl_train._recipe import secrets
 from rl_train._recipe.settings import UNITS, Length
 from rl_train._recipe.tree import flat
@@ -29,11 +28,11 @@ _OVER_EPISODES = re.compile(r"(?!eval/)([^/]+/)?((team_)?return_mean|length_mean
 
 @dataclass
 class Logged:
-    """One run."""
+    """One run, as its files describe it."""
 
     path: Path
     recipe: dict[str, Any]
-    """By dotted key, with its hooks and the digests of its files."""
+    """Its settings by dotted key, with its hooks and the digests of its files."""
     frames: int
     curves: dict[str, Curve]
     """A long one holds the means of neighbouring rows."""
@@ -116,7 +115,7 @@ def thinned(curve: Curve, points: int) -> Curve:
 
 
 def samples(run: Logged) -> list[dict[str, Any]]:
-    """Those of a few batches, spread from the first to the last."""
+    """Return the sample episodes of a few batches, spread from the run's first to its last."""
     batches = sorted({row["frames"] for row in read_metrics(run.path, SAMPLES)})
     chosen = {batches[(len(batches) - 1) * part // 3] for part in range(4) if batches}
     return [row for row in read_metrics(run.path, SAMPLES) if row["frames"] in chosen]
@@ -129,16 +128,13 @@ def write_evaluation(folder: Path, frames: int, scores: dict[str, float]) -> Non
 
 
 def final_evaluation(folder: Path, frames: int) -> dict[str, float]:
-    """Nothing, if the run has been trained further since."""
+    """Return a sweep's final scores for a run, or nothing if it has been trained further since."""
     file = folder / EVALUATION
     if not file.exists():
         return {}
-    try:
-        saved = json.loads(file.read_bytes())
+    with run_folder.parsing(file, dispensable=True) as saved:
         scores = {f"eval/{key}": float(value) for key, value in saved["scores"].items()}
         return scores if saved["frames"] == frames else {}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"{file} is damaged, and may be deleted: {error!r}") from error
 
 
 def _curves(folder: Path) -> Iterator[tuple[str, Curve]]:

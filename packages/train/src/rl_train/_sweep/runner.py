@@ -20,6 +20,8 @@ from rl_train._sweep.trials import Trial
 
 LOGS = "logs"
 _Going = RunProcess | ClusterRun
+Start = Callable[[Job, Path], _Going]
+"""Starts a job, given the file for its log."""
 
 
 @dataclass
@@ -44,15 +46,14 @@ class Runner:
     threads: int
     search: Search | None
     display: Display
-    start: Callable[[Job, Path], _Going]
-    """Takes a job and its log."""
+    start: Start
     trials: list[Trial] = field(default_factory=list)
     _waiting: collections.deque[_Run] = field(default_factory=collections.deque)
     _going: dict[_Going, _Run] = field(default_factory=dict)
     _warned: set[str] = field(default_factory=set)
 
     def run(self, trials: Iterator[Trial], signals: list[int]) -> None:
-        """After a signal, it returns as soon as the runs that are going have checkpointed."""
+        """Train all trials. After a signal, return once the running ones have checkpointed."""
         (self.directory / LOGS).mkdir(exist_ok=True)
         try:
             while not signals:

@@ -28,7 +28,7 @@ from rl_train._sweep.job import PROCESS_NAME
 from rl_train._sweep.ledger import DIGEST, Ledger
 from rl_train._sweep.mixed import warn_of_mixed_runs
 from rl_train._sweep.process import RunProcess
-from rl_train._sweep.runner import LOGS, Runner
+from rl_train._sweep.runner import LOGS, Runner, Start
 from rl_train._sweep.search import Search
 from rl_train._sweep.trials import Trial, grid_trials, spelt
 from rl_train._training.guards import deferred_signals, raise_for
@@ -102,7 +102,7 @@ def sweep(
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    start: Any = RunProcess
+    start: Start = RunProcess
     if slurm is None:
         jobs = min(jobs or min(_jobs_that_fit(x, cores) for x in tables), count * seeds)
         threads = min(max(cores // jobs, 1), torch.get_num_threads())
@@ -163,7 +163,7 @@ def _refuse_clashes(
     keys = [*grid, *ranges, *overrides]
     for key in (key for key in keys if keys.count(key) > 1):
         raise UsageError(f"{key} is given more than once, among --grid, --range and --set")
-    for key in (key for key in grid if any(secrets.is_secret(key, value) for value in grid[key])):
+    for key in (key for key in grid if secrets.hidden(key, grid[key]) != grid[key]):
         raise UsageError(f"{key} is a secret, and a grid's values become the names of folders")
     if "seed" in grid or "seed" in ranges:
         raise UsageError("give the number of seeds as --seeds, and the first as --set seed=N")
@@ -188,10 +188,8 @@ def _jobs_that_fit(recipe: Mapping[str, Any], cores: int) -> int:
 def _claim(directory: Path, stack: contextlib.ExitStack) -> None:
     if (directory / run_folder.INFO).exists():
         raise UsageError(f"{directory} holds a run; choose another --out")
-    try:
+    with run_folder.reporting_os_errors(f"cannot start a sweep at {directory}"):
         directory.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot start a sweep at {directory}: {error.strerror}") from error
     refuse_unwritable(directory / REPORT)
     stack.enter_context(run_folder.locked(directory))
 
