@@ -74,8 +74,10 @@ def test_its_policy_answers_as_it_did(run, cli, request):
 
 
 @pytest.fixture
-def drawing_as_then(monkeypatch):
-    """The releases drew replay samples apart, minibatches of any size, and actions from NumPy."""
+def drawing_as_then(run, monkeypatch):
+    """Up to 0.1.2, replay samples were drawn apart, minibatches of any size, actions by NumPy."""
+    if run.name.startswith("format-4"):
+        return
 
     def sampler(part, today=_arrays._sampler):
         rng, sample = np.random.default_rng(int(torch.randint(2**62, ()))), today(part)
@@ -112,6 +114,14 @@ def test_it_resumes_whole_and_learns_what_its_release_would_have(run, caplog, dr
     for key in weights.keys() - expected.keys():  # the teams had shared one encoder of the state
         expected[key] = expected[key.replace("critic_network.red.", "critic_network.blue.")]
     assert_close(weights, expected, atol=2e-4, rtol=1e-3)
+
+
+def test_a_stored_table_of_cross_play_is_reported():
+    stored = shutil.copytree(Path(__file__).with_name("stored_runs") / "format-4-sides", "stored")
+    _, trained = json.loads(Path(stored, "cross_play.json").read_text())["players"]
+    page = rl_train.report(stored, "report.html").read_text()
+    assert trained["name"] in page
+    assert f">{trained['elo']:,.0f}<" in page
 
 
 def test_a_new_run_takes_a_stored_ones_temperature():

@@ -3,9 +3,9 @@
 | Format | Of a run | Of a checkpoint | Of a sweep |
 |---|---|---|---|
 | 1 | Versions 0.1.0 and 0.1.2 | The same | Version 0.1.2 |
-| 2 | The present one | Version 0.1.2, sharded | The present one |
+| 2 | Version 0.1.3 | Version 0.1.2, sharded | Version 0.1.3 |
 | 3 | | Version 0.1.2, with pieces | |
-| 4 | | The present one | |
+| 4 | | Version 0.1.3 | |
 """
 
 import array
