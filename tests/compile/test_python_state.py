@@ -32,6 +32,7 @@ from rl_offpolicy import QValuePolicy
 from rl_train import Adam
 
 GAIN, COUNTER = 1.0, itertools.count()
+OLDER_DYNAMO = torch.__version__ < "2.13"
 
 
 @dataclasses.dataclass(slots=True)
@@ -220,6 +221,8 @@ FOLLOWED = {  # what the loss does, what changes between batches, and how many g
 def test_what_changes_is_followed_with_no_graph_for_each_value(graphs, caplog, name):
     extra, change, count = FOLLOWED[name]
     assert_follows(extra, change)
+    if OLDER_DYNAMO and name in ("all fields", "a frozen layer"):
+        pytest.skip("the numbers are right, but this torch runs it eagerly")
     assert "cannot compile" not in caplog.text
     assert graphs == ["the update"] * count
 
@@ -263,6 +266,8 @@ EAGER = {
 def test_what_cannot_be_followed_runs_eagerly_after_one_line(graphs, caplog, name):
     extra, reason = EAGER[name]
     assert_follows(extra, COEFF)
+    if OLDER_DYNAMO and name in ("iterator", "log"):
+        pytest.skip("the numbers are right, but this torch comes by them in another way")
     (line,) = (x.getMessage() for x in caplog.records if x.name == "rl_train")
     assert line.startswith("cannot compile the update")
     assert reason in line

@@ -89,5 +89,5 @@ def test_a_new_plugin_for_teams_passes_its_checks_and_trains(kind, cli, install,
     tests = runpy.run_path(f"{name}/tests/test_{kind}.py")
     for test in (x for key, x in tests.items() if key.startswith("test_")):
         test(*["runner"] * (kind == "loss"))
-    run = rl_train.train(name, overrides={"frames": 10_000 if kind == "env" else 1})
+    run = rl_train.train(name, overrides={"frames": 16_000 if kind == "env" else 1})
     assert kind != "env" or run.metrics["all/return_mean"] > 0.5

@@ -31,6 +31,7 @@ class _Graph:
         self.programs: dict[Hashable, Program] = {}
         self.vectors = [torch.empty(n, dtype=x, device=y) for (x, y), n in self.split.kinds.items()]
         self.numbers: list[Any] | None = None  # what those hold
+        self.trained: list[bool] | None = None  # which of its tensors require a gradient
         self.feedback: Feedback | None = None
         """How each call leads to the next, if that has been seen and no number could change it."""
 
@@ -177,6 +178,10 @@ class Compiled:
             return latest
         if any(_torch.has_gradient_hooks(x) for x in tensors if x.requires_grad):
             raise Uncompilable("one of its weights has a gradient hook")
+        trained = [x.requires_grad for x in tensors]
+        if trained != (graph.trained or trained):  # the Dynamo of torch 2.11 does not check
+            raise Uncompilable("a weight was frozen or thawed, which this torch does not follow")
+        graph.trained = trained
         form = (*fixed, *(x.shape for x in tensors)) if graph.split.number_places else ()
         if form not in graph.programs:
             if len(graph.programs) == _MOST_CHANGES:
