@@ -96,6 +96,14 @@ def test_a_checkpoint_before_any_episode_ends_in_a_harder_env_has_no_score_from_
     assert checkpoint_files.named(Path("run"), "best")[0].summary("score") == 3
 
 
+@pytest.mark.parametrize("change", [{"env.info_keys": ["time"]}, {"eval_env.info_keys": ["time"]}])
+def test_logging_more_of_an_env_leaves_the_best_checkpoint_the_best(change):
+    falling = {"schedule": {"env": {"level": [[0, 9], [48, 9], [49, 1]]}}, "checkpoint_frames": 1}
+    rl_train.train(LEVEL | falling, out="run")
+    rl_train.resume("run", frames=144, overrides=change)
+    assert checkpoint_files.named(Path("run"), "best")[0].summary("score") == 27
+
+
 def bounded(bound=1.0):
     return Echo(spaces.Box(-1, 1, (2,)), spaces.Box(-bound, bound, (1,)))
 

@@ -29,8 +29,9 @@ NEW = ".new"  # the suffix of one that is about to replace another
 SIMULATOR, OBJECTS = "simulator", "objects"  # what is pickled: of the envs, and of all else
 _UNTRUSTED_SIMULATOR = "its pickled simulator is not your own, and is loaded only with --trust"
 _ATTEMPTS = 100  # at reading a checkpoint that its run may be about to drop
-# How an env's copies are run, which leaves its task as it is.
-_ARRANGEMENT = {x.name for x in fields(Arrangement)} - {"transforms"} | {"vectorization_mode"}
+# How an env's copies are run and watched, which leaves its task as it is.
+_INCIDENTAL = {x.name for x in fields(Arrangement)} - {"transforms"}
+_INCIDENTAL |= {"vectorization_mode", "info_keys", "render_mode"}
 _T = TypeVar("_T")
 
 
@@ -199,7 +200,7 @@ def task_of(setup: Mapping[str, Any]) -> str:
     """The options and files of a run's envs, as text. Only scores in the same task compare."""
     recipe = tomllib.loads(setup["recipe"])
     options = tree.flat({x: recipe[x] for x in ("env", "eval_env", "eval_opponent") if x in recipe})
-    task = {key: x for key, x in options.items() if key.partition(".")[2] not in _ARRANGEMENT}
+    task = {key: x for key, x in options.items() if key.partition(".")[2] not in _INCIDENTAL}
     files = {name: setup["digests"].get(name) for name in tree.names(task)}
     return json.dumps([task, files], sort_keys=True, default=str)
 
