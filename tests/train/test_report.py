@@ -177,6 +177,13 @@ def test_long_and_ragged_logs_are_read_as_a_naive_reader_would():
     assert run.curves["b"][:, :2].tolist() == numbers
 
 
+def test_an_evaluation_in_the_old_env_is_not_reported_for_a_changed_one():
+    rl_train.train(LEVEL, overrides={"eval_frames": 96, "env.level": 9}, out="run")
+    for frames, expected in ((120, None), (216, 3)):
+        folder = rl_train.resume("run", frames=frames, overrides={"env.level": 1}).directory
+        assert runs.read(folder).final("eval/return_mean") == expected
+
+
 def test_a_final_evaluation_counts_until_the_run_goes_on():
     folder = fake_run("run", **{"eval/return_mean": np.arange(100.0)})
     assert runs.read(folder).final("eval/return_mean") == 99

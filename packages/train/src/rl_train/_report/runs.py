@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from rl_train._recipe import secrets
 from rl_train._recipe.settings import UNITS, Length
 from rl_train._recipe.tree import flat
-from rl_train._runs import provenance, run_folder
+from rl_train._runs import checkpoints, provenance, run_folder
 from rl_train._runs.metrics import SAMPLES, read_metrics
 
 Curve = NDArray[np.float64]
@@ -58,7 +58,7 @@ class Logged:
 
     def final(self, name: str) -> float | None:
         """The last evaluation's value; for any other metric, its mean over the last tenth."""
-        if name in self.evaluation or name not in self.curves:
+        if name.startswith("eval/") or name not in self.curves:
             return self.evaluation.get(name)
         curve = self.curves[name]
         return mean(curve[curve[:, 0] >= min(0.9 * self.frames + 0.5, curve[-1, 0])])
@@ -96,6 +96,9 @@ def read(folder: Path) -> Logged:
             evaluation[name] = float(curve[-1, 1])
         elif name == length.metric:
             done = float(curve[-1, 1])
+    tasks = [x for checkpoint in checkpoints.listed(folder) if (x := checkpoint.task)]
+    if len(set(tasks)) > 1 and checkpoints.best_evaluation(folder, tasks[0]) is None:
+        evaluation = {}  # the env has changed since then
     evaluation |= final_evaluation(folder, frames)
     return Logged(folder, recipe, frames, curves, evaluation, length, done)
 
