@@ -84,6 +84,15 @@ def test_the_interval_of_an_improvement_is_that_of_all_resamplings():
     assert found[:3] == pytest.approx([5.5 / 9, *np.quantile(every, [0.025, 0.975])], abs=0.06)
 
 
+@pytest.mark.parametrize("seeds", [2, 5])
+def test_few_seeds_are_not_said_to_beat_noise(seeds, no_charts):
+    """With two seeds each, one of two equal algorithms gets "1 to 1" a third of the time."""
+    for a, seed in np.ndindex(2, seeds):
+        fake_run(f"runs/{a}{seed}", {"algorithm": NAMES[a], "seed": seed}, return_mean=a + seed / 9)
+    rl_train.report("runs", "report.html")
+    assert ("better beyond noise" in Page("report.html").text) == (seeds == 5)
+
+
 def test_an_algorithms_name_is_recorded_and_tells_runs_of_one_loss_apart(no_charts):
     for name, rate in (("slow", 1e-4), ("fast", 1e-2)):
         changes = {"algorithm": name, "frames": 64, "learner.learning_rate": rate}

@@ -37,9 +37,12 @@ def ranking(comparison: Comparison, looks: Mapping[str, charts.Look]) -> Iterato
         for (better, worse), chance in comparison.improvements.items()
     ]
     table = markup.table(["Algorithm", "Against", "Probability", "95% interval", ""], rows)
+    verdict = "It is better beyond noise if the whole interval is above 0.5."
+    if min(comparison.seeds) < _ENOUGH_SEEDS:
+        verdict = f"With fewer than {_ENOUGH_SEEDS} seeds, even an interval above 0.5 may be luck."
     table += markup.note(
         "This is the chance that a run of one ends above a run of the other, on a task picked at "
-        "random. It is better beyond noise if the whole interval is above 0.5."
+        f"random. {verdict}"
     )
     yield markup.section("Probability of improvement", table, shown=len(rows) <= 6)
 
