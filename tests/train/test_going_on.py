@@ -104,6 +104,12 @@ def test_logging_more_of_an_env_leaves_the_best_checkpoint_the_best(change):
     assert checkpoint_files.named(Path("run"), "best")[0].summary("score") == 27
 
 
+def test_a_run_in_which_no_episode_has_ended_says_so_until_one_has(cli):
+    short = ["--set", "frames=8", "--set", "collector.steps=1", "--set", "compile=false"]
+    assert "No episode has ended" in cli("train", "levels:Level", "--out", "run", *short).out
+    assert "No episode has ended" not in cli("resume", "run", "--frames", "32").out
+
+
 def bounded(bound=1.0):
     return Echo(spaces.Box(-1, 1, (2,)), spaces.Box(-bound, bound, (1,)))
 

@@ -86,6 +86,8 @@ def _conclude(run: Run) -> None:
     summary = f"Trained for {run.frames:,} frames in {run.metrics.get('seconds', 0):.1f} s"
     if "return_mean" in run.metrics:
         summary += f"; the last episodes returned {run.metrics['return_mean']:.4g}"
+    elif "episodes" in run.metrics:
+        summary += ". No episode has ended; if the env has no time limit, set env.max_episode_steps"
     if "buffer_size" in run.metrics and not any("loss" in key for key in run.metrics):
         summary += ". It has taken no update yet; see learner.learning_starts"
     print(f"{summary}.\nThe run is in {printable(run.directory)}\nNext:")
