@@ -150,7 +150,9 @@ class Changes:
             raise
         except (ValueError, RuntimeError, LookupError) as error:
             if keys := [key for key in self.values if "." in key]:
-                raise self._refusal(keys, " ".join(str(error).split()).rstrip(".")) from error
+                reason = " ".join(str(error).split()).rstrip(".")
+                reason = f"with at least one of these, {reason}" if keys[1:] else reason
+                raise self._refusal(keys, reason) from error
             raise
 
     def _refusal(self, keys: list[str], reason: str) -> UsageError:
