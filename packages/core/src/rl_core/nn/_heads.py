@@ -176,14 +176,13 @@ class Continuous(nn.Module):
 
 
 def _first_mean(spec: Bounded) -> NDArray[np.float64]:
-    """The middle of a range that excludes 0. Otherwise 0, moved up to 1 away from a near bound.
+    """The middle of a range that is narrow or excludes 0; else 0, kept 1 away from the bounds.
 
     A range wider than a million stands for one with an open end, and its middle for nothing.
     """
     low, high = (x.cpu().double().numpy() for x in (spec.low, spec.high))
-    margin = np.minimum((high - low) / 2, 1)
-    far = ((low > 0) | (high < 0)) & (high - low <= 1e6)
-    margin = np.where(far, (high - low) / 2, margin)
+    widest = np.where((low > 0) | (high < 0), 1e6, 20)  # whose middle is taken
+    margin = np.where(high - low <= widest, (high - low) / 2, 1)
     return np.clip(0.0, low + margin, high - margin)
 
 
