@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -44,7 +45,9 @@ def _none_alive():
         (vector, {}, True),
     ],
 )
-def test_each_style_gives_the_tasks_own_steps(make, options, has_final):
+def test_each_style_gives_the_tasks_own_steps(make, options, has_final, monkeypatch):
+    # As any vector env leaves it under Gymnasium 1.3.
+    monkeypatch.setitem(gymnasium.Env.metadata, "autoreset_mode", "NextStep")
     env = BatchedEnv(make, num_envs=3, info_keys=["ti*"], clip_actions=0.5, **options)
     for _ in range(2):  # the second time, a full reset has to end the episodes
         steps = rl_core.rollout(

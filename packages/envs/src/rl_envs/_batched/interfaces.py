@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
@@ -46,8 +47,7 @@ class GymStyle:
 
     def __init__(self, simulator: Any, *, seeded: bool) -> None:
         self.simulator, self._seeded = simulator, seeded
-        mode = (find(simulator, "metadata") or {}).get("autoreset_mode")
-        mode = None if mode is None else AutoresetMode(mode)
+        mode = self._declared_mode()
         self.resets_in_next_step = mode is AutoresetMode.NEXT_STEP
         config = find(simulator, "cfg")
         self._time_outs_end_task = getattr(config, "is_finite_horizon", False)
@@ -55,6 +55,12 @@ class GymStyle:
             raise UsageError(
                 "a batched simulator must restart its rows, and this one is set not to"
             )
+
+    def _declared_mode(self) -> AutoresetMode | None:
+        """Gymnasium 1.3 writes a vector env's mode into the metadata that plain envs inherit."""
+        metadata = find(self.simulator, "metadata") or {}
+        mode = None if metadata is gymnasium.Env.metadata else metadata.get("autoreset_mode")
+        return None if mode is None else AutoresetMode(mode)
 
     def observation_space(self) -> Any:
         """One row's space. Only the outermost layer is asked, since a wrapper may change it."""
@@ -137,6 +143,9 @@ def _log_in(extras: object) -> Any:
 
 class StableBaselinesStyle(GymStyle):
     """Stable-Baselines3's `VecEnv`: a `step` of four values, with an info for each row."""
+
+    def _declared_mode(self) -> AutoresetMode:
+        return AutoresetMode.SAME_STEP  # its metadata is that of its first copy
 
     def observation_space(self) -> Any:
         return self.simulator.observation_space

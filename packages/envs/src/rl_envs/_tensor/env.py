@@ -84,7 +84,7 @@ class TensorEnv(Env):
     def _make_specs(self, num_envs: int) -> None:
         specs = {"observation": self._observation}
         if self.task.action_mask is not None:
-            specs["action_mask"] = mask_spec(self._action)
+            specs["action_mask"] = self._masks = mask_spec(self._action)
         self.observation_spec = Composite(specs).batched(num_envs)
         self.action_spec = self._action.batched(num_envs)
         if isinstance(self.action_spec, Composite):
@@ -230,8 +230,8 @@ class TensorEnv(Env):
             "observation": self._fitted(self._observation, self.task.observe(state), "observation")
         }
         if self.task.action_mask is not None:
-            spec = self.observation_spec["action_mask"].unbatched(1)
-            seen["action_mask"] = self._fitted(spec, self.task.action_mask(state), "action_mask")
+            allowed = self.task.action_mask(state)
+            seen["action_mask"] = self._fitted(self._masks, allowed, "action_mask")
         return seen
 
     def _fitted(self, spec: Any, value: Any, name: str) -> Any:
