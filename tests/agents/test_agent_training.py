@@ -234,6 +234,17 @@ def test_giving_up_at_a_limit_earns_no_more_than_finishing(reward, scores, wante
     assert [episode.total_reward for episode in episodes if episode.truncated] == [wanted]
 
 
+def test_giving_up_alone_earns_no_more_than_finishing_another_prompt():
+    def agent(client, prompt):
+        while say(client, prompt) is not None and prompt == "a":
+            pass
+        return -4
+
+    lm = chat_lm()
+    with agent_env(lm, agent, prompts=["a", "b"], num_envs=2, max_turns=2) as env:
+        assert [episode.total_reward for episode in env.play(Sampler(lm))] == [-4, -4]
+
+
 def test_a_sample_says_where_a_call_does_not_go_on_from_the_last():
     lm = chat_lm()
     with agent_env(lm, lambda client: len(say(client, "a b") + say(client, "a c"))) as env:

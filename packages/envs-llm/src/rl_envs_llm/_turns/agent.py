@@ -105,16 +105,17 @@ class Agents:
             games: Whole groups, less the episodes that failed.
             is_result_read: Whether a reward takes `result`. A bare number is then an answer.
         """
-        lowest = dict.fromkeys((game.episode.group for game in games), 0.0)
+        lowest: dict[int, float] = {}  # by group
         for game in (game for game in games if not game.gave_up):
             if not (is_result_read and score_of(game.result) is game.result):
                 self._read_reward(game)
             group = game.episode.group
-            lowest[group] = min(lowest[group], game.episode.calls[-1].reward)
+            lowest[group] = min(lowest.get(group, 0.0), game.episode.calls[-1].reward)
         # Where rewards are costs, a plain 0 would teach the model to run into the limit.
         fixed = None if self._is_scored else self._failure_reward
         for episode in (game.episode for game in games if game.gave_up):
-            episode.calls[-1].reward = lowest[episode.group] if fixed is None else fixed
+            worst = lowest.get(episode.group, min(lowest.values(), default=0.0))
+            episode.calls[-1].reward = worst if fixed is None else fixed
 
     def _as_sent(self, request: Request, count: int) -> Call:
         """A call as far as the agent had it, which may have left a stream early."""
