@@ -31,7 +31,7 @@ ENDS = {
     "inkling": ["<|content_model_end_sampling|>"],
     "laguna": ["</assistant>"],
     "llama": ["<|eot_id|>"],
-    "mistral": ["<|eos|>"],
+    "mistral|tinyllama": ["<|eos|>"],
     "muse": ["<|eot|>"],
     "olmo": ["<|eos|>", "<|im_end|>"],
     "phi3|phi4_mini": ["<|end|>"],
@@ -263,3 +263,15 @@ CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argument
 def test_what_a_template_leaves_out_is_named(name, messages, columns, message):
     with pytest.raises(UsageError, match=message):
         calls_of(name, *messages, **columns)
+
+
+def test_a_system_message_that_a_later_turn_would_lose_is_named():
+    """Mistral's templates show it only while the last message is the user's."""
+    lm = language_model("qwen2_5")
+    lm.tokenizer.chat_template = (
+        "{% if messages[-1].role == 'tool' %}{% set messages = messages[1:] %}{% endif %}"
+        + lm.tokenizer.chat_template
+    )
+    row = random_row(random.Random(0), system=True, tools=True, reasoning=False)
+    with pytest.raises(UsageError, match="does not show the content of the system's message"):
+        DemonstrationEnv(lm, prompts=[row], holdout=0).written([0])

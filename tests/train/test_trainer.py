@@ -159,4 +159,5 @@ torch.trainer = rl_train.Trainer({TINY!r}, quiet=True)  # where it outlives most
 torch.trainer.step()
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
+    ours, _, _ = result.stderr.partition("nanobind: leaked")  # Triton's, with a torch for GPUs
+    assert (result.returncode, ours) == (0, "")

@@ -224,7 +224,9 @@ class ChatFormat:
             others = {key: x for key, x in conversation.variables.items() if key != "tools"}
             if _gives(text, self._asking, dataclasses.replace(conversation, variables=others)):
                 yield "the tools"
-        for index, message in enumerate(messages[start:], start):
+        for index, message in enumerate(messages):
+            if index < start and message["role"] != "system":  # which some show only at times
+                continue
             for field, changed in variations(message, is_learnt=False):
                 other = conversation.holding(*messages[:index], changed, *messages[index + 1 :])
                 if _gives(text, self._asking, other):
