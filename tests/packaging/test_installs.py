@@ -109,6 +109,7 @@ for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
     # All are imported only on use, as the public names below show.
     of_extras = ("rl_envs_llm._model.kv_cache", "rl_objectives._estimators.trace_kernel")
     of_extras += ("rl_bench._harness.sb3", "rl_envs._mujoco.camera", "rl_envs._mujoco.simulation")
+    of_extras += ("rl_envs._mujoco.mistakes",)
     of_extras += ("rl_marl._tasks.connect_four", "rl_marl._tasks.particles")
     if "._rows." not in found.name and found.name not in of_extras:
         importlib.import_module(found.name)
