@@ -35,7 +35,7 @@ INDUCTOR = {
 }
 INDUCTOR_ON_CPU = INDUCTOR | {
     "fx_graph_cache": False,
-    "use_joint_graph_passes": False,  # they find nothing here, and take half a second to load
+    "use_joint_graph_passes": False,  # they take half a second to load, and gain no speed here
     "cpp.vec_isa_ok": True,  # trying out the processor would take longer than compiling
     # Inductor writes a value out anew for each use, which in a chain takes exponential time.
     "realize_opcount_threshold": 12,

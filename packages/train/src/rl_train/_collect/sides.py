@@ -89,11 +89,11 @@ class Scoreboard:
 
     def note_pay(self, steps: TensorDictBase) -> None:
         """Once agents are paid unequally, each is paid for its own part, and the absent earn 0."""
-        if self.one_reward:
-            own = self._of_agents(steps, self.groups[0])[0]
-            here = self._present(steps, own.shape)
-            highest = own.max(-1, where=here, initial=-np.inf)
-            self.one_reward = not (highest > own.min(-1, where=here, initial=np.inf)).any()
+        own = self._of_agents(steps, self.groups[0])[0]
+        here = self._present(steps, own.shape)
+        highest = own.max(-1, where=here, initial=-np.inf)
+        if (highest > own.min(-1, where=here, initial=np.inf)).any():
+            self.one_reward = False
 
     def _present(self, steps: TensorDictBase, shape: tuple[int, ...]) -> NDArray[np.bool_]:
         """Which of a lone team's agents are there."""
