@@ -18,8 +18,11 @@ _TASKS, _MOST_TURNS, _MOST_TOKENS = 2, 6, 24
 _Turns = list[tuple[int, str]]  # how many tokens the model says, and what a tool then answers
 
 
-def rows() -> Rows:
-    return {"sampling 16 episodes": _sampling_row, "an update on 8 episodes": _update_row}
+def rows(device: str = "cpu") -> Rows:
+    return {
+        "sampling 16 episodes": functools.partial(_sampling_row, device),
+        "an update on 8 episodes": functools.partial(_update_row, device),
+    }
 
 
 def _text(draw: random.Random, tokens: int) -> str:
@@ -40,8 +43,8 @@ def _scripts(episodes: int) -> list[_Turns]:
     return [[(draw.randint(4, _MOST_TOKENS), _text(draw, 24)) for _ in range(n)] for n in lengths]
 
 
-def _model() -> CausalLM:
-    model = CausalLM(MODEL, chat_template=_TEMPLATE)
+def _model(device: str) -> CausalLM:
+    model = CausalLM(MODEL, chat_template=_TEMPLATE, device=device)
     model.eos_token_ids = []  # so that every batch is the same work
     return model
 
@@ -67,24 +70,24 @@ def _check(ours: int, theirs: int) -> None:
     assert ours == theirs, f"the work differs: {ours} and {theirs} tokens"
 
 
-def _sampling_row() -> dict[str, Any]:
-    play, env = _playing(_model(), 16)
+def _sampling_row(device: str) -> dict[str, Any]:
+    play, env = _playing(_model(device), 16)
 
     def ours() -> int:
         return sum(len(call.tokens) for episode in play() for call in episode.calls)
 
-    peer = functools.partial(_continuous_batching, 16)
+    peer = functools.partial(_continuous_batching, 16, device)
     return {"ours": ours, "peer": peer, "check": _check, "close": env.close, "target": 1.5}
 
 
-def _continuous_batching(episodes: int) -> dict[str, Side]:
+def _continuous_batching(episodes: int, device: str) -> dict[str, Side]:
     """With no HTTP. Each next turn is sent as one ends, and prefixes are shared in pages.
 
     Its default pages of 256 tokens would share little. These sizes were the fastest of those tried.
     """
     import transformers
 
-    loaded, scripts = _model(), _scripts(episodes)
+    loaded, scripts = _model(device), _scripts(episodes)
     generation = transformers.GenerationConfig(do_sample=True, top_k=None, eos_token_id=-1)
 
     def play() -> int:
@@ -115,8 +118,8 @@ def _continuous_batching(episodes: int) -> dict[str, Side]:
     return {"transformers": play}
 
 
-def _update_row() -> dict[str, Any]:
-    model = _model()
+def _update_row(device: str) -> dict[str, Any]:
+    model = _model(device)
     play, env = _playing(model, 8)
     episodes, learner = play(), grpo_learner(model)
     env.close()
@@ -126,10 +129,11 @@ def _update_row() -> dict[str, Any]:
         assert learner.update(batch)["grad_norm"] > 0, "the step had no gradient"
         return int(batch["acted"].sum())
 
-    return {"ours": ours, "peer": functools.partial(_trl, episodes), "check": _check, "target": 5}
+    peer = functools.partial(_trl, episodes, device)
+    return {"ours": ours, "peer": peer, "check": _check, "target": 5}
 
 
-def _trl(episodes: list[Episode]) -> dict[str, Side]:
+def _trl(episodes: list[Episode], device: str) -> dict[str, Side]:
     """Each call is a row. They go by length, four at a time, so that little is padding."""
     calls = [(call, (-1.0) ** n) for n, episode in enumerate(episodes) for call in episode.calls]
     calls.sort(key=lambda pair: len(pair[0].context))
@@ -142,8 +146,11 @@ def _trl(episodes: list[Episode]) -> dict[str, Side]:
         ):
             padded = torch.nn.utils.rnn.pad_sequence(chains, True, -1, side)
             inputs |= {f"{name}_ids": padded.clamp(min=0), f"{name}_mask": (padded >= 0).long()}
-        parts.append(inputs | {"num_items_in_batch": torch.tensor(total)})
-    trainer = trl_trainer([{"prompt": "unused"}] * 8, 8, _MOST_TOKENS)
+        inputs["num_items_in_batch"] = torch.tensor(total)
+        parts.append({key: x.to(device) for key, x in inputs.items()})
+    trainer = trl_trainer(
+        CausalLM(MODEL, device=device), [{"prompt": "unused"}] * 8, 8, _MOST_TOKENS
+    )
 
     def step() -> int:
         trainer.model.train()

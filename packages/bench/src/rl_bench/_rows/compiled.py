@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 import rl_train
 from rl_bench._harness.side import Rows, Side
@@ -48,6 +49,7 @@ _WORKLOADS = {
     "PPO, 64 envs": _ppo(64, 64, 1024, "gym"),
     "PPO, 8 tensor envs": _ppo(8, 128, 256, "tensor"),
     "PPO, 64 tensor envs": _ppo(64, 64, 1024, "tensor"),
+    "PPO, 2,048 tensor envs": _ppo(2048, 32, 16384, "tensor"),
     "PPO, tensor Acrobot": _ppo(32, 64, 512, "tensor", **_ACROBOT),
     "PPO, tensor Pendulum": _ppo(128, 32, 512, "tensor", **_PENDULUM),
     "PPO, recurrent": _ppo(8, 128, 256, "gym", **{"module.name": "recurrent"})._replace(batches=1),
@@ -72,9 +74,9 @@ def sbx_rows() -> Rows:
     return _against(_sbx, others | {"DQN": 1.5})
 
 
-def rejax_rows() -> Rows:
+def rejax_rows(device: str = "cpu") -> Rows:
     targets: _Targets = {name: 1.2 for name in _WORKLOADS if "tensor" in name}
-    return _against(_rejax, targets | {"PPO, 64 tensor envs": 1.7})
+    return _against(_rejax, targets | {"PPO, 64 tensor envs": 1.7}, device)
 
 
 def rltools_rows() -> Rows:
@@ -186,17 +188,20 @@ def _rltools(recipe: Recipe, frames: int) -> dict[str, Side]:
     return {"RLtools": train}
 
 
-def import_jax() -> Any:
-    """On one thread, as far as XLA's flags go."""
+def import_jax(device: str) -> Any:
+    """On torch's `device`, whose memory it shares; and on one thread, as far as XLA's flags go."""
     flags = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
     os.environ.setdefault("XLA_FLAGS", flags)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
+    place = torch.device(device)
+    jax.config.update("jax_default_device", jax.devices(place.type)[place.index or 0])
     return jax
 
 
 def _sbx(recipe: Recipe, frames: int) -> dict[str, Side]:
-    import_jax()
+    import_jax(recipe["device"])
     import sbx
 
     from rl_bench._harness import sb3
@@ -217,7 +222,7 @@ def _sbx(recipe: Recipe, frames: int) -> dict[str, Side]:
 
 def _rejax(recipe: Recipe, frames: int) -> dict[str, Side]:
     """All the batches of a call are one compiled loop, with no evaluation and no logging."""
-    jax = import_jax()
+    jax = import_jax(recipe["device"])
     import rejax
 
     envs, steps, learner = (

@@ -1,8 +1,9 @@
-"""One GRPO step on distilgpt2 in float32: sample, score, backward, clip and AdamW."""
+"""One GRPO step: sample, score, backward, clip and AdamW. Most are on distilgpt2, in float32."""
 
 import functools
 import random
 import tempfile
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,12 @@ from rl_train import OnPolicyLearner
 
 LEARNING_RATE = 1e-6
 WORDS = [" the", " river", " and", " house", " saw", " a", " green", " of", " dog", " was"]
+_TINY = {"vocab_size": 151_936, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+_TINY |= {"num_attention_heads": 2}
+_LLAMA_1B = {"vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192}
+_LLAMA_1B |= {"num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8}
+_LLAMA_1B |= {"tie_word_embeddings": True}
+_Load = Callable[..., CausalLM]
 
 
 class _Shape(NamedTuple):
@@ -35,45 +42,47 @@ class _Shape(NamedTuple):
         return ["".join(common + draw(WORDS, k=own)) for _ in range(self.prompts)]
 
 
-def rows() -> Rows:
+def rows(device: str = "cpu") -> Rows:
     usual, few_shot = _Shape(2, 8, 192, 16), _Shape(8, 4, 432, 16, common_tokens=400)
     others = [_Shape(2, 8, 4, 48), _Shape(8, 2, 8, 8)]  # little to share
+    row = functools.partial(_row, functools.partial(CausalLM, MODEL, device=device))
+    large = functools.partial(_random_llama, _LLAMA_1B, device, mixed_precision=True)
+    of_large = [] if device == "cpu" else [_Shape(4, 8, 512, 64), _Shape(4, 8, 64, 256)]
     return {
-        f"{usual}": functools.partial(_row, usual, _unshared, 2.5),
-        f"{usual}, TRL": functools.partial(_row, usual, _trl, None),
-        f"{few_shot}, TRL": functools.partial(_row, few_shot, _trl, None),
-        "4 completions of 512, 151,936 words": _large_vocabulary,
-        **{f"{shape}": functools.partial(_row, shape, _unshared, 0.95) for shape in others},
+        f"{usual}": functools.partial(row, usual, _unshared, 2.5),
+        f"{usual}, TRL": functools.partial(row, usual, _trl, None),
+        f"{few_shot}, TRL": functools.partial(row, few_shot, _trl, None),
+        "4 completions of 512, 151,936 words": functools.partial(_large_vocabulary, device),
+        **{f"{shape}": functools.partial(row, shape, _unshared, 0.95) for shape in others},
+        **{f"1B, {x}, TRL": functools.partial(_row, large, x, _trl, None) for x in of_large},
     }
 
 
-def _large_vocabulary() -> dict[str, Any]:
-    """For its peak memory. The model is tiny, so nearly all of that would be logits."""
+def _random_llama(sizes: dict[str, int], device: str, **options: Any) -> CausalLM:
     import transformers
 
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(vocab_size=151_936, num_attention_heads=2, **sizes)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = CausalLM(transformers.LlamaForCausalLM(config), tokenizer=tokenizer)
-    return {"ours": _stepping(model, _Shape(1, 4, 8, 512))}
+    with torch.device(device):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    return CausalLM(model, tokenizer=MODEL, **options)
 
 
-def _row(shape: _Shape, peer: Any, target: float | None) -> dict[str, Any]:
+def _large_vocabulary(device: str) -> dict[str, Any]:
+    """For its peak memory. The model is tiny, so nearly all of that would be logits."""
+    return {"ours": _stepping(_random_llama(_TINY, device), _Shape(1, 4, 8, 512))}
+
+
+def _row(load: _Load, shape: _Shape, peer: Any, target: float | None) -> dict[str, Any]:
     def check(ours: _Shape, theirs: _Shape) -> None:
         assert ours == theirs == shape._replace(common_tokens=0), (
             f"the work differs: {ours} and {theirs}"
         )
 
-    ours = _ours(shape, share=True)
-    return {"ours": ours, "peer": functools.partial(peer, shape), "check": check, "target": target}
+    ours, theirs = _stepping(load(), shape), functools.partial(peer, load, shape)
+    return {"ours": ours, "peer": theirs, "check": check, "target": target}
 
 
 def _length(completions: list[str], **_: Any) -> list[float]:
     return [float(len(text)) for text in completions]
-
-
-def _ours(shape: _Shape, share: bool) -> Side:
-    return _stepping(CausalLM(MODEL, share_prompts=share), shape)
 
 
 def grpo_learner(model: CausalLM) -> OnPolicyLearner:
@@ -106,16 +115,17 @@ def _done(prompts: Any, real: Any) -> _Shape:
     return _Shape(groups, len(prompts) // groups, prompts.shape[1], int(real.sum()) // len(real))
 
 
-def _unshared(shape: _Shape) -> dict[str, Side]:
-    return {"share_prompts = false": _ours(shape, share=False)}
+def _unshared(load: _Load, shape: _Shape) -> dict[str, Side]:
+    return {"share_prompts = false": _stepping(load(share_prompts=False), shape)}
 
 
-def trl_trainer(inputs: list[dict[str, str]], samples: int, new_tokens: int) -> Any:
-    """Its fastest form in float32: no dropout, checkpointing, reference, logging or saving."""
+def trl_trainer(
+    loaded: CausalLM, inputs: list[dict[str, str]], samples: int, new_tokens: int
+) -> Any:
+    """Its fastest form without vLLM: no dropout, checkpointing, reference, logging or saving."""
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    loaded = CausalLM(MODEL)
     loaded.tokenizer.pad_token = loaded.tokenizer.eos_token
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
@@ -125,8 +135,8 @@ def trl_trainer(inputs: list[dict[str, str]], samples: int, new_tokens: int) -> 
             max_completion_length=new_tokens,
             generation_kwargs={"min_new_tokens": new_tokens},
             learning_rate=LEARNING_RATE,
-            bf16=False,
-            use_cpu=True,
+            bf16=loaded.backbone.mixed,
+            use_cpu=loaded.backbone.device.type == "cpu",
             activation_checkpointing=False,
             disable_dropout=True,
             report_to="none",
@@ -143,9 +153,9 @@ def trl_trainer(inputs: list[dict[str, str]], samples: int, new_tokens: int) -> 
     return trainer
 
 
-def _trl(shape: _Shape) -> dict[str, Side]:
+def _trl(load: _Load, shape: _Shape) -> dict[str, Side]:
     inputs = [{"prompt": text} for text in shape.texts() for _ in range(shape.samples)]
-    trainer = trl_trainer(inputs, shape.samples, shape.new_tokens)
+    trainer = trl_trainer(load(), inputs, shape.samples, shape.new_tokens)
 
     def step() -> _Shape:
         trainer.training_step(trainer.model, inputs, None)

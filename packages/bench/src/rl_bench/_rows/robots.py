@@ -19,12 +19,13 @@ from rl_envs import MujocoEnv, MujocoTask
 STEPS, EPOCHS, MINIBATCHES, CHEETAHS = 24, 5, 4, 64
 
 
-def rows() -> Rows:
-    return {
-        "PPO, 4,096 envs, 512x256x128": functools.partial(_ppo_row, 4096, [512, 256, 128]),
-        "PPO, 256 envs, 128x128x128": functools.partial(_ppo_row, 256, [128, 128, 128]),
-        "stepping 64 HalfCheetahs": _stepping_row,
+def rows(device: str = "cpu") -> Rows:
+    row = functools.partial(_ppo_row, device=device)
+    training: Rows = {
+        "PPO, 4,096 envs, 512x256x128": functools.partial(row, 4096, [512, 256, 128]),
+        "PPO, 256 envs, 128x128x128": functools.partial(row, 256, [128, 128, 128]),
     }
+    return training | ({"stepping 64 HalfCheetahs": _stepping_row} if device == "cpu" else {})
 
 
 def recipe(envs: int, hidden: list[int]) -> Recipe:
@@ -68,17 +69,17 @@ def rsl_rl_runner(
         "torch_compile_mode": compile_mode,
     }
     with contextlib.redirect_stdout(io.StringIO()):
-        return OnPolicyRunner(simulator, config)
+        return OnPolicyRunner(simulator, config, device=simulator.device)
 
 
-def _ppo_row(envs: int, hidden: list[int]) -> dict[str, Any]:
-    ours, _, close = steady(recipe(envs, hidden), {}, 1)
+def _ppo_row(envs: int, hidden: list[int], device: str) -> dict[str, Any]:
+    ours, _, close = steady(recipe(envs, hidden), {"device": device}, 1)
 
     def peer(compile_mode: str | None) -> Side:
-        runner = rsl_rl_runner(Tracking(envs), hidden, compile_mode)
+        runner = rsl_rl_runner(Tracking(envs, device), hidden, compile_mode)
 
         def steps() -> int:
-            return max((int(x["step"]) for x in runner.alg.optimizer.state.values()), default=0)
+            return next((int(x["step"]) for x in runner.alg.optimizer.state.values()), 0)
 
         def train() -> Work:
             before = steps()

@@ -50,7 +50,7 @@ def _pettingzoo(recipe: Recipe, closers: list[Any]) -> dict[str, Side]:
 
 def _jaxmarl(recipe: Recipe, closers: list[Any]) -> dict[str, Side]:
     """Its package has envs but no trainer. So this is our algorithm, as one loop in JAX."""
-    jax = import_jax()
+    jax = import_jax(recipe["device"])
     import jaxmarl
     import optax
 

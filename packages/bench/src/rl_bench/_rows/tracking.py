@@ -15,17 +15,18 @@ class Tracking:
     It has the interface of rsl_rl's `VecEnv`. An episode ends when a joint is bent too far.
     """
 
-    num_actions, max_episode_length, device = _JOINTS, 100, "cpu"
+    num_actions, max_episode_length = _JOINTS, 100
 
-    def __init__(self, num_envs: int) -> None:
-        self.num_envs, self.cfg = num_envs, dict[str, Any]()
-        self.episode_length_buf = torch.zeros(num_envs, dtype=torch.int64)
-        self._coupling = torch.eye(_JOINTS) + 0.5 * torch.eye(_JOINTS).roll(1, 0)
+    def __init__(self, num_envs: int, device: str = "cpu") -> None:
+        self.num_envs, self.device, self.cfg = num_envs, device, dict[str, Any]()
+        self.episode_length_buf = torch.zeros(num_envs, dtype=torch.int64, device=device)
+        own = torch.eye(_JOINTS, device=device)
+        self._coupling = own + 0.5 * own.roll(1, 0)
         self._state = self._first_state()
 
     def _first_state(self) -> Tensor:
         """Angles, speeds, commands, the last action and strengths."""
-        state = torch.zeros(self.num_envs, 5, _JOINTS)
+        state = torch.zeros(self.num_envs, 5, _JOINTS, device=self.device)
         state[:, 2].uniform_(-1, 1)
         state[:, 4].uniform_(0.5, 1.5)
         return state
