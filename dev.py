@@ -94,8 +94,9 @@ def check_gpu() -> int:
     """It installs and downloads nothing, so that it runs on a machine with no network."""
     python = [sys.executable, "-m"]
     run(sys.executable, "-c", "import torch; assert torch.cuda.is_available(), 'there is no GPU'")
+    files = sorted(ROOT.glob("tests/devices/test_gpu*.py"))
     tests = subprocess.call(
-        [*python, "pytest", "-qn", "auto", "tests/devices/test_gpu.py"], cwd=ROOT
+        [*python, "pytest", "-qn", "auto", "--dist=worksteal", *files], cwd=ROOT
     )
     rows = "compiled/(PPO, 64 tensor|SAC, 256)"
     bench = ["rl_core", "bench", "run", "--quick", "--device=cuda", f"--filter={rows}"]

@@ -19,6 +19,7 @@ from interpreting import noting_builds
 import rl_core
 from rl_core._cli import main
 
+pytest.register_assert_rewrite("device_checks", "runs")
 os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 torch.set_num_threads(1)
 # Importing TorchRL would make it "spawn", and each of Gymnasium's workers would import torch anew.

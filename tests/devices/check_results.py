@@ -8,6 +8,7 @@ import sys
 import pytest
 import simulated_device
 import torch
+from device_checks import DrawingOnTheCpu
 from device_recipes import merged, prepare
 from runs import untimed, weights
 from simulated_device import FIRST, SECOND, WITHOUT_FLOAT64, counting
@@ -149,7 +150,8 @@ def test_updates_on_the_same_batch_equal_the_cpus(name, device):
             parts = trainer.run.components
             batch = next(iter(parts["collector"])) if batch is None else batch
             torch.manual_seed(0)
-            metrics = [parts["learner"].update(to_device(batch, place)) for _ in range(2)]
+            with DrawingOnTheCpu():
+                metrics = [parts["learner"].update(to_device(batch, place)) for _ in range(2)]
             results.append((metrics, parts["module"].state_dict()))
     assert_close(*results, **CLOSE)
 

@@ -5,15 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from device_checks import check_a_runs_life
+from device_checks import DrawingOnTheCpu, check_a_runs_life
 from device_recipes import RECIPES, TEAM_RECIPES, merged, prepare
 from launching import finish, torchrun
 from runs import assert_same_run, weights
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 import rl_train
+from rl_compile import Compiled
 from rl_core import NonFiniteError
 from rl_core.batch import to_device
 from rl_train import Trainer
@@ -33,22 +32,6 @@ def test_it_trains_resumes_across_devices_evaluates_and_exports(name):
     check_a_runs_life(name, GPU, GPU)
 
 
-class DrawingOnTheCpu(TorchDispatchMode):
-    """Gives the GPU the random numbers that the CPU would get."""
-
-    DRAWS = ("normal", "uniform", "rand", "multinomial", "exponential", "bernoulli")
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs, name = kwargs or {}, op.overloadpacket.__name__
-        if not name.startswith(self.DRAWS):
-            return op(*args, **kwargs)
-        given = next((x for x in args if isinstance(x, torch.Tensor)), None)
-        device = kwargs.get("device") or ("cpu" if given is None else given.device)
-        on_cpu = kwargs | ({"device": "cpu"} if "device" in kwargs else {})
-        drawn = op(*tree_map_only(torch.Tensor, torch.Tensor.cpu, args), **on_cpu)
-        return given.copy_(drawn) if name.endswith("_") else drawn.to(device)
-
-
 @pytest.mark.parametrize("name", [x for x in EVERY if "bfloat16" not in x])
 def test_updates_on_the_gpus_batch_equal_the_cpus(name):
     """With gradients so long that they are clipped, and an `eps` under which that shows."""
@@ -65,16 +48,26 @@ def test_updates_on_the_gpus_batch_equal_the_cpus(name):
     assert_close(*results, check_device=False, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", [x for x in EVERY if x not in ("async", "vmas")])
+UNSAVED = ("vmas", "float64", "batched, adaptive", "pettingzoo")  # their episodes start afresh
+
+
+@pytest.mark.parametrize("name", [x for x in EVERY if x != "async"])
 def test_a_seed_repeats_and_resuming_is_exact(name):
     recipe = merged(prepare(name), {"device": GPU})
     batches(Trainer(recipe, out="whole", quiet=True), 3)
-    batches(Trainer(recipe, out="parts", quiet=True), 1)
-    batches(Trainer.resume("parts", quiet=True), 2)
+    batches(Trainer(recipe, out="parts", quiet=True), 3 if name in UNSAVED else 1)
+    if name not in UNSAVED:
+        batches(Trainer.resume("parts", quiet=True), 2)
     assert_same_run("parts", "whole")
 
 
-@pytest.mark.parametrize("name", ["tensor", "dict", "dqn", "pixels", "iql", "vdn", "a2c, rmsprop"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("tensor", "dict", "dqn", "pixels", "iql", "vdn", "a2c, rmsprop", "recurrent", "sac"),
+        *("flash-sac", "crossq", "pqn", "batched, adaptive", "mappo, tensor", "self-play, tensor"),
+    ],
+)
 def test_a_compiled_run_equals_the_eager_one(name, caplog):
     recipe = merged(prepare(name), {"device": GPU})
     caplog.set_level("INFO", "rl_train")
@@ -85,6 +78,18 @@ def test_a_compiled_run_equals_the_eager_one(name, caplog):
         assert "called plainly" not in caplog.text
     assert_same_run("compiled", "again")
     assert_close(weights("compiled"), weights("eager"), atol=1e-4, rtol=1e-3)
+
+
+def test_a_compiled_function_that_waits_for_the_gpu_is_called_plainly(caplog):
+    def factor(_, tensors):
+        return torch.linalg.cholesky(tensors[0] + torch.eye(2, device=GPU))
+
+    compiled, matrix = Compiled(factor, "it"), torch.zeros(2, 2, device=GPU)
+    for square, root in ((3, 2), (8, 3)):
+        ((found, _),) = compiled(None, [matrix.fill_diagonal_(square)])
+        assert_close(found, root * torch.eye(2, device=GPU))
+    assert "called plainly" in caplog.text
+    assert torch.rand(9, device=GPU).std() > 0
 
 
 @pytest.mark.parametrize("compile", [False, True])

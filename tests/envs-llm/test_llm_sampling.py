@@ -116,9 +116,28 @@ REQUESTS = st.lists(
 )
 
 
-@pytest.mark.parametrize("kind", ["soft-capped", *HYBRID])
-def test_the_decoder_is_right_in_any_order_of_requests_with_a_small_cache(kind):
-    lm = tiny_lm(kind)
+class Uncaptured:
+    """Stands in for a GPU's recorder, so that a CPU computes the steps of fixed shapes."""
+
+    recorded = 0
+
+    def record(self, step, precision):
+        self.recorded += 1
+        return step
+
+
+@pytest.mark.parametrize(
+    ("kind", "fixed"),
+    [*[(x, False) for x in ("soft-capped", *HYBRID)], ("soft-capped", True), ("gpt2", True)],
+)
+def test_the_decoder_is_right_in_any_order_of_requests_with_a_small_cache(kind, fixed, monkeypatch):
+    lm, recorder = tiny_lm(kind), Uncaptured()
+    if fixed:
+        assert probe.sharing(lm.backbone, "sampling") == "packed"
+        monkeypatch.setattr("rl_envs_llm._model.fixed_step.recorder_of", lambda *_: recorder)
+        for name, steps in {"PLAIN_STEPS": 1, "FEWEST_REPLAYS": 1, "MOST_REPLAYS": 2}.items():
+            monkeypatch.setattr(f"rl_envs_llm._model.decoder._{name}", steps)
+        monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, *n: x.new_full(n, torch.nan))
 
     def check(output, chains):
         plain = [lm.model(torch.tensor([x]), use_cache=False).logits[0, -1] for x in chains]
@@ -139,6 +158,7 @@ def test_the_decoder_is_right_in_any_order_of_requests_with_a_small_cache(kind):
                 check(decoder.advance(rows, tokens), chains)
 
     run()
+    assert bool(recorder.recorded) == fixed
 
 
 def ignore_positions(model, args, kwargs):

@@ -6,9 +6,27 @@ import pytest
 import torch
 from device_recipes import merged, prepare
 from runs import weights
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import rl_train
 from rl_train import Trainer
+
+
+class DrawingOnTheCpu(TorchDispatchMode):
+    """Gives a device the random numbers that the CPU would get."""
+
+    DRAWS = ("normal", "uniform", "rand", "multinomial", "exponential", "bernoulli")
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        if not name.startswith(self.DRAWS):
+            return op(*args, **kwargs)
+        given = next((x for x in args if isinstance(x, torch.Tensor)), None)
+        device = kwargs.get("device") or ("cpu" if given is None else given.device)
+        on_cpu = kwargs | ({"device": "cpu"} if "device" in kwargs else {})
+        drawn = op(*tree_map_only(torch.Tensor, torch.Tensor.cpu, args), **on_cpu)
+        return given.copy_(drawn) if name.endswith("_") else drawn.to(device)
 
 
 def one_batch(trainer, device):
@@ -32,7 +50,7 @@ def check_a_runs_life(name, first, last):
         before = after
 
     here, there = (rl_train.evaluate("run", episodes=2, device=x) for x in ("cpu", last))
-    if name == "vmas":  # its episodes come from the device's own generator
+    if name in ("vmas", "self-play, tensor"):  # the device's own generator decides their episodes
         assert there["episodes"] == 2
     else:
         assert there == pytest.approx(here, rel=1e-4)

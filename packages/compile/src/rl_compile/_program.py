@@ -139,11 +139,11 @@ class Program:
         self._copied_back = [index for index in written if index in moving]
 
     def _checked(self, record: Record, buffers: list[Tensor]) -> Recording:
-        """A recording whose first replay equals the plain run. Both are undone."""
+        """A recording whose replay equals the plain run. All these runs are undone."""
         written = [buffers[index] for index in self.interface.written]
         saved, device = [x.clone() for x in written], buffers[0].device
         devices, outcomes, recording = [] if device.type == "cpu" else [device], [], None
-        for _ in range(2):
+        for _ in range(3):  # a CUDA graph is made in the third
             try:
                 with torch.random.fork_rng(devices, device_type=device.type):
                     self._noise.draw(1)
@@ -155,7 +155,7 @@ class Program:
             finally:
                 for tensor, old in zip(written, saved, strict=True):
                     tensor.copy_(old)
-        if not all(map(_agree, *outcomes)):
+        if not all(map(_agree, outcomes[0], outcomes[-1])):
             raise Uncompilable("its replay gave other numbers than its first run")
         assert recording is not None
         return recording

@@ -1,5 +1,6 @@
 """A graph's run on fixed buffers, which can be replayed: by plain calls, or as a CUDA graph."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -48,14 +49,27 @@ class Recording:
 
 
 class CudaGraph(Recording):
-    """Its first `outputs` are those of a plain call, which also loads the kernels."""
+    """Its first run loads the kernels, its second is a trial, and its third is captured."""
 
-    def _record(self) -> Sequence[Tensor]:
-        first, self._graph = super()._record(), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-            self._captured = self._function(*self._inputs)
-        return first
+    _is_tried = False
+    _graph: torch.cuda.CUDAGraph | None = None
 
     def _run(self) -> None:
+        if not self._is_tried:
+            self._try_without_waiting()
+            return
+        if self._graph is None:
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                super()._run()
         self._graph.replay()
-        self.outputs = self._captured
+
+    def _try_without_waiting(self) -> None:
+        """Raise if it waits for the GPU. Capturing it would fail, and break torch's generator."""
+        mode, self._is_tried = torch.cuda.get_sync_debug_mode(), True
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                torch.cuda.set_sync_debug_mode("error")
+            super()._run()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)

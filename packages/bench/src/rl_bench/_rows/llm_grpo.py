@@ -47,7 +47,7 @@ def rows(device: str = "cpu") -> Rows:
     others = [_Shape(2, 8, 4, 48), _Shape(8, 2, 8, 8)]  # little to share
     row = functools.partial(_row, functools.partial(CausalLM, MODEL, device=device))
     large = functools.partial(_random_llama, _LLAMA_1B, device, mixed_precision=True)
-    of_large = [] if device == "cpu" else [_Shape(4, 8, 512, 64), _Shape(4, 8, 64, 256)]
+    of_large = [] if device == "cpu" else [_Shape(2, 8, 512, 128), _Shape(2, 8, 128, 256)]
     return {
         f"{usual}": functools.partial(row, usual, _unshared, 2.5),
         f"{usual}, TRL": functools.partial(row, usual, _trl, None),
@@ -120,7 +120,7 @@ def _unshared(load: _Load, shape: _Shape) -> dict[str, Side]:
 
 
 def trl_trainer(
-    loaded: CausalLM, inputs: list[dict[str, str]], samples: int, new_tokens: int
+    loaded: CausalLM, inputs: list[dict[str, str]], samples: int, new_tokens: int, **options: Any
 ) -> Any:
     """Its fastest form without vLLM: no dropout, checkpointing, reference, logging or saving."""
     from datasets import Dataset
@@ -140,6 +140,7 @@ def trl_trainer(
             activation_checkpointing=False,
             disable_dropout=True,
             report_to="none",
+            **options,
         )
         trainer = GRPOTrainer(
             loaded.model,
@@ -154,8 +155,22 @@ def trl_trainer(
 
 
 def _trl(load: _Load, shape: _Shape) -> dict[str, Side]:
+    """On a GPU it can also batch continuously, with CUDA graphs. That keeps no float32 weights."""
+    loaded = load()
+    forms = {"TRL": _trl_stepping(loaded, shape)}
+    if loaded.backbone.device.type == "cuda":
+        forms["TRL, continuous batching"] = _trl_stepping(
+            load(),
+            shape,
+            use_transformers_continuous_batching=True,
+            transformers_continuous_batching_config={"max_memory_percent": 0.1},
+        )
+    return forms
+
+
+def _trl_stepping(loaded: CausalLM, shape: _Shape, **options: Any) -> Side:
     inputs = [{"prompt": text} for text in shape.texts() for _ in range(shape.samples)]
-    trainer = trl_trainer(load(), inputs, shape.samples, shape.new_tokens)
+    trainer = trl_trainer(loaded, inputs, shape.samples, shape.new_tokens, **options)
 
     def step() -> _Shape:
         trainer.training_step(trainer.model, inputs, None)
@@ -163,6 +178,7 @@ def _trl(load: _Load, shape: _Shape) -> dict[str, Side]:
         trainer.optimizer.step()
         trainer.model.zero_grad()
         (batch,) = trainer._buffered_inputs
-        return _done(batch["prompt_ids"], batch["completion_mask"])
+        unpadded = batch["prompt_ids"][:, batch["prompt_mask"].any(0).bool()]
+        return _done(unpadded, batch["completion_mask"])
 
-    return {"TRL": step}
+    return step

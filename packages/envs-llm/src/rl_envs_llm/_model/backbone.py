@@ -141,6 +141,9 @@ class Backbone:
     def last(self, tokens: Tensor, mask: Tensor, cache: Cache | None = None) -> Output:
         """The output after each row. `mask` says which of the cached and new tokens are real."""
         positions = (mask.cumsum(1) - 1)[:, -tokens.shape[1] :]
+        return self.last_at(tokens, mask, positions, cache)
+
+    def last_at(self, tokens: Tensor, mask: Mask, positions: Tensor, cache: Cache | None) -> Output:
         return self._run(tokens, mask, positions, cache, lambda hidden: hidden[:, -1])
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -183,6 +186,8 @@ class Backbone:
         pick: Callable[[Tensor], Tensor],
     ) -> Output:
         self.tokens_computed += tokens.numel()
+        if tokens.is_cuda:  # it plans anew for each shape; off for good, as backward may recompute
+            torch.backends.cuda.enable_cudnn_sdp(False)
         with self.shards.forward_pass() if self.shards else contextlib.nullcontext():
             return self._call(self.model, tokens, mask, positions, cache, pick)
 

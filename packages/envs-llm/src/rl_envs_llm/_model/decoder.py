@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl_envs_llm._model import packing
+from rl_envs_llm._model import fixed_step, packing
 from rl_envs_llm._model.backbone import Backbone, Ints, Output, Sharing, joined
 from rl_envs_llm._model.prefix_cache import PrefixCache
 from rl_envs_llm._model.tree import Tree
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Chains = Sequence[Sequence[int]]
 _EXAMPLES = weakref.WeakKeyDictionary[Backbone, Any]()
+# Recording costs about two steps, so it waits for a batch that lasts. A graph reads all its places.
+_PLAIN_STEPS, _FEWEST_REPLAYS, _MOST_REPLAYS = 2, 4, 256
 
 
 class Decoder(Protocol):
@@ -102,6 +104,8 @@ class CachedDecoder:
         self._batch = kv_cache.Past([], [])
         self._tips, self._lengths, self._rows = np.zeros((3, 0), np.int64)
         self._width, self._remember = 0, False
+        self._recorder = sharing == "packed" and fixed_step.recorder_of(backbone, self._example)
+        self._fixed: fixed_step.FixedStep | None = None
 
     @torch.no_grad()
     def start(self, chains: Chains, room: int, *, remember: bool = True) -> Output:
@@ -111,6 +115,7 @@ class CachedDecoder:
         starts = [(-1 if self._share else next(self._roots), tuple(x[:-1])) for x in chains]
         places = {start: row for row, start in enumerate(dict.fromkeys(starts))}
         self._width = max(len(chain) for _, chain in places)
+        self._fixed, self._first_width = None, self._width
         self.cache.begin(len(chains), self._width + 1 + room)
         paths = self._prefill(list(places))
 
@@ -129,8 +134,6 @@ class CachedDecoder:
 
     def _step(self, parents: Sequence[int], tokens: Sequence[int]) -> Output:
         """Append each token to a row of the batch."""
-        from rl_envs_llm._model import kv_cache
-
         pairs = list(zip(parents, tokens, strict=True))
         layout = _lay_out(list(dict.fromkeys(pairs)))
         places = {pair: row for row, pair in enumerate(layout)}
@@ -147,19 +150,37 @@ class CachedDecoder:
 
         for store in self._batch.keys if len(moved) else ():
             store[targets, :, : self._width] = store[origins[targets], :, : self._width]
-        past = kv_cache.Past(
-            [x[: len(layout)] for x in self._batch.keys], [x[origins] for x in self._batch.states]
-        )
-        cache = kv_cache.holding(self._example, past, self._width)
+        output = self._replay(inputs, lengths) or self._compute(inputs, lengths, origins)
         self._width += 1
-        mask = torch.arange(self._width, device=inputs.device) >= self._width - lengths
-        output = self._backbone.last(inputs, mask.long(), cache)
-        past = kv_cache.read(cache)
-        self._batch.states[:] = past.states
         if self._remember:
-            self.cache.write(slots, past.keys)
+            self.cache.write(slots, [x[: len(layout), :, : self._width] for x in self._batch.keys])
         self._note_size(self._batch.keys)
         return output.rows(rows)
+
+    def _compute(self, inputs: Tensor, lengths: Tensor, origins: Tensor) -> Output:
+        from rl_envs_llm._model import kv_cache
+
+        keys, states = self._batch
+        past = kv_cache.Past([x[: len(inputs)] for x in keys], [x[origins] for x in states])
+        cache = kv_cache.holding(self._example, past, self._width)
+        mask = torch.arange(self._width + 1, device=inputs.device) > self._width - lengths
+        output = self._backbone.last(inputs, mask.long(), cache)
+        states[:] = kv_cache.read(cache).states
+        return output
+
+    def _replay(self, inputs: Tensor, lengths: Tensor) -> Output | None:
+        """The same by a CUDA graph, where that is possible and pays."""
+        if not self._recorder or self._width - self._first_width < _PLAIN_STEPS:
+            return None
+        if not (self._fixed and self._fixed.fits(len(inputs), self._width)):
+            length = self._width + _MOST_REPLAYS
+            keys = [x[: len(self._rows), :, :length] for x in self._batch.keys]
+            if keys[0].shape[2] - self._width < _FEWEST_REPLAYS:
+                return None
+            self._fixed = fixed_step.FixedStep(
+                self._backbone, self._example, keys, len(inputs), self._width
+            )
+        return self._fixed(inputs, lengths, self._width, self._recorder)
 
     def _prefill(self, starts: list[tuple[int, tuple[int, ...]]]) -> list[list[int]]:
         """Compute what the cache lacks of some chains, and return each one's slots."""

@@ -189,7 +189,7 @@ class _Scores(torch.autograd.Function):
     def backward(ctx: Any, of_taken: Tensor, of_entropy: Tensor) -> tuple[Tensor | None, ...]:
         logits, rows, tokens, entropy = ctx.saved_tensors
         of_taken, of_entropy = of_taken / ctx.temperature, of_entropy / ctx.temperature
-        of_row = (of_entropy * entropy).index_add_(0, rows, of_taken)
+        of_row = (of_entropy * entropy).index_put_((rows,), of_taken, accumulate=True)
         has_bonus = not logits.is_cpu or bool(of_entropy.any())  # else it is only measured
         grad = torch.empty_like(logits, dtype=entropy.dtype)
         size = len(_blocks(logits)[0]) or 1

@@ -36,10 +36,15 @@ class _Attention(stock.DynamicLayer):  # type: ignore[misc]
     """A layer that keeps every token, since masks do any sliding; in `stores`, if it has any."""
 
     stores: list[Tensor] | None = None
+    place: Tensor | None = None
+    """Where in the stores the next token goes. All of them are then read, under a mask."""
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.stores is None:
             return super().update(keys, values, *args, **kwargs)
+        if self.place is not None:
+            pairs = zip(self.stores, (keys, values), strict=True)
+            return tuple(store.index_copy_(2, self.place, new.to(store)) for store, new in pairs)
         start = self.get_seq_length()
         end = start + keys.shape[2]
         for store, new in zip(self.stores, (keys, values), strict=True):
@@ -122,6 +127,14 @@ def holding(like: Cache, past: Past, length: int | None = None) -> Cache:
             layer.cumulative_length_linear = (
                 count.clone() if length is None else torch.full_like(count, length)
             )
+    return cache
+
+
+def writing_at(like: Cache, keys: list[Tensor], place: Tensor) -> Cache:
+    """A cache whose shapes never change. The model writes one token into `keys`, at `place`."""
+    cache = holding(like, Past(keys, []), keys[0].shape[2] - 1)
+    for layer in filter(_has_keys, cache.layers):
+        layer.place = place
     return cache
 
 

@@ -41,7 +41,7 @@ def run_packed(
     )
     own = slice(-len(nodes), None)
     visible = (keys <= keys[own, None]) & (keys[own, None] < end)
-    mask = _by_layer_type(backbone, visible, depth, depth[own, None])
+    mask = by_layer_type(backbone, visible[None], depth, depth[own, None])
     return backbone.hidden(tokens[None], mask, depth[None, own], cache, with_routes)[0]
 
 
@@ -65,13 +65,16 @@ def run_rows(
     return hidden if len(real) == len(hidden) else hidden[real]
 
 
-def _by_layer_type(backbone: Backbone, visible: Tensor, key_depth: Tensor, depth: Tensor) -> Mask:
-    """An additive mask for each type of layer. A window is measured along the node's chain."""
+def by_layer_type(backbone: Backbone, visible: Tensor, key_depth: Tensor, depth: Tensor) -> Mask:
+    """An additive mask for each type of layer, from which `[rows, queries, keys]` are `visible`.
+
+    A window is measured along the query's chain.
+    """
     from rl_envs_llm._model import kv_cache
 
     dtype, masks = backbone.model.get_input_embeddings().weight.dtype, {}
     for kind, window in (kv_cache.windows(backbone.config) or {}).items():
         seen = visible & (key_depth > depth - window) if window else visible
         mask = torch.full_like(seen, torch.finfo(dtype).min, dtype=dtype)
-        masks[kind] = mask.masked_fill_(seen, 0)[None, None]
+        masks[kind] = mask.masked_fill_(seen, 0).unsqueeze(1)
     return masks if len(masks) > 1 else next(iter(masks.values()))

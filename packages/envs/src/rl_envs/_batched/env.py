@@ -211,15 +211,14 @@ class BatchedEnv(Env):
 
     def _with_final(self, outcome: Outcome, before: Any, ended: Tensor) -> Any:
         """The latest observations, with the last of the old episode in each row that has ended."""
-        final, result = outcome.final, self._latest.clone()
-        result[ended] = before[ended]
+        final = outcome.final
+        if final is not None and not is_unbatched(final):
+            before = self._merged(final, outcome.observation, before, self._row, self._start)
+        result = _where(ended, before, self._latest)
         if is_unbatched(final):
             given = ended.cpu() & torch.tensor([row is not None for row in final])
             if given.any():
                 result[given] = self._observe(final[given.numpy()], int(given.sum()))
-        elif final is not None:
-            merged = self._merged(final, outcome.observation, before, self._row, self._start)
-            result[ended] = merged[ended]
         return result
 
     def _merged(self, final: Any, latest: Any, before: Any, spec: Spec, start: Any) -> Any:
@@ -322,6 +321,14 @@ def _in_tensors(spec: Any, action: Any) -> Any:
         return {key: _in_tensors(x, action[key]) for key, x in spec.items()}
     action = clipped_action(spec, action)
     return action if getattr(spec, "start", None) is None else action + spec.start
+
+
+def _where(rows: Tensor, chosen: Any, other: Any) -> Any:
+    """Indexing by a mask would wait for the device."""
+    if isinstance(other, Tensor):
+        return chosen.to(other).where(rows.view(-1, *[1] * (other.ndim - 1)), other)
+    entries = {key: _where(rows, chosen[key], x) for key, x in other.items()}
+    return TensorDict(entries, other.batch_size)
 
 
 def _address(value: Any) -> int:

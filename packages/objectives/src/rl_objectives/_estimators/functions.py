@@ -191,6 +191,8 @@ def group_relative_advantage(
     index = group.reshape(-1, *[1] * (score.ndim - 1)).expand_as(score)
 
     def pooled(x: Tensor, reduce: str) -> Tensor:
+        if reduce == "sum" and not x.is_cpu:  # a GPU scatters in any order, but sorts for this
+            return torch.zeros_like(x).index_put_((group,), x, accumulate=True)[group]
         return x.scatter_reduce(0, index, x, reduce, include_self=False)[group]
 
     dtype = score.dtype if score.is_floating_point() else torch.float32

@@ -119,6 +119,9 @@ def project(returns: Tensor, masses: Tensor, support: Tensor) -> Tensor:
     """Share the mass at each of `[steps, n]` returns between the two atoms beside it."""
     top = len(support) - 1
     place = ((returns - support[0]) * (top / (support[-1] - support[0]))).clamp(0, top)
+    if not masses.is_cpu:  # a GPU scatters in any order, so that a seed would not repeat
+        distance = (place.unsqueeze(-1) - torch.arange(top + 1, device=place.device)).abs()
+        return (masses.unsqueeze(-1) * (1 - distance).clamp(min=0)).sum(1)
     below = place.nan_to_num().floor().clamp(max=top - 1)
     upper = masses * (place - below)
     target = masses.new_zeros(len(masses), top + 1).scatter_add(1, below.long(), masses - upper)

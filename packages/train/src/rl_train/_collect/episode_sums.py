@@ -26,7 +26,7 @@ class EpisodeSums:
     ) -> NDArray[np.float64]:
         """Add `steps`, a row for each `real` one, and return a row for each episode that ended."""
         done = batch["next", "done"].squeeze(-1).numpy(force=True)
-        ids, done_in_row = _episode_ids(batch, done)[real], done[real]
+        ids, done_in_row = frames_of(_episode_ids(batch, done), real), frames_of(done, real)
         # Each stretch of steps with one id is summed, and then joined to its episode.
         starts = np.flatnonzero(np.concatenate([ids[:1] == ids[:1], ids[1:] != ids[:-1]]))
         every, place = np.unique(np.concatenate([self._ids, ids[starts]]), return_inverse=True)
@@ -50,6 +50,11 @@ def frame_mask(batch: TensorDictBase) -> NDArray[np.bool_]:
     """Which steps are frames, in the shape of the root flags without their last axis."""
     shape, real = batch["next", "done"].shape[:-1], real_steps(batch)
     return np.ones(shape, bool) if real is None else real.numpy(force=True)
+
+
+def frames_of(values: NDArray[Any], real: NDArray[np.bool_]) -> NDArray[Any]:
+    """`values[real]`, with no copy if all are real."""
+    return values.reshape(real.size, *values.shape[real.ndim :]) if real.all() else values[real]
 
 
 def _episode_ids(batch: TensorDictBase, done: NDArray[np.bool_]) -> NDArray[np.int64]:

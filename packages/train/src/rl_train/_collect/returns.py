@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rl_core import Env, distributed, optional
-from rl_train._collect.episode_sums import EpisodeSums, frame_mask
+from rl_train._collect.episode_sums import EpisodeSums, frame_mask, frames_of
 from rl_train._collect.infos import Infos
 from rl_train._collect.sides import ONE_REWARD, Scoreboard
 
@@ -36,13 +36,13 @@ class Returns:
             self._board.note_pay(batch)
             self._board.one_reward = all(distributed.all_gather(self._board.one_reward))
         steps = np.ones((np.count_nonzero(real), self.columns))
-        steps[:, :-1] = self._board.rewards(batch)[real]
+        steps[:, :-1] = frames_of(self._board.rewards(batch), real)
         own = len(steps), self._returns.add(batch, real, steps)
         frames, episodes = zip(*distributed.all_gather(own), strict=True)
         metrics = self._board.summarise(np.concatenate(episodes))
         if self._infos.names:
             starts = batch["is_init"].numpy(force=True)
-            steps = np.concatenate([self._infos.add(batch), starts], -1)[real]
+            steps = frames_of(np.concatenate([self._infos.add(batch), starts], -1), real)
             ended = self._info_sums.add(batch, real, steps)
             self._infos.add_episodes(ended[ended[:, -1] > 0, :-1])
             metrics |= self._infos.means(over_ranks=True)

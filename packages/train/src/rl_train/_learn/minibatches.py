@@ -70,10 +70,12 @@ class Minibatches:
         """
         device = next(x.device for x in self.data.values(True, True) if isinstance(x, Tensor))
         if self._size is not None:
-            orders = np.array([torch.randperm(self._units).numpy() for _ in range(epochs)])
-            filled = orders.take(np.arange(self.count * self._size), 1, mode="wrap")
-            table = self._rows.numpy()[filled].reshape(1 if at_once else epochs, -1, self._size)
-            return torch.from_numpy(table).to(device).unbind()
+            table = torch.stack([torch.randperm(self._units, device=device) for _ in range(epochs)])
+            if self._units < len(self.data):
+                table = self._rows.to(device)[table]
+            if (length := self.count * self._size) != self._units:
+                table = table.repeat(1, math.ceil(length / self._units))[:, :length]
+            return table.reshape(1 if at_once else epochs, -1, self._size).unbind()
         passes = [self._uneven_pass() for _ in range(epochs)]
         if device.type != "cpu" and self._units:  # in one copy
             given = [x for each in passes for x in each if x is not None]

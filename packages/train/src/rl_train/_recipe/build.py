@@ -354,4 +354,8 @@ def building(
         if builder.device.type != "cpu" and builder.device.index is not None:
             # Whatever waits for "the device", or makes a tensor on it, then means this one.
             stack.enter_context(torch.accelerator.device_index(builder.device.index))
+        if builder.device.type == "cuda":  # or a convolution's gradient would not repeat
+            cudnn = torch.backends.cudnn
+            stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+            cudnn.deterministic = True
         yield stack.enter_context(contextlib.closing(builder))
