@@ -69,7 +69,8 @@ def test_a_seed_repeats_and_resuming_is_exact(name):
     ],
 )
 def test_a_compiled_run_equals_the_eager_one(name, caplog):
-    recipe = merged(prepare(name), {"device": GPU})
+    """With a small `eps`, Adam would follow the rounding of a bias before a batch norm."""
+    recipe = merged(prepare(name), {"device": GPU, "optimizer": {"eps": 0.01}})
     caplog.set_level("INFO", "rl_train")
     for out, compile in (("eager", False), ("compiled", True), ("again", True)):
         caplog.clear()

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from scripted import Thermostat
+from thorough import few
 
 import rl_train
+from rl_bench._rows.tracking import Tracking
 from rl_core import Bounded, Categorical, Composite, Unbounded
 from rl_core.nn import ActorCritic
 from rl_marl import MultiAgentActorCritic
@@ -55,3 +58,40 @@ def test_ppo_finds_the_best_action_of_a_range_that_is_far_from_zero():
     recipe = {"frames": 6144, "compile": False, "env": {"id": Thermostat, "best": 23}}
     policy = rl_train.load_policy(rl_train.train(recipe, quiet=True))
     assert policy(np.ones(1)).item() == pytest.approx(23, abs=0.3)
+
+
+class Dial(Thermostat):
+    """Pays most at seven tenths of its range."""
+
+    def __init__(self, low, high):
+        self.action_space = spaces.Box(low, high, (1,))
+
+    def step(self, action):
+        low, high = self.action_space.low, self.action_space.high
+        share = ((action - low) / (high - low)).item()
+        return np.ones(1, np.float32), -abs(share - 0.7), True, False, {}
+
+
+@pytest.mark.parametrize(("low", "high"), few([(0, 1000), (-500, 500), (-1e-3, 1e-3)], (0, 1000)))
+def test_ppo_finds_the_best_action_of_a_range_of_any_width(low, high):
+    """A squashed normal aims too far out until its deviation has shrunk, which takes a while."""
+    recipe = {"frames": 24_576, "compile": False, "env": {"id": Dial, "low": low, "high": high}}
+    action = rl_train.load_policy(rl_train.train(recipe, quiet=True))(np.ones(1)).item()
+    assert (action - low) / (high - low) == pytest.approx(0.7, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("loss", "env", "distribution"),
+    [
+        ("a2c", {"id": Dial, "low": 0, "high": 1000}, "tanh-normal"),
+        ("reinforce", {"id": Dial, "low": 0, "high": 1000}, "tanh-normal"),
+        ("ppo-clip", {"id": Dial, "low": -1e-3, "high": 1e-3}, "tanh-normal"),
+        ("ppo-clip", {"id": Dial, "low": -10, "high": 10}, "normal"),
+        ("ppo-clip", {"id": Dial, "low": 0, "high": INF}, "normal"),
+        ("ppo-clip", {"id": Dial, "low": -3e38, "high": 3e38}, "normal"),
+        ("ppo-clip", {"name": "batched", "id": Tracking, "clip_actions": 100}, "normal"),
+    ],
+)
+def test_only_a_range_that_is_meant_is_explored_whole(loss, env, distribution):
+    with rl_train.Trainer({"env": env, "loss": {"name": loss}}, quiet=True) as trainer:
+        assert trainer.run.recipe["module"]["distribution"] == distribution

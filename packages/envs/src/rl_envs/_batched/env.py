@@ -46,9 +46,13 @@ class BatchedEnv(Env):
     """
 
     exclusive = True
-    # By Isaac Lab's and rsl_rl's names, these groups hold what a real robot cannot sense.
+    # By Isaac Lab's and rsl_rl's names, these groups hold what a real robot cannot sense. Their
+    # bounds on actions, such as 100, are a safeguard and no range to explore.
     recipe_fallbacks: ClassVar[Mapping[str, Any]] = {
-        "module": {"actor_keys": ("!critic*", "!privileged*", "!teacher*")}
+        "module": {
+            "actor_keys": ("!critic*", "!privileged*", "!teacher*"),
+            "distribution": "normal",
+        }
     }
 
     @checked

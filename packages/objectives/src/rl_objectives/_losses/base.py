@@ -1,6 +1,6 @@
 """What every policy-gradient loss does around its own objective."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -92,6 +92,12 @@ class PolicyLoss(Keyed):
     extra_keys: ClassVar[Sequence[NestedKey]] = ()
     """Other entries that a subclass reads, which the learner would otherwise leave out."""
     _weighs_by_ratio = True
+
+    @staticmethod
+    def tuned_defaults(spaces: Collection[str], recipe: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A deviation of 1 would explore little of a wide range, and only a narrow one's ends."""
+        module = {"name": "actor-critic", "distribution": "tanh-normal"}
+        return {"module": module} if "rescaled" in spaces else {}
 
     @checked
     def __init__(

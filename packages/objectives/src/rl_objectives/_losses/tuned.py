@@ -16,6 +16,7 @@ def for_ppo(spaces: Collection[str], recipe: Mapping[str, Any]) -> dict[str, Any
         "learner": {"name": "on-policy", "reward_scale": "running"},
         "optimizer": {"name": "adam", "schedule": "linear"},
     }
+    tables["module"] |= ActorCriticLoss.tuned_defaults(spaces, recipe).get("module", {})
     if "micro_batch_size" in recipe.get("learner", {}):  # each would be standardised by itself
         del tables["loss"]["normalize_advantage"]
     if "desired_kl" in recipe.get("learner", {}):  # which would undo the schedule

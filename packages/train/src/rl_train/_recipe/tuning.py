@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from rl_core import Composite, Env, optional
+from rl_core import Bounded, Composite, Env, optional
 from rl_train._flat import rooted
 from rl_train._recipe.checked_table import is_ours
 from rl_train._recipe.plan import Plan
 
 _OBSERVATIONS, _ACTIONS = ("vector", "image", "other"), ("discrete", "continuous")
+_USUAL_WIDTHS, _OPEN_ENDED = (0.2, 20), 1e6  # of an action's range
 
 
 def tune(plan: Plan, env: Env, first_module: Mapping[str, Any] | None) -> None:
@@ -35,7 +36,7 @@ def tune(plan: Plan, env: Env, first_module: Mapping[str, Any] | None) -> None:
 
 def undecided(plan: Plan) -> set[str]:
     """The dotted keys whose values are not known until the env is made."""
-    every = (_wanted(plan, x) for x in itertools.product(_OBSERVATIONS, _ACTIONS))
+    every = (_wanted(plan, x) for x in itertools.product(_OBSERVATIONS, _ACTIONS, ["", "rescaled"]))
     keys = {
         f"{table}.{key}"
         for table, _, values in itertools.chain(*every)
@@ -72,4 +73,17 @@ def _spaces(env: Env) -> set[str]:
     seen = Composite(observation=env.observation_spec["observation"].unbatched(len(env.batch_size)))
     grids = [spec for _, spec in seen.leaves() if len(spec.shape) > 1]
     kind = "image" if any(x.dtype is torch.uint8 for x in grids) else "other" if grids else "vector"
-    return {kind, *(_ACTIONS[spec.dtype.is_floating_point] for _, spec in actions.leaves())}
+    specs = [spec for _, spec in actions.leaves()]
+    kinds = {kind, *(_ACTIONS[spec.dtype.is_floating_point] for spec in specs)}
+    return kinds | ({"rescaled"} if _need_rescaling(specs) else set())
+
+
+def _need_rescaling(specs: list[Any]) -> bool:
+    """Whether all the continuous actions have a range, and one of those is far from [-1, 1]."""
+    continuous = [x for x in specs if x.dtype.is_floating_point]
+    widths = [(x.high - x.low).flatten().cpu() for x in continuous if isinstance(x, Bounded)]
+    if not continuous or len(widths) < len(continuous):
+        return False
+    width = torch.cat(widths)
+    is_bounded = ((width > 0) & (width <= _OPEN_ENDED)).all()
+    return bool(is_bounded and (width != width.clamp(*_USUAL_WIDTHS)).any())
