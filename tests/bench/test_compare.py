@@ -86,9 +86,11 @@ def test_rows_that_scatter_between_runs_are_not_marked_but_an_outlier_is(cli):
     assert "Total Benchmarks: 91. Improved: 0. Worsened: 1." in out
 
 
-def test_a_slower_machine_is_told_from_slower_code_by_the_peer(cli):
-    base = our_file("a.json", {"machine": (1, 2), "code": (1, 2), "peer": (1, 2), "x": (1, 2)})
-    new = our_file("b.json", {"machine": (2, 4), "code": (2, 2), "peer": (1, 4), "x": "it broke"})
+@pytest.mark.parametrize("peer", ["TorchRL", "Rejax", "rsl_rl, compiled"])
+def test_a_slower_machine_is_told_from_slower_code_by_the_peer(cli, peer):
+    before = {"machine": (1, 2), "code": (1, 2), "peer": (1, 2), "x": (1, 2)}
+    after = {"machine": (2, 4), "code": (2, 2), "peer": (1, 4), "x": "it broke"}
+    base, new = our_file("a.json", before, peer), our_file("b.json", after, peer)
     out = cli("bench", "compare", base, new).out
     assert [line.split()[0] for line in out.splitlines() if "worsened" in line] == ["code"]
     assert "Improved: 0." in out
@@ -169,10 +171,27 @@ def test_noise_is_not_marked_and_a_slowdown_is(monkeypatch, factor, least, most)
     monkeypatch.setattr(
         alternate, "started", lambda side, _: contextlib.nullcontext(Noisy(side, rng, machine))
     )
-    changes, _ = alternate.alternate([1, factor], "", 0.05, quick=False, device="cpu")
+    changes = {}
+    alternate.alternate([1, factor], "", 0.05, changes, [{}, {}], quick=False, device="cpu")
     verdicts = [change.verdict(0.05) for change in changes.values()]
     assert least <= sum(map(bool, verdicts)) / 200 <= most
     assert factor == 1 or "improved" not in verdicts
+
+
+@pytest.mark.parametrize(("stop", "status"), [(KeyboardInterrupt, 130), (rl_core.UsageError, 2)])
+def test_a_comparison_that_is_stopped_prints_what_it_has(cli, monkeypatch, stop, status):
+    class Stopping(Noisy):
+        def ask(self, method, argument=None):
+            if argument == "group/2":
+                raise stop("a side died")
+            return super().ask(method, argument)
+
+    side = Stopping(1, random.Random(0), [1.0])
+    monkeypatch.setattr(alternate, "started", lambda *_: contextlib.nullcontext(side))
+    result = cli("bench", "compare", sys.executable)
+    assert result.status == status
+    assert "Total Benchmarks: 2." in result.out
+    assert "It was stopped" in result.out
 
 
 PROJECT = """

@@ -165,14 +165,24 @@ def compare(args: argparse.Namespace) -> int:
     """Show what became faster or slower, from two files or by timing two versions by turns."""
     threshold, names = args.threshold / 100, (args.base, args.new)
     files = [name is not None and _is_results(name) for name in names]
-    doubts: list[str] = []
+    changes: dict[str, comparison.Change] = {}
+    missing: list[dict[str, str]] = [{}, {}]
+
+    def report(doubts: list[str]) -> None:
+        table = comparison.table(changes, threshold)
+        table.notes += doubts
+        for side, reasons in zip(("the base", "the new"), missing, strict=True):
+            table.notes += [f"{name} in {side}: {reason}" for name, reason in reasons.items()]
+        table.print(markdown=args.markdown)
+
     if all(files):
         sides = [result_files.read_timings(_path(name)) for name in names]
         every = {name: 0 for side in sides[::-1] for name in (*side.timings, *side.failures)}
         chosen = run_rows.select(args.filter, every)
         missing = [{x: side.why_not(x) for x in chosen if x not in side.timings} for side in sides]
-        changes, doubts = comparison.between_files(sides[0], sides[1])
-        changes = {name: changes[name] for name in chosen if name in changes}
+        found, doubts = comparison.between_files(sides[0], sides[1])
+        changes |= {name: found[name] for name in chosen if name in found}
+        report(doubts)
     elif any(files):
         raise UsageError(
             f"{names[files.index(True)]} is taken for a file of results, which can be compared "
@@ -182,14 +192,14 @@ def compare(args: argparse.Namespace) -> int:
         device = run_rows.check_device(args.device)
         with tempfile.TemporaryDirectory() as scratch:
             versions = [installations.locate(x, Path(scratch, str(i))) for i, x in enumerate(names)]
-            changes, missing = alternate.alternate(
-                versions, args.filter, threshold, quick=args.quick, device=device
-            )
-    table = comparison.table(changes, threshold)
-    table.notes += doubts
-    for side, reasons in zip(("the base", "the new"), missing, strict=True):
-        table.notes += [f"{name} in {side}: {reason}" for name, reason in reasons.items()]
-    table.print(markdown=args.markdown)
+            options = {"quick": args.quick, "device": device}
+            try:
+                alternate.alternate(versions, args.filter, threshold, changes, missing, **options)
+            except BaseException:
+                if changes:
+                    report(["It was stopped, so a row that is not marked may still have changed."])
+                raise
+        report([])
     if not changes:
         raise UsageError("no row was timed on both sides")
     broke = any(why != "absent" and name not in missing[0] for name, why in missing[1].items())

@@ -24,19 +24,29 @@ _PATIENCE = 10  # seconds, after which two rounds will do
 
 
 def alternate(
-    sides: list[Installation], pattern: str, threshold: float, *, quick: bool, device: str
-) -> tuple[dict[str, Change], list[dict[str, str]]]:
-    """The changes, and for each side the reason for each row that it has no time for."""
+    sides: list[Installation],
+    pattern: str,
+    threshold: float,
+    changes: dict[str, Change],
+    missing: list[dict[str, str]],
+    *,
+    quick: bool,
+    device: str,
+) -> None:
+    """Fill in the changes, and for each side the reason for each row that it has no time for.
+
+    Both are filled row by row, so that they hold what is known however this ends.
+    """
     rounds, seconds, pairs = EFFORT[quick]
-    missing: list[dict[str, str]] = [{}, {}]
 
     @contextlib.contextmanager
     def pair() -> Iterator[list[Process]]:
         with started(sides[0], device) as base, started(sides[1], device) as new:
             yield [base, new]
 
-    def time_rows(processes: list[Process], names: list[str], label: str) -> dict[str, Rounds]:
-        found = {}
+    def time_rows(
+        processes: list[Process], names: list[str], label: str
+    ) -> Iterator[tuple[str, Rounds]]:
         for number, name in enumerate(names, 1):
             print(f"[{label}{number}/{len(names)}] {name}", file=sys.stderr, flush=True)
 
@@ -48,11 +58,10 @@ def alternate(
                     raise
 
             with contextlib.suppress(RowError):
-                found[name] = _time_row(ask, name, rounds, seconds)
+                yield name, _time_row(ask, name, rounds, seconds)
             for side in (0, 1):
                 with contextlib.suppress(RowError):
                     ask(side, "close", None)
-        return found
 
     with pair() as processes:
         offered = [process.ask("find") for process in processes]
@@ -60,8 +69,8 @@ def alternate(
         for side, own in enumerate(offered):
             missing[side] = {x: _why_not(processes[side], own, x) for x in names if x not in own}
         names = [name for name in names if all(name in own for own in offered)]
-        first = time_rows(processes, names, "")
-    changes = {name: _change([rows], confirmed=False) for name, rows in first.items()}
+        for name, rows in time_rows(processes, names, ""):
+            changes[name] = _change([rows], confirmed=False)
 
     again: dict[str, list[Rounds]] = {
         name: [] for name, x in changes.items() if abs(math.expm1(x.gain)) > threshold
@@ -70,10 +79,9 @@ def alternate(
         with pair() as processes:
             for process in processes:
                 process.ask("find", [name.partition("/")[0] for name in again])
-            for name, rows in time_rows(processes, [*again], f"check {launch + 1}, ").items():
+            for name, rows in time_rows(processes, [*again], f"check {launch + 1}, "):
                 again[name].append(rows)
-    changes |= {name: _change(x, confirmed=len(x) > 1) for name, x in again.items() if x}
-    return changes, missing
+                changes[name] = _change(again[name], confirmed=len(again[name]) > 1)
 
 
 def _why_not(process: Process, offered: list[str], name: str) -> str:

@@ -20,10 +20,15 @@ from rl_core import UsageError
 FORMAT = 1
 MAX_BYTES = 200_000_000
 _CONTENTS = {"rows", "learning", "defaults", "benchmarks"}
-_FOREIGN = ("TorchRL", "Stable-Baselines3", "SBX", "TRL")  # other peers may be our own code
+_FOREIGN = (  # other peers may be our own code
+    *("TorchRL", "Stable-Baselines3", "SBX", "Rejax", "RLtools", "JaxMARL", "rsl_rl"),
+    *("TRL", "transformers", "Gymnasium"),
+)
 _LIBRARIES = (
-    *("torch", "tensordict", "numpy", "numba", "gymnasium", "transformers"),
-    *("torchrl", "stable-baselines3", "sbx-rl", "trl"),
+    *("torch", "tensordict", "numpy", "numba", "transformers", "jax"),
+    *("gymnasium", "mujoco", "ale-py", "vmas", "pettingzoo", "gymnax"),
+    *("torchrl", "stable-baselines3", "sb3-contrib", "sbx-rl", "trl"),
+    *("rejax", "rltools", "jaxmarl", "rsl-rl-lib"),
 )
 
 
