@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import itertools
 import json
 import math
 import multiprocessing
@@ -9,8 +11,8 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -91,14 +93,35 @@ def learn(
 
 @contextlib.contextmanager
 def mapper(jobs: int) -> Iterator[Callable[..., Any]]:
+    """A `map` that runs so many tasks at once, and gives each result as soon as it is there."""
     if jobs == 1:
         yield map
         return
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
-    try:
-        yield pool.map
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        yield functools.partial(_as_done, pool, jobs)
+
+
+def _as_done(
+    pool: Executor, jobs: int, function: Callable[[Any], Any], tasks: Iterable[Any]
+) -> Iterator[Any]:
+    """No task waits in the pool, which would begin it even after Ctrl-C.
+
+    Once one has failed, those under way still give their results.
+    """
+    waiting, failure = iter(tasks), None
+    running: set[Future[Any]] = set()
+    while True:
+        room = 0 if failure else jobs - len(running)
+        running |= {pool.submit(function, task) for task in itertools.islice(waiting, room)}
+        if not running:
+            break
+        done, running = wait(running, return_when=FIRST_COMPLETED)
+        for future in done:
+            if (error := future.exception()) is None:
+                yield future.result()
+            failure = failure or error
+    if failure:
+        raise failure
 
 
 def _one(task: tuple[str, int, float | None, int | None, bool, Path]) -> dict[str, Any]:
@@ -175,7 +198,7 @@ def table(results: Sequence[Mapping[str, Any]]) -> Table:
     headings = ["Recipe", "Frames", "Seconds", "Return", "By seed", "Threshold"]
     out = Table([*headings, "Seconds to it", "SB3's", "SB3's return"], left={0, 4})
     for name in dict.fromkeys(result["recipe"] for result in results):
-        seeds = [result for result in results if result["recipe"] == name]
+        seeds = sorted((x for x in results if x["recipe"] == name), key=lambda x: x["seed"])
         out.notes += dict.fromkeys(f"{name}: {x['note']}" for x in seeds if "note" in x)
         ours, theirs = ([x[side] for x in seeds if side in x] for side in ("ours", "peer"))
         if not ours:
