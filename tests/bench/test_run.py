@@ -1,13 +1,20 @@
 import json
 import re
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
 
+import rl_core
+import rl_train
 from rl_bench._harness import defaults, over_seeds, timing
 from rl_bench._harness.side import find_rows
 from rl_bench._harness.timing import Row, measure, peak_bytes
 from rl_bench._results import charts
+from rl_bench._rows import compiled, robots
+from rl_bench._rows.tracking import Tracking
 
 PLUGIN = """
     def missing():
@@ -60,7 +67,7 @@ def test_a_plugins_rows_are_checked_and_what_cannot_run_is_listed(install, cli):
     assert "mine/wrong: AssertionError: they differ" in result.out
     assert "mine/alone [b]: no peer: No module named 'no_such_peer'" in result.out
     assert "Rows: 4. Not run: 2." in result.out
-    assert report["versions"]["torch"]
+    assert report["versions"].keys() >= {"torch", "sb3-contrib", "rsl-rl-lib"}
     assert report["hardware"]["device"] == "cpu"
     assert cli("bench", "show", "out.json").out == result.out
 
@@ -78,6 +85,36 @@ def test_our_rows_give_the_peers_answer(cli, monkeypatch, row):
     assert cli("bench", "run", "--quick", "--filter", row, "--out", "out.json").status == 0
     (result,) = json.loads(Path("out.json").read_text())["rows"]
     assert result["peer"].startswith(("TorchRL", "Stable-Baselines3"))
+
+
+def test_a_row_is_timed_alone_if_its_peer_lacks_an_extra():
+    row = Row(ours=int, peer=lambda: rl_core.import_extra("no_such_peer", "no-such-peer"))
+    assert "no peer: no_such_peer is not" in measure(row, rounds=1, seconds=0)["note"]
+
+
+@pytest.mark.parametrize("name", ["PPO, recurrent", "DQN"])
+def test_a_compiled_row_has_the_network_and_the_loss_that_its_peers_have(name, monkeypatch):
+    from rl_bench._harness import sb3
+
+    recipe, changes, _ = compiled._WORKLOADS[name]
+    changes = changes | {"compile": False}
+    with rl_train.Trainer(recipe, out="run", overrides=changes, quiet=True) as trainer:
+        recipe, ours = trainer.run.recipe, trainer.run.components["module"]
+    assert not recipe["module"]["normalize_observations"]
+    assert not recipe["loss"].get("double_dqn")
+    model = sb3.make_agent(recipe, sb3.make_env(recipe, 1))
+    theirs = getattr(model, "q_net", model.policy)
+    sizes = [sorted(x.numel() for x in each.parameters()) for each in (ours, theirs)]
+    assert sizes[0] == sizes[1]
+
+    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
+    compiled._going_on(model, 0, int)()
+    assert not list(Path().glob("SB3*")), "the peer was timed making a folder for its logs"
+
+
+def test_rsl_rl_has_a_fused_optimiser_as_the_other_peers_have():
+    runner = robots.rsl_rl_runner(Tracking(4), [8])
+    assert all(group["fused"] for group in runner.alg.optimizer.param_groups)
 
 
 def test_a_filter_that_matches_nothing(cli):
@@ -118,6 +155,41 @@ def test_an_interrupted_run_keeps_its_rows(install, cli):
     result = cli("bench", "run", "--quick", "-k", "^mine/(right|cannot)", "--out", "out.json")
     assert result.status == 130
     assert [x["name"] for x in json.loads(Path("out.json").read_text())["rows"]] == ["mine/right"]
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, RuntimeError])
+def test_runs_at_once_keep_what_is_done_and_begin_no_more_after_a_stop(monkeypatch, stop):
+    """The first run stops while the third is under way."""
+    futures, begun, kept, third = [], [], [], threading.Event()
+
+    class Pool(ThreadPoolExecutor):
+        def submit(self, *arguments):
+            futures.append(super().submit(*arguments))
+            return futures[-1]
+
+    monkeypatch.setattr(over_seeds, "ProcessPoolExecutor", lambda jobs, _: Pool(jobs))
+
+    def run(number):
+        begun.append(number)
+        if number == 2:
+            third.set()
+            wait(futures[:1], 10)
+        if number == 0 and third.wait(10):
+            raise stop
+        return number
+
+    with pytest.raises(stop), over_seeds.mapper(2) as each:
+        kept.extend(each(run, range(9)))
+    assert (sorted(begun), kept) == ([0, 1, 2], [1, 2])
+
+
+def test_seeds_are_listed_in_their_order():
+    ours = {"frames": 1, "seconds": 1}
+    runs = [
+        {"recipe": "mine", "seed": x, "threshold": None, "ours": ours | {"return": x}}
+        for x in (2, 0, 1)
+    ]
+    assert "0, 1, 2" in over_seeds.table(runs).rows[0]
 
 
 def test_peak_memory_is_what_a_call_holds_at_once():

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_bench._harness.side import Side, sample
+from rl_core import UsageError
 
 _PATIENCE = 30  # seconds, after which three rounds will do
 
@@ -43,7 +44,7 @@ def measure(row: Row, *, rounds: int, seconds: float, device: str = "cpu") -> di
     result: dict[str, Any] = {"unit": row.unit, "target": row.target}
     try:
         peers = dict(row.peer()) if row.peer else {}
-    except ImportError as error:
+    except (ImportError, UsageError) as error:
         peers, result["note"] = {}, f"no peer: {error}"
     answer = row.ours()  # these first calls also warm up
     for side in peers.values():

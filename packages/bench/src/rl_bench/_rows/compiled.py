@@ -35,13 +35,14 @@ def _ppo(envs: int, steps: int, minibatch: int, kind: str, **changes: Any) -> _W
     return _Workload(ppo.settings(envs, steps, minibatch) | {"env": env}, changes, 4)
 
 
-# The shipped recipes, with networks that the peers have too.
+# The shipped recipes, with networks and losses that the peers have too.
 _SAC = {"module.norm": "none", "module.normalize_observations": False}
-_DQN: dict[str, Any] = {"module.norm": "none", "learner.n_steps": 1}
+_DQN: dict[str, Any] = _SAC | {"loss.double_dqn": False, "learner.n_steps": 1}
+_LSTM = {"module.name": "recurrent", "module.memory": "lstm"}
 _LARGE = _SAC | {"module.hidden": [256, 256], "buffer.batch_size": 256}
 _PIXELS = {"env.id": "rl_bench._rows.screen:Screen-v0", "module.hidden": []}
 _PIXEL_DQN = _PIXELS | {"storage.max_size": 2000, "buffer.batch_size": 32, "collector.steps": 4}
-_PIXEL_DQN |= _DQN | {"module.normalize_observations": False}
+_PIXEL_DQN |= _DQN
 _ACROBOT = {"env.id": "Acrobot-v1", "module.hidden": [128, 128]}
 _PENDULUM = {"env.id": "Pendulum-v1", "module.hidden": [32, 32]}
 _WORKLOADS = {
@@ -52,7 +53,7 @@ _WORKLOADS = {
     "PPO, 2,048 tensor envs": _ppo(2048, 32, 16384, "tensor"),
     "PPO, tensor Acrobot": _ppo(32, 64, 512, "tensor", **_ACROBOT),
     "PPO, tensor Pendulum": _ppo(128, 32, 512, "tensor", **_PENDULUM),
-    "PPO, recurrent": _ppo(8, 128, 256, "gym", **{"module.name": "recurrent"})._replace(batches=1),
+    "PPO, recurrent": _ppo(8, 128, 256, "gym", **_LSTM)._replace(batches=1),
     "PPO, pixels": _ppo(8, 32, 128, "gym", **_PIXELS)._replace(batches=1),
     "SAC, 64x64": _Workload("pendulum-sac", _SAC, 4),
     "SAC, 256x256": _Workload("pendulum-sac", _LARGE, 2),
@@ -132,6 +133,10 @@ def _row(
 
 
 def _going_on(model: Any, frames: int, updates: Callable[[], int]) -> Side:
+    from stable_baselines3.common.logger import Logger
+
+    model.set_logger(Logger(None, []))  # or each call would make a folder for its logs
+
     def train() -> Work:
         before = model.num_timesteps, updates()
         model.learn(frames, reset_num_timesteps=False, log_interval=None)

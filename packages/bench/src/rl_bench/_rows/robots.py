@@ -69,7 +69,10 @@ def rsl_rl_runner(
         "torch_compile_mode": compile_mode,
     }
     with contextlib.redirect_stdout(io.StringIO()):
-        return OnPolicyRunner(simulator, config, device=simulator.device)
+        runner = OnPolicyRunner(simulator, config, device=simulator.device)
+    for group in runner.alg.optimizer.param_groups:
+        group["fused"] = True
+    return runner
 
 
 def _ppo_row(envs: int, hidden: list[int], device: str) -> dict[str, Any]:
