@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import inspect
+import os
+import re
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,7 +18,8 @@ from rl_compile import _noise, _rewrites, _torch
 from rl_compile._errors import Uncompilable
 
 _MOST_OPERATIONS = 10_000  # which take several minutes to compile
-_OF_TORCH = {"torch", "operator", "_operator", "math", "builtins"}
+_OF_TORCH = {"torch", "aten", "operator", "_operator", "math", "builtins", "None"}
+_OF_INDUCTOR = re.compile("TORCHINDUCTOR_(?!CACHE_DIR)")
 
 
 class View(NamedTuple):
@@ -86,10 +89,12 @@ def _identity(module: Any, op: str, target: Any) -> str:
     if isinstance(target, str):
         shown = op in ("call_method", "output") or isinstance(getattr(module, target), GraphModule)
         return target if shown else uuid.uuid4().hex
-    package = getattr(target, "namespace", None) or str(target.__module__).partition(".")[0]
-    if package in _OF_TORCH or package in ("aten", "higher_order", "None"):
-        return f"{package} {getattr(target, '__qualname__', target)}"
-    if package.startswith("rl_") and inspect.isfunction(target):
+    # Several of torch's functions share a qualified name, such as all those for max pooling.
+    names = [str(getattr(target, x, None)) for x in ("__module__", "__qualname__", "__name__")]
+    package = names[0].removeprefix("torch._ops.").partition(".")[0]
+    if package in _OF_TORCH:
+        return " ".join(names)
+    if package in ("rl_core", "rl_train") and inspect.isfunction(target):
         return f"{target.__qualname__} {_digest_of(Path(inspect.getfile(target)))}"
     return uuid.uuid4().hex
 
@@ -100,17 +105,14 @@ def key(description: str, inputs: Sequence[Tensor], fixed: Sequence[object]) -> 
     device = inputs[0].device.type
     autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     modes = torch.is_grad_enabled(), autocast and torch.get_autocast_dtype(device)
-    settings = torch.get_default_dtype(), torch.get_num_threads()
-    machine = torch.__version__, torch.backends.cpu.get_cpu_capability(), processor()
+    inductor = sorted(x for x in os.environ.items() if _OF_INDUCTOR.match(x[0]))
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    settings = torch.get_default_dtype(), torch.get_num_threads(), deterministic, inductor
+    processor = sorted(x for x in torch.cpu.get_capabilities().items() if type(x[1]) in (bool, str))
+    machine = torch.__version__, torch.backends.cpu.get_cpu_capability(), processor
     ours = [_digest_of(file) for file in sorted(Path(__file__).parent.glob("*.[pc]*"))]
     text = repr((description, forms, fixed, modes, settings, machine, ours))
     return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def processor() -> dict[str, object]:
-    """Its name and its instruction sets."""
-    facts = torch.cpu.get_capabilities().items()
-    return {name: x for name, x in sorted(facts) if isinstance(x, bool | str)}
 
 
 @functools.cache
