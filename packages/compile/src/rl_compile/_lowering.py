@@ -57,10 +57,10 @@ def lower(
         graph = _torch.trace(traced, inputs, _rewrites.TABLE)
     if len(graph.graph.nodes) > _MOST_OPERATIONS:
         raise Uncompilable(f"its graph has over {_MOST_OPERATIONS:,} operations")
-    for index, node in enumerate(graph.graph.find_nodes(op="placeholder")):
-        # The running statistics, which torch changes without saying so.
-        if not inputs[index].requires_grad and any("batch_norm" in x.name for x in node.users):
-            written.add(index)
+    # No version counts a write through `.data`, by a foreach operation or by batch norm.
+    given = [x.meta["val"] for x in graph.graph.find_nodes(op="placeholder")]
+    targets = (x.meta["val"] for node in graph.graph.nodes for x in _torch.written_by(node))
+    written.update(view.input for x in targets if (view := _as_view(x, given)))
     return graph, Interface(outputs, sorted(written), _noise.take_out(graph))
 
 

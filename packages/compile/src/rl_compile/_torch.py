@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 
@@ -136,6 +136,17 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 def version(tensor: Tensor) -> int:
     """It rises with each change that torch makes in place."""
     return tensor._version
+
+
+def written_by(node: Node) -> list[Node]:
+    """Those of an operation's arguments that it may change in place.
+
+    Batch norm's schema does not say that it changes the running statistics.
+    """
+    declared = node.target._schema.arguments if hasattr(node.target, "_schema") else []
+    given = dict(zip((x.name for x in declared), node.args, strict=False)) | node.kwargs
+    names = [x.name for x in declared if x.is_write or x.name.startswith("running_")]
+    return [x for x in tree_leaves([*map(given.get, names)]) if isinstance(x, Node)]
 
 
 def trace(
