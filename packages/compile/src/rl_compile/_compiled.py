@@ -66,6 +66,7 @@ class Compiled:
         self._misses, self._missed = collections.Counter[str](), list[str]()
         self._graphs = self._wanted = self._done = 0
         self._last: _Call | None = None
+        self._loaded: Program | None = None  # the latest to run, until the caller has control
         self._stop: Tensor | None = None
         self._running = False
 
@@ -97,7 +98,7 @@ class Compiled:
 
     def _call(self, times: int, stop: Tensor | None) -> list[tuple[Any, int]]:
         (static, tensors), results = self._arguments, list[tuple[Any, int]]()
-        self._wanted, self._stop, self._running = times, stop, False
+        self._wanted, self._stop, self._running, self._loaded = times, stop, False, None
         try:
             while self._wanted and self.failure is None:
                 results.append((self._entry(static, tensors)(tensors), self._done))
@@ -148,9 +149,8 @@ class Compiled:
         numbers, fixed, from_host = split.host(*inputs)
         tensors = [*(inputs[index] for index in split.tensor_places), *graph.vectors]
         if last is None or last.graph is not graph:
-            program = self._program(graph, tensors, fixed)
-        else:
-            program = self._program(graph, tensors, fixed, last.program)
+            _check_weights(graph, tensors)
+        program = self._program(graph, tensors, fixed)
         if (feedback := graph.feedback) is None:
             feedback = _feedback(last, graph, program, inputs)
             graph.feedback = None if split.number_places else feedback
@@ -161,8 +161,8 @@ class Compiled:
                 for vector in graph.vectors:
                     values = [next(parts) for _ in range(len(vector))]
                     vector.copy_(torch.tensor(values, dtype=vector.dtype))
-            program.load(tensors, [index for _, index in feedback or ()], again=last is not None)
-            self._running = True
+            program.load(tensors, [i for _, i in feedback or ()], again=program is self._loaded)
+            self._running, self._loaded = True, program
             times = 1 if feedback is None else self._wanted
             self._done = program.run(times, feedback or (), self._stop)
             self._running = False
@@ -171,21 +171,13 @@ class Compiled:
         self._last = _Call(graph, program, inputs, outputs, settled)
         return outputs
 
-    def _program(
-        self, graph: _Graph, tensors: list[Tensor], fixed: list[Any], latest: Program | None = None
-    ) -> Program:
-        if latest is not None and not fixed:
-            return latest
-        if any(_torch.has_gradient_hooks(x) for x in tensors if x.requires_grad):
-            raise Uncompilable("one of its weights has a gradient hook")
-        trained = [x.requires_grad for x in tensors]
-        if trained != (graph.trained or trained):  # the Dynamo of torch 2.11 does not check
-            raise Uncompilable("a weight was frozen or thawed, which this torch does not follow")
-        graph.trained = trained
+    def _program(self, graph: _Graph, tensors: list[Tensor], fixed: list[Any]) -> Program:
         form = (*fixed, *(x.shape for x in tensors)) if graph.split.number_places else ()
         if form not in graph.programs:
             if len(graph.programs) == _MOST_CHANGES:
-                where = place(graph.split.fixed_in[0]) if fixed else ""
+                if not fixed:
+                    raise Uncompilable("a tensor's shape keeps changing")
+                where = place(graph.split.fixed_in[0])
                 raise Uncompilable(f"a number keeps changing where torch takes a constant{where}")
             key = _lowering.key(graph.description, tensors, fixed)
             if key not in self._programs:
@@ -194,6 +186,15 @@ class Compiled:
                 )
             graph.programs[form] = self._programs[key]
         return graph.programs[form]
+
+
+def _check_weights(graph: _Graph, tensors: list[Tensor]) -> None:
+    if any(_torch.has_gradient_hooks(x) for x in tensors if x.requires_grad):
+        raise Uncompilable("one of its weights has a gradient hook")
+    trained = [x.requires_grad for x in tensors]
+    if trained != (graph.trained or trained):  # the Dynamo of torch 2.11 does not check
+        raise Uncompilable("a weight was frozen or thawed, which this torch does not follow")
+    graph.trained = trained
 
 
 def _feedback(

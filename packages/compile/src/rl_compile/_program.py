@@ -60,9 +60,9 @@ class Program:
         Args:
             inputs: Of the forms that it was made for.
             fed: Those that replays will write over.
-            again: Whether nothing but torch has run since the last time.
+            again: Whether nothing but this program has changed a tensor since the last time.
         """
-        addresses = [x.data_ptr() for x in inputs]
+        addresses = [x.data_ptr() if x.is_contiguous() else 0 for x in inputs]
         for index in self._moving:
             addresses[index] = 0
         if addresses != self._addresses or any(addresses[index] for index in fed):
@@ -84,6 +84,7 @@ class Program:
     def run(self, times: int, feedback: Feedback = (), stop: Tensor | None = None) -> int:
         """How often it has run, which is less than `times` if it has set `stop`."""
         done = 0
+        stop = next((self._buffers[i] for i in self._copied_back if self._inputs[i] is stop), stop)
         # What is drawn ahead for replays that never run would be missing from the generator.
         most = 1 if stop is not None and self.interface.draws else self._noise.capacity
         while done < times:
