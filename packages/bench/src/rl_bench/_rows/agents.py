@@ -11,6 +11,7 @@ import torch
 from rl_bench._harness.side import Rows, Side
 from rl_bench._rows.llm import MODEL
 from rl_bench._rows.llm_grpo import WORDS, grpo_learner, trl_trainer
+from rl_bench._rows.work import same_work
 from rl_envs_llm import CausalLM, Episode, PromptEnv, Sampler, make_batch
 
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -66,10 +67,6 @@ def _playing(model: CausalLM, episodes: int) -> tuple[Callable[[], list[Episode]
     return functools.partial(env.play, Sampler(model), samples=episodes // _TASKS), env
 
 
-def _check(ours: int, theirs: int) -> None:
-    assert ours == theirs, f"the work differs: {ours} and {theirs} tokens"
-
-
 def _sampling_row(device: str) -> dict[str, Any]:
     play, env = _playing(_model(device), 16)
 
@@ -77,7 +74,7 @@ def _sampling_row(device: str) -> dict[str, Any]:
         return sum(len(call.tokens) for episode in play() for call in episode.calls)
 
     peer = functools.partial(_continuous_batching, 16, device)
-    return {"ours": ours, "peer": peer, "check": _check, "close": env.close, "target": 1.5}
+    return {"ours": ours, "peer": peer, "check": same_work, "close": env.close, "target": 1.5}
 
 
 def _continuous_batching(episodes: int, device: str) -> dict[str, Side]:
@@ -130,7 +127,7 @@ def _update_row(device: str) -> dict[str, Any]:
         return int(batch["acted"].sum())
 
     peer = functools.partial(_trl, episodes, device)
-    return {"ours": ours, "peer": peer, "check": _check, "target": 5}
+    return {"ours": ours, "peer": peer, "check": same_work, "target": 5}
 
 
 def _trl(episodes: list[Episode], device: str) -> dict[str, Side]:

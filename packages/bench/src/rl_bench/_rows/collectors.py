@@ -11,6 +11,7 @@ import rl_envs
 import rl_train
 from rl_bench._harness.side import Rows, Side
 from rl_bench._rows.rollouts import peer_options, replay
+from rl_bench._rows.work import same_work
 from rl_core import Spec
 
 FRAMES = 100
@@ -58,7 +59,7 @@ def _fields(ours: Any, closing: list[Any]) -> dict[str, Any]:
     closing.append(getattr(ours, "env", ours).close)
     return {
         "ours": _side(ours),
-        "work": lambda frames: frames,
+        "work": float,
         "unit": "frame",
         "close": lambda: [close() for close in closing],
     }
@@ -80,7 +81,7 @@ def _row(id: str, kind: str) -> dict[str, Any]:
         return {"TorchRL": _side(theirs)}
 
     def check(ours: int, theirs: int) -> None:
-        assert ours == theirs, f"{ours} frames against {theirs}"
+        same_work(ours, theirs)
         replay(id, rl_envs.GymEnv(id, num_envs=1))
 
     return _fields(_ours(id, kind), closing) | {
@@ -92,9 +93,5 @@ def _row(id: str, kind: str) -> dict[str, Any]:
 
 def _scaling(id: str, kind: str) -> dict[str, Any]:
     one = _ours(id, kind, workers=1)
-
-    def check(two: int, one: int) -> None:
-        assert two == one, f"{two} frames against {one}"
-
-    peer = {"peer": lambda: {"one worker": _side(one)}, "check": check}
+    peer = {"peer": lambda: {"one worker": _side(one)}, "check": same_work}
     return _fields(_ours(id, kind), [one.close]) | peer

@@ -13,15 +13,9 @@ import torch
 import rl_train
 from rl_bench._harness.side import Rows, Side
 from rl_bench._rows import ppo
+from rl_bench._rows.work import Work, same_work, steps_taken, training_row
 
 Recipe = dict[str, Any]
-
-
-class Work(NamedTuple):
-    """What a call did."""
-
-    frames: int
-    updates: int
 
 
 class _Workload(NamedTuple):
@@ -119,17 +113,10 @@ def _row(
     frames = workload.batches * recipe["env"]["num_envs"] * recipe["collector"]["steps"]
 
     def check(mine: Work, theirs: Work) -> None:
-        assert mine.updates == theirs.updates, f"the work differs: {mine} and {theirs}"
+        """Our frames leave out the steps that a vector env spends on its resets."""
+        same_work(mine.updates, theirs.updates)
 
-    return {
-        "ours": ours,
-        "peer": lambda: peer(recipe, frames),
-        "check": check,
-        "target": target,
-        "work": lambda work: work.frames,
-        "unit": "frame",
-        "close": close,
-    }
+    return training_row(ours, lambda: peer(recipe, frames), target, check=check, close=close)
 
 
 def _going_on(model: Any, frames: int, updates: Callable[[], int]) -> Side:
@@ -150,12 +137,8 @@ def _sb3(recipe: Recipe, frames: int) -> dict[str, Side]:
     from rl_bench._harness import sb3
 
     model = sb3.make_agent(recipe, sb3.make_env(recipe, recipe["env"]["num_envs"]))
-
-    def updates() -> int:
-        optimizer = getattr(model, "critic", model.policy).optimizer
-        return int(next(iter(optimizer.state.values()))["step"])
-
-    return {"Stable-Baselines3": _going_on(model, frames, updates)}
+    optimizer = getattr(model, "critic", model.policy).optimizer
+    return {"Stable-Baselines3": _going_on(model, frames, lambda: steps_taken(optimizer))}
 
 
 def _rltools(recipe: Recipe, frames: int) -> dict[str, Side]:

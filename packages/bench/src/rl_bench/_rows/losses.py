@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import rl_objectives
 import rl_train
 from rl_bench._harness.side import Rows, Side
+from rl_bench._rows.work import same_work, steps_taken
 from rl_core import Bounded, Composite, Unbounded, UpdateStep
 from rl_core.nn import ActorCritic
 
@@ -87,6 +88,7 @@ def update_row(
         targets = SoftUpdate(loss, tau=0.005) if has_targets else None
 
         def theirs() -> float:
+            before = steps_taken(optimizer)
             for _ in range(_UPDATES):
                 _total(forward(data.copy())).backward()
                 nn.utils.clip_grad_norm_(parameters, 0.5, foreach=True)
@@ -94,7 +96,7 @@ def update_row(
                 optimizer.zero_grad()
                 if targets is not None:
                     targets.step()
-            return _UPDATES
+            return steps_taken(optimizer) - before
 
         return theirs
 
@@ -103,7 +105,8 @@ def update_row(
         first = next(iter(make_theirs().values()))
         return sides | {"TorchRL, compiled": updating(first, torch.compile(first))}
 
-    return {"ours": ours, "peer": peer, "target": UPDATE_TARGET, "work": float, "unit": "update"}
+    counted = {"check": same_work, "work": float, "unit": "update"}
+    return {"ours": ours, "peer": peer, "target": UPDATE_TARGET} | counted
 
 
 def _total(out: TensorDictBase) -> Tensor:

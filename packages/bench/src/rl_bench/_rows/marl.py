@@ -12,6 +12,7 @@ from rl_bench._harness.side import Rows, Side
 from rl_bench._rows import qmix
 from rl_bench._rows.compiled import steady
 from rl_bench._rows.losses import LocScale
+from rl_bench._rows.work import Work, training_row
 from rl_core import UsageError
 
 AGENTS, ENVS, STEPS, EPOCHS, MINIBATCH = 3, 256, 50, 4, 1600
@@ -55,14 +56,10 @@ def _mappo(device: str) -> dict[str, Any]:
 
         return {"TorchRL": functools.partial(next, _torchrl_mappo())}
 
-    def check(mine: tuple[int, int], theirs: tuple[int, int]) -> None:
-        assert mine == theirs, f"the frames and updates differ: {mine} and {theirs}"
-
-    work = {"work": lambda answer: answer[0], "unit": "frame"}
-    return {"ours": ours, "peer": peer, "check": check, "target": 1.8, "close": close, **work}
+    return training_row(ours, peer, 1.8, close=close)
 
 
-def _torchrl_mappo() -> Iterator[tuple[int, int]]:
+def _torchrl_mappo() -> Iterator[Work]:
     """The same settings, with minibatches cut straight from the batch rather than a buffer."""
     from torchrl.collectors import Collector
     from torchrl.envs import VmasEnv
@@ -114,4 +111,4 @@ def _torchrl_mappo() -> Iterator[tuple[int, int]]:
                 optimizer.step()
                 optimizer.zero_grad()
                 updates += 1
-        yield len(data), updates
+        yield Work(len(data), updates)

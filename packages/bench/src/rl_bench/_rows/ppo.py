@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import rl_train
 from rl_bench._harness.side import Rows, Side
+from rl_bench._rows.work import same_work, steps_taken, training_row
 
 BATCHES = 32
 _SIZES = ((8, 128, 256, 2.0), (64, 64, 1024, 2.0))  # envs, steps, minibatch, target
@@ -20,7 +21,7 @@ class _Answer(NamedTuple):
 def rows(device: str = "cpu") -> Rows:
     return {
         f"{envs} envs{suffix}": functools.partial(
-            _row, settings(envs, steps, minibatch, mode, device), _sb3, goal
+            _row, settings(envs, steps, minibatch, mode, device), goal
         )
         for envs, steps, minibatch, target in _SIZES
         for suffix, mode, goal in (("", None, target), (", SB3's simulator", "sync", None))
@@ -57,33 +58,27 @@ def train(recipe: dict[str, Any]) -> Any:
         return rl_train.train(recipe, out=folder, quiet=True)
 
 
-def _row(recipe: dict[str, Any], peer: Any, target: float | None) -> dict[str, Any]:
+def _row(recipe: dict[str, Any], target: float | None) -> dict[str, Any]:
     def ours() -> _Answer:
         run = train(recipe)
         size = sum(p.numel() for p in run.components["module"].parameters())
         return _Answer(run.frames, size, int(run.metrics["updates"]))
 
     def check(mine: _Answer, theirs: _Answer) -> None:
-        assert mine[1:] == theirs[1:], f"the work differs: {mine} and {theirs}"
+        same_work(mine[1:], theirs[1:])
 
-    return {
-        "ours": ours,
-        "peer": lambda: peer(train(recipe | {"frames": 1}).recipe | {"frames": recipe["frames"]}),
-        "check": check,
-        "target": target,
-        "work": lambda answer: answer.frames,
-        "unit": "frame",
-    }
+    return training_row(ours, functools.partial(_sb3, recipe), target, check=check)
 
 
 def _sb3(recipe: dict[str, Any]) -> dict[str, Side]:
     from rl_bench._harness import sb3
 
+    recipe = train(recipe | {"frames": 1}).recipe | {"frames": recipe["frames"]}
+
     def theirs() -> _Answer:
         env = sb3.make_env(recipe, recipe["env"]["num_envs"])
         model = sb3.make_agent(recipe, env).learn(recipe["frames"])
-        updates = int(next(iter(model.policy.optimizer.state.values()))["step"])
         size = sum(p.numel() for p in model.policy.parameters())
-        return _Answer(model.num_timesteps, size, updates // BATCHES)
+        return _Answer(model.num_timesteps, size, steps_taken(model.policy.optimizer) // BATCHES)
 
     return {"Stable-Baselines3": theirs}

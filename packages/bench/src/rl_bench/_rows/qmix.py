@@ -12,6 +12,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from rl_bench._harness.side import Side
 from rl_bench._rows.compiled import steady
+from rl_bench._rows.work import Work, training_row
 from rl_core import UsageError
 
 AGENTS, ENVS, STEPS, UPDATES, BATCH, HIDDEN, CAPACITY = 3, 10, 60, 100, 128, [256, 256], 100_000
@@ -38,14 +39,10 @@ def row(device: str) -> dict[str, Any]:
 
         return {"TorchRL": functools.partial(next, _torchrl())}
 
-    def check(mine: tuple[int, int], theirs: tuple[int, int]) -> None:
-        assert mine == theirs, f"the frames and updates differ: {mine} and {theirs}"
-
-    work = {"work": lambda answer: answer[0], "unit": "frame"}
-    return {"ours": ours, "peer": peer, "check": check, "target": 2, "close": close, **work}
+    return training_row(ours, peer, 2, close=close)
 
 
-def _torchrl() -> Iterator[tuple[int, int]]:
+def _torchrl() -> Iterator[Work]:
     """Its buffer keeps only what the loss reads, and its optimiser is fused."""
     from torchrl import data, modules, objectives
     from torchrl.collectors import Collector
@@ -97,4 +94,4 @@ def _torchrl() -> Iterator[tuple[int, int]]:
             optimizer.step()
             optimizer.zero_grad()
             targets.step()
-        yield batch.numel(), UPDATES
+        yield Work(batch.numel(), UPDATES)

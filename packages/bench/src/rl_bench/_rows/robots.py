@@ -12,8 +12,9 @@ import torch
 
 import rl_core
 from rl_bench._harness.side import Rows, Side
-from rl_bench._rows.compiled import Recipe, Work, steady
+from rl_bench._rows.compiled import Recipe, steady
 from rl_bench._rows.tracking import Tracking
+from rl_bench._rows.work import Work, steps_taken, training_row
 from rl_envs import MujocoEnv, MujocoTask
 
 STEPS, EPOCHS, MINIBATCHES, CHEETAHS = 24, 5, 4, 64
@@ -78,31 +79,20 @@ def rsl_rl_runner(
 def _ppo_row(envs: int, hidden: list[int], device: str) -> dict[str, Any]:
     ours, _, close = steady(recipe(envs, hidden), {"device": device}, 1)
 
-    def peer(compile_mode: str | None) -> Side:
+    def side(compile_mode: str | None) -> Side:
         runner = rsl_rl_runner(Tracking(envs, device), hidden, compile_mode)
 
-        def steps() -> int:
-            return next((int(x["step"]) for x in runner.alg.optimizer.state.values()), 0)
-
         def train() -> Work:
-            before = steps()
+            before = steps_taken(runner.alg.optimizer)
             runner.learn(1)
-            return Work(envs * STEPS, steps() - before)
+            return Work(envs * STEPS, steps_taken(runner.alg.optimizer) - before)
 
         return train
 
-    def check(mine: Work, theirs: Work) -> None:
-        assert mine == theirs, f"the work differs: {mine} and {theirs}"
+    def peer() -> dict[str, Side]:
+        return {"rsl_rl": side(None), "rsl_rl, compiled": side("default")}
 
-    return {
-        "ours": ours,
-        "peer": lambda: {"rsl_rl": peer(None), "rsl_rl, compiled": peer("default")},
-        "check": check,
-        "target": 2.0,
-        "work": lambda work: work.frames,
-        "unit": "frame",
-        "close": close,
-    }
+    return training_row(ours, peer, 2.0, close=close)
 
 
 class HalfCheetah(MujocoTask):

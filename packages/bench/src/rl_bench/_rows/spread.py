@@ -5,7 +5,8 @@ from itertools import pairwise
 from typing import Any
 
 from rl_bench._harness.side import Rows, Side
-from rl_bench._rows.compiled import Recipe, Work, import_jax, steady
+from rl_bench._rows.compiled import Recipe, import_jax, steady
+from rl_bench._rows.work import Work, training_row
 
 _RECIPE, _BATCHES = "mpe-spread-tensor-mappo", 4
 _PLAIN = {"module.normalize_observations": False, "learner.reward_scale": 1.0}
@@ -26,19 +27,8 @@ def _row(changes: dict[str, Any], peer: Any, target: float) -> dict[str, Any]:
     batches = _BATCHES if peer is _jaxmarl else 1
     ours, recipe, close = steady(_RECIPE, changes, batches)
     closers = [close]
-
-    def check(mine: Work, theirs: Work) -> None:
-        assert mine == theirs, f"the work differs: {mine} and {theirs}"
-
-    return {
-        "ours": ours,
-        "peer": lambda: peer(recipe, closers),
-        "check": check,
-        "target": target,
-        "work": lambda work: work.frames,
-        "unit": "frame",
-        "close": lambda: [each() for each in closers],
-    }
+    theirs = functools.partial(peer, recipe, closers)
+    return training_row(ours, theirs, target, close=lambda: [each() for each in closers])
 
 
 def _pettingzoo(recipe: Recipe, closers: list[Any]) -> dict[str, Side]:
