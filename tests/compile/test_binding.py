@@ -59,3 +59,13 @@ def test_a_repeated_call_sees_what_numpy_has_written(graphs):
     given[-1].numpy()[:] = 1
     assert compiled.again()
     assert_close(total, torch.ones(2))
+
+
+def test_a_value_that_is_kept_but_never_read_is_the_last_calls(graphs):
+    state = {"now": torch.zeros(())}
+
+    def count(_, tensors):
+        state["before"], state["now"] = state["now"], state["now"] + 1
+
+    assert len(Compiled(count, "a test")(None, [], 20)) < 5
+    assert (state["before"], state["now"]) == (19, 20)

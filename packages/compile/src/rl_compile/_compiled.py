@@ -163,7 +163,8 @@ class Compiled:
                     vector.copy_(torch.tensor(values, dtype=vector.dtype))
             program.load(tensors, [i for _, i in feedback or ()], again=program is self._loaded)
             self._running, self._loaded = True, program
-            times = 1 if feedback is None else self._wanted
+            # Python may keep what a call has replaced, so Dynamo must see the last one's inputs.
+            times = 1 if feedback is None else max(self._wanted - bool(feedback), 1)
             self._done = program.run(times, feedback or (), self._stop)
             self._running = False
             sources = iter(program.outputs()), iter(from_host)
