@@ -250,6 +250,17 @@ def test_a_chart_of_returns_has_a_line_for_each_seed(cli, monkeypatch):
     assert len(re.findall(r'<path d="M[^"]*" clip-path[^>]*stroke: #0072b2', chart)) == 2
 
 
+@pytest.mark.parametrize("command", [("learn", "cartpole-ppo"), ("defaults", "-k", "Hopper/ours")])
+def test_a_seed_that_diverges_is_not_left_out_of_the_mean(cli, monkeypatch, command):
+    def diverge(*_, **__):
+        raise rl_core.NonFiniteError("loss_critic became NaN")
+
+    monkeypatch.setattr("rl_train.train", diverge)
+    result = cli("bench", *command)
+    assert result.status
+    assert "loss_critic became NaN" in result.err
+
+
 def test_the_defaults_beside_stable_baselines3s(cli, monkeypatch):
     monkeypatch.setattr(defaults, "EPISODES", 2)
     monkeypatch.setattr(defaults, "_LOSSES", {"a2c": (defaults.TASKS, 40)})

@@ -68,6 +68,8 @@ def _one(case: dict[str, Any]) -> dict[str, Any]:
     train = _ours if case["side"] == "ours" else _peer
     try:
         seconds, final = train(TASKS[case["task"]].env, case["loss"], case["frames"], case["seed"])
+    except rl_core.NonFiniteError:  # leaving out a seed that diverged would flatter the mean
+        raise
     except rl_core.UsageError as error:
         return case | {"note": str(error)}
     return case | {"seconds": seconds, "return": final}

@@ -145,6 +145,8 @@ def _one(task: tuple[str, int, float | None, int | None, bool, Path]) -> dict[st
             brief = changes | {"frames": min(frames or _WARM_UP, _WARM_UP)}
             rl_train.train(name, out=tempfile.mkdtemp(dir=folder), overrides=brief, quiet=True)
         run = rl_train.train(name, out=out, seed=seed, overrides=changes, quiet=True)
+    except rl_core.NonFiniteError:  # leaving out a seed that diverged would flatter the mean
+        raise
     except rl_core.UsageError as error:
         return result | {"note": str(error)}
     progress, evaluations = Progress(threshold), []
