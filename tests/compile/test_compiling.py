@@ -13,6 +13,7 @@ import tomli_w
 import torch
 from faults import until
 from runs import TINY, TINY_DQN, assert_same_run, checkpoints, rows, weights
+from thorough import few
 from torch.testing import assert_close
 
 import rl_core
@@ -57,15 +58,15 @@ def test_a_longer_resume_keeps_the_choice(graphs):
         choice(TINY, compile="often")
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        TINY,
-        TINY | {"module": {"hidden": [8], "normalize_observations": True}},
-        TINY | {"env": TENSOR, "frames": 512},
-        TINY_DQN | {"loss": {"name": "td3"}, "env": {"id": "Pendulum-v1", "num_envs": 3}},
-    ],
-)
+RESUMED = [
+    TINY,
+    TINY | {"module": {"hidden": [8], "normalize_observations": True}},
+    TINY | {"env": TENSOR, "frames": 512},
+    TINY_DQN | {"loss": {"name": "td3"}, "env": {"id": "Pendulum-v1", "num_envs": 3}},
+]
+
+
+@pytest.mark.parametrize("recipe", few(RESUMED, *RESUMED[2:]))
 def test_resuming_is_exact(graphs, recipe):
     recipe = recipe | {"compile": True}
     rl_train.train(recipe, out="whole")

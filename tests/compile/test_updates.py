@@ -9,6 +9,7 @@ import toys  # noqa: F401
 from policies import minibatch, our_networks, torchrl_networks
 from runs import TINY, TINY_DQN, untimed, weights
 from tensordict import NonTensorStack, TensorDict
+from thorough import few
 from torch.testing import assert_close
 
 import rl_objectives
@@ -157,7 +158,11 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", RUNS)
+USUAL = ["fillers", "lstm", "self-play", "transforms", "evaluation", "target_kl", "micro-batches"]
+USUAL += ["tqc", "flash-sac", "pqn", "priorities"]
+
+
+@pytest.mark.parametrize("name", few(RUNS, *USUAL))
 def test_a_compiled_run_follows_the_eager_one(graphs, caplog, name):
     recipe, changes, compiled = RUNS[name]
     recipe = recipe | {key: x for key, x in changes.items() if "." not in key}

@@ -4,11 +4,17 @@ import pytest
 from device_checks import check_a_runs_life
 from device_recipes import RECIPES
 from simulated_device import SECOND, WITHOUT_FLOAT64
+from thorough import few
 
 import rl_train
 
+USUAL = ["continuous, normalised", "dict", "float64", "lstm", "grpo", "tensor, transformed", "sync"]
+USUAL += ["batched, adaptive", "distill", "pixels", "hindsight", "distributional, gru", "flash-sac"]
+USUAL += ["redq, kept on the cpu", "cql", "vmas", "pettingzoo", "language, grpo, lora"]
+USUAL += ["language, turns, hybrid", "language, distilled, top-p"]
 
-@pytest.mark.parametrize("name", RECIPES)
+
+@pytest.mark.parametrize("name", few(RECIPES, *USUAL))
 def test_it_trains_resumes_across_devices_evaluates_and_exports(name):
     check_a_runs_life(name, SECOND, WITHOUT_FLOAT64)
 

@@ -47,15 +47,16 @@ TOGETHER = {
     CHOICE: [[SKEWED], [LIMIT, DELAYED, MASK]],
     RANGE: [[SKEWED], [LIMIT, DELAYED], [BOUNDS]],
 }
+VARIANTS = {"ppo-kl", "ppo", "redq", "tqc", "crossq", "flash-sac", "masac", "qmix", "cql"}
 
 
 def cases(losses):
-    """Without --thorough, each loss meets all its tasks, but for one kind of action only."""
+    """Without --thorough, each has one kind of action, and a variant only the skewed rewards."""
     chosen = [
         pytest.param(loss, kind, tasks, id=f"{loss}-{kind}-{tasks[0]}")
         for index, (loss, kinds) in enumerate(losses.items())
         for kind in (kinds if THOROUGH else [kinds[index % len(kinds)]])
-        for tasks in TOGETHER[kind]
+        for tasks in TOGETHER[kind][: 1 if loss in VARIANTS and not THOROUGH else None]
     ]
     return pytest.mark.parametrize(("loss", "kind", "tasks"), chosen)
 

@@ -47,9 +47,7 @@ def test_it_resumes_exactly_evaluates_and_exports(name, caplog):
     )
 
 
-@pytest.mark.parametrize(
-    "name", few(TEAM_RECIPES, "qmix, gru", "masac", "qmix, sides across teams", "mappo, tensor")
-)
+@pytest.mark.parametrize("name", few(TEAM_RECIPES, "qmix, gru", "mappo, tensor"))
 def test_it_compiles(name, graphs, caplog, monkeypatch):
     if name in (
         "independent td3",

@@ -13,6 +13,7 @@ from minari.data_collector import EpisodeBuffer
 from offpolicy_buffers import buffer
 from runs import TINY, assert_same_run, weights
 from tensordict import TensorDict
+from thorough import few
 from torch.testing import assert_close
 
 import rl_train
@@ -51,16 +52,16 @@ def cloning(task, module, **more):
     } | more
 
 
-@pytest.mark.parametrize(
-    ("task", "module", "loss"),
-    [
-        ("Pick", "actor-critic", "ppo-clip"),
-        ("Aim", "actor-critic", "ppo-clip"),
-        ("Pick", "stochastic-actor-critic", "sac"),
-        ("Aim", "stochastic-actor-critic", "sac"),
-        ("Aim", "deterministic-actor-critic", "td3"),
-    ],
-)
+STARTS = [
+    ("Pick", "actor-critic", "ppo-clip"),
+    ("Aim", "actor-critic", "ppo-clip"),
+    ("Aim", "stochastic-actor-critic", "sac"),
+    ("Pick", "stochastic-actor-critic", "sac"),
+    ("Aim", "deterministic-actor-critic", "td3"),
+]
+
+
+@pytest.mark.parametrize(("task", "module", "loss"), few(STARTS, *STARTS[:3]))
 def test_observations_and_actions_alone_give_a_policy_to_start_from(task, module, loss):
     demonstrations(task)
     recipe = cloning(task, module)

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from offpolicy_buffers import buffer, films
 from runs import assert_same_run, checkpoints
 from tensordict import TensorDict
+from thorough import few
 
 import rl_core
 import rl_train
@@ -293,7 +294,7 @@ PIXELS = RECIPES["pixels"] | {
 }
 
 
-@pytest.mark.parametrize("compact", [True, False])
+@pytest.mark.parametrize("compact", few([True, False], True))
 def test_checkpoints_write_only_what_is_new_and_resume_exactly(small_blocks, compact):
     recipe = PIXELS | {"storage": {"max_size": 200, "compact": compact}}
     rl_train.train(recipe, out="whole", quiet=True)

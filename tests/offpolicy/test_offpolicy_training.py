@@ -12,6 +12,7 @@ from offpolicy_buffers import buffer
 from runs import assert_same_run, rows, untimed, weights
 from tensordict import TensorDict
 from tensordict.nn import InteractionType, set_interaction_type
+from thorough import few
 
 import rl_core
 import rl_train
@@ -121,7 +122,14 @@ def test_a_resumed_run_equals_an_unbroken_one(loss, env, changes, random_steps):
     assert untimed(broken) == untimed(whole)
 
 
-@pytest.mark.parametrize("name", ["pixels", "hindsight", "sac on choices", "distributional, gru"])
+@pytest.mark.parametrize(
+    "name",
+    few(
+        ["pixels", "hindsight", "sac on choices", "distributional, gru"],
+        "pixels",
+        "distributional, gru",
+    ),
+)
 def test_it_resumes_exactly_compiles_and_exports(name, graphs, caplog, monkeypatch):
     monkeypatch.setattr(OffPolicyLearner, "_can_sample_ahead", lambda self: False)  # same draws
     recipe = RECIPES[name] | {"frames": 64}
