@@ -47,6 +47,16 @@ def test_they_follow_the_spaces_and_are_recorded(env, hidden, epochs):
     assert recipe["collector"]["steps"] == 128  # the 99 are for another collector
 
 
+@pytest.mark.parametrize(
+    ("loss", "collector", "steps"),
+    [("a2c", "steps", 8), ("a2c", "episodes", 1000), ("reinforce", "steps", 128)],
+)
+def test_short_batches_cut_no_episode_and_no_monte_carlo_return(loss, collector, steps):
+    recipe = BRIEF | {"loss": {"name": loss}, "collector": {"name": collector}}
+    with Trainer(recipe, quiet=True) as trainer:
+        assert trainer.run.recipe["collector"]["steps"] == steps
+
+
 def test_the_recipe_goes_first_and_teams_get_none():
     run = train({"module.normalize_observations": False})
     assert not run.recipe["module"]["normalize_observations"]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rl_core import Module, Policy, checked
 from rl_objectives import _scoring
+from rl_objectives._losses import tuned
 from rl_objectives._losses.base import ActorCriticLoss, Steps
 
 
@@ -20,6 +21,7 @@ class A2CLoss(ActorCriticLoss):
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
         "learner": {"epochs": 1, "minibatch_size": None}
     }
+    tuned_defaults = staticmethod(tuned.for_a2c)
     _weighs_by_ratio = False
     _has_moved = False  # whether the policy has been updated on the present batch
 
@@ -54,6 +56,7 @@ class ReinforceLoss(A2CLoss):
         **A2CLoss.recipe_defaults,
         "estimator": {"name": "td1"},
     }
+    tuned_defaults = staticmethod(ActorCriticLoss.tuned_defaults)  # short batches would cut returns
 
     @checked
     def __init__(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_core import Composite, Module, checked
+from rl_offpolicy._losses import tuned
 from rl_offpolicy._losses.base import NotNegative, Period, recipe_defaults
 from rl_offpolicy._losses.ddpg import DeterministicLoss
 from rl_offpolicy._modules.critics import as_ensemble
@@ -26,6 +27,7 @@ class TD3Loss(DeterministicLoss):
     """
 
     recipe_defaults = recipe_defaults("deterministic-actor-critic")
+    tuned_defaults = staticmethod(tuned.for_td3)
 
     @checked
     def __init__(

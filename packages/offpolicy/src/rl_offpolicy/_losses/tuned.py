@@ -1,4 +1,4 @@
-"""The defaults of DQN and SAC for each kind of env. `rl-core bench defaults` scores them."""
+"""The defaults of DQN, SAC and TD3 for each kind of env. `rl-core bench defaults` scores them."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -31,10 +31,21 @@ def for_sac(spaces: Collection[str], recipe: Mapping[str, Any]) -> Mapping[str, 
     if "image" in spaces:
         return {}
     tables = _shared("stochastic-actor-critic", spaces, recipe)
-    tables["loss"] = {"name": "sac", "alpha_init": 0.2, "tau": 0.02}
-    tables["learner"]["learning_rate"] = 2e-3
     if "discrete" in spaces:
-        tables["loss"] |= {"alpha_init": 0.05, "target_entropy_weight": 0.2}
-        tables["loss"]["average_critics"] = True
-        tables["learner"]["updates_per_frame"] = 0.25
+        tables["loss"] = {"name": "sac", "alpha_init": 0.05, "tau": 0.02}
+        tables["loss"] |= {"target_entropy_weight": 0.2, "average_critics": True}
+        tables["learner"] |= {"updates_per_frame": 0.25, "learning_rate": 2e-3}
+    else:  # layer norm lets the targets follow fast, and so carry values further in a frame
+        tables["loss"] = {"name": "sac", "alpha_init": 0.2, "tau": 0.1}
+        tables["learner"] |= {"updates_per_frame": 2, "learning_rate": 1e-3}
+        tables["buffer"] = {"name": "replay", "batch_size": 128}
+    return tables
+
+
+def for_td3(spaces: Collection[str], recipe: Mapping[str, Any]) -> _Tables:
+    if "image" in spaces:
+        return {}
+    tables = _shared("deterministic-actor-critic", spaces, recipe)
+    tables["loss"] = {"name": "td3", "tau": 0.05}
+    tables["learner"]["learning_rate"] = 2e-3
     return tables
