@@ -37,7 +37,7 @@ def for_ppo(spaces: Collection[str], recipe: Mapping[str, Any]) -> _Tables:
     return tables
 
 
-def for_a2c(spaces: Collection[str], recipe: Mapping[str, Any]) -> _Tables:
+def for_a2c(spaces: Collection[str], recipe: Mapping[str, Any]) -> Mapping[str, Any]:
     """It takes one step on a batch, so batches are short, unless they are of whole episodes."""
     tables = _shared(spaces, recipe, normalize=True)
     collector = recipe.get("collector", {}).get("name", "steps")
