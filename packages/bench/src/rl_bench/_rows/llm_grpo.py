@@ -10,6 +10,7 @@ import torch
 
 from rl_bench._harness.side import Rows, Side
 from rl_bench._rows.llm import MODEL
+from rl_bench._rows.work import same_work
 from rl_envs_llm import CausalLM, CompletionCollector, PromptEnv
 from rl_objectives import GroupRelativeEstimator, GRPOLoss
 from rl_train import OnPolicyLearner
@@ -73,9 +74,8 @@ def _large_vocabulary(device: str) -> dict[str, Any]:
 
 def _row(load: _Load, shape: _Shape, peer: Any, target: float | None) -> dict[str, Any]:
     def check(ours: _Shape, theirs: _Shape) -> None:
-        assert ours == theirs == shape._replace(common_tokens=0), (
-            f"the work differs: {ours} and {theirs}"
-        )
+        same_work(ours, theirs)
+        same_work(ours, shape._replace(common_tokens=0))
 
     ours, theirs = _stepping(load(), shape), functools.partial(peer, load, shape)
     return {"ours": ours, "peer": theirs, "check": check, "target": target}
