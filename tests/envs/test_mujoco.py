@@ -1,6 +1,7 @@
 """A task of one's own on MuJoCo's batch."""
 
 import collections
+import ctypes
 import runpy
 from pathlib import Path
 
@@ -210,3 +211,17 @@ def heavier(self, sim, rows, rng):
 def test_mistakes_are_named(members, message):
     with pytest.raises(UsageError, match=message):
         MujocoEnv(type("Task", (Puck,), members), num_envs=4)
+
+
+def test_mujocos_profiler_is_off_only_while_the_copies_step():
+    env, readings = MujocoEnv(Puck, num_envs=2), []
+    td = rl_core.reset(env).set("action", env.action_spec.zero())
+    clock = ctypes.CFUNCTYPE(ctypes.c_double)(lambda: readings.append(1) or 0.0)
+    mujoco.set_mjcb_time(clock)
+    try:
+        env.step(td)
+        assert not readings
+        mujoco.mj_step(env.sim.model, mujoco.MjData(env.sim.model))
+        assert readings
+    finally:
+        mujoco.set_mjcb_time(None)

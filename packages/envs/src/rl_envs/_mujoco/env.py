@@ -115,7 +115,7 @@ class MujocoEnv(Env):
         elif (marked := td["_reset"].numpy(force=True).reshape(-1)).any():
             self._restart(np.flatnonzero(marked))
             self._latest = _where(marked, self._observe(), self._latest)
-        return TensorDict(observation=self._latest, batch_size=self.batch_size)
+        return _as_tensors({"observation": self._latest}, self.batch_size)
 
     def step(self, td: TensorDictBase) -> TensorDictBase:
         if self._latest is None:
@@ -136,7 +136,7 @@ class MujocoEnv(Env):
         flags = {"terminated": terminated, "truncated": truncated, "done": terminated | truncated}
         following = {"observation": self._latest, "reward": reward, **flags}
         following |= {"info": info} if info else {}
-        return td.set("next", TensorDict(following, self.batch_size))
+        return td.set("next", _as_tensors(following, self.batch_size))
 
     def _restart(self, rows: NDArray[np.intp]) -> None:
         self.sim.rewind(rows, self._keyframe)
@@ -255,6 +255,15 @@ def _controls(model: Any) -> Bounded:
     limited = model.actuator_ctrllimited.astype(bool)[:, None]
     low, high = np.where(limited, model.actuator_ctrlrange, [-np.inf, np.inf]).T
     return Bounded(low.tolist(), high.tolist(), model.nu)
+
+
+def _as_tensors(arrays: dict[str, Any], batch_size: torch.Size) -> TensorDict:
+    """TensorDict's own conversion is several times as slow."""
+    entries: dict[Any, Any] = {
+        key: _as_tensors(x, batch_size) if isinstance(x, dict) else torch.from_numpy(x)
+        for key, x in arrays.items()
+    }
+    return TensorDict(entries, batch_size)
 
 
 def _where(rows: NDArray[np.bool_], chosen: Any, other: Any) -> Any:

@@ -1,5 +1,7 @@
 """MuJoCo's batch of simulations, with its state as data. Importing this needs MuJoCo."""
 
+import contextlib
+import ctypes
 import io
 import os
 import pickle
@@ -18,6 +20,9 @@ _NO_STAGE = mujoco.mjtStage.mjSTAGE_NONE.value
 _BLOW_UPS = [
     getattr(mujoco.mjtWarning, f"mjWARN_BAD{field}").value for field in ("QPOS", "QVEL", "QACC")
 ]
+_CLOCK = ctypes.c_void_p()  # MuJoCo's `mjcb_time`, which its Python bindings cannot unset
+with contextlib.suppress(ValueError):  # Windows does not look in the libraries that one loads
+    _CLOCK = ctypes.c_void_p.in_dll(ctypes.CDLL(mujoco._functions.__file__), "mjcb_time")
 
 
 def load_model(source: Any) -> Any:
@@ -67,8 +72,15 @@ class Simulation(Batch):  # type: ignore[misc]
         self.forward(rows)
 
     def advance(self, steps: int) -> NDArray[np.bool_]:
-        """Step, and say which copies blew up. MuJoCo has put those back at the model's defaults."""
-        self.step(nstep=steps)
+        """Step, and say which copies blew up. MuJoCo has put those back at the model's defaults.
+
+        Its profiler is off meanwhile: reading the clock is a quarter of a small model's step.
+        """
+        clock, _CLOCK.value = _CLOCK.value, None
+        try:
+            self.step(nstep=steps)
+        finally:
+            _CLOCK.value = _CLOCK.value or clock
         return self.warning[:, _BLOW_UPS, -1].any(1)  # the counts, which `rewind` clears
 
     def state_dict(self) -> dict[str, Any]:
