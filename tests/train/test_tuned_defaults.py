@@ -1,15 +1,18 @@
 """Defaults that follow the env's spaces: who gets them, and that a run keeps them."""
 
+import itertools
 import tomllib
 from pathlib import Path
 
 import device_recipes
+import numpy as np
 import pytest
 import torch
 import toys  # noqa: F401
 from runs import assert_same_run
 from worked_tasks import Throttle
 
+import rl_core
 import rl_train
 from rl_core.nn import ActorCritic
 from rl_objectives import ClipPPOLoss
@@ -55,6 +58,24 @@ def test_short_batches_cut_no_episode_and_no_monte_carlo_return(loss, collector,
     recipe = BRIEF | {"loss": {"name": loss}, "collector": {"name": collector}}
     with Trainer(recipe, quiet=True) as trainer:
         assert trainer.run.recipe["collector"]["steps"] == steps
+
+
+@pytest.mark.parametrize(
+    ("loss", "action"),
+    [
+        *itertools.product(["ppo-clip", "a2c", "sac"], ["discrete", "continuous"]),
+        ("dqn", "discrete"),
+        ("td3", "continuous"),
+    ],
+)
+def test_each_that_a_shipped_loss_has_takes_effect(loss, action):
+    env = {"discrete": "CartPole-v1", "continuous": "Pendulum-v1"}[action]
+    recipe = {"frames": 64, "env": {"id": env}, "loss": {"name": loss}}
+    wanted = rl_core.load("loss", loss).tuned_defaults({"vector", action}, recipe)
+    with Trainer(recipe, quiet=True) as trainer:
+        for table, values in wanted.items():
+            for key in values.keys() - {"name"}:
+                np.testing.assert_equal(trainer.run.recipe[table][key], values[key], key)
 
 
 def test_the_recipe_goes_first_and_teams_get_none():

@@ -38,7 +38,6 @@ def for_sac(spaces: Collection[str], recipe: Mapping[str, Any]) -> Mapping[str, 
     else:  # layer norm lets the targets follow fast, and so carry values further in a frame
         tables["loss"] = {"name": "sac", "alpha_init": 0.2, "tau": 0.1}
         tables["learner"] |= {"updates_per_frame": 2, "learning_rate": 1e-3}
-        tables["buffer"] = {"name": "replay", "batch_size": 128}
     return tables
 
 
