@@ -142,3 +142,9 @@ def test_the_gradients_through_time_are_autograds(batch, agents, cell, width):
         memory.cell.register_forward_hook(lambda *_: calls.append(1))  # so it is called plainly
     torch.testing.assert_close(*results)
     assert len(calls) == batch[1]
+    carried = state[:, 0]
+    for time, step in enumerate(td.unbind(1)):
+        torch.testing.assert_close(
+            memory.step(step.set("recurrent_state", carried)), states[:, time]
+        )
+        carried = step["next", "recurrent_state"]

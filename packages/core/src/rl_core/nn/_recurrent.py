@@ -15,6 +15,7 @@ from rl_core.nn._unrolling import unroll, unroll_gru, unroll_lstm
 
 STATE = "recurrent_state"
 Cell = Literal["gru", "lstm"]
+_WIDE = 4096  # outputs in a step; from there on, autograd is faster, as it stays in the cache
 
 
 class RecurrentActorCritic(ActorCritic):
@@ -97,15 +98,21 @@ class Memory(nn.Module):
             return entry.movedim(axis, 0).flatten(1, -2)
 
         absent, cell = self._absent(td), self.cell
-        absent = None if absent is None else by_time(absent.expand(shape))
-        steps = by_time(x), state.flatten(0, -2), by_time(starts), absent
+        starts = by_time(starts)
+        if absent is not None:  # an agent who comes back starts from zero
+            absent = by_time(absent.expand(shape))
+            starts = torch.cat([starts[:1], starts[1:] | (absent[:-1] & ~absent[1:])])
+        steps = by_time(x), state.flatten(0, -2), starts
         stock = is_unmodified(cell, nn.GRUCell, nn.LSTMCell)
-        if stock and not torch.is_autocast_enabled(x.device.type):
+        eager = x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        wide = eager and len(steps[1]) * self.out_features >= _WIDE
+        if stock and not wide and not torch.is_autocast_enabled(x.device.type):
             at_once = unroll_lstm if self._is_lstm else unroll_gru
-            states = at_once([cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh], *steps)
+            outputs = at_once([cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh], *steps)
         else:
-            states = unroll(self._advance, *steps)
-        return self._output(states).unflatten(1, state.shape[:-1]).movedim(0, axis)
+            outputs = self._output(unroll(self._advance, *steps))
+        outputs = outputs if absent is None else outputs.masked_fill(absent, 0)
+        return outputs.unflatten(1, state.shape[:-1]).movedim(0, axis)
 
     @property
     def _is_lstm(self) -> bool:
