@@ -28,6 +28,26 @@ def test_another_layout_at_the_same_address_is_followed(graphs):
         assert_close(compiled(None, [given])[0][0], given * 2)
 
 
+@pytest.mark.parametrize(
+    ("write", "compiles"),
+    [
+        (lambda x: x * 2, True),
+        (lambda x: x.mul_(2), True),
+        (lambda x: x[0].mul_(2), True),
+        (lambda x: x.reshape(-1).mul_(2), False),  # a copy
+        (lambda x: x.T.contiguous().mul_(2), False),  # no copy
+    ],
+)
+def test_a_write_reaches_a_strided_input_just_if_it_does_eagerly(graphs, write, compiles):
+    x, expected = torch.zeros(2, 3).T.add_(1), torch.ones(2, 3).T
+    write(expected)
+    compiled = Compiled(lambda _, tensors: write(tensors[0]).sum(), "a test")
+    if not compiled(None, [x]):
+        write(x)
+    assert_close(x, expected)
+    assert (compiled.failure is None) is compiles
+
+
 def test_a_new_stop_tensor_stops_the_calls(graphs):
     count, stops = torch.zeros(()), [torch.tensor(False), torch.tensor(False)]
     compiled = Compiled(lambda _, tensors: tensors[0].copy_(count.add_(1) % 3 == 0), "a test")
@@ -61,11 +81,23 @@ def test_a_repeated_call_sees_what_numpy_has_written(graphs):
     assert_close(total, torch.ones(2))
 
 
-def test_a_value_that_is_kept_but_never_read_is_the_last_calls(graphs):
-    state = {"now": torch.zeros(())}
+@pytest.mark.parametrize("stops", [False, True])
+def test_values_that_are_kept_but_never_read_are_the_last_calls(graphs, stops):
+    state, stop = dict.fromkeys("abc", torch.zeros(())), torch.tensor(False)
 
     def count(_, tensors):
-        state["before"], state["now"] = state["now"], state["now"] + 1
+        state["a"], state["b"], state["c"] = state["b"], state["c"], state["c"] + 1
+        stop.copy_(state["c"] == 20)
 
-    assert len(Compiled(count, "a test")(None, [], 20)) < 5
-    assert (state["before"], state["now"]) == (19, 20)
+    assert Compiled(count, "a test")(None, [], *((50, stop) if stops else (20,)))
+    assert [*state.values()] == [18, 19, 20]
+
+
+def test_values_that_it_only_writes_are_the_last_calls_too(graphs):
+    state, time = {"before": None, "now": None}, torch.zeros(())
+
+    def count(_, tensors):
+        state["before"], state["now"] = state["now"], time.add_(1).clone()
+
+    assert Compiled(count, "a test")(None, [], 20)
+    assert [*state.values()] == [19, 20]

@@ -50,3 +50,9 @@ def test_asking_for_deterministic_algorithms_counts(monkeypatch):
     before = key_of(torch.mul)
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     assert key_of(torch.mul) != before
+
+
+def test_the_precision_of_a_gpus_products_counts():
+    before = key_of(torch.mul)
+    with torch.backends.flags(fp32_precision="tf32"):
+        assert key_of(torch.mul) != before

@@ -71,11 +71,11 @@ def test_replays_draw_the_eager_numbers_in_few_native_calls(name, monkeypatch):
         eager(410, decay)
     following, compiled = torch.rand(1), Compiled(walk, "a walk")
     torch.manual_seed(0)
-    assert [times for _, times in compiled(410, decay, 100)] == [1, 98, 1]
+    assert [times for _, times in compiled(410, decay, 100)] == [1, 1, 98]
     held, calls, play = walk.place, [], Tape._play
     monkeypatch.setattr(Tape, "_play", lambda *x: calls.append(x) or play(*x))
     compiled(410, decay, 300)
-    assert (len(calls) == 3) is (name != "by torch")
+    assert (len(calls) == 2) is (name != "by torch")
     assert [times for _, times in compiled(410, decay, 50, walk.over)] == [10]
     assert_close([walk.history, walk.place, torch.rand(1)], [eager.history, eager.place, following])
     assert len(walk.history[:410, 0].unique()) > 400
@@ -109,7 +109,7 @@ def replace_everything(step, loss):
 
 def learnt_from_pictures(compile):
     torch.manual_seed(0)
-    loss = Pictures()
+    loss = Pictures().to(memory_format=torch.channels_last)
     step, metrics = UpdateStep(loss, Adam(loss.parameters(), 0.01), compile=compile), []
     for batch in range(4):
         data = TensorDict(x=torch.randn(16, 2, 6, 6), y=torch.randint(6, (16,)), batch_size=[16])

@@ -4,6 +4,7 @@ import collections
 import logging
 import operator
 import re
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +35,8 @@ class _Graph:
         self.trained: list[bool] | None = None  # which of its tensors require a gradient
         self.feedback: Feedback | None = None
         """How each call leads to the next, if that has been seen and no number could change it."""
+        self.forgets = False
+        """Whether Python is known to keep nothing of one call's outputs past the next call."""
 
 
 class _Call(NamedTuple):
@@ -50,7 +53,7 @@ class Compiled:
 
     The function may read and change tensors and Python's state, and it draws the same numbers.
     Dynamo checks what it reads, and captures it again when it takes another branch. Repeated calls
-    that change only tensors run natively, with no Python between them.
+    that change only tensors, and return none, run natively with no Python between them.
 
     Args:
         function: What to compile. `static` is anything hashable, and `tensors` a list.
@@ -69,6 +72,7 @@ class Compiled:
         self._loaded: Program | None = None  # the latest to run, until the caller has control
         self._stop: Tensor | None = None
         self._running = False
+        self._replaced: list[weakref.ref[Tensor]] = []  # the outputs of the call before the last
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self._function, self._what)
@@ -105,6 +109,7 @@ class Compiled:
                 self._wanted -= self._done
                 if stop is not None and stop:
                     break
+                self._see_if_forgotten()
         except Exception as error:  # whatever the cause, the function itself can still be called
             if self._running:
                 raise
@@ -112,6 +117,14 @@ class Compiled:
             self.failure, self._last = _torch.explain(error), None
             self._entries, self._programs = {}, {}
         return results
+
+    def _see_if_forgotten(self) -> None:
+        """Dynamo hides what its graph's caller keeps, so let go of those tensors and look."""
+        replaced, self._replaced = self._replaced, []
+        if replaced and self._wanted and self._last is not None:
+            graph, program, self._last = self._last.graph, self._last.program, None
+            program.unload()
+            graph.forgets = all(tensor() is None for tensor in replaced)
 
     def _entry(self, static: Hashable, tensors: list[Tensor]) -> Callable[[list[Tensor]], Any]:
         """One for each set of shapes, which Dynamo would otherwise make symbols of."""
@@ -155,6 +168,10 @@ class Compiled:
             feedback = _feedback(last, graph, program, inputs)
             graph.feedback = None if split.number_places else feedback
         settled = feedback is not None and not split.from_host
+        self._replaced = []
+        if feedback is not None and last is not None and last.graph is graph and not graph.forgets:
+            self._replaced = [*map(weakref.ref, _new_tensors(last))]
+            graph.forgets = not self._replaced
         with torch.no_grad():
             if numbers != graph.numbers:
                 parts, graph.numbers = iter(numbers), numbers
@@ -163,8 +180,7 @@ class Compiled:
                     vector.copy_(torch.tensor(values, dtype=vector.dtype))
             program.load(tensors, [i for _, i in feedback or ()], again=program is self._loaded)
             self._running, self._loaded = True, program
-            # Python may keep what a call has replaced, so Dynamo must see the last one's inputs.
-            times = 1 if feedback is None else max(self._wanted - bool(feedback), 1)
+            times = self._wanted if feedback is not None and graph.forgets else 1
             self._done = program.run(times, feedback or (), self._stop)
             self._running = False
             sources = iter(program.outputs()), iter(from_host)
@@ -185,6 +201,7 @@ class Compiled:
                 self._programs[key] = Program(
                     lambda *given: graph.split.tensors(*given, *fixed), tensors, key, self._what
                 )
+            _check_writes(graph.split, self._programs[key])
             graph.programs[form] = self._programs[key]
         return graph.programs[form]
 
@@ -196,6 +213,12 @@ def _check_weights(graph: _Graph, tensors: list[Tensor]) -> None:
     if trained != (graph.trained or trained):  # the Dynamo of torch 2.11 does not check
         raise Uncompilable("a weight was frozen or thawed, which this torch does not follow")
     graph.trained = trained
+
+
+def _check_writes(split: Split, program: Program) -> None:
+    """The code is made for contiguous inputs, of which `reshape` gives a view and not a copy."""
+    if any((i in program.interface.written) != changed for i, changed in split.strided.items()):
+        raise Uncompilable("it writes into a reshaped tensor that is not contiguous")
 
 
 def _feedback(
@@ -210,8 +233,7 @@ def _feedback(
     split, pairs = graph.split, []
     if any(inputs[index] != last.inputs[index] for index in split.number_places):
         return None
-    tensors = (x for x, on_host in zip(last.outputs, split.from_host, strict=True) if not on_host)
-    fresh = [x for x, view in zip(tensors, program.interface.outputs, strict=True) if view is None]
+    fresh = _new_tensors(last)
     for index, place_ in enumerate(split.tensor_places):
         if (given := inputs[place_]) is not last.inputs[place_]:
             found = [*map(operator.is_, fresh, [given] * len(fresh))]
@@ -219,3 +241,10 @@ def _feedback(
                 return None
             pairs.append((found.index(True), index))
     return tuple(pairs)
+
+
+def _new_tensors(call: _Call) -> list[Tensor]:
+    """Those of its outputs that are no part of an input."""
+    on_host, views = call.graph.split.from_host, call.program.interface.outputs
+    tensors = (x for x, is_number in zip(call.outputs, on_host, strict=True) if not is_number)
+    return [x for x, view in zip(tensors, views, strict=True) if view is None]

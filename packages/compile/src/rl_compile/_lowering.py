@@ -107,7 +107,9 @@ def key(description: str, inputs: Sequence[Tensor], fixed: Sequence[object]) -> 
     modes = torch.is_grad_enabled(), autocast and torch.get_autocast_dtype(device)
     inductor = sorted(x for x in os.environ.items() if _OF_INDUCTOR.match(x[0]))
     deterministic = torch.are_deterministic_algorithms_enabled()
-    settings = torch.get_default_dtype(), torch.get_num_threads(), deterministic, inductor
+    backends: Any = torch.backends  # a CUDA graph keeps to TF32, or not, as it was recorded
+    tf32 = backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision
+    settings = torch.get_default_dtype(), tf32, torch.get_num_threads(), deterministic, inductor
     processor = sorted(x for x in torch.cpu.get_capabilities().items() if type(x[1]) in (bool, str))
     machine = torch.__version__, torch.backends.cpu.get_cpu_capability(), processor
     ours = [_digest_of(file) for file in sorted(Path(__file__).parent.glob("*.[pc]*"))]

@@ -38,6 +38,7 @@ class Split:
             the order of `kinds`; those that the code must be made for; and its own outputs.
         tensors: Takes the inputs at `tensor_places`, a vector for each of `kinds`, and then those
             numbers that the code is made for. It gives the outputs that `from_host` does not mark.
+        strided: For each of those inputs that is not contiguous, whether Dynamo saw it change.
         kinds: How many numbers each vector has.
         fixed_in: For each number that the code must be made for, a node that takes it.
     """
@@ -55,6 +56,12 @@ class Split:
                 self._on_host.add(node)
         self.tensor_places = [i for i, x in enumerate(inputs) if x not in self._on_host]
         self.number_places = [i for i, x in enumerate(inputs) if x in self._on_host]
+        examples = (_example(inputs[index]) for index in self.tensor_places)
+        self.strided = {
+            index: _torch.version(x) > 0
+            for index, x in enumerate(examples)
+            if not x.is_contiguous()
+        }
         outputs = list(nodes[-1].args[0])
         self.from_host = [x in self._on_host for x in outputs]
 

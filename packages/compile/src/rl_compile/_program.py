@@ -81,6 +81,10 @@ class Program:
                 self._buffers[index].copy_(given)
                 self._loaded[index] = given, _torch.version(given)
 
+    def unload(self) -> None:
+        """Let go of the tensors that it was last loaded with."""
+        self._inputs, self._loaded = [], {}
+
     def run(self, times: int, feedback: Feedback = (), stop: Tensor | None = None) -> int:
         """How often it has run, which is less than `times` if it has set `stop`."""
         done = 0
