@@ -60,4 +60,4 @@ def _frozen_networks(network: nn.Module) -> Iterator[nn.Module]:
 def _may_track_statistics(layer: nn.Module) -> bool:
     """The core's own layers do not heed the mode, and many have buffers."""
     ours = type(layer).__module__.startswith("rl_core.")
-    return not ours and next(layer.buffers(recurse=False), None) is not None
+    return not ours and any(x is not None for x in layer._buffers.values())

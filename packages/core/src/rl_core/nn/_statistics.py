@@ -42,5 +42,5 @@ def _visit(part: nn.Module, batch: TensorDictBase, *, spoken_for: bool) -> None:
         for team, network in part.items():
             _visit(network, team_view(batch, team, list(part)), spoken_for=spoken_for)
     else:
-        for child in part.children():
+        for child in (x for x in part._modules.values() if x is not None):
             _visit(child, batch, spoken_for=spoken_for)

@@ -28,12 +28,14 @@ class EpisodeSums:
         done = batch["next", "done"].squeeze(-1).numpy(force=True)
         ids, done_in_row = frames_of(_episode_ids(batch, done), real), frames_of(done, real)
         # Each stretch of steps with one id is summed, and then joined to its episode.
-        starts = np.flatnonzero(np.concatenate([ids[:1] == ids[:1], ids[1:] != ids[:-1]]))
-        every, place = np.unique(np.concatenate([self._ids, ids[starts]]), return_inverse=True)
-        sums, ended = np.zeros((len(every), self.columns)), np.zeros(len(every), bool)
-        np.add.at(sums, place, np.concatenate([self._sums, np.add.reduceat(steps, starts)]))
-        ended[every.searchsorted(ids[done_in_row])] = True
-        self._ids, self._sums = every[~ended], sums[~ended]
+        starts = _starts(ids)
+        ids = np.concatenate([self._ids, ids[starts]])
+        sums = np.concatenate([self._sums, np.add.reduceat(steps, starts)])
+        ends = np.concatenate([np.zeros(len(self._ids)), np.add.reduceat(done_in_row, starts)])
+        order = ids.argsort(kind="stable")
+        starts = _starts(ids := ids[order])
+        sums, ended = np.add.reduceat(sums[order], starts), np.add.reduceat(ends[order], starts) > 0
+        self._ids, self._sums = ids[starts][~ended], sums[~ended]
         if ("collector", "traj_ids") not in batch:  # a row's last episode is its next first one
             self._ids = self._ids % len(done)
         return sums[ended]
@@ -57,8 +59,14 @@ def frames_of(values: NDArray[Any], real: NDArray[np.bool_]) -> NDArray[Any]:
     return values.reshape(real.size, *values.shape[real.ndim :]) if real.all() else values[real]
 
 
+def _starts(ids: NDArray[np.int64]) -> NDArray[np.intp]:
+    """Where each stretch of equal ids begins."""
+    return np.concatenate([ids[:1] == ids[:1], ids[1:] != ids[:-1]]).nonzero()[0]
+
+
 def _episode_ids(batch: TensorDictBase, done: NDArray[np.bool_]) -> NDArray[np.int64]:
     ids = batch.get(("collector", "traj_ids"), None)
     if ids is not None:
-        return np.broadcast_to(ids.numpy(force=True).reshape(len(done), -1), done.shape)
+        by_row = ids.numpy(force=True).reshape(len(done), -1)
+        return by_row if by_row.shape == done.shape else np.broadcast_to(by_row, done.shape)
     return (done.cumsum(1) - done) * len(done) + np.arange(len(done))[:, None]

@@ -120,7 +120,7 @@ class MetricsLog:
 
     @contextlib.contextmanager
     def _open(self, mode: str, name: str = METRICS) -> Iterator[IO[bytes]]:
-        path = self.path.with_name(name)
+        path = self.path if name == METRICS else self.path.with_name(name)
         try:
             with path.open(mode) as file:
                 yield file

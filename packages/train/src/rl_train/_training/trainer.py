@@ -392,7 +392,7 @@ def resume(
 
 def _finish(trainer: Trainer) -> Run:
     trainer._by_hand = False
-    with trainer:
+    with trainer, trainer._generators:  # nobody draws between the steps
         while not trainer.done:
             trainer.step()
     return trainer.run
