@@ -25,7 +25,7 @@ from rl_core import UsageError
 from rl_envs_llm import CausalLM, CompletionCollector, PromptEnv, beam_search
 from rl_envs_llm._chains.token_chains import unpad
 from rl_envs_llm._finetune.collector import BranchingCollector
-from rl_envs_llm._model import probe
+from rl_envs_llm._model import fixed_step, probe
 from rl_objectives import GRPOLoss
 
 
@@ -324,3 +324,13 @@ def test_stepping_costs_one_token_and_follows_new_weights():
     assert lm.backbone.tokens_computed == 2 * (5 + 19)
     lm.model.load_state_dict(tiny_model("sliding", seed=1).state_dict())
     act(tokens)
+
+
+def test_no_step_is_replayed_while_a_hook_is_on_every_module(monkeypatch):
+    backbone = tiny_lm("gpt2").backbone
+    monkeypatch.setattr(type(backbone), "device", torch.device("cuda"), raising=False)
+    monkeypatch.setattr(fixed_step, "_waits", lambda *_: False)
+    monkeypatch.setattr(fixed_step, "Recorder", lambda _: "a recorder")
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert fixed_step.recorder_of(backbone, None) is None
+    assert fixed_step.recorder_of(backbone, None) == "a recorder"

@@ -1,7 +1,7 @@
 """What we use of torch's private functions."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def has_onednn_linear() -> bool:
@@ -13,7 +13,3 @@ def has_onednn_linear() -> bool:
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`nn.functional.linear`, with no gradient."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-
-
-def has_forward_hooks(layer: nn.Module) -> bool:
-    return bool(layer._forward_hooks or layer._forward_pre_hooks)

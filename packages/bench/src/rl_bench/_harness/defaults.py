@@ -82,7 +82,7 @@ def _ours(env: Mapping[str, Any], loss: str, frames: int, seed: int) -> tuple[fl
         start = time.perf_counter()
         trained = rl_train.train(recipe, out=out, seed=seed, quiet=True)
         seconds = time.perf_counter() - start
-        return seconds, rl_train.evaluate(trained, episodes=EPISODES)["return_mean"]
+        return seconds, rl_train.evaluate(trained, episodes=EPISODES, seed=seed)["return_mean"]
 
 
 def _peer(env: Mapping[str, Any], loss: str, frames: int, seed: int) -> tuple[float, float]:

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from rl_core.nn import is_unmodified
 from rl_envs_llm._model import packing
 from rl_envs_llm._model.backbone import Backbone, Output
-from rl_envs_llm._torch import has_forward_hooks
 
 if TYPE_CHECKING:
     from transformers import Cache
@@ -111,8 +111,8 @@ _RECORDERS = weakref.WeakKeyDictionary[Backbone, Recorder | None]()
 
 def recorder_of(backbone: Backbone, like: Cache) -> Recorder | None:
     """None unless it can be replayed. A replay runs no Python: no hook, nor gathering of shards."""
-    layers = backbone.model.modules()
-    if backbone.device.type != "cuda" or backbone.shards or any(map(has_forward_hooks, layers)):
+    plain = (is_unmodified(x, type(x), methods=["forward"]) for x in backbone.model.modules())
+    if backbone.device.type != "cuda" or backbone.shards or not all(plain):
         return None
     if backbone not in _RECORDERS:
         _RECORDERS[backbone] = None if _waits(backbone, like) else Recorder(backbone.device)
