@@ -170,6 +170,15 @@ def test_tensors_that_overlap_are_left_to_eager_code(graphs):
     assert "another of its tensors shares" in failure_of([x[1:], x[:3]])
 
 
+def test_an_overlap_is_noticed_after_many_calls_without_one(graphs):
+    compiled, x = Compiled(add_in_place, "a test"), torch.zeros(4)
+    for _ in range(3):
+        assert compiled(None, [x[1:], torch.ones(3)])
+    assert compiled(None, [x[1:], x[:3]]) == []
+    assert "another of its tensors shares" in compiled.failure
+    assert x.tolist() == [0, 3, 3, 3]
+
+
 def test_a_replay_that_differs_from_the_first_run_is_not_used(graphs, monkeypatch):
     for kind in (Tape, _recordings.Recording):
         monkeypatch.setattr(kind, "replay", lambda *_: 1)

@@ -1,7 +1,7 @@
 """One graph's code, bound to the tensors that it is called with."""
 
 import functools
-import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -67,6 +67,10 @@ class Program:
             addresses[index] = 0
         if addresses != self._addresses or any(addresses[index] for index in fed):
             self._record(inputs, addresses, fed)
+        else:
+            moved = {_memory(inputs[index]) for index in self._moving}
+            if len(moved - self._fixed_memory) < len(self._moving):
+                _refuse_overlaps(inputs, self.interface.written)
         self._inputs = inputs
         self.reload(again=again)
 
@@ -141,16 +145,18 @@ class Program:
                 del self._ways[0]
         self._buffers, self._moving, self._loaded = buffers, sorted(moving), {}
         self._addresses = [0 if i in moving else x for i, x in enumerate(addresses)]
+        self._fixed_memory = {_memory(x) for i, x in enumerate(inputs) if i not in moving}
         self._copied_back = [index for index in written if index in moving]
 
     def _checked(self, record: Record, buffers: list[Tensor]) -> Recording:
         """A recording whose replay equals the plain run. All these runs are undone."""
         written = [buffers[index] for index in self.interface.written]
-        saved, device = [x.clone() for x in written], buffers[0].device
-        devices, outcomes, recording = [] if device.type == "cpu" else [device], [], None
+        saved, outcomes, recording = [x.clone() for x in written], [], None
+        devices = list({x.device for x in buffers if not x.is_cpu})
+        kind = devices[0].type if devices else "cpu"
         for _ in range(3):  # a CUDA graph is made in the third
             try:
-                with torch.random.fork_rng(devices, device_type=device.type):
+                with torch.random.fork_rng(devices, device_type=kind):
                     self._noise.draw(1)
                     if recording is None:
                         recording = record(buffers, self._noise)
@@ -185,6 +191,10 @@ def _agree(x: Tensor, y: Tensor) -> bool:
     return int((~close).sum()) <= close.numel() // 100
 
 
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def _refuse_overlaps(inputs: Sequence[Tensor], written: Sequence[int]) -> None:
     """The code takes it that writing one input changes no other."""
 
@@ -193,8 +203,11 @@ def _refuse_overlaps(inputs: Sequence[Tensor], written: Sequence[int]) -> None:
         first = x.storage_offset() * x.itemsize
         return range(first, first + (last + 1) * x.itemsize * bool(x.numel()))
 
-    for index, other in itertools.product(written, range(len(inputs))):
-        if index != other and inputs[index].untyped_storage() is inputs[other].untyped_storage():
+    sharing = defaultdict(list)
+    for index, tensor in enumerate(inputs):
+        sharing[_memory(tensor)].append(index)
+    for index in written:
+        for other in (x for x in sharing[_memory(inputs[index])] if x != index):
             one, two = span(inputs[index]), span(inputs[other])
             if max(one.start, two.start) < min(one.stop, two.stop):
                 raise Uncompilable("it writes a tensor whose memory another of its tensors shares")
