@@ -236,9 +236,9 @@ class Loss(Part):
         """A new run's defaults in an env of one agent, by table. `recipe_defaults` go before them.
 
         `spaces` has "vector", "image" or "other" for the observation, and "discrete" or
-        "continuous" or both for the action; and "rescaled" if its range is far from [-1, 1].
-        `recipe` is as it was given. Each table's `name` is the component or class that they are
-        for, and they hold for its subclasses too.
+        "continuous" or both for the action; "scalar" if that is one continuous value; and
+        "rescaled" if its range is far from [-1, 1]. `recipe` is as it was given. Each table's
+        `name` is the component or class that they are for, and they hold for its subclasses too.
         """
         return {}
 

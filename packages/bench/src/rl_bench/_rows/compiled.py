@@ -30,8 +30,9 @@ def _ppo(envs: int, steps: int, minibatch: int, kind: str, **changes: Any) -> _W
 
 
 # The shipped recipes, with networks and losses that the peers have too.
-_SAC = {"module.norm": "none", "module.normalize_observations": False}
-_DQN: dict[str, Any] = _SAC | {"loss.double_dqn": False, "learner.n_steps": 1}
+_PLAIN: dict[str, Any] = {"module.norm": "none", "module.normalize_observations": False}
+_SAC = _PLAIN | {"module.noise_hold": 1}
+_DQN = _PLAIN | {"loss.double_dqn": False, "learner.n_steps": 1}
 _LSTM = {"module.name": "recurrent", "module.memory": "lstm"}
 _LARGE = _SAC | {"module.hidden": [256, 256], "buffer.batch_size": 256}
 _PIXELS = {"env.id": "rl_bench._rows.screen:Screen-v0", "module.hidden": []}

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 _Tables = dict[str, dict[str, Any]]
+# One motor must push for a while to get anywhere. A body with several would throw itself over.
+_HELD = {"noise_hold": 16}
 
 
 def _shared(module: str, spaces: Collection[str], recipe: Mapping[str, Any]) -> _Tables:
@@ -38,6 +40,7 @@ def for_sac(spaces: Collection[str], recipe: Mapping[str, Any]) -> Mapping[str, 
     else:  # layer norm lets the targets follow fast, and so carry values further in a frame
         tables["loss"] = {"name": "sac", "alpha_init": 0.2, "tau": 0.1}
         tables["learner"] |= {"updates_per_frame": 2, "learning_rate": 1e-3}
+        tables["module"] |= _HELD if "scalar" in spaces else {}
     return tables
 
 
@@ -45,6 +48,7 @@ def for_td3(spaces: Collection[str], recipe: Mapping[str, Any]) -> _Tables:
     if "image" in spaces:
         return {}
     tables = _shared("deterministic-actor-critic", spaces, recipe)
+    tables["module"] |= {**_HELD, "sigma": 0.3} if "scalar" in spaces else {}
     tables["loss"] = {"name": "td3", "tau": 0.05}
     tables["learner"]["learning_rate"] = 2e-3
     return tables

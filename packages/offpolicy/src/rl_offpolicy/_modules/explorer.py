@@ -18,6 +18,7 @@ from rl_offpolicy._modules.networks import exploring
 from rl_offpolicy._modules.norms import Norm
 
 RANDOM_PHASE, EPSILON = 0, 1  # their places in `Explorer.starts`
+_HELD = "held_noise"
 Frames = Annotated[int, Interval(ge=0, le=10**12)]
 _Sizes = Annotated[Sequence[Annotated[int, Interval(ge=1, le=16_384)]], MaxLen(64)]
 
@@ -58,6 +59,9 @@ class Explorer(nn.Module):
         normalize_observations: Standardise observations by running moments, which are saved
             with the weights.
         init_random_frames: Explore at random for this many frames, to fill the buffer broadly.
+        noise_hold: For how many steps, on average, each value of the exploring noise lasts, in
+            random actions too. Noise that is drawn anew in each step cancels out, and held noise
+            gets far from where episodes start. It is for one agent with continuous actions.
     """
 
     changeable_options = (
@@ -96,6 +100,7 @@ class Explorer(nn.Module):
         residual: bool = False,
         normalize_observations: bool = False,
         init_random_frames: Frames = 0,
+        noise_hold: Annotated[int, Interval(ge=1, le=10**6)] = 1,
     ) -> None:
         super().__init__()
         teams = list(groups) if groups and all(groups) else [()]
@@ -146,7 +151,9 @@ class Explorer(nn.Module):
             team: blueprint(team, extractor, sides[team].others if team else ())
             for team, extractor in zip(teams, extractors, strict=True)
         }
-        self.init_random_frames = init_random_frames
+        if noise_hold > 1 and (teams != [()] or self._blueprints[()].choices):
+            raise UsageError("noise_hold is for one agent with continuous actions")
+        self.init_random_frames, self.noise_hold = init_random_frames, noise_hold
         self.register_buffer("frames", torch.zeros((), dtype=torch.int64))
         self.register_buffer("starts", None)
         self.register_load_state_dict_pre_hook(_expect_starts)
@@ -178,6 +185,19 @@ class Explorer(nn.Module):
 
     def _explores(self) -> bool:
         return exploring() and not self.is_offline
+
+    def _held(self, noise: Tensor, td: TensorDictBase) -> Tensor:
+        """The last step's noise, with each entry renewed from `noise` once in `noise_hold`.
+
+        It goes from step to step as a recurrent state does, so a collector resumes with it.
+        """
+        if self.noise_hold == 1:
+            return noise
+        if _HELD not in td:
+            td.set(_HELD, noise)
+        noise = noise.where(torch.rand_like(noise) < 1 / self.noise_hold, td[_HELD])
+        td.set(("next", _HELD), noise)
+        return noise
 
     def _warming_up(self) -> Tensor:
         return self._frames_since(RANDOM_PHASE) < self.init_random_frames

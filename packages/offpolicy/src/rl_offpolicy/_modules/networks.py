@@ -103,10 +103,10 @@ class GaussianActor(_Actor):
         self.out_keys = ["loc", "scale", "pre_tanh", "action", "action_log_prob"]
 
     def forward(self, td: TensorDictBase) -> TensorDictBase:
-        return self.act(td, self.get_dist(td), exploring())
+        dist = self.get_dist(td)
+        return self.write(td, dist, dist.sample() if exploring() else dist.mode)
 
-    def act(self, td: TensorDictBase, dist: Any, explore: bool) -> TensorDictBase:
-        action = dist.sample() if explore else dist.mode
+    def write(self, td: TensorDictBase, dist: Any, action: Tensor) -> TensorDictBase:
         td.set("action", action).set("action_log_prob", dist.log_prob(action))
         td.set("loc", dist.normal.loc).set("scale", dist.normal.scale)
         return td.set("pre_tanh", dist.pre_tanh)

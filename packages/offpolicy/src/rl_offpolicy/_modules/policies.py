@@ -169,10 +169,10 @@ class DeterministicActorCritic(Explorer):
         if isinstance(network, ChoiceActor):
             logits = td["logits"].masked_fill(self._warming_up(), 0)
             return td.set("action", best_choice(logits + gumbel_like(logits), td))
-        bounds = network.range
-        noisy = torch.addcmul(action, bounds.radius, torch.randn_like(action), value=self.sigma)
-        uniform = torch.lerp(bounds.low, bounds.high, torch.rand_like(action))
-        chosen = uniform.where(self._warming_up(), noisy)
+        bounds, noise = network.range, self._held(torch.randn_like(action), td)
+        noisy = torch.addcmul(action, bounds.radius, noise, value=self.sigma)
+        share = torch.special.ndtr(noise) if self.noise_hold > 1 else torch.rand_like(action)
+        chosen = torch.lerp(bounds.low, bounds.high, share).where(self._warming_up(), noisy)
         return td.set("action", chosen.clamp(bounds.low, bounds.high))
 
 
@@ -237,7 +237,7 @@ class StochasticActorCritic(Explorer):
         return self._run(self.actor_network, td)
 
     def _act(self, network: Any, td: TensorDictBase) -> TensorDictBase:
-        if not (self.init_random_frames and self._explores()):
+        if not ((self.init_random_frames or self.noise_hold > 1) and self._explores()):
             return network(td)
         trained = ~self._warming_up()
         if not isinstance(network, GaussianActor):
@@ -246,5 +246,9 @@ class StochasticActorCritic(Explorer):
             action = dist.sample()
             return td.set("action", action).set("action_log_prob", dist.log_prob(action))
         normal = network.get_dist(td).normal
-        dist = network.dist(normal.loc.where(trained, 0), normal.scale.where(trained, _FLAT), td)
-        return network.act(td, dist, explore=True)
+        loc, scale = normal.loc.where(trained, 0), normal.scale.where(trained, _FLAT)
+        dist = network.dist(loc, scale, td)
+        if self.noise_hold == 1:
+            return network.write(td, dist, dist.sample())
+        dist.pre_tanh = torch.addcmul(loc, scale, self._held(torch.randn_like(loc), td))
+        return network.write(td, dist, network.dist(dist.pre_tanh, scale, td).mode)

@@ -36,7 +36,8 @@ def tune(plan: Plan, env: Env, first_module: Mapping[str, Any] | None) -> None:
 
 def undecided(plan: Plan) -> set[str]:
     """The dotted keys whose values are not known until the env is made."""
-    every = (_wanted(plan, x) for x in itertools.product(_OBSERVATIONS, _ACTIONS, ["", "rescaled"]))
+    kinds = itertools.product(_OBSERVATIONS, _ACTIONS, ["", "rescaled"], ["", "scalar"])
+    every = (_wanted(plan, x) for x in kinds)
     keys = {
         f"{table}.{key}"
         for table, _, values in itertools.chain(*every)
@@ -75,6 +76,8 @@ def _spaces(env: Env) -> set[str]:
     kind = "image" if any(x.dtype is torch.uint8 for x in grids) else "other" if grids else "vector"
     specs = [spec for _, spec in actions.leaves()]
     kinds = {kind, *(_ACTIONS[spec.dtype.is_floating_point] for spec in specs)}
+    if "discrete" not in kinds and sum(x.shape.numel() for x in specs) == env.batch_size.numel():
+        kinds.add("scalar")
     return kinds | ({"rescaled"} if _need_rescaling(specs) else set())
 
 
