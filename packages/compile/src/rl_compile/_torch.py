@@ -1,6 +1,7 @@
 """torch's internals, which no other file here uses. Where one fails, the run is eager."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import logging
@@ -196,8 +197,11 @@ def generate_for_cpu(
 
     `tanh` writes C++ for a vector of float32.
     """
+    from unittest.mock import patch
+
     import torch._inductor
     from torch._inductor.codegen.cpp import CppVecOverrides
+    from torch._inductor.dtype_propagation import DtypePropagationOpsHandler as Dtypes
     from torch._inductor.graph import GraphLowering
     from torch._inductor.virtualized import V
 
@@ -206,17 +210,20 @@ def generate_for_cpu(
             raise Uncompilable("Inductor has merged some of its inputs")
         raise _Generated(source, dict(V.graph.constants))
 
-    own_tanh, on_code = CppVecOverrides.tanh, GraphLowering.save_output_code
-    overrides: Any = CppVecOverrides
-    overrides.tanh = staticmethod(lambda x: tanh(x) if x.dtype is torch.float32 else own_tanh(x))
-    GraphLowering.save_output_code = leave
+    own_tanh = CppVecOverrides.tanh
+    our_tanh = staticmethod(lambda x: tanh(x) if x.dtype is torch.float32 else own_tanh(x))
     try:
-        with _quietly(), torch._functorch.config.patch(enable_autograd_cache=False):
+        with (
+            _quietly(),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+            patch.object(CppVecOverrides, "tanh", our_tanh),
+            patch.object(GraphLowering, "save_output_code", leave),
+            # This singleton would be set up anew for each operation.
+            patch.object(Dtypes, "__init__", functools.cache(Dtypes.__init__)),
+        ):
             torch._inductor.compile(graph, [x.detach() for x in inputs], INDUCTOR_ON_CPU)
     except _Generated as generated:
         return generated.args[0], generated.args[1]
-    finally:
-        overrides.tanh, GraphLowering.save_output_code = staticmethod(own_tanh), on_code
     raise Uncompilable("it has nothing to compute")
 
 
