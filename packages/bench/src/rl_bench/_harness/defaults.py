@@ -77,10 +77,11 @@ def _one(case: dict[str, Any]) -> dict[str, Any]:
 
 def _ours(env: Mapping[str, Any], loss: str, frames: int, seed: int) -> tuple[float, float]:
     rl_train = rl_core.import_extra("rl_train", "./packages/train")
+    train = rl_train.train  # which imports torch; neither side's imports are timed
     recipe = {"env": dict(env), "loss": {"name": loss}, "frames": frames, "threads": 1}
     with tempfile.TemporaryDirectory() as out:
         start = time.perf_counter()
-        trained = rl_train.train(recipe, out=out, seed=seed, quiet=True)
+        trained = train(recipe, out=out, seed=seed, quiet=True)
         seconds = time.perf_counter() - start
         return seconds, rl_train.evaluate(trained, episodes=EPISODES, seed=seed)["return_mean"]
 
