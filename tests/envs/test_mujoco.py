@@ -17,7 +17,7 @@ import rl_train
 from rl_bench._rows.robots import HalfCheetah
 from rl_core import UsageError
 from rl_core.testing import check_env
-from rl_envs import MujocoEnv, MujocoTask
+from rl_envs import GymEnv, MujocoEnv, MujocoTask
 
 QUADRUPED = Path(__file__).parents[2] / "examples/quadruped/quadruped.py"
 
@@ -225,3 +225,30 @@ def test_mujocos_profiler_is_off_only_while_the_copies_step():
         assert readings
     finally:
         mujoco.set_mjcb_time(None)
+
+
+def test_a_warning_about_a_gymnasium_model_is_not_repeated_for_each_copy():
+    class Warns(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+        def __init__(self):
+            model = mujoco.MjModel.from_xml_string(Puck.model)
+            data = mujoco.MjData(model)
+            data.qvel[0] = np.nan
+            mujoco.mj_step(model, data)
+
+        def reset(self, *, seed=None, options=None):
+            return 0, {}
+
+        def step(self, action):
+            return 0, 0.0, True, False, {}
+
+    said = []
+    mujoco.set_mju_user_warning(said.append)
+    try:
+        GymEnv(Warns, num_envs=5).close()
+        for_five = len(said)
+        GymEnv(Warns, num_envs=1).close()
+        assert len(said) == 2 * for_five > 0
+    finally:
+        mujoco.set_mju_user_warning(None)

@@ -6,8 +6,9 @@ import functools
 import importlib
 import importlib.util
 import re
+import sys
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import gymnasium
@@ -247,7 +248,19 @@ def _make(
         _check_size(first.observation_space, num_envs, _PROCESS_BYTES)
         return in_processes(one, num_envs, info_keys)
     _check_size(first.observation_space, num_envs)
-    return Copies([first, *(one() for _ in range(num_envs - 1))])
+    with _mujoco_hushed():
+        others = [one() for _ in range(num_envs - 1)]
+    return Copies([first, *others])
+
+
+@contextlib.contextmanager
+def _mujoco_hushed() -> Iterator[None]:
+    """MuJoCo warns about a model each time that it is loaded, and once is enough."""
+    with contextlib.ExitStack() as stack:
+        if mujoco := sys.modules.get("mujoco"):
+            stack.callback(mujoco.set_mju_user_warning, mujoco.get_mju_user_warning())
+            mujoco.set_mju_user_warning(lambda _: None)
+        yield
 
 
 def _one(
