@@ -72,6 +72,19 @@ class Differ(Game):
         return float(len(set(map(int, actions.values()))) > 1), self.agents
 
 
+class Dials(Game):
+    """Each earns most at seven tenths of its range."""
+
+    def __init__(self, high):
+        self.high = high
+
+    def action_space(self, agent):
+        return spaces.Box(0, self.high, (1,))
+
+    def play(self, actions):
+        return {k: -abs(x.item() / self.high - 0.7) for k, x in actions.items()}, self.agents
+
+
 class Remember(Game):
     """Each is shown a bit of its own, and must repeat it 4 steps later. Both must be right."""
 

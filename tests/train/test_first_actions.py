@@ -5,12 +5,13 @@ import pytest
 import torch
 from gymnasium import spaces
 from scripted import Thermostat
+from team_games import game, on_policy
 from thorough import few
 
 import rl_train
 from rl_bench._rows.tracking import Tracking
 from rl_core import Bounded, Categorical, Composite, Unbounded
-from rl_core.nn import ActorCritic
+from rl_core.nn import ActionHead, ActorCritic
 from rl_marl import MultiAgentActorCritic
 
 INF = float("inf")
@@ -95,3 +96,20 @@ def test_ppo_finds_the_best_action_of_a_range_of_any_width(low, high):
 def test_only_a_range_that_is_meant_is_explored_whole(loss, env, distribution):
     with rl_train.Trainer({"env": env, "loss": {"name": loss}}, quiet=True) as trainer:
         assert trainer.run.recipe["module"]["distribution"] == distribution
+
+
+def test_a_team_finds_the_best_action_of_a_wide_range():
+    run = rl_train.train(on_policy(game("Dials", high=1000), 8000), quiet=True)
+    assert rl_train.evaluate(run, episodes=2)["return_mean"] > -0.05
+
+
+@pytest.mark.parametrize(("high", "squashed"), [(1000, True), (1, False)])
+@pytest.mark.parametrize("teams", [{}, {"agent": {"module": {"hidden": [4]}}}])
+def test_a_team_is_reopened_with_the_distribution_that_it_trained(high, squashed, teams):
+    recipe = on_policy(game("Dials", high=high), 160) | {"teams": teams}
+    with rl_train.Trainer(recipe, out="run", quiet=True) as trainer:
+        trainer.step()
+        trained = trainer.run.components["module"]
+    for module in (trained, rl_train.load_policy("run").module):
+        heads = [x for x in module.modules() if isinstance(x, ActionHead)]
+        assert ["pre_tanh" in x.out_keys for x in heads] == [squashed]

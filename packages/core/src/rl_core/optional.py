@@ -83,6 +83,19 @@ class Part:
     load_state_dict: Callable[..., object] | None = None
     """Takes up what `state_dict` gave. A part that has both is checkpointed."""
 
+    @staticmethod
+    def tuned_defaults(spaces: Collection[str], recipe: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A new run's defaults, by table. `recipe_defaults` go before them.
+
+        The loss is asked in an env of one agent, and the module in one with teams. `spaces` has
+        "discrete" or "continuous" or both for the actions, and "rescaled" if a range is far from
+        [-1, 1]. For one agent it also has "scalar" if the action is one continuous value, and
+        "vector", "image" or "other" for the observation; and otherwise "teams". `recipe` is as it
+        was given. Each table's `name` is the component or class that they are for, and they hold
+        for its subclasses too.
+        """
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         """All that changes in training. An env or collector that cannot be saved gives `{}`.
 
@@ -230,17 +243,6 @@ class Loss(Part):
     reads_raw_observation: bool = False
     """Whether a recipe's transforms must also keep the observation as it was before them, under
     `raw_observation`. Set it on the class."""
-
-    @staticmethod
-    def tuned_defaults(spaces: Collection[str], recipe: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A new run's defaults in an env of one agent, by table. `recipe_defaults` go before them.
-
-        `spaces` has "vector", "image" or "other" for the observation, and "discrete" or
-        "continuous" or both for the action; "scalar" if that is one continuous value; and
-        "rescaled" if its range is far from [-1, 1]. `recipe` is as it was given. Each table's
-        `name` is the component or class that they are for, and they hold for its subclasses too.
-        """
-        return {}
 
     def before_batch(self, batch: TensorDictBase) -> None:
         """An on-policy learner calls this with each batch, once that has its advantages."""

@@ -4,7 +4,7 @@ import copy
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal
 
@@ -71,6 +71,12 @@ class MultiAgentActorCritic(nn.Module):
             tanh-normal, which stays inside them.
         log_std_init: The logarithm of continuous actions' first standard deviation.
     """
+
+    @staticmethod
+    def tuned_defaults(spaces: Collection[str], recipe: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A deviation of 1 would explore little of a wide range, and only a narrow one's ends."""
+        module = {"name": MultiAgentActorCritic, "distribution": "tanh-normal"}
+        return {"module": module} if "rescaled" in spaces else {}
 
     @checked
     def __init__(

@@ -105,7 +105,13 @@ class Plan:
 
     def take_new_defaults(self) -> None:
         """Give the tables the defaults that the origin has gained since they were planned."""
-        for table, part in self.parts.items():
+        inheriting = [
+            (table, part)
+            for role in self.teams.values()
+            for table, part in role.parts.items()
+            if "name" not in role.given[table]
+        ]
+        for table, part in (*self.parts.items(), *inheriting):
             taken = part.values | part.arrangement
             defaults = self.origin.tuned.get(table, {}) | take_run_defaults(part, self.origin)
             new = {key: value for key, value in defaults.items() if key not in taken}

@@ -1,4 +1,4 @@
-"""The defaults that a loss has for an env's kind of observation and action."""
+"""The defaults that a loss or a module has for an env's kind of observation and action."""
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping
@@ -36,7 +36,7 @@ def tune(plan: Plan, env: Env, first_module: Mapping[str, Any] | None) -> None:
 
 def undecided(plan: Plan) -> set[str]:
     """The dotted keys whose values are not known until the env is made."""
-    kinds = itertools.product(_OBSERVATIONS, _ACTIONS, ["", "rescaled"], ["", "scalar"])
+    kinds = itertools.product([*_OBSERVATIONS, "teams"], _ACTIONS, ["", "rescaled"], ["", "scalar"])
     every = (_wanted(plan, x) for x in kinds)
     keys = {
         f"{table}.{key}"
@@ -51,9 +51,9 @@ def _wanted(plan: Plan, spaces: Collection[str]) -> Iterator[tuple[str, type, di
     # A sweep of an earlier release has defaults already. An env may be built on the module.
     if not spaces or plan.origin.sources.defaults or plan.needs_of("env"):
         return
-    if "loss" not in plan.parts:
+    if (asked := plan.parts.get("module" if "teams" in spaces else "loss")) is None:
         return
-    tables = optional.Loss(plan.parts["loss"].target).tuned_defaults(spaces, plan.recipe)
+    tables = optional.Part(asked.target).tuned_defaults(spaces, plan.recipe)
     left_out = {each.key for each in plan.schedules}  # which start from the plain defaults
     if "learner.learning_rate" in left_out:
         left_out.add("optimizer.schedule")
@@ -67,18 +67,21 @@ def _wanted(plan: Plan, spaces: Collection[str]) -> Iterator[tuple[str, type, di
 
 
 def _spaces(env: Env) -> set[str]:
-    """Name the env's kinds of observation and action, if it has one agent and the usual entries."""
+    """Name the env's kinds of observation and action, if it has the usual entries."""
     actions = rooted(env.action_spec)
-    if any(env.groups) or "observation" not in env.observation_spec or "action" not in actions:
+    specs = [spec for _, spec in actions.leaves()]
+    kinds = {_ACTIONS[spec.dtype.is_floating_point] for spec in specs}
+    kinds |= {"rescaled"} if _need_rescaling(specs) else set()
+    if any(env.groups):
+        return kinds | {"teams"}
+    if "observation" not in env.observation_spec or "action" not in actions:
         return set()
     seen = Composite(observation=env.observation_spec["observation"].unbatched(len(env.batch_size)))
     grids = [spec for _, spec in seen.leaves() if len(spec.shape) > 1]
     kind = "image" if any(x.dtype is torch.uint8 for x in grids) else "other" if grids else "vector"
-    specs = [spec for _, spec in actions.leaves()]
-    kinds = {kind, *(_ACTIONS[spec.dtype.is_floating_point] for spec in specs)}
     if "discrete" not in kinds and sum(x.shape.numel() for x in specs) == env.batch_size.numel():
         kinds.add("scalar")
-    return kinds | ({"rescaled"} if _need_rescaling(specs) else set())
+    return kinds | {kind}
 
 
 def _need_rescaling(specs: list[Any]) -> bool:
