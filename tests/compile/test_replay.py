@@ -60,7 +60,9 @@ class Walk:
 DRAWS = {
     "at once": lambda x: torch.rand_like(x) - torch.rand(2, 5).sum(0),
     "one by one": lambda x: torch.randn_like(x) * torch.empty_like(x).exponential_(),
-    "by torch": lambda x: torch.randperm(5) + torch.rand_like(x),
+    "shuffled": lambda x: torch.randperm(5) + torch.rand_like(x),
+    "only shuffled": lambda x: torch.randperm(5) - torch.randperm(5) / 7,
+    "by torch": lambda x: torch.poisson(x.abs().clamp(max=1)) + torch.rand_like(x),
 }
 
 

@@ -21,6 +21,7 @@ _IN_PLACE = {
 _FACTORIES = {
     **dict.fromkeys([_aten.rand.default, _aten.rand_like.default], "uniform_"),
     **dict.fromkeys([_aten.randn.default, _aten.randn_like.default], "normal_"),
+    _aten.randperm.default: "randperm",
 }
 _MOST_NUMBERS = 2**20  # that are drawn ahead
 
@@ -34,6 +35,8 @@ class Draw(NamedTuple):
     dtype: torch.dtype
 
     def filler(self, tensor: Tensor) -> Callable[[], object]:
+        if self.method == "randperm":  # which has no form in place
+            return functools.partial(torch.randperm, tensor.numel(), out=tensor.view(-1))
         return functools.partial(getattr(tensor, self.method), *self.args)
 
 
