@@ -152,8 +152,7 @@ class CompiledUpdate:
 
     def _as_tables(self, indices: Tensor | Sequence[Tensor]) -> Iterator[tuple[list[Tensor], int]]:
         """Runs of indices of one length, each in a table whose shape and place never change."""
-        runs = (torch.stack(list(alike)) for _, alike in itertools.groupby(indices, len))
-        for run in [indices] if isinstance(indices, Tensor) else runs:
+        for run in [indices] if isinstance(indices, Tensor) else _stacked_by_length(indices):
             if (size := run.shape[1]) not in self._tables:
                 most = min(max(_MOST_INDICES // size, 1), _MOST_UPDATES)
                 self._tables[size] = self._done.new_zeros(most, size)
@@ -222,6 +221,10 @@ class CompiledUpdate:
             and not (veto and hasattr(self.loss, "after_step"))
             and not (self._optimizer._pending or self._whole.failure)
         )
+
+
+def _stacked_by_length(indices: Sequence[Tensor]) -> Iterator[Tensor]:
+    return (torch.stack(list(alike)) for _, alike in itertools.groupby(indices, len))
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

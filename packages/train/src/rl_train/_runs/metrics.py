@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from rl_core import UsageError, WriteError, distributed
 
@@ -83,11 +83,10 @@ class MetricsLog:
             raise UsageError(f"run.log cannot replace the run's own metric {name!r}")
 
     def _write(self, row: Mapping[str, float], *, again: bool) -> None:
-        # JSON has no NaN or infinity, so those become null.
-        finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
+        line = to_json(row, inf_nan_mode="null", fallback=float)  # JSON has no NaN or infinity
         with self._open("r+b" if again else "ab") as file:
             self._start = file.seek(self._start) if again else file.tell()
-            file.write(json.dumps(finite, default=float).encode() + b"\n")
+            file.write(line + b"\n")
             if again:
                 file.truncate()
 
