@@ -37,7 +37,7 @@ _DATASETS = {"pendulum-cql": "pendulum-sac", "pendulum-iql": "pendulum-sac"}
 _EXPERTS = {"cartpole-bc": "cartpole-ppo"}  # whose evaluation is recorded for it
 _PEER_LOSSES = ("ppo-clip", "dqn", "sac", "td3", "ddpg")
 WINDOW, EPISODES = 10, 100
-_WARM_UP = 1100  # frames, which is past the off-policy learners' first update
+_WARM_UP = 3  # batches with updates
 _warm: set[str] = set()
 
 
@@ -140,10 +140,10 @@ def _one(task: tuple[str, int, float | None, int | None, bool, Path]) -> dict[st
             changes["learner.dataset"] = shown = str(folder / f"{name}-{seed}.safetensors")
             expert = rl_train.train(_EXPERTS[name], out=f"{out}-expert", seed=seed, quiet=True)
             rl_train.evaluate(expert, episodes=20, stochastic=True, record=shown)
-        if name not in _warm:  # a process's first run loads or compiles the kernels
+        if name not in _warm:
             _warm.add(name)
-            brief = changes | {"frames": min(frames or _WARM_UP, _WARM_UP)}
-            rl_train.train(name, out=tempfile.mkdtemp(dir=folder), overrides=brief, quiet=True)
+            scratch = tempfile.mkdtemp(dir=folder)
+            _warm_up(rl_train.Trainer(name, out=scratch, overrides=changes, quiet=True))
         run = rl_train.train(name, out=out, seed=seed, overrides=changes, quiet=True)
     except rl_core.NonFiniteError:  # leaving out a seed that diverged would flatter the mean
         raise
@@ -163,6 +163,14 @@ def _one(task: tuple[str, int, float | None, int | None, bool, Path]) -> dict[st
         "return": rl_train.evaluate(run, episodes=EPISODES)["return_mean"],
     }
     return result | (_peer(run.recipe | {"frames": run.frames}, threshold) if peers else {})
+
+
+def _warm_up(trainer: Any) -> None:
+    """Load or compile the kernels. A shorter run would not do, since it may stay eager."""
+    left = _WARM_UP
+    with trainer:
+        while left and not trainer.done:
+            left -= any(x for key, x in trainer.step().items() if key.endswith("updates"))
 
 
 def _peer(recipe: Mapping[str, Any], threshold: float | None) -> dict[str, Any]:
