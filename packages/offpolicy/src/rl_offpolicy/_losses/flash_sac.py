@@ -60,7 +60,7 @@ class FlashSACLoss(SACLoss):
         qvalue_network: nn.Module,
         *,
         alpha_init: Positive = 0.1,
-        tau: Tau = 0.01,
+        tau: Tau = 0.02,
         **options: Any,
     ) -> None:
         super().__init__(actor_network, qvalue_network, alpha_init=alpha_init, tau=tau, **options)
