@@ -77,6 +77,11 @@ class Sources:
             _IN_USE.reset(token)
 
 
+def run_defaults(definition: Any) -> dict[str, Any]:
+    """`defaults_of` in the present run, if there is one."""
+    return sources.defaults_of(definition) if (sources := _IN_USE.get(None)) else {}
+
+
 def find_file(name: str | os.PathLike[str]) -> Path | None:
     """A file or folder that a recipe names; or None. The run records it, with a digest.
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from rl_core._errors import UsageError, did_you_mean
-from rl_core._sources import Sources
+from rl_core._sources import run_defaults
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -174,7 +174,7 @@ def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
                 Options(type(args[0])).check(kwargs, owner=owner)  # suggests a subclass's too
         named = options().check(kwargs, owner=owner)
         if function.__name__ == "__init__":
-            named = Sources.current().defaults_of(function) | named
+            named = run_defaults(function) | named
         if missing := required - {*places[: len(args)], *named}:
             error = TypeError(f"missing a required argument: {min(missing)!r}")
             error.add_note(

@@ -47,14 +47,16 @@ def collect_arrays(
         outcomes["mask"] = steps["mask"]
     now: Arrays = {key: value.numpy() for key, value in td.items()}
     for time in range(start, batch.shape[1]):
-        written = act(now)
-        now.update(written)
-        carried = {key[1]: now.pop(key) for key in written if type(key) is tuple}  # a memory
+        now |= act(now)
+        memory: Arrays = {}  # what the module has written under `next`
         for key, value in now.items():
-            steps[key][time] = value
+            if type(key) is tuple:
+                memory[key[1]] = outcomes[key[1]][time] = value
+            else:
+                steps[key][time] = value
         outcome, now = step(now["action"])
-        now |= carried
-        for key, value in (outcome | carried).items():
+        now |= memory
+        for key, value in outcome.items():
             outcomes[key][time] = value
     if shortcut and "action_log_prob" in batch:
         dist = module.build_dist_from_params(batch)
@@ -85,8 +87,14 @@ class _CompiledOnArrays:
 
 def _in_torch(module: Module, batch_size: torch.Size, now: Arrays) -> Arrays:
     inputs = {key: torch.from_numpy(now[key]) for key in sorted(now)}
-    outputs, _ = walk(module(TensorDict(inputs, batch_size)))
-    return _as_arrays({key: x for key, x in outputs.items() if x is not inputs.get(key[0])})
+    outputs: Any = module(TensorDict(inputs, batch_size)).items()
+    written: Arrays = {}
+    for key, value in outputs:
+        if key == "next":
+            written |= _as_arrays(walk(value, (key,))[0])
+        elif value is not inputs.get(key) and isinstance(value, torch.Tensor):
+            written[key] = value.numpy(force=True)
+    return written
 
 
 def _as_arrays(entries: dict[Path, Any]) -> Arrays:
