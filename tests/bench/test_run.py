@@ -240,6 +240,24 @@ def test_learning_beside_stable_baselines3(cli, monkeypatch, recipe):
     assert "Did you mean 'cartpole-ppo'" in cli("bench", "learn", "cartpole-pp").err
 
 
+def test_learning_warms_up_with_a_few_updates_of_the_whole_run(cli, monkeypatch):
+    """A shorter run would stay eager, and leave the compiling to the first seed's time."""
+    stepped, step = [], rl_train.Trainer.step
+
+    def noted(trainer):
+        row = step(trainer)
+        stepped.append((trainer.run.directory, trainer.run.recipe["frames"], row["updates"] > 0))
+        return row
+
+    monkeypatch.setattr(rl_train.Trainer, "step", noted)
+    monkeypatch.setattr(over_seeds, "EPISODES", 2)
+    monkeypatch.setattr(over_seeds, "_warm", set())
+    cli("bench", "learn", "cartpole-dqn", "--seeds", 1, "--frames", 1400, "--no-peers")
+    warming = [(frames, learnt) for out, frames, learnt in stepped if out == stepped[0][0]]
+    assert {frames for frames, _ in warming} == {1400}
+    assert sum(learnt for _, learnt in warming) == 3
+
+
 def test_a_chart_of_returns_has_a_line_for_each_seed(cli, monkeypatch):
     monkeypatch.setattr(over_seeds, "EPISODES", 2)
     Path("brief.toml").write_text('frames = 2000\neval_frames = 900\n[env]\nid = "CartPole-v1"\n')
