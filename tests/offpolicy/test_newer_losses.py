@@ -143,7 +143,7 @@ def test_flash_sac_equals_a_loop_over_the_atoms(data, monkeypatch):
         assert_close(network.weight1.norm(dim=-2).mean(), torch.tensor(1.0))
         assert (network.weight3.norm(dim=-2) - 1).abs().max() > 0.1
     slow = loss.target_qvalue_network.support
-    assert_close(slow, 0.99 * torch.tensor(atoms) + 0.01 * support)
+    assert_close(slow, 0.98 * torch.tensor(atoms) + 0.02 * support)
 
 
 def test_pqn_regresses_on_pengs_return_over_the_allowed_choices():
