@@ -47,16 +47,14 @@ def collect_arrays(
         outcomes["mask"] = steps["mask"]
     now: Arrays = {key: value.numpy() for key, value in td.items()}
     for time in range(start, batch.shape[1]):
-        now |= act(now)
-        memory: Arrays = {}  # what the module has written under `next`
+        written = act(now)
+        now.update(written)
+        carried = {key[1]: now.pop(key) for key in written if type(key) is tuple}  # a memory
         for key, value in now.items():
-            if type(key) is tuple:
-                memory[key[1]] = outcomes[key[1]][time] = value
-            else:
-                steps[key][time] = value
+            steps[key][time] = value
         outcome, now = step(now["action"])
-        now |= memory
-        for key, value in outcome.items():
+        now |= carried
+        for key, value in (outcome | carried).items():
             outcomes[key][time] = value
     if shortcut and "action_log_prob" in batch:
         dist = module.build_dist_from_params(batch)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from annotated_types import Interval
 from tensordict import TensorDict, TensorDictBase
@@ -79,7 +78,7 @@ class Collector:
             _check_memory(env, steps, place)
         self._storage: Storage | None = None
         self._td: TensorDictBase | None = None
-        self._episodes = torch.full(env.batch_size, -1)
+        self._episodes = torch.full(env.batch_size, -1, device=self._home)
         if compile and optional.Env(env).pure and self._compiles_steps:
             self._compiled = CompiledSteps(self._act_and_step)
         elif compile:
@@ -177,13 +176,12 @@ class Collector:
         return data.copy() if length == self.steps else data[:, :length]
 
     def _number_episodes(self, batch: TensorDictBase) -> None:
-        """In NumPy, which takes a third of torch's time."""
-        is_init = batch["is_init"]
-        starts, latest = is_init.numpy(force=True)[..., 0], self._episodes.numpy(force=True)
-        fresh = latest.max() + starts.cumsum().reshape(starts.shape)
-        ids = np.maximum.accumulate(np.where(starts, fresh, latest[:, None]), 1)
-        self._episodes = torch.from_numpy(ids[:, -1].copy())
-        batch.set(("collector", "traj_ids"), torch.from_numpy(ids).to(is_init.device))
+        starts = batch["is_init"].squeeze(-1)
+        latest = self._episodes.to(starts.device)
+        fresh = latest.max() + starts.flatten().cumsum(0).view_as(starts)
+        ids = fresh.where(starts, latest.unsqueeze(1)).cummax(1).values
+        self._episodes = ids[:, -1].clone()
+        batch.set(("collector", "traj_ids"), ids)
 
 
 class EpisodeCollector(Collector):
