@@ -102,7 +102,7 @@ def test_a_memmap_takes_its_room_at_once_so_that_a_full_disk_is_an_error(monkeyp
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr("os.posix_fallocate", full, raising=False)
-    replay = ReplayBuffer(storage=LazyMemmapStorage(100, scratch_dir="scratch"))
+    replay = ReplayBuffer(storage=LazyMemmapStorage(10_000, scratch_dir="scratch"))
     with pytest.raises(WriteError, match="in scratch: No space left on device"):
         replay.extend(TensorDict(observation=torch.ones(1, 3), batch_size=[1]))
 

@@ -226,7 +226,7 @@ class LazyMemmapStorage(LazyTensorStorage):
             )
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if not (size := _bytes(shape, dtype)):
+        if (size := _bytes(shape, dtype)) < 2**14:  # a few pages are not worth a file
             return super()._empty(shape, dtype)
         try:
             with tempfile.TemporaryFile(dir=self.scratch_dir) as file:
