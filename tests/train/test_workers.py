@@ -1,6 +1,8 @@
 """Whatever a worker does, it ends with the cause and leaves nothing behind."""
 
+import contextlib
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -10,9 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 from faults import Faulty, descendants, is_running, until
-from runs import rows
+from runs import TINY, rows
 from toys import Counter
 
+import rl_train
 from rl_core import SerialEnv, rollout
 from rl_core.nn import ActorCritic
 from rl_train import MultiAsyncCollector, MultiSyncCollector, ParallelEnv
@@ -135,6 +138,24 @@ def test_a_second_ctrl_c_or_a_kill_takes_a_hung_worker_along(number):
         os.killpg(process.pid, number)
     assert "Traceback" not in process.communicate(timeout=60)[1]
     assert process.returncode == (130 if number == signal.SIGINT else -9)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_second_signal_stops_a_run_that_began_by_ignoring_it(number):
+    class Signals:
+        def rl_iteration_end(self):
+            signal.raise_signal(number)
+            signal.raise_signal(number)
+            os._exit(7)
+
+    def as_a_shells_background_job():
+        signal.signal(number, signal.SIG_IGN)
+        with contextlib.suppress(KeyboardInterrupt):
+            rl_train.train(TINY, hooks=[Signals()])
+
+    process = multiprocessing.get_context("fork").Process(target=as_a_shells_background_job)
+    process.start(), process.join(60)
+    assert process.exitcode == (0 if number == signal.SIGINT else -number)
 
 
 def test_the_command_line_shows_the_workers_traceback_alone(cli):

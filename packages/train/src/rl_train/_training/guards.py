@@ -22,15 +22,16 @@ def deferred_signals() -> Iterator[list[int]]:
     if threading.current_thread() is not threading.main_thread():
         yield received
         return
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    usual: dict[int, Any] = {
+        signal.SIGINT: signal.default_int_handler,
+        signal.SIGTERM: signal.SIG_DFL,
+    }
+    before = {number: signal.getsignal(number) or signal.SIG_DFL for number in usual}
 
     def note(number: int, frame: object) -> None:
         received.append(number)
-        restore()
+        for each, handler in before.items():  # a script's background job begins by ignoring SIGINT
+            signal.signal(each, usual[each] if handler == signal.SIG_IGN else handler)
         with contextlib.suppress(OSError, RuntimeError):  # it may have cut into another write
             print("Stopping after this batch; again to stop at once.", file=sys.stderr)
 
@@ -39,7 +40,8 @@ def deferred_signals() -> Iterator[list[int]]:
     try:
         yield received
     finally:
-        restore()
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def raise_for(received: int) -> NoReturn:
