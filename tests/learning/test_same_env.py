@@ -16,7 +16,7 @@ from worked_tasks import QUICK, Sign
 import rl_core
 import rl_train
 from rl_core import UsageError
-from rl_envs import GymEnv, GymWrapper
+from rl_envs import BatchedEnv, GymEnv, GymWrapper
 
 
 class Echo(gymnasium.Env):
@@ -88,9 +88,10 @@ class Undeclared(VectorEnv):
 @pytest.mark.parametrize(
     "options", [{}, {"final": "final_observation"}, {"same_step": False}], ids=str
 )
-def test_a_vector_env_that_declares_no_mode_is_taken_as_it_behaves(options, monkeypatch):
+@pytest.mark.parametrize("wrap", [GymWrapper, BatchedEnv])
+def test_a_vector_env_that_declares_no_mode_is_taken_as_it_behaves(wrap, options, monkeypatch):
     monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", "NextStep")  # as Atari's leaves it
-    env = GymWrapper(Undeclared(**options))
+    env = wrap(Undeclared(**options))
     steps = rl_core.rollout(env, 12, break_when_any_done=False)
     assert {*steps["next", "observation"][steps["next", "done"]].tolist()} == {5}
     run = rl_train.train({**TINY, "env": env})

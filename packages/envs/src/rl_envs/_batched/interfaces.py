@@ -5,14 +5,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rl_core import Options, UsageError
 from rl_envs._gym import infos, outcomes
-from rl_envs._gym.autoreset import final_in
+from rl_envs._gym.autoreset import declared_mode, final_in, observed_mode
 from rl_envs._gym.spaces import unbatched
 
 
@@ -47,7 +46,7 @@ class GymStyle:
 
     def __init__(self, simulator: Any, *, seeded: bool) -> None:
         self.simulator, self._seeded = simulator, seeded
-        mode = self._declared_mode()
+        mode = self._mode()
         self.resets_in_next_step = mode is AutoresetMode.NEXT_STEP
         config = find(simulator, "cfg")
         self._time_outs_end_task = getattr(config, "is_finite_horizon", False)
@@ -56,13 +55,11 @@ class GymStyle:
                 "a batched simulator must restart its rows, and this one is set not to"
             )
 
-    def _declared_mode(self) -> AutoresetMode | None:
-        """Gymnasium 1.3 writes a vector env's mode into the metadata that plain envs inherit."""
-        if isinstance(own := find(self.simulator, "autoreset_mode"), AutoresetMode):
-            return own
+    def _mode(self) -> AutoresetMode | None:
         metadata = find(self.simulator, "metadata") or {}
-        mode = None if metadata is gymnasium.Env.metadata else metadata.get("autoreset_mode")
-        return None if mode is None else AutoresetMode(mode)
+        mode = declared_mode(find(self.simulator, "autoreset_mode"), metadata)
+        is_in_doubt = not mode and metadata is VectorEnv.metadata and "autoreset_mode" in metadata
+        return observed_mode(self.simulator) if is_in_doubt else mode
 
     def observation_space(self) -> Any:
         """One row's space. Only the outermost layer is asked, since a wrapper may change it."""
@@ -146,7 +143,7 @@ def _log_in(extras: object) -> Any:
 class StableBaselinesStyle(GymStyle):
     """Stable-Baselines3's `VecEnv`: a `step` of four values, with an info for each row."""
 
-    def _declared_mode(self) -> AutoresetMode:
+    def _mode(self) -> AutoresetMode:
         return AutoresetMode.SAME_STEP  # its metadata is that of its first copy
 
     def observation_space(self) -> Any:

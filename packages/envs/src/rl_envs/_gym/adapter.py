@@ -69,7 +69,8 @@ class GymWrapper(Env):
         # The entries of `info` that only `compute_reward` asks for.
         self._keys_of_goals = [x for x in goals.info_keys(vector) if x not in info_keys]
         self.info_keys: Sequence[str] = (*info_keys, *self._keys_of_goals)
-        declared = autoreset.declared_mode(vector)
+        own_mode = getattr(vector.unwrapped, "autoreset_mode", None)
+        declared = autoreset.declared_mode(own_mode, vector.metadata)
         self._mode = declared or autoreset.observed_mode(vector)
         self.autoreset = self._mode is AutoresetMode.NEXT_STEP
         self._mode_is_a_guess = self.autoreset and not declared

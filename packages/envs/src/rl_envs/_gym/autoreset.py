@@ -17,13 +17,16 @@ _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _MOST_STEPS = 10_000
 
 
-def declared_mode(vector: VectorEnv[Any, Any, Any]) -> AutoresetMode | None:
-    """The mode that the env declares, if any. A `metadata` that others share is not believed."""
-    if isinstance(own := getattr(vector.unwrapped, "autoreset_mode", None), AutoresetMode):
+def declared_mode(own: object, metadata: Mapping[str, Any]) -> AutoresetMode | None:
+    """The mode in an env's `autoreset_mode` or `metadata`, unless others share that `metadata`.
+
+    Gymnasium 1.3 writes a mode into the one that plain envs inherit, and Atari into vector envs'.
+    """
+    if isinstance(own, AutoresetMode):
         return own
-    given = vector.metadata.get("autoreset_mode")
+    given = None if metadata is gymnasium.Env.metadata else metadata.get("autoreset_mode")
     mode = None if given is None else AutoresetMode(given)
-    may_be_anothers = vector.metadata is VectorEnv.metadata and mode is not AutoresetMode.DISABLED
+    may_be_anothers = metadata is VectorEnv.metadata and mode is not AutoresetMode.DISABLED
     return None if may_be_anothers else mode
 
 
