@@ -93,8 +93,10 @@ WITH_CRITIC = dict.fromkeys(("ppo-clip", "ppo-kl", "ppo", "a2c", "reinforce"), (
 
 @cases(WITH_CRITIC)
 def test_a_policy_gradient_with_a_critic(loss, kind, tasks):
-    one_update = {"collector.steps": 2} if loss in ("a2c", "reinforce") else {}
-    policy = rl_train.load_policy(train(ON_POLICY, loss, kind, tasks, **one_update))
+    overrides = {"collector.steps": 2} if loss in ("a2c", "reinforce") else {}
+    if loss == "ppo" and BOUNDS in tasks:  # nothing limits its step, which can overshoot the bound
+        overrides["learner.learning_rate"] = 0.005
+    policy = rl_train.load_policy(train(ON_POLICY, loss, kind, tasks, **overrides))
     assert_best(lambda state: throttle(policy(seen(state, kind))), tasks)
     drawn = {x: throttle(policy.sample(seen(x, kind, [4000]))) for x in states_of(tasks)}
     assert_values(lambda x: policy.value(seen(x, kind)), {x: true_value(x, drawn) for x in drawn})

@@ -228,10 +228,12 @@ def main():
     found["holdings"] = holdings()
     for name, options in MIXES.items():
         found["run", name] = trained(name, recipe(**options))
-    for name, more in RESUMED.items():
-        rl_train.train(recipe(**more[0]) | more[1] | {"frames": 1}, out=f"{name} 1", quiet=True)
+    for name, (module, more) in RESUMED.items():
+        exact = recipe(**module) | more
+        exact["env"]["lockstep"] = True  # or the rounding depends on the threads' timing
+        rl_train.train(exact | {"frames": 1}, out=f"{name} 1", quiet=True)
         rl_train.resume(f"{name} 1", frames=200, quiet=True)
-        rl_train.train(recipe(**more[0]) | more[1] | {"frames": 200}, out=f"{name} 2", quiet=True)
+        rl_train.train(exact | {"frames": 200}, out=f"{name} 2", quiet=True)
     found["evaluated"] = None if rank else rl_train.evaluate("whole")
     Path("elsewhere").mkdir(exist_ok=True)
     model = str(Path("llama").resolve())
