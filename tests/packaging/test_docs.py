@@ -24,9 +24,14 @@ PAGES = ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**/*.md", "packag
 
 
 def shorter(page, command, arguments):
+    if THOROUGH and command != "sweep" and "rl-core resume" in page.read_text(encoding="utf-8"):
+        return []  # so that the new total has to exceed the real one
+    if command == "resume":
+        return ["--frames", "6000"]
     longer = THOROUGH or "walk.toml" in arguments  # whose page asserts that its run has learnt
     frames = 4000 if longer and command == "train" else 1000
     cut = ["--set", f"frames={frames}"]
+    cut += ["--set", "eval_frames=1000"] * any(x.startswith("eval_frames=") for x in arguments)
     few = ["--episodes", "2", "--max-steps", "20"] * (page.stem == "robots")
     return {"train": cut, "sweep": [*cut, "--episodes", "2"], "eval": few}.get(command, [])
 

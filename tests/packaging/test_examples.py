@@ -45,7 +45,9 @@ def test_it_runs_and_the_command_line_reopens_its_run(script, cli):
         assert rows(run)[-1]["frames"] < 50_000
         assert rows(run)[-1]["wasted_steps"] < 0.5
     elif script.stem == "tensor_env":
-        assert result.stderr.count("Compiling") == 2  # though the wind changes in every batch
+        # Each once, though the wind changes in every batch.
+        compiled = re.findall(r"Compiling ([\w ]+)", result.stderr)
+        assert sorted(compiled) == ["acting and stepping", "the estimator", "the update"]
         assert rows(run)[-1]["length_mean"] < 15
     elif script.stem == "curiosity":
         unbroken, resumed = re.findall(r"\d\.\d+", last)
