@@ -55,7 +55,6 @@ def install_tools() -> None:
     if not any(HATCH.parent.glob("hatch*")):
         venv.create(ROOT / ".hatch", with_pip=True)
         run(HATCH.with_name("python"), "-m", "pip", "install", "--quiet", "hatch~=1.18")
-    os.environ["PIP_COMPILE"] = "false"  # most of the peers' modules are never imported
     run(HATCH, "run", "python", "-c", "")
 
 

@@ -48,6 +48,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: a slow test, which needs --thorough")
+    config.addinivalue_line("markers", "inductor: its `graphs` are always machine code")
     gc.set_threshold(100_000)
     home = tempfile.TemporaryDirectory()  # for the list of trusted runs
     config.add_cleanup(home.cleanup)
@@ -68,14 +69,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def graphs(request, monkeypatch):
-    """What has been compiled. Without --inductor, the captured graphs are interpreted instead."""
-    return noting_builds(monkeypatch, interpret=not request.config.getoption("--inductor"))
-
-
-@pytest.fixture
-def machine_code(monkeypatch):
-    """The same, always compiled for real."""
-    return noting_builds(monkeypatch, interpret=False)
+    """What has been compiled. Unless Inductor is asked for, the captured graphs are interpreted."""
+    for_real = request.config.getoption("--inductor") or request.node.get_closest_marker("inductor")
+    return noting_builds(monkeypatch, interpret=not for_real)
 
 
 @pytest.fixture(autouse=True)

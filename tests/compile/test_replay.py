@@ -122,9 +122,10 @@ def learnt_from_pictures(compile):
     return loss.state_dict(), metrics, torch.rand(1)
 
 
-def test_replaced_weights_buffers_and_moments_are_followed(machine_code):
+@pytest.mark.inductor
+def test_replaced_weights_buffers_and_moments_are_followed(graphs):
     assert_close(learnt_from_pictures(True), learnt_from_pictures(False), atol=1e-5, rtol=1e-5)
-    assert machine_code == ["the update"]
+    assert graphs == ["the update"]
 
 
 CHECKED = """

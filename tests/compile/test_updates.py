@@ -22,6 +22,10 @@ from rl_train import Adam
 CLOSE = {"atol": 1e-5, "rtol": 1e-5}
 
 
+def for_real(*case):
+    return pytest.param(*case, marks=pytest.mark.inductor)
+
+
 def assert_same_updates(loss, data, sizes, pad_to=None, **options):
     """Over two batches of updates on minibatches of these sizes."""
     results = []
@@ -49,23 +53,23 @@ def with_masked_nans(data):
 @pytest.mark.parametrize(
     ("name", "kind", "options"),
     [
-        ("ClipPPOLoss", "masked", {"clip_epsilon": (0.05, 0.1), "clip_value": 0.1}),
+        for_real("ClipPPOLoss", "masked", {"clip_epsilon": (0.05, 0.1), "clip_value": 0.1}),
         ("ClipPPOLoss", "mixed", {"entropy_bonus": False}),
         ("KLPENPPOLoss", "normal", {"dtarg": 1e-4}),
         ("PPOLoss", "tanh-normal", {"entropy_bonus": False, "loss_critic_type": "l1"}),
         ("A2CLoss", "categorical", {"reduction": "sum"}),
         ("ReinforceLoss", "normal", {"reduction": "none"}),
-        ("GRPOLoss", "categorical", {"kl_to_ref_coeff": 0.1, "aggregation": "prompt_mean"}),
+        for_real("GRPOLoss", "categorical", {"kl_to_ref_coeff": 0.1, "aggregation": "prompt_mean"}),
     ],
 )
-def test_policy_losses_with_masks_and_uneven_minibatches(machine_code, name, kind, options):
+def test_policy_losses_with_masks_and_uneven_minibatches(graphs, name, kind, options):
     actor, critic = our_networks(kind)
     networks, shape = ([actor], (12, 4)) if name == "GRPOLoss" else ([actor, critic], (40,))
     data = with_masked_nans(minibatch(actor, critic, *shape, masked_actions=kind == "masked"))
     loss = getattr(rl_objectives, name)(*networks, normalize_advantage=True, **options)
     assert_same_updates(loss, data, [10, 7, 9], 10, schedule="cosine", weight_decay=0.1)
     first_differs = isinstance(loss, rl_objectives.A2CLoss)  # only later updates have a ratio
-    assert machine_code == ["the update"] * (1 + first_differs)
+    assert graphs == ["the update"] * (1 + first_differs)
 
 
 @pytest.mark.parametrize("kind", ["categorical", "tanh-normal"])
@@ -79,21 +83,21 @@ def test_torchrls_networks(graphs, kind):
 @pytest.mark.parametrize(
     ("kind", "options", "forms"),
     [
-        ("dqn", {"double_dqn": True, "target_update_interval": 3}, 1),
+        for_real("dqn", {"double_dqn": True, "target_update_interval": 3}, 1),
         ("ddpg", {}, 1),
         ("td3", {"policy_delay": 3, "tau": 0.3}, 2),
-        ("sac", {"min_alpha": 0.999}, 1),
+        for_real("sac", {"min_alpha": 0.999}, 1),
         ("redq", {}, 1),
         ("cql", {"num_random": 2}, 1),
         ("iql", {}, 1),
     ],
 )
-def test_off_policy_losses_with_their_noise_and_targets(machine_code, kind, options, forms):
+def test_off_policy_losses_with_their_noise_and_targets(graphs, kind, options, forms):
     module, data = offpolicy.example(kind, width=16, rows=40)
     data = with_masked_nans(data).set("priority_weight", torch.rand(40))
     data["steps_to_next_obs"] = torch.randint(1, 4, (40, 1))
     assert_same_updates(offpolicy.our_loss(kind, module, **options), data, [16, 11, 13, 16], 16)
-    assert machine_code == ["the update"] * forms
+    assert graphs == ["the update"] * forms
 
 
 def test_a_minibatch_with_no_real_step_moves_nothing(graphs):

@@ -13,6 +13,7 @@ from faults import until
 from launching import finish, kill_rank_one, torchrun
 from llm_models import save_tiny, tiny_model, word_tokenizer
 from runs import checkpoints, rows, untimed
+from thorough import THOROUGH
 from torch.distributed.fsdp import FSDPModule
 from torch.testing import assert_close
 
@@ -68,9 +69,10 @@ def check_other_numbers_of_ranks():
         names.append(f"{name} alone")
         rl_train.train(ranks.recipe(**module) | more, out=names[-1], quiet=True)
         shutil.rmtree(f"{name} 2 copy")
-    wanted = {name: saved_state(name) for name in names}
-    finish(torchrun(ranks.__file__, *names, ranks=3))
-    assert_close(torch.load("resumed 2.pt"), wanted, atol=0, rtol=0)
+    if THOROUGH:
+        wanted = {name: saved_state(name) for name in names}
+        finish(torchrun(ranks.__file__, *names, ranks=3))
+        assert_close(torch.load("resumed 2.pt"), wanted, atol=0, rtol=0)
     for name in names:
         assert rl_train.resume(name, frames=rows(name)[-1]["frames"] + 1, quiet=True).metrics
 

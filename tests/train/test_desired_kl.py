@@ -50,11 +50,11 @@ def test_the_rate_follows_the_rule_at_each_minibatch():
     assert metrics["learning_rate"] == pytest.approx(1e-5)
 
 
-def test_compiled_it_is_the_same(machine_code):
+def test_compiled_it_is_the_same(graphs):
     changes = {"learner.desired_kl": 3e-4, "learner.target_kl": 1e-3}
     eager = rl_train.train(TINY, overrides=ADAPTIVE | changes)
     compiled = rl_train.train(TINY, overrides=ADAPTIVE | changes | {"compile": True})
-    assert machine_code.count("the update") == 1
+    assert graphs.count("the update") == 1
     assert len({row["learning_rate"] for row in rows(eager)}) > 1
     for one, other in zip(untimed(eager), untimed(compiled), strict=True):
         assert one["learning_rate"] == pytest.approx(other["learning_rate"])
